@@ -1,0 +1,1 @@
+"""From a module to an image: weights prepared, memory planned, and the host program emitted."""

@@ -1,0 +1,107 @@
+"""The compiler from end to end."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opweld.compiler.host import host_routines
+from opweld.compiler.memory import MemoryPlan
+from opweld.compiler.prepare import prepare_weights
+from opweld.compiler.progress import Progress
+from opweld.compiler.report import count_layers, report
+from opweld.compiler.schedule import Schedule
+from opweld.dsl.routine import units_of
+from opweld.dsl.target import Target, host
+from opweld.dtypes import Array
+from opweld.ir import Module, Size, Symbol, Value, verify
+from opweld.ir.sizes import symbols_in
+from opweld.passes import pipeline
+from opweld.runtime.image import Image, Interface, TensorInfo, carve
+from opweld.runtime.native.library import ROUTINES
+from opweld.runtime.program import Executor, Program
+
+
+class Compilation:
+    """Takes a module, which it changes, to an image.
+
+    Without `optimise`, only the passes that it cannot do without are run.
+    """
+
+    def __init__(
+        self, module: Module, target: Target, threads: int, *, optimise: bool = True
+    ) -> None:
+        self.module, self.target, self.threads, self.optimise = module, target, threads, optimise
+        self._progress = Progress()
+        self._layers: Counter[str] = Counter()
+
+    def stages(self) -> Iterator[str]:
+        """Transform the module, pausing to name each stage that it reaches."""
+        module = self.module
+        verify(module)
+        yield "imported"
+        self._run(module, pipeline.PORTABLE)
+        self._layers = count_layers(module)
+        yield "optimised"
+        self._run(module, pipeline.lowering(self.target.tiling))
+        yield "lowered"
+        prepare_weights(module, self._compute)
+        self._run(module, pipeline.FUSION)
+        self._schedule = Schedule(module, self.target)
+        yield "fused"
+
+    def image(self) -> Image:
+        with self._progress:
+            for _ in self.stages():
+                pass
+            image = self._emit(self._schedule, "compiling")
+        gathered = carve([array.nbytes for array in image.weights])
+        for place, array in zip(gathered, image.weights, strict=True):
+            place[:] = array.reshape(-1).view(np.uint8)
+        return replace(image, weights=gathered)
+
+    def _run(self, module: Module, passes: list[pipeline.Pass]) -> None:
+        tracked = self._progress.track(passes, "optimising")
+        pipeline.run_passes(module, tracked, optimise=self.optimise)
+
+    def _compute(self, preparation: Module) -> Sequence[Array]:
+        """Weights are prepared on this machine, in the tiling of the one that will read them."""
+        self._run(preparation, pipeline.FUSION)
+        schedule = Schedule(preparation, replace(host(), tiling=self.target.tiling))
+        program = Program(self._emit(schedule, "preparing weights"), self.threads)
+        return list(Executor(program, {}).run().values())
+
+    def _emit(self, schedule: Schedule, doing: str) -> Image:
+        target, module = schedule.target, schedule.module
+        for op in self._progress.track(schedule.kernel_ops, doing):
+            schedule.launch(op).routine.unit(target).compile()
+        memory = MemoryPlan(schedule)
+        interface = Interface(
+            inputs=tuple(_info(value.name, value) for value in module.inputs),
+            outputs=tuple(map(_info, module.output_names, module.outputs)),
+            allocated=tuple(map(memory.is_allocated, module.outputs)),
+            allocates=bool(memory.cell_of),
+            read_sizes=len(schedule.read_by_plan),
+            report=report(schedule, memory, self._layers),
+        )
+        return Image(
+            interface,
+            runtime=[unit.compile() for unit in units_of(ROUTINES, target)],
+            objects=[unit.compile() for unit in units_of(host_routines(schedule, memory), target)],
+            weights=[
+                np.require(op.attributes["value"], None, ["C", "A"]) for op in schedule.constants
+            ],
+        )
+
+
+def _info(name: str, value: Value) -> TensorInfo:
+    return TensorInfo(name, value.dtype.full_name, tuple(map(_spelling, value.shape)))
+
+
+def _spelling(size: Size) -> int | str | None:
+    if isinstance(size, int):
+        return size
+    if any(symbol.serial for symbol in symbols_in(size)):
+        return None
+    return size.name if isinstance(size, Symbol) else str(size)

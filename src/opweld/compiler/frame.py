@@ -1,0 +1,153 @@
+"""The host program's side of a call's frame: its arguments, its sizes, and how it fails."""
+
+from functools import reduce
+
+from opweld.compiler.memory import MemoryPlan, Slot
+from opweld.compiler.schedule import THREADS, Schedule
+from opweld.dsl.control import leave, when
+from opweld.dsl.function import current
+from opweld.dsl.memory import Ptr, text
+from opweld.dsl.values import Int, Val, bind, maximum, val, where
+from opweld.dtypes import f64
+from opweld.errors import Status
+from opweld.ir import Operation, Shape, Symbol, Value
+from opweld.ir.printer import describe
+from opweld.ir.sizes import product, round_up
+from opweld.opset import fused
+from opweld.runtime import abi
+
+NUMBER, DTYPE = abi.NUMBER_MARK, abi.DTYPE_MARK
+_TOO_MANY_BYTES = 1 << 48  # no allocation succeeds, and no sum of such sizes overflows
+
+
+def plain(words: object) -> str:
+    """Text from a model, made safe for a message's template."""
+    return str(words).replace(NUMBER, "").replace(DTYPE, "")
+
+
+def template(op: Operation, message: str) -> str:
+    """The text of a failure in `op`, with a mark for each `{}` of the message."""
+    inputs = dict.fromkeys(filter(None, map(_input_behind, op.operands)))
+    reading = "".join(f'\n    reading input "{value.name}"' for value in inputs)
+    return f"{op.name}: {message.replace('{}', NUMBER)}{plain(describe(op) + reading)}"
+
+
+def _input_behind(value: Value) -> Value | None:
+    """The model's input that a value merely reshapes or converts, if there is one."""
+    while True:
+        op, block = value.producer, value.block
+        holder = block.parent if block else None
+        if op and len(op.operands) == 1:
+            value = op.operands[0]
+        elif not op and block and holder and holder.definition is fused:
+            value = holder.operands[block.arguments.index(value)]
+        else:
+            return None if op or holder else value
+
+
+def byte_count(factors: Shape) -> Int:
+    """Their product, rounded up to the alignment. It saturates, where it could wrap to little."""
+    total = product(factors)
+    if isinstance(total, int):
+        return min(max(total, 0) + -total % abi.ALIGNMENT, _TOO_MANY_BYTES)
+    rough = reduce(Val.__mul__, (val(factor).to(f64) for factor in factors))
+    return where(
+        rough < _TOO_MANY_BYTES, maximum(round_up(total, abi.ALIGNMENT), 0), _TOO_MANY_BYTES
+    )
+
+
+class Frame:
+    """Emits access to the words that `runtime.abi` lays out."""
+
+    def __init__(self, words: Ptr, schedule: Schedule) -> None:
+        self.words, self.schedule = words, schedule
+        position: int = abi.HEADER_WORDS
+        self.outputs: list[Ptr] = []
+        for value in schedule.module.outputs:
+            self.outputs.append(words + position)
+            position += 1 + value.rank
+        self.read_sizes = {op: words + (position + i) for i, op in enumerate(schedule.read_by_plan)}
+        position += len(self.read_sizes)
+        self.inputs: dict[Value, Ptr] = {}
+        for value in schedule.module.inputs:
+            self.inputs[value] = words + position
+            position += 3 + 2 * value.rank
+
+    def fail_if(self, failed: Val, status: Status, message: str, *details: Int) -> None:
+        with when(failed):
+            for i, detail in enumerate(details):
+                self.words[abi.Word.DETAILS + i] = detail
+            self.words[abi.Word.MESSAGE] = text(message).address
+            leave(status)
+
+    def check_types(self) -> None:
+        """Before all else: a wrong rank moves the words of every later input."""
+        for value, record in self.inputs.items():
+            name, dtype, rank = plain(value.name), record[1], record[2]
+            message = (
+                f'input "{name}" has dtype {DTYPE}, but the model takes {value.dtype.full_name}'
+            )
+            self.fail_if(dtype != value.dtype.code, Status.INVALID_ARGUMENT, message, dtype)
+            message = f'input "{name}" has rank {NUMBER}, but the model takes {_shape_of(value)}'
+            self.fail_if(rank != value.rank, Status.INVALID_ARGUMENT, message, rank)
+
+    def bind_inputs(self) -> dict[Symbol, Value]:
+        """Give the inputs' symbols their values, and say which input each came from."""
+        bind(THREADS, self.words[abi.Word.THREADS])
+        origins: dict[Symbol, Value] = {}
+        for value, record in self.inputs.items():
+            strides = self.schedule.placed[value].layout.strides
+            for axis, (size, stride) in enumerate(zip(value.shape, strides, strict=True)):
+                if isinstance(size, Symbol) and size not in origins:
+                    origins[size] = value
+                    bind(size, record[3 + axis])
+                if isinstance(stride, Symbol):
+                    bind(
+                        stride, record[3 + value.rank + axis] >> value.dtype.bytes.bit_length() - 1
+                    )
+        return origins
+
+    def check_sizes(self, origins: dict[Symbol, Value]) -> None:
+        for value, record in self.inputs.items():
+            for axis, size in enumerate(value.shape):
+                given, details = record[3 + axis], ""
+                if isinstance(size, Symbol):
+                    details = f', and {size.name} is {NUMBER} in "{plain(origins[size].name)}"'
+                message = (
+                    f'input "{plain(value.name)}" has size {NUMBER} on axis {axis}, '
+                    f"but the model takes {_shape_of(value)}{details}"
+                )
+                self.fail_if(given != size, Status.INVALID_ARGUMENT, message, given, size)
+
+    def check_requirements(self, op: Operation, *, planned: bool) -> None:
+        """Those of the operation's that plan can check, or else those that it cannot."""
+        checked = current().known
+        for each in op.blocks[0] if op.definition is fused else [op]:
+            for requirement in each.requirements:
+                margin, sizes = requirement.margin, requirement.sizes
+                by_plan = not op.parent and self.schedule.is_planned((margin, sizes))
+                if by_plan == planned and ("checked", margin) not in checked:
+                    checked["checked", margin] = failed = val(margin) < 0
+                    message = template(each, requirement.message)
+                    self.fail_if(failed, Status.INVALID_ARGUMENT, message, *sizes)
+
+    def pointer(self, value: Value, buffer: Ptr) -> Ptr:
+        return buffer.of(value.dtype) + self.schedule.placed[value].layout.offset
+
+
+def _shape_of(value: Value) -> str:
+    sizes = (
+        "?" if isinstance(size, Symbol) and size.serial else plain(size) for size in value.shape
+    )
+    return f"[{', '.join(sizes)}]"
+
+
+def slot_offsets(memory: MemoryPlan) -> tuple[dict[Slot, Val], Val]:
+    """Where each slot starts in the workspace, and where the last ends."""
+    offsets, end = {}, val(0)
+    for slot in memory.slots:
+        sizes = list(map(byte_count, slot.tenants))
+        static = max((size for size in sizes if isinstance(size, int)), default=0)
+        offsets[slot] = end
+        end += reduce(maximum, (size for size in sizes if not isinstance(size, int)), val(static))
+    return offsets, end

@@ -1,0 +1,131 @@
+"""Where each buffer lives.
+
+A buffer whose size plan knows shares a slot of the workspace with others whose lifetimes do not
+meet its own. One whose size depends on data has a cell, which owns an allocation. One that a block
+yields is borrowed from whoever receives it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from opweld.compiler.schedule import THREADS, Schedule
+from opweld.ir import Block, Operation, Shape, Value
+from opweld.ir.sizes import estimate, product
+from opweld.opset import if_, while_
+
+
+def byte_factors(value: Value) -> Shape:
+    return (value.dtype.bytes, *value.shape)
+
+
+@dataclass(eq=False)
+class Slot:
+    """As large as the largest of its tenants, each given as the factors of its size in bytes."""
+
+    tenants: dict[Shape, None] = field(default_factory=dict)
+    typical_bytes: int = 0
+
+
+class MemoryPlan:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.scratch = (
+            Slot()
+        )  # shared by all kernels, so that each thread's part stays in its cache
+        self.slots = [self.scratch]
+        self.slot_of: dict[Value, Slot] = {}
+        self.cell_of: dict[Value | Operation, int] = {}  # an operation's cell is for its scratch
+        self.dying: dict[Operation, list[Value]] = defaultdict(
+            list
+        )  # buffers, after their last use
+        self._vacant: list[Slot] = []
+        self._borrowed: set[Value] = set()
+        self._block(schedule.module.body, schedule.module.outputs, schedule.module.outputs)
+
+    def is_allocated(self, value: Value) -> bool:
+        return not self.schedule.is_planned(value.shape)
+
+    def _cell(self, owner: Value | Operation) -> None:
+        self.cell_of.setdefault(owner, len(self.cell_of))
+
+    def _block(self, block: Block, yielded: Sequence[Value], receivers: Sequence[Value]) -> None:
+        for value, receiver in zip(yielded, receivers, strict=True):
+            root = self.schedule.placed[value].root
+            if receiver in self.cell_of or self.is_allocated(receiver):
+                self._cell(root)
+            else:
+                self._borrowed.add(root)
+        self._find_deaths(block)
+        for op in block:
+            if op.definition is while_:
+                self._loop(op)
+            elif op.definition is if_:
+                for result in op.results:
+                    self._house(result)
+                for branch in op.blocks:
+                    self._block(branch, branch.yielded, op.results)
+            elif op in self.schedule.kernel_ops:
+                self._kernel(op)
+            self._vacant += [self.slot_of[root] for root in self.dying[op] if root in self.slot_of]
+
+    def _find_deaths(self, block: Block) -> None:
+        last_use: dict[Value, Operation] = {}
+        partner: dict[Value, Value] = {}
+        for op in block:
+            last_use.update(dict.fromkeys(op.results, op))
+            if op.definition is while_:  # its result may end in the buffer of its initial value
+                partner.update(zip(op.results, op.operands[1:], strict=True))
+            for user in (op, *(inner for each in op.blocks for inner in each.walk())):
+                for operand in user.operands:
+                    placement = self.schedule.placed.get(operand)
+                    if placement and placement.root in last_use:
+                        last_use[placement.root] = op
+        last_use.update({initial: last_use[result] for result, initial in partner.items()})
+        for root, op in last_use.items():
+            self.dying[op].append(root)
+
+    def _kernel(self, op: Operation) -> None:
+        user = next(op.result.users, None)
+        if user and user.definition is while_ and op.result in user.operands[1:]:
+            carried = user.blocks[0].arguments[user.operands[1:].index(op.result)]
+            if self.is_allocated(carried):
+                self._cell(op.result)
+        self._house(op.result)
+        scratch = self.schedule.launch(op).scratch
+        if self.schedule.is_planned(scratch):
+            self.scratch.tenants[scratch, THREADS] = None
+        else:
+            self._cell(op)
+
+    def _loop(self, op: Operation) -> None:
+        (body,) = op.blocks
+        for argument, result in zip(body.arguments, op.results, strict=True):
+            if self.is_allocated(argument):
+                self._cell(argument)
+                self._cell(result)
+            self._house(result)
+        self._block(body, body.yielded[1:], body.arguments)
+
+    def _house(self, value: Value) -> None:
+        if value in self._borrowed or value in self.cell_of:
+            return
+        if self.is_allocated(value):
+            self._cell(value)
+            return
+        need = estimate(product(byte_factors(value)))
+        # The tightest fit, else the largest; of equals the last vacated, which is still in cache.
+        slot = min(
+            reversed(self._vacant),
+            key=lambda slot: (slot.typical_bytes < need, abs(slot.typical_bytes - need)),
+            default=None,
+        )
+        if slot:
+            self._vacant.remove(slot)
+        else:
+            self.slots.append(slot := Slot())
+        slot.tenants[byte_factors(value)] = None
+        slot.typical_bytes = max(slot.typical_bytes, need)
+        self.slot_of[value] = slot

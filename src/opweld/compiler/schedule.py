@@ -1,0 +1,58 @@
+"""A module with every decision about code made: layouts, kernels, and which sizes plan knows."""
+
+from functools import cached_property
+
+from opweld.dsl.target import Target
+from opweld.ir import Module, Operation, Symbol, Value
+from opweld.ir.sizes import symbols_in
+from opweld.kernels.launch import Launch, launch_of
+from opweld.kernels.registry import Form, form_of
+from opweld.opset import constant, fused, read_size
+from opweld.passes.layout import assign_layouts
+
+THREADS = Symbol.fresh("threads", hint=4)
+
+
+class Schedule:
+    def __init__(self, module: Module, target: Target) -> None:
+        self.module, self.target = module, target
+        self.placed = assign_layouts(module)
+        self.ops = [
+            op for op in module.body.walk() if not op.parent or op.parent.definition is not fused
+        ]
+        self.constants = [op for op in self.ops if op.definition is constant]
+        self._launches: dict[Operation, Launch] = {}
+        strides = [self.placed[value].layout.strides for value in module.inputs]
+        self.planned = {THREADS, *module.body.defines, *symbols_in(strides)}
+        self.read_by_plan: list[Operation] = []
+        for op in module.body:
+            if op.definition is read_size and self._is_input_view(op.operands[0]):
+                self.read_by_plan.append(op)
+                self.planned.update(op.defines)
+
+    def is_planned(self, sizes: object) -> bool:
+        """Whether plan can evaluate these sizes, before any kernel has run."""
+        return self.planned.issuperset(symbols_in(sizes))
+
+    def _is_input_view(self, value: Value) -> bool:
+        while op := value.producer:
+            if form_of(op) is not Form.VIEW or not self.is_planned(op.symbols):
+                return False
+            value = op.operands[0]
+        return True
+
+    @cached_property
+    def kernel_ops(self) -> dict[Operation, None]:
+        """In program order, the operations that launch a kernel."""
+        return dict.fromkeys(
+            op
+            for op in self.ops
+            if op.definition is fused
+            or (form_of(op) not in (None, Form.VIEW) and op.definition is not constant)
+        )
+
+    def launch(self, op: Operation) -> Launch:
+        if op not in self._launches:
+            layouts = [self.placed[value].layout for value in (*op.operands, op.result)]
+            self._launches[op] = launch_of(op, layouts, self.target)
+        return self._launches[op]

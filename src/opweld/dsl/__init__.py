@@ -1,0 +1,1 @@
+"""The kernel language: typed Python that emits vector code through LLVM."""

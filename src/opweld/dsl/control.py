@@ -1,0 +1,90 @@
+"""Control flow. `with loop(...)` emits a loop, where a Python `for` would unroll."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from opweld.dsl.function import current
+from opweld.dsl.values import Int, Number, Val, Var, val
+from opweld.dtypes import i32
+
+
+@contextmanager
+def when(condition: Val) -> Iterator[None]:
+    function = current()
+    builder = function.builder
+    body, after = builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch(condition.llvm, body, after)
+    builder.position_at_end(body)
+    with function.scope():
+        yield
+    if not builder.block.is_terminated:
+        builder.branch(after)
+    builder.position_at_end(after)
+
+
+def either(condition: Val, if_true: Callable[[], Val], if_false: Callable[[], Val]) -> Val:
+    """Like `where`, but only the chosen function runs. Both give one type."""
+    function = current()
+    builder = function.builder
+    first, second, after = (builder.append_basic_block() for _ in range(3))
+    builder.cbranch(condition.llvm, first, second)
+    arrivals = []
+    for block, body in ((first, if_true), (second, if_false)):
+        builder.position_at_end(block)
+        with function.scope():
+            value = body()
+            arrivals.append((value.llvm, builder.block))
+        builder.branch(after)
+    builder.position_at_end(after)
+    merged = builder.phi(arrivals[0][0].type)
+    for arrival in arrivals:
+        merged.add_incoming(*arrival)
+    return value.like(merged)
+
+
+@contextmanager
+def repeat_while(condition: Callable[[], Val]) -> Iterator[None]:
+    builder = current().builder
+    head = builder.append_basic_block()
+    builder.branch(head)
+    builder.position_at_end(head)
+    with when(condition()):
+        yield
+        builder.branch(head)
+
+
+@contextmanager
+def loop(start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Val]:
+    """The arguments of `range`, with a positive step."""
+    if stop is None:
+        start, stop = 0, start
+    counter, limit = Var(start), val(stop).like(val(stop).llvm)
+    with repeat_while(lambda: counter < limit):
+        yield counter.get()
+        counter.set(counter + step)
+
+
+def vectors(
+    size: Int, lanes: int, body: Callable[[Val, Int], None], start: Int = 0, stop: Int | None = None
+) -> None:
+    """Call `body(position, count)` for whole vectors, and again for the short one that ends `size`.
+
+    `start`, and `stop` unless it is `size`, are multiples of `lanes`.
+    """
+    end = val(size if stop is None else stop)
+    whole = end - end % lanes
+    if not isinstance(size, int) or size >= lanes:
+        with loop(start, whole, lanes) as position:
+            body(position, lanes)
+    if lanes > 1 and (not isinstance(size, int) or size % lanes):
+        with when((whole < end) & (whole >= start)):
+            body(whole, size % lanes if isinstance(size, int) else end - whole)
+
+
+def leave(status: Number | None = None) -> None:
+    """Return from the routine, with an i32 if it has a result."""
+    builder = current().builder
+    if status is None:
+        builder.ret_void()
+    else:
+        builder.ret(val(status, i32).llvm)

@@ -1,0 +1,147 @@
+"""Typed pointers. Loads give a dtype's computed type, and stores round it back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from opweld.dsl.control import either, loop, when
+from opweld.dsl.function import POINTER, current, llvm_type, mangled, target
+from opweld.dsl.storage import from_stored, stored_type, to_stored
+from opweld.dsl.values import Int, Number, Val, first_lanes, minimum, val
+from opweld.dtypes import DType, i32, i64, u8
+
+
+def _is(number: Int, constant: int) -> bool:
+    return isinstance(number, int) and number == constant
+
+
+class Ptr:
+    def __init__(self, llvm: Any, dtype: DType) -> None:
+        self.llvm, self.dtype, self._stored = llvm, dtype, stored_type(dtype)
+
+    @staticmethod
+    def at(address: Int, dtype: DType = u8) -> Ptr:
+        return Ptr(current().builder.inttoptr(val(address).llvm, POINTER), dtype)
+
+    @property
+    def address(self) -> Val:
+        return Val(current().builder.ptrtoint(self.llvm, llvm_type(i64)), i64)
+
+    def of(self, dtype: DType) -> Ptr:
+        return Ptr(self.llvm, dtype)
+
+    def __add__(self, elements: Int) -> Ptr:
+        if _is(elements, 0):
+            return self
+        element = llvm_type(self._stored)
+        moved = current().builder.gep(self.llvm, [val(elements).llvm], source_etype=element)
+        return Ptr(moved, self.dtype)
+
+    def __getitem__(self, index: Int) -> Val:
+        return (self + index).load()
+
+    def __setitem__(self, index: Int, value: Number) -> None:
+        (self + index).store(val(value, self.dtype.computed))
+
+    def load(self, lanes: int = 1, count: Int | None = None, stride: Int = 1) -> Val:
+        """A vector of which only the first `count` lanes touch memory. The rest are unspecified."""
+        count = lanes if count is None else count
+        if lanes == 1 or _is(stride, 1):
+            bits = self._load_adjacent(lanes, count)
+        elif isinstance(stride, int):
+            bits = self._load_apart(lanes, count, stride)
+        else:
+            bits = either(
+                val(stride) == 1,
+                lambda: self._load_adjacent(lanes, count),
+                lambda: self._load_apart(lanes, count, stride),
+            )
+        return from_stored(bits, self.dtype)
+
+    def _load_adjacent(self, lanes: int, count: Int) -> Val:
+        function = current()
+        if isinstance(count, int):
+            type = llvm_type(self._stored, count)
+            loaded = function.builder.load(self.llvm, align=self.dtype.bytes, typ=type)
+            bits = Val(loaded, self._stored, count)
+            return bits if count == lanes else bits.shuffled(range(lanes))
+        type, zeros = llvm_type(self._stored, lanes), val(0, self._stored, lanes)
+        arguments = [self.llvm, *self._alignment_and_mask(lanes, count), zeros.llvm]
+        return zeros.like(function.call(f"llvm.masked.load.{mangled(type)}.p0", type, arguments))
+
+    def _load_apart(self, lanes: int, count: Int, stride: Int) -> Val:
+        bits = val(0, self._stored, lanes)
+        for lane in range(count if isinstance(count, int) else lanes):
+            source = val(lane) if isinstance(count, int) else minimum(count - 1, lane)
+            bits = bits.with_lane(lane, self.of(self._stored)[source * stride])
+        return bits
+
+    def _alignment_and_mask(self, lanes: int, count: Int) -> list[Any]:
+        return [val(self.dtype.bytes, i32).llvm, first_lanes(count, lanes).llvm]
+
+    def store(self, value: Val, count: Int | None = None, stride: Int = 1) -> None:
+        """Write the first `count` lanes."""
+        bits = to_stored(val(value, self.dtype.computed), self.dtype)
+        count = bits.lanes if count is None else count
+        if bits.lanes == 1 or _is(stride, 1):
+            self._store_adjacent(bits, count)
+            return
+        with when(val(stride) == 1):
+            self._store_adjacent(bits, count)
+        with when(val(stride) != 1), loop(count) as lane:
+            self.of(self._stored)[lane * stride] = bits[lane]
+
+    def _store_adjacent(self, bits: Val, count: Int) -> None:
+        if isinstance(count, int):
+            kept = bits if count == bits.lanes else bits.shuffled(range(count))
+            current().builder.store(kept.llvm, self.llvm, align=self.dtype.bytes)
+        else:
+            name = f"llvm.masked.store.{mangled(llvm_type(bits.dtype, bits.lanes))}.p0"
+            arguments = [bits.llvm, self.llvm, *self._alignment_and_mask(bits.lanes, count)]
+            current().call(name, None, arguments)
+
+    def prefetch(self) -> None:
+        """Ask for this line in the second-level cache. Any address is safe."""
+        read, locality, data = (val(flag, i32).llvm for flag in (0, 2, 1))
+        current().call("llvm.prefetch.p0", None, [self.llvm, read, locality, data])
+
+    def atomic_load(self) -> Val:
+        type = llvm_type(self.dtype)
+        loaded = current().builder.load_atomic(self.llvm, "seq_cst", self.dtype.bytes, typ=type)
+        return Val(loaded, self.dtype)
+
+    def atomic(self, operation: str, operand: Int) -> Val:
+        """Apply "add", "or" or "xchg", and give the value from before."""
+        value = val(operand, self.dtype)
+        return value.like(current().builder.atomic_rmw(operation, self.llvm, value.llvm, "seq_cst"))
+
+    def replace_if(self, expected: Int, new: Int) -> Val:
+        """Compare and swap: whether it held `expected`, and so now holds `new`."""
+        builder = current().builder
+        outcome = builder.cmpxchg(self.llvm, val(expected).llvm, val(new).llvm, "seq_cst")
+        return Val(builder.extract_value(outcome, 1), DType.bool)
+
+
+def stack(dtype: DType, count: int) -> Ptr:
+    return Ptr(current().stack_slot(llvm_type(stored_type(dtype)), count), dtype)
+
+
+def text(string: str) -> Ptr:
+    """A constant, zero-terminated UTF-8 string."""
+    module = current().module
+    data = bytearray(string.replace("\0", "").encode(errors="replace") + b"\0")
+    array = ir.Constant(ir.ArrayType(llvm_type(u8), len(data)), data)
+    variable = ir.GlobalVariable(module, array.type, module.get_unique_name("text"))
+    variable.initializer, variable.global_constant, variable.linkage = array, True, "private"
+    variable.type = POINTER
+    return Ptr(variable, u8)
+
+
+def pause() -> None:
+    """Tell the core that this is a spin loop."""
+    if target().is_x86:
+        current().call("llvm.x86.sse2.pause", None, [])
+    elif target().is_arm:
+        current().call("llvm.aarch64.isb", None, [val(15, i32).llvm])

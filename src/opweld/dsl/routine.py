@@ -1,0 +1,123 @@
+"""Native functions. Each compiles to an object of its own, once per process and target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from opweld.dsl import codegen
+from opweld.dsl.function import POINTER, Function, current, llvm_type
+from opweld.dsl.memory import Ptr
+from opweld.dsl.target import Target
+from opweld.dsl.values import Number, Val, val
+from opweld.dtypes import DType, i64, u8
+
+
+@dataclass(frozen=True)
+class PointerTo:
+    dtype: DType
+
+
+Parameter: TypeAlias = DType | PointerTo
+BYTES, WORDS = PointerTo(u8), PointerTo(i64)
+
+
+@dataclass(eq=False)
+class Unit:
+    """A routine's LLVM IR for one target."""
+
+    source: str
+    target: Target
+    optimise: bool
+    callees: tuple[Routine, ...]
+    _code: bytes = b""
+
+    def compile(self) -> bytes:
+        if not self._code:
+            self._code = codegen.object_code(self.source, self.target, optimise=self.optimise)
+        return self._code
+
+
+class Routine:
+    """A function whose body the DSL emits. Without a body, it is one that the linker must find."""
+
+    def __init__(
+        self,
+        name: str,
+        parameters: Sequence[Parameter],
+        result: DType | None = None,
+        body: Callable[..., None] | None = None,
+        *,
+        optimise: bool = True,
+    ) -> None:
+        self.name, self.parameters, self.result = name, parameters, result
+        self.body, self.optimise = body, optimise
+        self._units: dict[Target, Unit] = {}
+        types = [llvm_type(p) if isinstance(p, DType) else POINTER for p in parameters]
+        self._signature = ir.FunctionType(llvm_type(result) if result else ir.VoidType(), types)
+
+    def _declared(self) -> Any:
+        if self.body or self._units:
+            current().callees[self] = None
+        return current().declare(self.name, self._signature)
+
+    def _call(self, callee: Any, arguments: Sequence[Number | Ptr]) -> Val:
+        values = [
+            x.llvm if isinstance(x, Ptr) else val(x, type if isinstance(type, DType) else None).llvm
+            for x, type in zip(arguments, self.parameters, strict=True)
+        ]
+        return Val(current().builder.call(callee, values), self.result or i64)
+
+    def __call__(self, *arguments: Number | Ptr) -> Val:
+        return self._call(self._declared(), arguments)
+
+    def call_at(self, address: Val, *arguments: Number | Ptr) -> Val:
+        """Call another function of the same type."""
+        callee = current().builder.inttoptr(address.llvm, self._signature.as_pointer())
+        return self._call(callee, arguments)
+
+    @property
+    def address(self) -> Val:
+        return Ptr(self._declared(), u8).address
+
+    def unit(self, target: Target) -> Unit:
+        if target not in self._units:
+            assert self.body is not None
+            function = Function(self.name, self._signature, target)
+            with function.emitting():
+                self.body(*map(_wrap, function.llvm.args, self.parameters))
+            if not function.builder.block.is_terminated:
+                function.builder.ret_void()
+            callees = tuple(function.callees)
+            self._units[target] = Unit(str(function.module), target, self.optimise, callees)
+        return self._units[target]
+
+    def freeze(self, target: Target) -> None:
+        """Emit for this one target, and let go of the body with all that it refers to."""
+        self.unit(target)
+        self.body = None
+
+
+def _wrap(argument: Any, type: Parameter) -> Val | Ptr:
+    return Val(argument, type) if isinstance(type, DType) else Ptr(argument, type.dtype)
+
+
+def routine(
+    *parameters: Parameter, result: DType | None = None
+) -> Callable[[Callable[..., None]], Routine]:
+    return lambda body: Routine(f"opweld_{body.__name__}", parameters, result, body)
+
+
+def units_of(routines: Iterable[Routine], target: Target) -> list[Unit]:
+    """The units of these routines and of all that they call."""
+    units: dict[str, Unit] = {}
+    pending = list(routines)
+    while pending:
+        each = pending.pop()
+        if each.name not in units:
+            units[each.name] = each.unit(target)
+            pending += units[each.name].callees
+    return list(units.values())

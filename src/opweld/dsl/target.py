@@ -1,0 +1,80 @@
+"""What code is compiled for. A new kind of CPU is a new row of `TILINGS`."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from opweld.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How kernels cut their work to fit a CPU's registers and caches."""
+
+    name: str
+    vector_bytes: int
+    rows: int  # the register tile is `rows` by `vectors` accumulators
+    vectors: int
+    l1_bytes: int
+    l2_bytes: int
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // max(dtype.computed.bytes, 4)
+
+    def width(self, dtype: DType) -> int:
+        """The columns of a register tile, and so of a packed panel."""
+        return self.lanes(dtype) * self.vectors
+
+
+TILINGS = {
+    tiling.name: tiling
+    for tiling in (
+        Tiling("sse", 16, 4, 2, 32 << 10, 256 << 10),
+        Tiling("avx2", 32, 6, 2, 32 << 10, 512 << 10),
+        Tiling("avx512", 64, 8, 2, 32 << 10, 1 << 20),
+        Tiling("neon", 16, 6, 4, 64 << 10, 1 << 20),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    tiling: Tiling
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    def tiled_as(self, name: str) -> "Target":
+        """The same machine with another's tiling. LLVM splits vectors that are too wide for it."""
+        return replace(self, tiling=TILINGS[name])
+
+
+@cache
+def host() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, TILINGS["sse"])
+    if target.is_arm:
+        return target.tiled_as("neon")
+    if target.has("avx512f"):
+        return target.tiled_as("avx512")
+    return target.tiled_as("avx2") if target.has("avx2") else target
+
+
+def llvm_version() -> tuple[int, ...]:
+    return tuple(llvm.llvm_version_info)

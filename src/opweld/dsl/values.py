@@ -1,0 +1,272 @@
+"""Typed scalars and vectors that overload arithmetic.
+
+Python numbers and symbolic sizes mix freely with them, and a scalar beside a vector is splatted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NoReturn, TypeAlias
+
+from llvmlite import ir
+
+from opweld.dsl.function import current, llvm_type, mangled
+from opweld.dtypes import DType, boolean, i32, i64
+from opweld.ir.sizes import Call, Shape, Size, Symbol, Symbolic, bounds, terms
+
+_Operator: TypeAlias = "Callable[[Val, Number], Val]"
+
+
+def _arithmetic(floats: str, signed: str, unsigned: str = "") -> tuple[_Operator, _Operator]:
+    def apply(a: Number, b: Number) -> Val:
+        x, y = unify(a, b)
+        name = {"float": floats, "int": signed}.get(x.dtype.kind, unsigned or signed)
+        return x.like(getattr(current().builder, name)(x.llvm, y.llvm))
+
+    return apply, lambda a, b: apply(b, a)
+
+
+def _comparison(symbol: str) -> _Operator:
+    def apply(a: Number, b: Number) -> Val:
+        x, y = unify(a, b)
+        floats = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
+        name = {"float": floats, "int": "icmp_signed"}.get(x.dtype.kind, "icmp_unsigned")
+        return Val(getattr(current().builder, name)(symbol, x.llvm, y.llvm), boolean, x.lanes)
+
+    return apply
+
+
+class Val:
+    """A run-time value. `/` rounds integers toward zero; `//` and `%` are for non-negative ones."""
+
+    def __init__(self, llvm: Any, dtype: DType, lanes: int = 1) -> None:
+        self._llvm, self.dtype, self.lanes = llvm, dtype, lanes
+
+    @property
+    def llvm(self) -> Any:
+        return self._llvm
+
+    def like(self, llvm: Any) -> Val:
+        return Val(llvm, self.dtype, self.lanes)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a run-time value has no truth at compile time; use when() or where()")
+
+    __add__, __radd__ = _arithmetic("fadd", "add")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub")
+    __mul__, __rmul__ = _arithmetic("fmul", "mul")
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", "sdiv", "udiv")
+    __floordiv__, __rfloordiv__ = _arithmetic("", "udiv")
+    __mod__, __rmod__ = _arithmetic("", "urem")
+    __and__, __rand__ = _arithmetic("", "and_")
+    __or__, __ror__ = _arithmetic("", "or_")
+    __lshift__, __rlshift__ = _arithmetic("", "shl")
+    __rshift__, __rrshift__ = _arithmetic("", "ashr", "lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+
+    def __eq__(self, other: Number) -> Val:  # type: ignore[override]
+        return _comparison("==")(self, other)
+
+    def __ne__(self, other: Number) -> Val:  # type: ignore[override]
+        return _comparison("!=")(self, other)
+
+    def __neg__(self) -> Val:
+        return self.like(current().builder.fneg(self.llvm)) if self.dtype.is_float else 0 - self
+
+    def __invert__(self) -> Val:
+        return self.like(current().builder.not_(self.llvm))
+
+    def __abs__(self) -> Val:
+        return intrinsic("fabs", self) if self.dtype.is_float else where(self < 0, -self, self)
+
+    def __getitem__(self, lane: Int) -> Val:
+        if self.lanes == 1:
+            return self
+        return Val(current().builder.extract_element(self.llvm, val(lane).llvm), self.dtype)
+
+    def with_lane(self, lane: Int, item: Val) -> Val:
+        return self.like(current().builder.insert_element(self.llvm, item.llvm, val(lane).llvm))
+
+    def shuffled(self, lanes: Sequence[int]) -> Val:
+        """The vector of these lanes, where any past the last are zero."""
+        if self.lanes == 1 or len(lanes) == 1:
+            return self[lanes[0]].splat(len(lanes))
+        picks = ir.Constant(llvm_type(i32, len(lanes)), [min(i, self.lanes) for i in lanes])
+        zeros = ir.Constant(llvm_type(self.dtype, self.lanes), None)
+        return Val(
+            current().builder.shuffle_vector(self.llvm, zeros, picks), self.dtype, len(lanes)
+        )
+
+    def splat(self, lanes: int) -> Val:
+        if self.lanes == lanes:
+            return self
+        assert self.lanes == 1, f"{self.lanes} lanes cannot become {lanes}"
+        value = self.llvm
+        if isinstance(value, ir.Constant):
+            return Val(
+                ir.Constant(llvm_type(self.dtype, lanes), [value] * lanes), self.dtype, lanes
+            )
+        return val(0, self.dtype, lanes).with_lane(0, self.like(value)).shuffled([0] * lanes)
+
+    def bitcast(self, dtype: DType) -> Val:
+        bits = current().builder.bitcast(self.llvm, llvm_type(dtype, self.lanes))
+        return Val(bits, dtype, self.lanes)
+
+    def to(self, dtype: DType) -> Val:
+        """Converted as the `cast` operation says."""
+        source, type = self.dtype, llvm_type(dtype, self.lanes)
+        if dtype is source:
+            return self
+        if dtype is boolean:
+            return self != 0
+        if source.is_float and not dtype.is_float:
+            name = f"llvm.fpto{'s' if dtype.kind == 'int' else 'u'}i.sat"
+            name += f".{mangled(type)}.{mangled(llvm_type(source, self.lanes))}"
+            return Val(current().call(name, type, [self.llvm]), dtype, self.lanes)
+        if source.is_float:
+            name = "fpext" if dtype.bits > source.bits else "fptrunc"
+        elif dtype.is_float:
+            name = "sitofp" if source.kind == "int" else "uitofp"
+        elif dtype.bits < source.bits:
+            name = "trunc"
+        else:
+            name = "sext" if source.kind == "int" else "zext"
+        return Val(getattr(current().builder, name)(self.llvm, type), dtype, self.lanes)
+
+    def fold(self, combine: Callable[[Val, Val], Val]) -> Val:
+        """All lanes combined into a scalar, pairwise."""
+        value = self
+        while value.lanes > 1:
+            half = value.lanes // 2
+            value = combine(value.shuffled(range(half)), value.shuffled(range(half, 2 * half)))
+        return value
+
+
+Number: TypeAlias = Val | Size | float
+Int: TypeAlias = Val | Size
+
+
+class Var(Val):
+    """A mutable local. Using it reads it."""
+
+    def __init__(self, initial: Number) -> None:
+        first = val(initial)
+        super().__init__(None, first.dtype, first.lanes)
+        self._type = llvm_type(self.dtype, self.lanes)
+        self._slot = current().stack_slot(self._type)
+        self.set(first)
+
+    @property
+    def llvm(self) -> Any:
+        return current().builder.load(self._slot, typ=self._type)
+
+    def get(self) -> Val:
+        """Its value now, which later assignments do not change."""
+        return self.like(self.llvm)
+
+    def set(self, value: Number) -> None:
+        current().builder.store(val(value, self.dtype, self.lanes).llvm, self._slot)
+
+
+def val(x: Number, dtype: DType | None = None, lanes: int = 0) -> Val:
+    """Any number as a run-time value: by default an i64 scalar."""
+    if isinstance(x, Symbolic):
+        x = _evaluate(x).to(dtype or i64)
+    elif not isinstance(x, Val):
+        dtype = dtype or i64
+        x = Val(ir.Constant(llvm_type(dtype), float(x) if dtype.is_float else int(x)), dtype)
+    assert dtype in (None, x.dtype), f"expected {dtype}, found {x.dtype}"
+    return x.splat(lanes or x.lanes)
+
+
+def unify(*numbers: Number) -> list[Val]:
+    typed = [x for x in numbers if isinstance(x, Val)]
+    lanes = max((x.lanes for x in typed), default=1)
+    return [val(x, typed[0].dtype if typed else i64, lanes) for x in numbers]
+
+
+def lane_numbers(lanes: int, dtype: DType = i64) -> Val:
+    if lanes == 1:
+        return val(0, dtype)
+    return Val(ir.Constant(llvm_type(dtype, lanes), list(range(lanes))), dtype, lanes)
+
+
+def first_lanes(count: Int, lanes: int) -> Val:
+    """The mask that selects the first `count` lanes."""
+    return lane_numbers(lanes, i32) < val(count).to(i32)
+
+
+def intrinsic(name: str, *numbers: Number) -> Val:
+    values = unify(*numbers)
+    type = llvm_type(values[0].dtype, values[0].lanes)
+    call = current().call(f"llvm.{name}.{mangled(type)}", type, [x.llvm for x in values])
+    return values[0].like(call)
+
+
+def where(condition: Val, if_true: Number, if_false: Number) -> Val:
+    a, b = unify(if_true, if_false)
+    lanes = max(a.lanes, condition.lanes)
+    chosen = current().builder.select(condition.llvm, a.splat(lanes).llvm, b.splat(lanes).llvm)
+    return Val(chosen, a.dtype, lanes)
+
+
+def fma(a: Number, b: Number, c: Number) -> Val:
+    """`a * b + c`, with one rounding where the target can."""
+    x, y, z = unify(a, b, c)
+    return intrinsic("fmuladd", x, y, z) if x.dtype.is_float else x * y + z
+
+
+def _pick(beats: _Operator, a: Number, b: Number) -> Val:
+    x, y = unify(a, b)
+    best = where(beats(y, x), y, x)  # one instruction, and it keeps a NaN in x
+    return where(y != y, y, best) if x.dtype.is_float else best  # LLVM drops this for a constant
+
+
+def maximum(a: Number, b: Number) -> Val:
+    """NaN if either is. Cheapest with a constant `b`."""
+    return _pick(Val.__gt__, a, b)
+
+
+def minimum(a: Number, b: Number) -> Val:
+    return _pick(Val.__lt__, a, b)
+
+
+def clamp(x: Number, low: Number, high: Number) -> Val:
+    return minimum(maximum(x, low), high)
+
+
+def ceil_div(a: Int, b: Int) -> Val:
+    return (val(a) + b - 1) // b
+
+
+def bind(symbol: Symbol, value: Val) -> None:
+    """Give a symbol its value, for the rest of the current scope."""
+    current().known[symbol] = value.like(value.llvm)
+
+
+def _evaluate(size: Symbolic) -> Val:
+    known = current().known
+    if size not in known:
+        assert not isinstance(size, Symbol), f"the size {size} has no value here"
+        known[size] = _call(size) if isinstance(size, Call) else _polynomial(size)
+    return known[size]
+
+
+def _polynomial(size: Symbolic) -> Val:
+    products = []
+    for factors, scale in terms(size):
+        needed: Shape = factors if factors and scale == 1 else (*factors, scale)
+        products.append(reduce(Val.__mul__, map(val, needed)))
+    return reduce(Val.__add__, products)
+
+
+def _call(size: Call) -> Val:
+    values = [val(argument) for argument in size.arguments]
+    if size.function == "broadcast":
+        return reduce(lambda a, b: where(a == 1, b, a), values)
+    if size.function != "div":
+        return reduce(minimum if size.function == "min" else maximum, values)
+    (least_a, _), (least_b, _) = map(bounds, size.arguments)
+    a, b = values[0], values[1] if least_b > 0 else maximum(values[1], 1)
+    return a // b if least_a >= 0 else where(a < 0, ~(~a // b), a // b)

@@ -1,0 +1,75 @@
+"""The table of element types, which separates how a type is stored from how it is computed."""
+
+from __future__ import annotations
+
+import importlib
+from enum import Enum
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from opweld.errors import Unsupported
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Kind: TypeAlias = Literal["bool", "int", "uint", "float"]
+
+
+class DType(Enum):
+    """An element type. Native code knows it by `code`."""
+
+    bool = (1, "bool", "bool", 8)
+    i8 = (2, "int8", "int", 8)
+    i16 = (3, "int16", "int", 16)
+    i32 = (4, "int32", "int", 32)
+    i64 = (5, "int64", "int", 64)
+    u8 = (6, "uint8", "uint", 8)
+    u16 = (7, "uint16", "uint", 16)
+    u32 = (8, "uint32", "uint", 32)
+    u64 = (9, "uint64", "uint", 64)
+    f16 = (10, "float16", "float", 16)
+    bf16 = (11, "bfloat16", "float", 16)
+    f32 = (12, "float32", "float", 32)
+    f64 = (13, "float64", "float", 64)
+
+    def __init__(self, code: int, full_name: str, kind: Kind, bits: int) -> None:
+        self.code = code
+        self.full_name = full_name
+        self.kind = kind
+        self.bits = bits
+        self.bytes = bits // 8
+        self.is_float = kind == "float"
+        self.is_integer = kind in ("int", "uint")
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+    @property
+    def computed(self) -> DType:
+        """The type that arithmetic on this one is done in."""
+        return DType.f32 if self.is_float and self.bits < 32 else self
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.bf16:
+            importlib.import_module("ml_dtypes")  # slow to import; it teaches NumPy the name
+        return np.dtype(self.full_name)
+
+    @staticmethod
+    def of(dtype: np.dtype[Any]) -> DType:
+        for candidate in DType:
+            if candidate.full_name == dtype.name:
+                return candidate
+        raise Unsupported(f"the element type {dtype} is not supported")
+
+
+boolean, i32, i64 = DType.bool, DType.i32, DType.i64
+u8, u16, u32, u64 = DType.u8, DType.u16, DType.u32, DType.u64
+f16, bf16, f32, f64 = DType.f16, DType.bf16, DType.f32, DType.f64
+
+ALL = frozenset(DType)
+FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
+INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
+NUMBERS = FLOATS | INTEGERS

@@ -1,0 +1,132 @@
+"""Walking an ONNX graph, and translating it node by node."""
+
+from collections import ChainMap, Counter
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from opweld.errors import Error, Unsupported
+from opweld.formats.onnx.tensors import TensorReader, input_type
+from opweld.formats.onnx.translation import TRANSLATIONS, Node, Subgraph
+from opweld.ir import Location, Module, TensorType, Value, build_module, check, current_builder
+from opweld.opset import constant
+from opweld.opset.folding import FoldingBuilder
+
+_DEFAULT_DOMAIN = ("", "ai.onnx")
+_OLDEST_OPSET = 7
+
+Scope = ChainMap[str, Value]
+
+
+class Imported(NamedTuple):
+    module: Module
+    overridable: tuple[str, ...]  # initializers that are graph inputs too
+    files: tuple[str, ...]  # of external data
+
+
+def read(source: Path | bytes, overridden: Collection[str] = ()) -> Imported:
+    """Translate a model. The `overridden` initializers become inputs, and the rest constants."""
+    file = source.name if isinstance(source, Path) else ""
+    model = _parse(source.read_bytes() if isinstance(source, Path) else source, file or "the model")
+    graph = model.graph
+    _refuse_unknown_operators(graph, file or "the model")
+    opset = max((o.version for o in model.opset_import if o.domain in _DEFAULT_DOMAIN), default=0)
+    if opset < _OLDEST_OPSET and graph.node:
+        raise Unsupported(f"the model uses opset {opset}; the oldest supported is {_OLDEST_OPSET}")
+    tensors = TensorReader(source.parent if isinstance(source, Path) else None)
+    defaults = {tensor.name for tensor in graph.initializer}
+    inputs: dict[str, TensorType] = {
+        info.name: input_type(info)
+        for info in graph.input
+        if info.name not in defaults or info.name in overridden
+    }
+    body = partial(_Reader(opset, file, tensors).graph, graph, list(inputs), ChainMap())
+    module = build_module(inputs, body, [info.name for info in graph.output], FoldingBuilder)
+    overridable = tuple(info.name for info in graph.input if info.name in defaults)
+    return Imported(module, overridable, tuple(tensors.files))
+
+
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    try:
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise Error(f"{name} is not an ONNX file, or is cut short") from None
+    check(model.HasField("graph"), f"{name} is not an ONNX file: it holds no graph")
+    return model
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from _all_nodes(attribute.g)
+
+
+def _refuse_unknown_operators(graph: onnx.GraphProto, name: str) -> None:
+    used = Counter(
+        node.op_type if node.domain in _DEFAULT_DOMAIN else f"{node.domain}.{node.op_type}"
+        for node in _all_nodes(graph)
+    )
+    if unknown := sorted(used.keys() - TRANSLATIONS.keys()):
+        listing = "".join(f"\n    {op} ({used[op]} node{'s' * (used[op] > 1)})" for op in unknown)
+        raise Unsupported(f"{name} uses operators that opweld does not support:{listing}")
+
+
+class _Reader:
+    def __init__(self, opset: int, file: str, tensors: TensorReader) -> None:
+        self.opset, self.file, self.tensors = opset, file, tensors
+
+    def graph(
+        self, graph: onnx.GraphProto, names: Sequence[str], outer: Scope, *arguments: Value
+    ) -> list[Value]:
+        scope = outer.new_child(dict(zip(names, arguments, strict=True)))
+        for tensor in graph.initializer:
+            if tensor.name not in names:
+                self._define(scope, tensor.name, constant(value=self.tensors.read(tensor)))
+        builder = current_builder()
+        enclosing = builder.location
+        for node in graph.node:
+            builder.location = Location((node.name or next(iter(node.output), ""),), self.file)
+            try:
+                self._node(node, scope)
+            except Error as error:
+                if "\n" not in str(error):  # or it names its operation and place already
+                    error.args = (f"{node.op_type}: {error}\n    from {builder.location}",)
+                raise
+        builder.location = enclosing
+        return [_look_up(scope, info.name) for info in graph.output]
+
+    def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
+        inputs = [_look_up(scope, name) if name else None for name in node.input]
+        attributes = {each.name: self._attribute(each, scope) for each in node.attribute}
+        results = TRANSLATIONS[node.op_type](
+            Node(self.opset, tuple(node.output)), inputs, attributes
+        )
+        for name in filter(None, node.output[len(results) :]):
+            raise Unsupported(f'the output "{name}" is not supported')
+        for name, value in zip(node.output, results, strict=False):
+            self._define(scope, name, value)
+
+    def _attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            names = [info.name for info in value.input]
+            return Subgraph(partial(self.graph, value, names, scope), len(names))
+        if isinstance(value, onnx.TensorProto):
+            return self.tensors.read(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    @staticmethod
+    def _define(scope: Scope, name: str, value: Value) -> None:
+        scope[name] = value
+        value.name = value.name or name
+
+
+def _look_up(scope: Scope, name: str) -> Value:
+    check(name in scope, f'the tensor "{name}" is used before it is defined')
+    return scope[name]

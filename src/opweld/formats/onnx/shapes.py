@@ -1,0 +1,225 @@
+"""Operators that make, reshape, slice and join tensors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opweld import opset
+from opweld.dtypes import Array, f32, i64
+from opweld.formats.onnx.translation import Integers, Node, sizes_in, static, translates
+from opweld.ir import Size, Value, check, count_axis
+from opweld.ir.sizes import at_most, broadcast, ceil_div, clamp, greatest, least, product
+from opweld.opset import as_dtype, literal, narrow, reshape, tensor_of
+from opweld.opset.views import with_size
+
+_ENDLESS = 1 << 60  # exporters write "to the end" as a number past this
+
+
+@translates("Constant")
+def constant(
+    *,
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Value:
+    for numbers, dtype in (
+        (value_float, f32),
+        (value_floats, f32),
+        (value_int, i64),
+        (value_ints, i64),
+    ):
+        if numbers is not None:
+            return literal(numbers, dtype)
+    check(value is not None, "has no value")
+    return opset.constant(value=np.asarray(value))
+
+
+@translates("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
+    fill = literal(0, f32) if value is None else reshape(opset.constant(value=value), shape=())
+    return opset.broadcast_to(fill, shape=tuple(sizes_in(shape)))
+
+
+@translates("Range")
+def arange(start: Value, limit: Value, delta: Value) -> Value:
+    start, limit, delta = (reshape(x, shape=()) for x in (start, limit, delta))
+    step = opset.known_scalar(delta)
+    if start.dtype.is_float:
+        count = opset.size_of(as_dtype(opset.ceil((limit - start) / delta), i64))
+    elif isinstance(step, int):
+        check(step, "the step is 0")
+        (first,), (stop,) = sizes_in(start), sizes_in(limit)
+        count = ceil_div((stop - first) * (1 if step > 0 else -1), abs(step))
+    else:
+        span, stride = as_dtype(limit, i64) - as_dtype(start, i64), as_dtype(delta, i64)
+        count = opset.size_of((span + stride - stride / opset.absolute(stride)) / stride)
+    steps = as_dtype(opset.iota(count=greatest(count, 0)), start.dtype)
+    return start + steps * delta
+
+
+@translates("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return tensor_of(x.shape[start:end])
+
+
+@translates("Size")
+def element_count(x: Value) -> Value:
+    return tensor_of(product(x.shape))
+
+
+def _is(size: Size, number: int) -> Size:
+    """1 or 0. A size worked out from shapes is taken at its word, and never as a code."""
+    if not isinstance(size, int) and at_most(0, size):
+        return 0
+    return 1 - least(greatest(size - number, number - size), 1)
+
+
+@translates("Reshape")
+def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    """In `shape`, 0 copies the input's size, and -1 takes what is left."""
+    given = sizes_in(shape)
+    rests = [_is(size, -1) for size in given]
+    check(rests.count(1) < 2, "more than one size is -1")
+    copied = (0,) * len(given) if allowzero else (*x.shape, *(0,) * len(given))
+    sizes = [
+        n + _is(n, 0) * old + 2 * rest for n, old, rest in zip(given, copied, rests, strict=False)
+    ]
+    left = product(x.shape) // product(sizes)
+    return reshape(
+        x, shape=tuple(n + rest * (left - 1) for n, rest in zip(sizes, rests, strict=True))
+    )
+
+
+@translates("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    check(abs(axis) <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    return reshape(x, shape=(product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@translates("Squeeze")
+def squeeze(x: Value, axes: Integers | None = None) -> Value:
+    if axes is None:
+        sizes = static(x.shape, "without axes, the input's shape")
+        axes = [axis for axis, size in enumerate(sizes) if size == 1]
+    return opset.squeeze(x, static(axes, "the axes"))
+
+
+@translates("Unsqueeze")
+def unsqueeze(x: Value, axes: Integers) -> Value:
+    return opset.unsqueeze(x, static(axes, "the axes"))
+
+
+@translates("Transpose")
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return opset.transpose(x, perm=tuple(reversed(range(x.rank)) if perm is None else perm))
+
+
+@translates("Expand")
+def expand(x: Value, shape: Value) -> Value:
+    sizes = tuple(sizes_in(shape))
+    rank = max(x.rank, len(sizes))
+    own, asked = ((1,) * (rank - len(each)) + each for each in (x.shape, sizes))
+    return opset.broadcast_to(x, shape=tuple(map(_expanded, own, asked)))
+
+
+def _expanded(own: Size, asked: Size) -> Size:
+    """`asked`, unless that is 1. Where they clash, `broadcast_to` then sees it."""
+    if own == 1 or asked == 1 or own == asked:
+        return broadcast(own, asked)
+    return asked + (1 - least(greatest(asked - 1, 1 - asked), 1)) * (own - 1)
+
+
+def _from_start(index: Size, size: Size) -> Size:
+    """A slice's bound, where a negative one counts from the end. It is not yet clamped."""
+    if at_most(_ENDLESS, index):
+        return size
+    if at_most(index, -_ENDLESS):
+        return -1
+    if at_most(0, index) or at_most(index, -1):
+        return index if at_most(0, index) else index + size
+    index = clamp(index, -size - 1, size)
+    return index + size * clamp(-index, 0, 1)
+
+
+@translates("Slice")
+def slice_of(
+    x: Value,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
+) -> Value:
+    firsts, stops = sizes_in(starts), sizes_in(ends)
+    along = range(len(firsts)) if axes is None else static(axes, "the axes")
+    strides = [1] * len(firsts) if steps is None else static(steps, "the steps")
+    check(len(firsts) == len(stops) == len(along) == len(strides), "its lists differ in length")
+    for axis, start, end, step in zip(along, firsts, stops, strides, strict=True):
+        size, step = x.shape[count_axis(axis, x.rank)], max(min(step, 1 << 40), -(1 << 40))
+        start, end = _from_start(start, size), _from_start(end, size)
+        if step > 0:
+            start = clamp(start, 0, size)
+            span = clamp(end, 0, size) - start
+        else:
+            start = clamp(start, 0, size - 1)
+            span = start - clamp(end, -1, size - 1)
+        x = narrow(
+            x, axis=axis, start=start, count=greatest(ceil_div(span, abs(step)), 0), step=step
+        )
+    return x
+
+
+@translates("Split")
+def split_up(
+    x: Value, split: Integers | None = None, *, axis: int = 0, num_outputs: int = 0, node: Node
+) -> list[Value]:
+    size, parts = x.shape[count_axis(axis, x.rank)], len(node.outputs)
+    if split is None:
+        each = ceil_div(size, parts)
+        counts = [each] * (parts - 1) + [size - each * (parts - 1)]
+    else:
+        counts = sizes_in(split)
+    check(len(counts) == parts, f"{len(counts)} sizes are given for {parts} outputs")
+    whole = reshape(x, shape=with_size(x.shape, axis % x.rank, sum(counts)))  # they must add up
+    return [narrow(whole, axis=axis, start=sum(counts[:i]), count=n) for i, n in enumerate(counts)]
+
+
+@translates("Concat")
+def concat(first: Value, *others: Value, axis: int) -> Value:
+    return opset.concat(first, *others, axis=axis)
+
+
+@translates("Gather")
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return opset.gather(x, indices, axis=axis)
+
+
+@translates("NonZero")
+def nonzero(x: Value) -> Value:
+    return opset.nonzero(x)
+
+
+@translates("Pad")
+def pad(
+    x: Value,
+    pads: Integers,
+    value: Value | float | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    """A negative width crops."""
+    widths = sizes_in(pads)
+    along = range(x.rank) if axes is None else static(axes, "the axes")
+    check(len(widths) == 2 * len(along), f"{len(widths)} widths are given for {len(along)} axes")
+    before: list[Size] = [0] * x.rank
+    after: list[Size] = [0] * x.rank
+    for axis, low, high in zip(along, widths, widths[len(along) :], strict=False):
+        axis = count_axis(axis, x.rank)
+        before[axis], after[axis] = greatest(low, 0), greatest(high, 0)
+        if not (at_most(0, low) and at_most(0, high)):
+            count = x.shape[axis] + least(low, 0) + least(high, 0)
+            x = narrow(x, axis=axis, start=greatest(-low, 0), count=count)
+    fill = reshape(value, shape=()) if isinstance(value, Value) else literal(value or 0, x.dtype)
+    return opset.pad(x, fill, before=tuple(before), after=tuple(after), mode=mode)

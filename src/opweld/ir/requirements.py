@@ -1,0 +1,77 @@
+"""What a type rule demands of its operands.
+
+A demand that the sizes already decide passes or fails at once. Any other stays on the operation,
+and the compiled program checks it before the operation runs.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from opweld.errors import Error
+from opweld.ir.sizes import Shape, Size, at_most, bounds, broadcast, greatest, least
+
+
+class Invalid(Error):
+    """An operation breaks its definition's rules."""
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Holds when `margin >= 0`. `message` has one `{}` for each of `sizes`."""
+
+    margin: Size
+    message: str
+    sizes: Shape
+
+
+_collected: ContextVar[list[Requirement]] = ContextVar("requirements")
+
+
+@contextmanager
+def collecting() -> Iterator[list[Requirement]]:
+    token = _collected.set([])
+    try:
+        yield _collected.get()
+    finally:
+        _collected.reset(token)
+
+
+def check(holds: object, message: str) -> None:
+    if not holds:
+        raise Invalid(message)
+
+
+def require(margin: Size, message: str, *sizes: Size) -> None:
+    low, high = bounds(margin)
+    if high < 0:
+        raise Invalid(message.format(*sizes))
+    if low < 0:
+        _collected.get().append(Requirement(margin, message, sizes))
+
+
+def require_equal(a: Size, b: Size, message: str) -> None:
+    require(least(a - b, b - a), message, a, b)
+
+
+def require_at_most(a: Size, b: Size, message: str) -> None:
+    if not at_most(a, b):
+        require(b - a, message, a, b)
+
+
+def require_stretches(size: Size, target: Size) -> None:
+    margin = greatest(least(size - 1, 1 - size), least(size - target, target - size))
+    require(margin, "sizes {} and {} do not broadcast", size, target)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """NumPy's broadcasting. Sizes that are not known to be equal may stretch at run time."""
+    result: list[Size] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis)
+        result.append(broadcast(*sizes) if len(sizes) > 1 else next(iter(sizes)))
+        for size in sizes:
+            if size not in (1, result[-1]):
+                require_stretches(size, result[-1])
+    return tuple(result)

@@ -1,0 +1,277 @@
+"""Symbolic sizes: integer polynomials over symbols, floor division, min, max and broadcast.
+
+Every constructor returns a canonical form, so `==` means "provably equal", and a size that does
+not vary is a plain `int`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from typing import Any, TypeAlias
+
+_Monomial: TypeAlias = "tuple[Symbolic, ...]"
+_Bounds: TypeAlias = tuple[float, float]
+
+_serials = itertools.count(1)
+
+
+class Symbolic:
+    """A size that is known only at run time. Its canonical text is its identity."""
+
+    text: str
+    bounds: _Bounds
+    symbols: tuple[Symbol, ...]
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Symbolic) and self.text == other.text
+
+    def __add__(self, other: Size) -> Size:
+        if not isinstance(other, int | Symbolic):
+            return NotImplemented
+        return _polynomial([*terms(self), *terms(other)])
+
+    def __mul__(self, other: Size) -> Size:
+        if not isinstance(other, int | Symbolic):
+            return NotImplemented
+        return _polynomial((m + n, c * d) for m, c in terms(self) for n, d in terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_div(self, other) if isinstance(other, int | Symbolic) else NotImplemented
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floor_div(other, self)
+
+
+Size: TypeAlias = int | Symbolic
+Shape: TypeAlias = tuple[Size, ...]
+
+
+class Symbol(Symbolic):
+    """One run-time integer. `hint` is a typical value, for heuristics only."""
+
+    def __init__(self, name: str, *, signed: bool = False, hint: int = 64, serial: int = 0) -> None:
+        self.name, self.signed, self.hint, self.serial = name, signed, hint, serial
+        spelling = name if name.isidentifier() else json.dumps(name)
+        self.text = f"{spelling}?{serial}" if serial else spelling
+        self.bounds = (-math.inf if signed else 0, math.inf)
+        self.symbols = (self,)
+
+    @staticmethod
+    def fresh(name: str = "n", *, signed: bool = False, hint: int = 64) -> Symbol:
+        """A symbol that equals no other."""
+        return Symbol(name, signed=signed, hint=hint, serial=next(_serials))
+
+
+class Call(Symbolic):
+    """One of `FUNCTIONS`, applied to sizes that it could not simplify."""
+
+    def __init__(self, function: str, arguments: Iterable[Size], bounds: _Bounds) -> None:
+        self.function, self.arguments, self.bounds = function, tuple(arguments), bounds
+        self.text = f"{function}({', '.join(map(str, self.arguments))})"
+        self.symbols = symbols_in(self.arguments)
+
+
+class Polynomial(Symbolic):
+    """A sum of products of symbols and calls."""
+
+    def __init__(self, parts: list[tuple[_Monomial, int]]) -> None:
+        self.parts = parts
+        self.symbols = symbols_in([monomial for monomial, _ in parts])
+        ranges = [reduce(_times, map(bounds, m), bounds(c)) for m, c in parts]
+        self.bounds = (sum(low for low, _ in ranges), sum(high for _, high in ranges))
+        pieces = (
+            ("-" if c < 0 else "+") + "*".join(map(str, m if m and abs(c) == 1 else (abs(c), *m)))
+            for m, c in parts
+        )
+        self.text = "".join(pieces).removeprefix("+")
+
+
+def terms(size: Size) -> list[tuple[_Monomial, int]]:
+    """The size as (factors, coefficient) pairs."""
+    if isinstance(size, Polynomial):
+        return size.parts
+    return [((size,), 1)] if isinstance(size, Symbolic) else [((), size)]
+
+
+def _polynomial(parts: Iterable[tuple[_Monomial, int]]) -> Size:
+    totals: Counter[_Monomial] = Counter()
+    for monomial, coefficient in parts:
+        totals[tuple(sorted(monomial, key=str))] += coefficient
+    kept = sorted(((m, c) for m, c in totals.items() if c), key=lambda t: (-len(t[0]), str(t[0])))
+    match kept:
+        case []:
+            return 0
+        case [((), constant)]:
+            return constant
+        case [((atom,), 1)]:
+            return atom
+    return Polynomial(kept)
+
+
+def bounds(size: Size) -> _Bounds:
+    """The least and greatest value that the size can take."""
+    return size.bounds if isinstance(size, Symbolic) else (size, size)
+
+
+def _times(a: _Bounds, b: _Bounds) -> _Bounds:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def at_most(a: Size, b: Size) -> bool:
+    """Whether `a <= b` is provable."""
+    if bounds(b - a)[0] >= 0:
+        return True
+    if isinstance(a, Call) and a.function == "min" and any(at_most(x, b) for x in a.arguments):
+        return True
+    return isinstance(b, Call) and b.function == "max" and any(at_most(a, x) for x in b.arguments)
+
+
+def floor_div(a: Size, b: Size) -> Size:
+    """`a // b` for a positive `b`. Any other divisor counts as 1, so that sizes never trap."""
+    if isinstance(b, int):
+        return _divide_by_constant(a, max(b, 1))
+    if a == b:
+        return 1
+    if len(terms(b)) == 1:
+        ((factors, scale),) = terms(b)
+        needed = Counter(factors)
+        if scale > 0 and all(needed <= Counter(m) for m, _ in terms(a)):
+            rest = ((tuple((Counter(m) - needed).elements()), c) for m, c in terms(a))
+            return _divide_by_constant(_polynomial(rest), scale)
+    low, high = bounds(a)
+    return Call("div", (a, b), (min(low, 0), max(high, 0)))
+
+
+def _divide_by_constant(a: Size, b: int) -> Size:
+    whole = _polynomial((m, c // b) for m, c in terms(a) if not m or c % b == 0)
+    rest = a - whole * b
+    if isinstance(rest, int):
+        return whole
+    low, high = (edge if math.isinf(edge) else edge // b for edge in rest.bounds)
+    return whole + (int(low) if low == high else Call("div", (rest, b), (low, high)))
+
+
+def ceil_div(a: Size, b: Size) -> Size:
+    return floor_div(a + b - 1, b)
+
+
+def round_up(a: Size, multiple: int) -> Size:
+    return ceil_div(a, multiple) * multiple
+
+
+def _operands(function: str, sizes: Iterable[Size]) -> list[Size]:
+    """The distinct operands of an associative function, with nested calls flattened."""
+    nested = (s.arguments if isinstance(s, Call) and s.function == function else [s] for s in sizes)
+    return sorted(set(itertools.chain(*nested)), key=str)
+
+
+def _extreme(function: str, sizes: Iterable[Size], beats: Callable[[Size, Size], bool]) -> Size:
+    kept: list[Size] = []
+    for size in _operands(function, sizes):
+        if not any(beats(other, size) for other in kept):
+            kept = [*(other for other in kept if not beats(size, other)), size]
+    if len(kept) == 1:
+        return kept[0]
+    pick = min if function == "min" else max
+    lows, highs = zip(*map(bounds, kept), strict=True)
+    return Call(function, kept, (pick(lows), pick(highs)))
+
+
+def least(*sizes: Size) -> Size:
+    return _extreme("min", sizes, at_most)
+
+
+def greatest(*sizes: Size) -> Size:
+    return _extreme("max", sizes, lambda a, b: at_most(b, a))
+
+
+def clamp(size: Size, low: Size, high: Size) -> Size:
+    return least(greatest(size, low), high)
+
+
+def broadcast(*sizes: Size) -> Size:
+    """The size that these stretch to, given that they can: any one of them that is not 1."""
+    kept = [size for size in _operands("broadcast", sizes) if size != 1]
+    for size in kept:
+        if bounds(size)[0] > 1 or size == 0:
+            return size
+    # min(n, 512) is 1 only when n is, so beside n it adds nothing.
+    kept = [size for size in kept if not any(_is_capped(size, other) for other in kept)]
+    if len(kept) < 2:
+        return kept[0] if kept else 1
+    return Call("broadcast", kept, (0, max(bounds(size)[1] for size in kept)))
+
+
+def _is_capped(size: Size, original: Size) -> bool:
+    return (
+        isinstance(size, Call)
+        and size.function == "min"
+        and original in size.arguments
+        and all(cap == original or bounds(cap)[0] > 1 for cap in size.arguments)
+    )
+
+
+FUNCTIONS: dict[str, Callable[..., Size]] = {
+    "div": floor_div,
+    "min": least,
+    "max": greatest,
+    "broadcast": broadcast,
+}
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def symbols_in(tree: object) -> tuple[Symbol, ...]:
+    """The symbols of a size, or of nested sequences of sizes, in order of appearance."""
+    if isinstance(tree, Symbolic):
+        return tree.symbols
+    if isinstance(tree, tuple | list):
+        return tuple(dict.fromkeys(symbol for item in tree for symbol in symbols_in(item)))
+    return ()
+
+
+def substitute(tree: Any, values: Mapping[Symbol, Size]) -> Any:
+    """A size, or nested tuples of sizes, with symbols replaced. Anything else is kept."""
+    if isinstance(tree, tuple):
+        return tuple(substitute(item, values) for item in tree)
+    if isinstance(tree, Symbol):
+        return values.get(tree, tree)
+    if isinstance(tree, Call):
+        return FUNCTIONS[tree.function](*substitute(tree.arguments, values))
+    if isinstance(tree, Polynomial):
+        return sum(product(substitute(m, values)) * c for m, c in tree.parts)
+    return tree
+
+
+def estimate(size: Size) -> int:
+    """A typical value of the size, for decisions that affect only speed."""
+    return int(substitute(size, {symbol: symbol.hint for symbol in symbols_in(size)}))

@@ -1,0 +1,94 @@
+"""Attention, a strip of queries at a time, so that memory is linear in the length."""
+
+import math
+
+from opweld import opset
+from opweld.dsl.control import loop, vectors, when
+from opweld.dsl.function import target
+from opweld.dsl.functions import exp_weight
+from opweld.dsl.layout import Run
+from opweld.dsl.memory import Ptr
+from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val, where
+from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import FLOATS
+from opweld.ir.sizes import Size, ceil_div
+from opweld.kernels.group import Formula
+from opweld.kernels.matmul import pack_panels, strips_of
+from opweld.kernels.nest import count_of
+from opweld.kernels.product import Strip
+from opweld.kernels.registry import Form, kernel
+from opweld.kernels.task import scratch, share
+from opweld.kernels.tile import Rows, strip
+
+
+def _larger(a: Val, b: Val) -> Val:
+    return where(a > b, a, b)  # a NaN that this drops still reaches the sum
+
+
+def _exponentiate(scores: Ptr, mask: View, row: Val, scale: float) -> Val:
+    """Turn a row of scores into softmax weights, but for a factor: their sum, which is returned."""
+    keys, width = mask.shape[1], target().tiling.width(scores.dtype)
+    peak, total = Var(val(-math.inf, scores.dtype, width)), Var(val(0, scores.dtype, width))
+
+    def add_mask(key: Val, count: Int) -> None:
+        point = Point({0: row}).along(1, key, width, count)
+        score = fma((scores + key).load(width), scale, mask.load(point))
+        score = where(point.mask, score, -math.inf)
+        (scores + key).store(score)
+        peak.set(_larger(peak, score))
+
+    vectors(keys, width, add_mask)
+    highest = peak.get().fold(_larger)
+    with loop(0, keys, width) as key:
+        weight = exp_weight((scores + key).load(width) - highest)
+        (scores + key).store(weight)
+        total.set(total + weight)
+    return maximum(total.get().fold(Val.__add__), 1)  # it is below 1 only when there are no keys
+
+
+@kernel(opset.attention, Form.ANCHOR, dtypes=FLOATS)
+def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: float) -> None:
+    t, dtype = target().tiling, q.dtype.computed
+    *batch, queries, features = out.shape
+    keys, depth = k.shape[-2:]
+    q, k, v = (x.broadcast((*batch, *x.shape[-2:])) for x in (q, k, v))
+    mask = mask.broadcast((*batch, queries, keys))
+    heads = [Run(*each) for each in enumerate(batch)]
+    width, query_axis = t.width(dtype), len(batch)
+    strips = ceil_div(queries, t.rows)
+    key_panels, value_panels = ceil_div(keys, width), ceil_div(features, width)
+
+    def matrix(rows: Size, pitch: Size) -> Rows:
+        return Rows(scratch(dtype, rows * pitch), pitch)
+
+    packed_keys, packed_values = (
+        matrix(key_panels, depth * width),
+        matrix(value_panels, keys * width),
+    )
+    scores, mixed = matrix(t.rows, key_panels * width), matrix(t.rows, value_panels * width)
+    spare, totals = matrix(t.rows, depth + width), scratch(dtype, t.rows)
+    queries_of = strips_of(q, range(query_axis), [query_axis], query_axis + 1)
+
+    cycles = count_of(heads) * queries * key_panels * t.vectors * (depth + features + 40) // 2
+    first, stop = share(count_of(heads) * strips, cycles=cycles)
+    with loop(first, stop) as unit:
+        head, row = unit // strips, unit % strips * t.rows
+        index, rows = unravel(head, heads), minimum(queries - row, t.rows)
+        with when((unit == first) | (row == 0)):
+            these = k.matrix(index)
+            transposed = View(these.origin, these.layout.transposed((1, 0)))
+            pack_panels(transposed, packed_keys.first, 0, key_panels)
+            pack_panels(v.matrix(index), packed_values.first, 0, value_panels)
+        part = queries_of(Strip(head, row, rows, val(0), val(depth)), spare)
+        strip(rows, part, packed_keys, scores, key_panels, depth)
+        with loop(rows) as i:
+            totals[i] = _exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
+        strip(rows, scores, packed_values, mixed, value_panels, keys)
+        with loop(rows) as i:
+            origin, factor = Point(index | {query_axis: row + i}), 1 / totals[i]
+
+            def store(column: Val, count: Int) -> None:
+                point = origin.along(query_axis + 1, column, width, count)
+                out.store(point, (mixed.row(i) + column).load(width) * factor)
+
+            vectors(features, width, store)

@@ -1,0 +1,104 @@
+"""A group of operations as a native routine. Groups that look alike share one."""
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opweld.dsl.layout import Layout
+from opweld.dsl.memory import Ptr
+from opweld.dsl.routine import Routine
+from opweld.dsl.target import Target
+from opweld.dsl.values import Val, bind
+from opweld.dsl.view import View
+from opweld.dtypes import i64
+from opweld.ir import Operation, Size, Symbol
+from opweld.ir.sizes import substitute, symbols_in
+from opweld.kernels.group import Formula, Group
+from opweld.kernels.nest import emit_nest
+from opweld.kernels.registry import kernel_of
+from opweld.kernels.task import Needs, Task
+from opweld.runtime.native.pool import KERNEL
+
+_MOST_REMEMBERED = 2048
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to call a kernel. Its arguments are the frame, operands, result and `symbols`."""
+
+    routine: Routine
+    symbols: tuple[Symbol, ...]
+    cycles: Size
+    scratch: Size
+    faults: tuple[tuple[Operation, str], ...]
+
+
+_emitted: dict[str, tuple[Routine, tuple[Symbol, ...], Needs]] = {}
+_lock = threading.Lock()
+
+
+def launch_of(op: Operation, layouts: Sequence[Layout], target: Target) -> Launch:
+    """`layouts` are those of the operands, then the result. Their offsets are the caller's job."""
+    group = Group(op)
+    layouts = [Layout(layout.shape, layout.strides) for layout in layouts]
+    description = _describe(group, layouts)
+    symbols = symbols_in(description)
+    numbered = {s: Symbol(f"s{i}", signed=s.signed) for i, s in enumerate(symbols)}
+    identity = (substitute(description, numbered), [s.signed for s in symbols], target)
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    with _lock:
+        if key not in _emitted:
+            if len(_emitted) >= _MOST_REMEMBERED:
+                del _emitted[next(iter(_emitted))]
+            _emitted[key] = _emit(key, group, layouts, symbols, target)
+        routine, originals, needs = _emitted[key]
+    cycles, scratch = substitute(
+        (needs.cycles, needs.scratch), dict(zip(originals, symbols, strict=True))
+    )
+    faults = tuple((group.ops[place], message) for place, message in needs.faults)
+    return Launch(routine, symbols, cycles, scratch, faults)
+
+
+def _describe(group: Group, layouts: Sequence[Layout]) -> tuple[object, ...]:
+    """Everything that a kernel's code depends on, as nested tuples."""
+    values = [*group.leaves, *(op.result for op in group.ops)]
+    number = {value: i for i, value in enumerate(values)}
+    steps = (
+        (
+            op.name,
+            tuple(number[operand] for operand in op.operands),
+            tuple(v.tobytes() if isinstance(v, np.ndarray) else v for v in op.attributes.values()),
+        )
+        for op in group.ops
+    )
+    types = ((value.dtype, value.shape) for value in values)
+    return (*types, *steps, *(layout.strides for layout in layouts), number[group.result])
+
+
+def _emit(
+    key: str, group: Group, layouts: Sequence[Layout], symbols: tuple[Symbol, ...], target: Target
+) -> tuple[Routine, tuple[Symbol, ...], Needs]:
+    needs = Needs()
+
+    def body(arguments: Ptr, task: Val, tasks: Val, scratch: Ptr) -> None:
+        for i, symbol in enumerate(symbols):
+            bind(symbol, arguments[1 + len(layouts) + i])
+        *views, result = (
+            View(Ptr.at(arguments[1 + i], value.dtype), layouts[i])
+            for i, value in enumerate((*group.leaves, group.result))
+        )
+        formula = Formula(group, dict(zip(group.leaves, views, strict=True)), result)
+        with Task(Ptr.at(arguments[0], i64), task, tasks, scratch, needs).emitting():
+            if anchor := group.anchor:
+                operands = (formula.views[operand] for operand in anchor.operands)
+                kernel_of(anchor).emit(formula, *operands, **anchor.attributes)
+            else:
+                emit_nest(formula)
+
+    name = f"opweld_{(group.anchor or group.ops[-1]).name}_{key}"
+    routine = Routine(name, KERNEL.parameters, body=body)
+    routine.freeze(target)
+    return routine, symbols, needs

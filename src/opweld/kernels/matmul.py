@@ -1,0 +1,90 @@
+"""Matrix multiplication, and the packing of its right operand."""
+
+from collections.abc import Sequence
+
+from opweld import opset
+from opweld.dsl.control import loop, vectors
+from opweld.dsl.function import target
+from opweld.dsl.layout import merge_axes
+from opweld.dsl.memory import Ptr
+from opweld.dsl.values import Int, Val, minimum, where
+from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import NUMBERS
+from opweld.ir import Size
+from opweld.ir.sizes import product
+from opweld.kernels.group import Formula
+from opweld.kernels.nest import count_of
+from opweld.kernels.product import Extents, Left, Strip, blocked_product
+from opweld.kernels.registry import Form, Format, kernel
+from opweld.kernels.task import share
+from opweld.kernels.tile import Rows
+
+
+def pack_panels(b: View, panels: Ptr, first: Int, stop: Int) -> None:
+    """Write panels `first` to `stop` of a matrix. Columns past its last are zeros."""
+    (depth, columns), width = b.shape, target().tiling.width(panels.dtype)
+
+    def one(column: Val, count: Int) -> None:
+        with loop(depth) as k:
+            point = Point({0: k}).along(1, column, width, count)
+            (panels + column * depth + k * width).store(where(point.mask, b.load(point), 0))
+
+    vectors(columns, width, one, first * width, minimum(stop * width, columns))
+
+
+@kernel(opset.pack, Form.WHOLE, dtypes=NUMBERS, output=Format.ND)
+def pack(out: Formula, b: View, *, width: int) -> None:
+    assert width == target().tiling.width(b.dtype), "packed for another target"
+    batch = merge_axes(b.shape, range(b.rank - 2), [b.layout])
+    count = out.shape[-3]
+    with loop(*share(count_of(batch) * count, cycles=product(out.shape))) as unit:
+        matrix, panel = unit // count, unit % count
+        panels = out.view.origin + matrix * product(out.shape[-3:])
+        pack_panels(b.matrix(unravel(matrix, batch)), panels, panel, panel + 1)
+
+
+def strips_of(a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth_axis: int) -> Left:
+    """Strips of a tensor: in place if the tile can read them so, and otherwise gathered."""
+    batch, rows = (merge_axes(a.shape, axes, [a.layout]) for axes in (batch_axes, row_axes))
+
+    def index(part: Strip, i: Int) -> dict[int, Int]:
+        return unravel(part.batch, batch) | unravel(part.row + i, rows)
+
+    def in_place(part: Strip, spare: Rows) -> Rows:
+        return Rows(a.pointer(index(part, 0)) + part.start, a.strides[rows[0].axis] if rows else 0)
+
+    def gathered(part: Strip, spare: Rows) -> Rows:
+        lanes = target().tiling.lanes(a.dtype)
+        with loop(part.rows) as i:
+            row = Point(index(part, i))
+
+            def move(k: Val, count: Int) -> None:
+                loaded = a.load(row.along(depth_axis, part.start + k, lanes, count))
+                (spare.row(i) + k).store(loaded.splat(lanes))
+
+            vectors(part.depth, lanes, move)
+        return spare
+
+    readable = a.strides[depth_axis] == 1 and a.dtype.computed is a.dtype and len(rows) < 2
+    return in_place if readable else gathered
+
+
+@kernel(opset.packed_matmul, Form.ANCHOR, inputs=(Format.ANY, Format.ND), output=Format.ND)
+def matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
+    *leading, _ = out.shape
+    last = len(leading)
+    a = a.broadcast((*leading, a.shape[-1]))
+    panels = panels.broadcast((*leading[:-1], *panels.shape[-3:]))
+    # Axes along which the right operand repeats are just more rows.
+    batch_axes = [axis for axis in range(last - 1) if panels.strides[axis] != 0]
+    row_axes = [axis for axis in range(last) if axis not in batch_axes]
+    batch, rows = (merge_axes(out.shape, axes, out.layouts) for axes in (batch_axes, row_axes))
+    matrices = merge_axes(panels.shape, batch_axes, [panels.layout])
+    blocked_product(
+        out,
+        Extents(count_of(batch), count_of(rows), a.shape[-1], columns),
+        panels.dtype,
+        strips_of(a, batch_axes, row_axes, last),
+        lambda which: panels.pointer(unravel(which, matrices)),
+        lambda which, row: Point(unravel(which, batch) | unravel(row, rows), last),
+    )

@@ -1,0 +1,121 @@
+"""The cache blocking and the split across threads that matmul and convolution share.
+
+A block of the right operand's panels stays in the second-level cache while strips of the left
+operand pass it, each from the first-level cache. A finished strip goes through the epilogue at
+once. The depth is cut by its size alone, so results do not depend on the number of threads.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from opweld.dsl import values
+from opweld.dsl.control import loop, repeat_while, vectors, when
+from opweld.dsl.function import target
+from opweld.dsl.memory import Ptr
+from opweld.dsl.values import Int, Val, Var, maximum, minimum, val, where
+from opweld.dsl.view import Point
+from opweld.dtypes import DType
+from opweld.ir import Size
+from opweld.ir.sizes import ceil_div, clamp, greatest, least, round_up
+from opweld.kernels.group import Formula
+from opweld.kernels.task import current_task, scratch, share
+from opweld.kernels.tile import UNROLL, Lookahead, Rows, strip
+
+_MOST_STRIPS = 32  # in a block
+_MOST_PANELS = 32
+
+
+class Strip(NamedTuple):
+    """A few rows of the left operand, over part of the depth."""
+
+    batch: Val
+    row: Val
+    rows: Val
+    start: Val
+    depth: Val
+
+
+class Left(Protocol):
+    def __call__(self, part: Strip, spare: Rows, /) -> Rows:
+        """Where the strip is: in place, or gathered into `spare`, whose rows have a vector over."""
+
+
+class Extents(NamedTuple):
+    batches: Size
+    rows: Size
+    depth: Size
+    columns: Size
+
+
+def blocked_product(
+    out: Formula,
+    extents: Extents,
+    dtype: DType,
+    left: Left,
+    right: Callable[[Val], Ptr],
+    locate: Callable[[Val, Val], Point],
+) -> None:
+    """`right(batch)` gives the panels, and `locate(batch, row)` the row's first point in `out`."""
+    t = target().tiling
+    batches, rows, depth, columns = extents
+    width, panel_row = t.width(dtype), t.width(dtype) * dtype.bytes
+    strips, panels = ceil_div(rows, t.rows), ceil_div(columns, width)
+
+    deepest = t.l1_bytes // 2 // (t.rows * dtype.bytes) // width * width
+    chunks = greatest(ceil_div(depth, deepest), 1)
+    chunk = greatest(round_up(ceil_div(depth, chunks), width), width)
+    widest = clamp(t.l2_bytes // 3 // (chunk * panel_row), 1, least(panels, _MOST_PANELS))
+    tall = ceil_div(strips, ceil_div(strips, _MOST_STRIPS))
+    column_blocks = maximum(  # more than the cache asks for, if that is too few to go round
+        ceil_div(panels, widest),
+        minimum(values.ceil_div(current_task().count, greatest(batches * strips, 1)), panels),
+    )
+
+    spare = Rows(scratch(dtype, t.rows * (deepest + width)), deepest + width)
+    pitch = widest * width
+    sums = Rows(scratch(dtype, t.rows * pitch * (1 if chunks == 1 else tall)), pitch)
+
+    def finish(part: Strip, c: Rows, first: Val, stop: Val) -> None:
+        with loop(part.rows) as i:
+            origin, row = locate(part.batch, part.row + i), c.row(i)
+            axis = origin.axis
+            assert axis is not None
+
+            def store(column: Val, count: Int) -> None:
+                point = origin.along(axis, origin[axis] + column, width, count)
+                out.store(point, (row + (column - first)).load(width))
+
+            vectors(columns, width, store, first, stop)
+
+    def block(batch: Val, first_strip: Val, count: Val, first_panel: Val, panel_count: Val) -> None:
+        with loop(0, greatest(depth, 1), chunk) as start:
+            deep, is_last = minimum(depth - start, chunk), start + chunk >= depth
+            b = Rows(right(batch) + (first_panel * depth + start) * width, depth * width)
+            # While the strips pass, each fetches its part of the block that comes next.
+            following = where(is_last, panel_count * depth - start, deep) * panel_row
+            step = values.ceil_div(UNROLL * panel_row, count)
+            with loop(count) as s:
+                row = (first_strip + s) * t.rows
+                part = Strip(batch, row, minimum(rows - row, t.rows), start, deep)
+                c = sums if chunks == 1 else Rows(sums.row(s * t.rows), pitch)
+                ahead = Lookahead(following + s * step * (deep // UNROLL), step)
+                strip(part.rows, left(part, spare), b, c, panel_count, deep, start > 0, ahead)
+                with when(is_last):
+                    stop = minimum((first_panel + panel_count) * width, columns)
+                    finish(part, c, first_panel * width, stop)
+
+    # A unit is one strip of one block. They are numbered by batch, row block, column block, strip.
+    per_batch = column_blocks * strips
+    per_vector = depth * greatest(rows, 4) // 2 + rows * out.cost
+    first, end = share(per_batch * batches, cycles=batches * panels * t.vectors * per_vector)
+    unit = Var(first)
+    with repeat_while(lambda: unit < end):
+        batch, within = unit // per_batch, unit % per_batch
+        top = within // (column_blocks * tall) * tall
+        height = minimum(strips - top, tall)
+        within -= top * column_blocks
+        column_block, skipped = within // height, within % height
+        count = minimum(height - skipped, end - unit)
+        low, high = (val(panels) * (column_block + i) // column_blocks for i in (0, 1))
+        block(batch, top + skipped, count, low, high - low)
+        unit.set(unit + count)

@@ -1,0 +1,81 @@
+"""What a kernel's body may ask of the thread that runs it: its share, scratch, and faults."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from opweld.dsl.control import when
+from opweld.dsl.memory import Ptr
+from opweld.dsl.values import Int, Val
+from opweld.dsl.view import Point
+from opweld.dtypes import DType
+from opweld.ir.sizes import Size, round_up
+from opweld.runtime import abi
+
+
+@dataclass
+class Needs:
+    """What emitting a kernel found that its caller must provide."""
+
+    cycles: Size = 0  # a rough total, which decides how many tasks there are
+    scratch: Size = 0  # bytes per thread
+    faults: list[tuple[int, str]] = field(default_factory=list)  # (place in the group, message)
+
+
+@dataclass
+class Task:
+    frame: Ptr
+    number: Val
+    count: Val
+    scratch: Ptr
+    needs: Needs
+    place: int = 0  # of the operation being emitted, in its group
+    point: Point = field(default_factory=Point)  # at which it is being evaluated
+
+    @contextmanager
+    def emitting(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+
+_active: ContextVar[Task] = ContextVar("task")
+
+
+def current_task() -> Task:
+    return _active.get()
+
+
+def share(units: Int, *, cycles: Size) -> tuple[Val, Val]:
+    """This task's range of `units`, which take about `cycles` in all.
+
+    A kernel that never asks for a share runs as one task.
+    """
+    task = current_task()
+    task.needs.cycles += cycles
+    return task.number * units // task.count, (task.number + 1) * units // task.count
+
+
+def scratch(dtype: DType, count: Size) -> Ptr:
+    """Aligned memory that is this thread's alone."""
+    task = current_task()
+    pointer = (task.scratch + task.needs.scratch).of(dtype)
+    task.needs.scratch += round_up(count * dtype.bytes, abi.ALIGNMENT)
+    return pointer
+
+
+def fault_if(failed: Val, message: str, *details: Int) -> None:
+    """Make the call fail, with `details` for each `{}`. The kernel goes on, and must stay safe."""
+    task = current_task()
+    task.needs.faults.append((task.place, message))
+    if failed.lanes > 1:
+        failed = (failed & task.point.mask).fold(operator.or_)
+    with when(failed), when((task.frame + abi.Word.FAULT).replace_if(0, len(task.needs.faults))):
+        for i, detail in enumerate(details):
+            task.frame[abi.Word.DETAILS + i] = detail

@@ -1,0 +1,81 @@
+"""Pooling and depthwise convolution: a loop over the window, with vectors across channels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+from opweld import opset
+from opweld.dsl.control import loop
+from opweld.dsl.values import Int, Val, Var, ceil_div, fma, maximum, minimum, val
+from opweld.dsl.view import Point, View
+from opweld.ir import Definition, Shape
+from opweld.kernels.registry import Form, Format, kernel
+from opweld.opset.reductions import lowest
+from opweld.opset.windows import Ints
+
+_Kernel = Callable[..., Val]
+
+
+def _window_kernel(definition: Definition[...]) -> Callable[[_Kernel], _Kernel]:
+    def register(emit: _Kernel) -> _Kernel:
+        @wraps(emit)
+        def on_any_axis(point: Point, x: View, *others: View, **geometry: Any) -> Val:
+            if point.axis is None or point.axis < 2:
+                return emit(point, x, *others, **geometry)
+            return point.lane_by_lane(x.dtype, lambda one: emit(one, x, *others, **geometry))
+
+        last = Format.CHANNELS_LAST
+        return kernel(definition, Form.POINT, inputs=(last,), output=last, cost=30)(on_any_axis)
+
+    return register
+
+
+@contextmanager
+def _taps(
+    point: Point,
+    x: View,
+    window: Shape,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+) -> Iterator[tuple[Point, dict[int, Int]]]:
+    """Loop over the places of the window that are not padding: the point in `x`, and the tap."""
+    under: dict[int, Int] = {}
+    tap: dict[int, Int] = {}
+    with ExitStack() as loops:
+        for i, (taps, stride, dilation) in enumerate(zip(window, strides, dilations, strict=True)):
+            corner = point[i + 2] * stride - before[i]
+            first = ceil_div(maximum(-corner, 0), dilation)
+            stop = minimum(ceil_div(maximum(x.shape[i + 2] - corner, 0), dilation), taps)
+            tap[i] = position = loops.enter_context(loop(first, stop))
+            under[i + 2] = corner + position * dilation
+        yield point.moved(under), tap
+
+
+@_window_kernel(opset.max_pool)
+def max_pool(point: Point, x: View, **geometry: Any) -> Val:
+    best = Var(val(lowest(x.dtype), x.dtype.computed, point.lanes))
+    with _taps(point, x, **geometry) as (under, _):
+        best.set(maximum(best, x.load(under)))
+    return best.get()
+
+
+@_window_kernel(opset.average_pool)
+def average_pool(point: Point, x: View, **geometry: Any) -> Val:
+    total, count = Var(val(0, x.dtype.computed, point.lanes)), Var(0)
+    with _taps(point, x, **geometry) as (under, _):
+        total.set(total + x.load(under))
+        count.set(count + 1)
+    return total / count.to(total.dtype)
+
+
+@_window_kernel(opset.depthwise_conv)
+def depthwise_conv(point: Point, x: View, taps: View, **geometry: Any) -> Val:
+    total, channels = Var(val(0, x.dtype.computed, point.lanes)), taps.rank - 1
+    with _taps(point, x, taps.shape[:-1], **geometry) as (under, tap):
+        along = channels if point.axis == 1 else None
+        weight = taps.load(Point({**tap, channels: point[1]}, along, point.lanes, point.count))
+        total.set(fma(x.load(under), weight, total))
+    return total.get()

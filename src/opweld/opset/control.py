@@ -1,0 +1,153 @@
+"""Operations with regions: branches, loops, and groups that compile to one kernel.
+
+Where branches or trips disagree on a size, the type has a symbol that the operation (or the
+loop's body) defines.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+
+from opweld.dtypes import boolean
+from opweld.ir import (
+    Block,
+    Operation,
+    Region,
+    Symbol,
+    TensorType,
+    Value,
+    check,
+    current_builder,
+    structural,
+)
+from opweld.ir.sizes import substitute
+
+_CONDITION = TensorType(boolean, ())
+
+
+def _only_block(region: Region, name: str) -> Block:
+    check(len(region.blocks) == 1, f"the {name} has {len(region.blocks)} blocks, not one")
+    return region.blocks[0]
+
+
+def _check_fit(
+    given: Sequence[Value], declared: Sequence[Value], free: Collection[Symbol], what: str
+) -> None:
+    """Each given value has the declared type, but for sizes that are `free` to vary."""
+    check(len(given) == len(declared), f"{what} {len(given)} values, not {len(declared)}")
+    for value, slot in zip(given, declared, strict=True):
+        fits = (value.dtype, value.rank) == (slot.dtype, slot.rank) and all(
+            size == wanted or wanted in free
+            for size, wanted in zip(value.shape, slot.shape, strict=True)
+        )
+        check(fits, f"{what} {value.type} where {slot.type} is expected")
+    sizes = [size for slot in declared for size in slot.shape]
+    for symbol in free:
+        check(sizes.count(symbol) == 1, f"the size {symbol} must stand for exactly one axis")
+
+
+def _check_condition(condition: Value) -> None:
+    check(condition.type == _CONDITION, f"the condition is {condition.type}, not {_CONDITION}")
+
+
+def _check_branches(op: Operation) -> None:
+    check(len(op.regions) == 2, f"has {len(op.regions)} regions, not two")
+    for region, name in zip(op.regions, ("true region", "false region"), strict=True):
+        if region.blocks or op.results or region is op.regions[0]:
+            block = _only_block(region, name)
+            check(not block.arguments, f"the {name} takes no arguments")
+            _check_fit(block.yielded, op.results, op.defines, f"the {name} yields")
+
+
+@structural(_check_branches)
+def if_(condition: Value) -> None:
+    """Runs one of its two regions, and gives what that yields."""
+    _check_condition(condition)
+
+
+def _body(op: Operation) -> Block:
+    check(len(op.regions) == 1, f"has {len(op.regions)} regions, not one")
+    return _only_block(op.regions[0], "body")
+
+
+def _check_loop(op: Operation) -> None:
+    body = _body(op)
+    check(body.yielded, "the body must yield a condition first")
+    _check_condition(body.yielded[0])
+    _check_fit(op.operands[1:], body.arguments, body.defines, "the loop starts with")
+    _check_fit(body.yielded[1:], body.arguments, body.defines, "the body carries")
+    _check_fit(body.arguments, op.results, op.defines, "the loop ends with")
+
+
+@structural(_check_loop)
+def while_(condition: Value, *initial: Value) -> None:
+    """While the condition holds, runs its body, which yields the next condition and values."""
+    _check_condition(condition)
+
+
+def _check_group(op: Operation) -> None:
+    _check_fit(op.operands, _body(op).arguments, (), "is given")
+    _check_fit(_body(op).yielded, op.results, (), "the body yields")
+
+
+@structural(_check_group)
+def fused(*operands: Value) -> None:
+    """Its body, as one kernel."""
+
+
+def _loosen(
+    types: Sequence[TensorType], others: Sequence[Value], free: list[Symbol], what: str
+) -> list[TensorType]:
+    """`types`, with a fresh symbol (added to `free`) wherever `others` have another size."""
+    check(len(types) == len(others), f"{what} differ in count, {len(types)} and {len(others)}")
+    loose = []
+    for type, other in zip(types, others, strict=True):
+        alike = (type.dtype, len(type.shape)) == (other.dtype, other.rank)
+        check(alike, f"{what} differ in dtype or rank, {type} and {other.type}")
+        shape = list(type.shape)
+        for axis, size in enumerate(other.shape):
+            if size != shape[axis] and shape[axis] not in free:
+                free.append(Symbol.fresh())
+                shape[axis] = free[-1]
+        loose.append(TensorType(type.dtype, tuple(shape)))
+    return loose
+
+
+def branch(
+    condition: Value,
+    if_true: Callable[[], Sequence[Value]],
+    if_false: Callable[[], Sequence[Value]],
+) -> tuple[Value, ...]:
+    """Build an `if` from a function for each branch."""
+    builder = current_builder()
+    first, second = (builder.fill(Block(), body) for body in (if_true, if_false))
+    free: list[Symbol] = []
+    types = _loosen([v.type for v in first.yielded], second.yielded, free, "the branches' results")
+    regions = [Region([first]), Region([second])]
+    return builder.create(if_, [condition], types=types, regions=regions, defines=free).results
+
+
+def loop(
+    condition: Value, initial: Sequence[Value], body: Callable[..., Sequence[Value]]
+) -> tuple[Value, ...]:
+    """Build a `while`. `body` maps the carried values to the next condition and values.
+
+    It is traced again until every size that a trip changes has become a symbol.
+    """
+    builder = current_builder()
+    types = [value.type for value in initial]
+    varying: list[Symbol] = []
+    while True:
+        block = builder.fill(Block(types, varying), body)
+        loose = _loosen(types, block.yielded[1:], varying, "the values before and after a trip")
+        if loose == types:
+            break
+        block.erase()
+        types = loose
+    final = {symbol: Symbol.fresh() for symbol in varying}
+    results = [TensorType(type.dtype, substitute(type.shape, final)) for type in types]
+    return builder.create(
+        while_,
+        [condition, *initial],
+        types=results,
+        regions=[Region([block])],
+        defines=list(final.values()),
+    ).results

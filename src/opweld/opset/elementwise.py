@@ -1,0 +1,107 @@
+"""Operations on each element, with NumPy's broadcasting. Operands share one dtype."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opweld.dtypes import ALL, FLOATS, NUMBERS, Array, DType, boolean
+from opweld.errors import Error, Status
+from opweld.ir import Definition, Operand, TensorType, Trait, Value, check, primitive
+from opweld.ir.requirements import broadcast_shapes
+
+_ANY_ORDER = Trait.COMMUTATIVE | Trait.ASSOCIATIVE
+_BOOLEAN = frozenset({boolean})
+
+
+def common_dtype(*operands: Value, among: frozenset[DType] = ALL) -> DType:
+    dtype = operands[0].dtype
+    for other in operands:
+        check(other.dtype is dtype, f"dtypes differ, {dtype} and {other.dtype}")
+    check(dtype in among, f"is not defined for {dtype}")
+    return dtype
+
+
+def _unary(
+    name: str, reference: Callable[..., Any], among: frozenset[DType]
+) -> Definition[[Value]]:
+    def rule(x: Value) -> TensorType:
+        return TensorType(common_dtype(x, among=among), x.shape)
+
+    return Definition(name, rule, reference=reference, traits=Trait.ELEMENTWISE)
+
+
+def _binary(
+    name: str,
+    reference: Callable[..., Any],
+    among: frozenset[DType] = NUMBERS,
+    traits: Trait = Trait.NONE,
+    result: DType | None = None,
+) -> Definition[[Operand, Operand]]:
+    def rule(a: Any, b: Any) -> TensorType:
+        dtype = common_dtype(a, b, among=among)
+        return TensorType(result or dtype, broadcast_shapes(a.shape, b.shape))
+
+    return Definition(name, rule, reference=reference, traits=Trait.ELEMENTWISE | traits)
+
+
+def _divide(a: Array, b: Array) -> Any:
+    if a.dtype.kind == "f":
+        return a / b
+    a, b = np.broadcast_arrays(a, b)
+    if (b == 0).any():
+        raise Error("integer division by zero", Status.RUNTIME_FAULT)
+    return (a - np.fmod(a, b)) // b
+
+
+def _cast(x: Array, *, to: DType) -> Any:
+    if x.dtype.kind != "f" or not to.is_integer:
+        return x.astype(to.numpy)
+    limits = np.iinfo(to.numpy)
+    x = np.where(np.isnan(x), 0, x).astype(np.float64)
+    inside = np.where(x >= limits.max, 0, np.maximum(x, limits.min)).astype(to.numpy)
+    return np.where(x >= limits.max, np.array(limits.max, to.numpy), inside)
+
+
+neg = _unary("neg", np.negative, NUMBERS)
+absolute = _unary("abs", np.abs, NUMBERS)
+floor = _unary("floor", np.floor, FLOATS)
+ceil = _unary("ceil", np.ceil, FLOATS)
+sqrt = _unary("sqrt", np.sqrt, FLOATS)
+exp = _unary("exp", np.exp, FLOATS)
+log = _unary("log", np.log, FLOATS)
+sin = _unary("sin", np.sin, FLOATS)
+cos = _unary("cos", np.cos, FLOATS)
+tanh = _unary("tanh", np.tanh, FLOATS)
+erf = _unary("erf", np.vectorize(math.erf, otypes=[float]), FLOATS)
+logical_not = _unary("not", np.logical_not, _BOOLEAN)
+
+add = _binary("add", np.add, traits=_ANY_ORDER)
+sub = _binary("sub", np.subtract)
+mul = _binary("mul", np.multiply, traits=_ANY_ORDER)
+div = _binary("div", _divide)  # integers round toward zero
+power = _binary("pow", np.power, FLOATS)
+maximum = _binary("max", np.maximum, traits=_ANY_ORDER)
+minimum = _binary("min", np.minimum, traits=_ANY_ORDER)
+logical_and = _binary("and", np.logical_and, _BOOLEAN, _ANY_ORDER)
+logical_or = _binary("or", np.logical_or, _BOOLEAN, _ANY_ORDER)
+equal = _binary("equal", np.equal, ALL, Trait.COMMUTATIVE, boolean)
+less = _binary("less", np.less, result=boolean)
+less_equal = _binary("less_equal", np.less_equal, result=boolean)
+
+
+@primitive(np.where, Trait.ELEMENTWISE)
+def where(condition: Value, a: Value, b: Value) -> TensorType:
+    common_dtype(condition, among=_BOOLEAN)
+    return TensorType(common_dtype(a, b), broadcast_shapes(condition.shape, a.shape, b.shape))
+
+
+@primitive(_cast, Trait.ELEMENTWISE)
+def cast(x: Value, *, to: DType) -> TensorType:
+    """Floats become integers by rounding toward zero and saturating; NaN becomes 0."""
+    return TensorType(to, x.shape)
+
+
+def as_dtype(x: Value, dtype: DType) -> Value:
+    return x if x.dtype is dtype else cast(x, to=dtype)

@@ -1,0 +1,79 @@
+"""Products whose weights are arranged the way that their kernels read them."""
+
+from opweld.ir import Shape, Size, Value, composite
+from opweld.ir.sizes import ceil_div, product
+from opweld.opset.elementwise import as_dtype
+from opweld.opset.indexing import pad
+from opweld.opset.layers import matmul
+from opweld.opset.sources import literal
+from opweld.opset.views import narrow, reshape, swap_last, transpose
+from opweld.opset.windows import Ints, conv
+
+
+def _swap_panels_and_depth(x: Value) -> Value:
+    return transpose(x, perm=(*range(x.rank - 3), x.rank - 2, x.rank - 3, x.rank - 1))
+
+
+@composite
+def pack(b: Value, *, width: int) -> Value:
+    """[..., depth, columns] as [..., panels, depth, width], in the computed dtype."""
+    *outer, columns = b.shape
+    panels, none = ceil_div(columns, width), (0,) * len(outer)
+    extra = panels * width - columns
+    padded = pad(b, literal(0, b.dtype), before=(*none, 0), after=(*none, extra))
+    cut = _swap_panels_and_depth(reshape(padded, shape=(*outer, panels, width)))
+    return as_dtype(cut, b.dtype.computed)
+
+
+def _unpack(panels: Value, columns: Size, like: Value) -> Value:
+    *batch, count, depth, width = panels.shape
+    whole = reshape(_swap_panels_and_depth(panels), shape=(*batch, depth, count * width))
+    return as_dtype(narrow(whole, axis=-1, start=0, count=columns), like.dtype)
+
+
+@composite
+def packed_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
+    return matmul(a, _unpack(panels, columns, a))
+
+
+def filter_matrices(w: Value, groups: int) -> Value:
+    """Filters as one [taps × channels, outputs] matrix per group, to suit channels-last input."""
+    channels_last = transpose(w, perm=(0, *range(2, w.rank), 1))
+    shape = (groups, w.shape[0] // groups, product(w.shape[1:]))
+    return swap_last(reshape(channels_last, shape=shape))
+
+
+@composite
+def packed_conv(
+    x: Value,
+    panels: Value,
+    *,
+    filters: Shape,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+    groups: int,
+) -> Value:
+    """`conv` with `pack(filter_matrices(w))`, where `filters` is the shape of `w`."""
+    outputs, channels, *window = filters
+    rows = swap_last(_unpack(panels, outputs // groups, x))
+    w = reshape(rows, shape=(outputs, *window, channels))
+    w = transpose(w, perm=(0, w.rank - 1, *range(1, w.rank - 1)))
+    return conv(
+        x, w, strides=strides, dilations=dilations, before=before, after=after, groups=groups
+    )
+
+
+@composite
+def depthwise_conv(
+    x: Value, taps: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape
+) -> Value:
+    """`conv` with one filter for each channel, given as [*window, channels]."""
+    *window, channels = taps.shape
+    assert isinstance(channels, int)
+    w = transpose(taps, perm=(len(window), *range(len(window))))
+    w = reshape(w, shape=(channels, 1, *window))
+    return conv(
+        x, w, strides=strides, dilations=dilations, before=before, after=after, groups=channels
+    )

@@ -1,0 +1,92 @@
+"""Tensors made from nothing but constants and sizes, and sizes read back from tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opweld.dtypes import Array, DType, i64
+from opweld.ir import (
+    Shape,
+    Size,
+    Symbol,
+    TensorType,
+    Value,
+    check,
+    current_builder,
+    primitive,
+    structural,
+)
+from opweld.ir.requirements import require
+from opweld.ir.sizes import product
+
+
+@primitive(lambda *, value: value)
+def constant(*, value: Array) -> TensorType:
+    return TensorType(DType.of(value.dtype), value.shape)
+
+
+@primitive(lambda *, values, shape, dtype: np.reshape(values, shape))
+def from_sizes(*, values: Shape, shape: tuple[int, ...], dtype: DType) -> TensorType:
+    """A small tensor whose elements are sizes."""
+    check(len(values) == product(shape), f"{len(values)} values do not fill the shape {shape}")
+    return TensorType(dtype, shape)
+
+
+@primitive(lambda *, count: np.arange(count))
+def iota(*, count: Size) -> TensorType:
+    """0, 1, ..., count - 1."""
+    require(count, "the count {} is negative", count)
+    return TensorType(i64, (count,))
+
+
+@structural(lambda op: check(len(op.defines) == 1, "must define one size"))
+def read_size(x: Value) -> None:
+    """Gives the symbol that it defines the value of an integer scalar."""
+    check(x.type == TensorType(i64, ()), f"reads an i64[], not {x.type}")
+
+
+def literal(value: Any, dtype: DType) -> Value:
+    return constant(value=np.array(value, dtype.numpy))
+
+
+def tensor_of(sizes: Size | Sequence[Size] | Array, dtype: DType = i64) -> Value:
+    """The tensor that holds these sizes: a constant if all of them are static."""
+    items = np.array(sizes, object)
+    if all(isinstance(item, int) for item in items.flat):
+        return constant(value=items.astype(np.int64).astype(dtype.numpy))
+    return from_sizes(values=tuple(items.flat), shape=items.shape, dtype=dtype)
+
+
+def size_of(x: Value, *, signed: bool = True) -> Size:
+    """The size that an i64 scalar holds: a fresh symbol, unless it is known already."""
+    items = known_sizes(x)
+    if items is not None:
+        size: Size = items.item()
+        return size
+    symbol = Symbol.fresh(signed=signed)
+    current_builder().create(read_size, [x], defines=[symbol])
+    return symbol
+
+
+def known_array(x: Value) -> Array | None:
+    """The contents of a constant."""
+    op = x.producer
+    return op.attributes["value"] if op and op.definition is constant else None
+
+
+def known_scalar(x: Value) -> float | None:
+    """The only element of a constant."""
+    array = known_array(x)
+    return array.item() if array is not None and array.size == 1 else None
+
+
+def known_sizes(x: Value) -> Array | None:
+    """The contents of an integer or boolean tensor as an array of sizes, if they are known."""
+    op = x.producer
+    if op is None or x.dtype.is_float:
+        return None
+    if op.definition is from_sizes:
+        return np.array(op.attributes["values"], object).reshape(op.attributes["shape"])
+    array = known_array(x)
+    return None if array is None else array.astype(object)

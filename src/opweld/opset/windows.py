@@ -1,0 +1,103 @@
+"""Sliding windows over [batch, channels, *space] tensors: convolution and pooling.
+
+`before` and `after` are the padding of each spatial axis.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opweld.dtypes import FLOATS, NUMBERS, Array, DType
+from opweld.ir import Shape, TensorType, Value, check, primitive
+from opweld.ir.requirements import require, require_at_most, require_equal
+from opweld.opset.elementwise import common_dtype
+from opweld.opset.reductions import lowest
+
+Ints = tuple[int, ...]
+
+
+def _slide(
+    x: Value, window: Shape, strides: Ints, dilations: Ints, before: Shape, after: Shape
+) -> Shape:
+    """The number of window positions along each spatial axis."""
+    space = x.shape[2:]
+    check(space, f"needs a spatial axis, but the input has rank {x.rank}")
+    per_axis = (window, strides, dilations, before, after)
+    check(
+        all(len(v) == len(space) for v in per_axis), f"needs {len(space)} spatial axes throughout"
+    )
+    check(min(*strides, *dilations) > 0, "strides and dilations must be positive")
+    positions = []
+    for size, taps, stride, dilation, low, high in zip(space, *per_axis, strict=True):
+        require(taps - 1, "the window is empty")
+        for width in (low, high):
+            require(width, "the padding {} is negative", width)
+        reach, padded = (taps - 1) * dilation + 1, low + size + high
+        require_at_most(reach, padded, "a window of {} does not fit a padded size of {}")
+        positions.append((padded - reach) // stride + 1)
+    return tuple(positions)
+
+
+def _taps(
+    x: Array, fill: float, window: Ints, strides: Ints, dilations: Ints, before: Ints, after: Ints
+) -> Iterator[tuple[Ints, Array]]:
+    """For each place in the window, the element under it at every position."""
+    x = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)], constant_values=fill)
+    for tap in itertools.product(*map(range, window)):
+        axes = zip(x.shape[2:], tap, window, strides, dilations, strict=True)
+        yield tap, x[:, :, *(slice(t * d, n - (k - 1 - t) * d, s) for n, t, k, s, d in axes)]
+
+
+def _conv(x: Array, w: Array, *, groups: int, **geometry: Ints) -> Any:
+    filters: Any = w.reshape(groups, len(w) // groups, *w.shape[1:]).astype(np.float64)
+    total: Any = 0
+    for tap, under in _taps(x, 0, w.shape[2:], **geometry):
+        grouped = under.reshape(len(x), groups, w.shape[1], math.prod(under.shape[2:]))
+        total += (filters[..., *tap] @ grouped).reshape(len(x), len(w), *under.shape[2:])
+    return total
+
+
+@primitive(_conv)
+def conv(
+    x: Value, w: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape, groups: int
+) -> TensorType:
+    """Cross-correlation with filters of shape [outputs, channels / groups, *window]."""
+    space = _slide(x, w.shape[2:], strides, dilations, before, after)
+    check(groups > 0, "needs at least one group")
+    require_equal(x.shape[1], w.shape[1] * groups, "the input has {} channels, the filters take {}")
+    outputs = w.shape[0]
+    require(
+        outputs // groups * groups - outputs, "{} filters do not make {} groups", outputs, groups
+    )
+    return TensorType(common_dtype(x, w, among=FLOATS), (x.shape[0], outputs, *space))
+
+
+def _max_pool(x: Array, **geometry: Ints) -> Any:
+    return np.max([under for _, under in _taps(x, lowest(DType.of(x.dtype)), **geometry)], 0)
+
+
+@primitive(_max_pool)
+def max_pool(
+    x: Value, *, window: Ints, strides: Ints, dilations: Ints, before: Shape, after: Shape
+) -> TensorType:
+    space = _slide(x, window, strides, dilations, before, after)
+    return TensorType(common_dtype(x, among=NUMBERS), (*x.shape[:2], *space))
+
+
+def _average_pool(x: Array, **geometry: Ints) -> Any:
+    total, count = (
+        sum(under for _, under in _taps(y, 0, **geometry)) for y in (x, np.ones_like(x))
+    )
+    return total / count
+
+
+@primitive(_average_pool)
+def average_pool(
+    x: Value, *, window: Ints, strides: Ints, dilations: Ints, before: Shape, after: Shape
+) -> TensorType:
+    """Padding does not count toward the average; `pad` first where it should."""
+    space = _slide(x, window, strides, dilations, before, after)
+    return TensorType(common_dtype(x, among=FLOATS), (*x.shape[:2], *space))

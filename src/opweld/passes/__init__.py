@@ -1,0 +1,1 @@
+"""Transformations of a module. `pipeline` has their order."""

@@ -1,0 +1,94 @@
+"""Rules that drop needless operations, and give one spelling to what exporters write many ways."""
+
+import numpy as np
+
+from opweld.dtypes import DType
+from opweld.ir import Shape, Size, Value
+from opweld.opset import (
+    broadcast_to,
+    cast,
+    concat,
+    gather,
+    literal,
+    narrow,
+    pad,
+    power,
+    reshape,
+    squeeze,
+    transpose,
+)
+from opweld.rewrite import need, need_scalar, rule
+
+
+@rule(
+    lambda x, *, to: cast(x, to=to),
+    lambda x, *, shape: reshape(x, shape=shape),
+    lambda x, *, shape: broadcast_to(x, shape=shape),
+    lambda x, *, axis: concat(x, axis=axis),
+    lambda x, fill, *, before, after: pad(x, fill, before=before, after=after),
+    lambda x: x * 1,
+)
+def same_type_same_value(x: Value, **_: object) -> Value:
+    return x  # the driver declines where the type would change
+
+
+@rule(lambda x, *, axis, count: narrow(x, axis=axis, start=0, count=count, step=1))
+def whole_slice(x: Value, *, axis: int, count: Size) -> Value:
+    need(count == x.shape[axis], "the slice is not the whole axis")
+    return x
+
+
+@rule(lambda x, *, first, then: reshape(reshape(x, shape=first), shape=then), shared=True)
+def merge_reshapes(x: Value, *, first: Shape, then: Shape) -> Value:
+    return reshape(x, shape=then)
+
+
+@rule(lambda x, *, first, then: transpose(transpose(x, perm=first), perm=then), shared=True)
+def merge_transposes(x: Value, *, first: tuple[int, ...], then: tuple[int, ...]) -> Value:
+    return transpose(x, perm=tuple(first[axis] for axis in then))
+
+
+@rule(lambda x, *, perm: transpose(x, perm=perm))
+def idle_transpose(x: Value, *, perm: tuple[int, ...]) -> Value:
+    need(perm == tuple(range(x.rank)), "it moves axes")
+    return x
+
+
+@rule(lambda x, index, *, axis: gather(x, index, axis=axis))
+def gather_one(x: Value, index: Value, *, axis: int) -> Value:
+    position, size = int(need_scalar(index)), x.shape[axis]
+    need(index.rank < 2, "the index adds axes")
+    need(not isinstance(size, int) or -size <= position < size, "the index is out of range")
+    one = narrow(x, axis=axis, start=position if position >= 0 else size + position, count=1)
+    return one if index.rank else squeeze(one, [axis])
+
+
+@rule(lambda x: power(x, 2))
+def square(x: Value) -> Value:
+    return x * x
+
+
+@rule(lambda x: power(x, 3))
+def cube(x: Value) -> Value:
+    return x * x * x
+
+
+@rule(lambda x, divisor: x / divisor)
+def divide_by_constant(x: Value, divisor: Value) -> Value:
+    need(x.dtype in (DType.f32, DType.f64), "the dtype cannot hold a reciprocal closely")
+    number = need_scalar(divisor)
+    need(1e-30 < abs(number) < 1e30, "the reciprocal is out of range")
+    return x * literal(np.full([1] * divisor.rank, 1 / number), x.dtype)
+
+
+RULES = [
+    same_type_same_value,
+    whole_slice,
+    merge_reshapes,
+    merge_transposes,
+    idle_transpose,
+    gather_one,
+    square,
+    cube,
+    divide_by_constant,
+]

@@ -1,0 +1,113 @@
+"""Constant and shape folding, common subexpressions, and dead code."""
+
+from collections import ChainMap
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opweld.ir import Block, Builder, Invalid, Module, Operation, Size, Symbol, Value, explain
+from opweld.ir.sizes import substitute
+from opweld.opset import if_, known_scalar, known_sizes, read_size
+from opweld.opset.folding import fold
+
+_LARGEST_COMPARED = 1024  # bytes; larger constants are the same only if they are one array
+
+
+def simplify(module: Module) -> None:
+    _Simplifier().block(module.body, ChainMap())
+    remove_dead_code(module)
+
+
+def _key(attribute: object) -> Hashable:
+    if not isinstance(attribute, np.ndarray):
+        return repr(attribute)  # which tells 0.0 from -0.0
+    if attribute.nbytes > _LARGEST_COMPARED:
+        return id(attribute)
+    return attribute.dtype, attribute.shape, attribute.tobytes()
+
+
+class _Simplifier:
+    """One sweep forward. A symbol whose definition goes is replaced in all that follows."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Symbol, Size] = {}
+
+    def block(self, block: Block, seen: ChainMap[Hashable, Operation]) -> None:
+        self._retype(block.arguments)
+        for op in block:
+            self._operation(op, seen)
+
+    def _operation(self, op: Operation, seen: ChainMap[Hashable, Operation]) -> None:
+        if self.sizes:
+            self._refresh(op)
+        if op.definition is if_ and (condition := known_scalar(op.operands[0])) is not None:
+            self._inline(op, op.regions[0 if condition else 1].blocks, seen)
+        elif op.regions:
+            for inner in op.blocks:
+                self.block(inner, seen.new_child())
+        elif op.definition is read_size and (known := known_sizes(op.operands[0])) is not None:
+            self.sizes[op.defines[0]] = known.item()
+            op.erase()
+        elif op.results or op.defines:
+            self._fold_or_share(op, seen)
+
+    def _fold_or_share(self, op: Operation, seen: ChainMap[Hashable, Operation]) -> None:
+        with Builder.at(op):
+            folded = fold(op)
+        if folded and folded.producer:
+            self._replace(op, [folded])
+            op = folded.producer
+        signs = tuple(symbol.signed for symbol in op.defines)
+        key = (op.definition, tuple(op.operands), tuple(map(_key, op.attributes.values())), signs)
+        twin = seen.setdefault(key, op)
+        if twin is not op:
+            self.sizes.update(zip(op.defines, twin.defines, strict=True))
+            self._replace(op, twin.results)
+
+    def _inline(
+        self, op: Operation, taken: list[Block], seen: ChainMap[Hashable, Operation]
+    ) -> None:
+        assert op.block is not None
+        for block in taken:
+            for inner in list(block)[:-1]:
+                op.block.insert(inner, op)
+                self._operation(inner, seen)
+        self._replace(op, list(taken[0].yielded) if taken else [])
+
+    def _replace(self, op: Operation, values: Sequence[Value]) -> None:
+        for old, new in zip(op.results, values, strict=True):
+            for size, actual in zip(old.shape, new.shape, strict=True):
+                if isinstance(size, Symbol) and size in op.defines:
+                    self.sizes[size] = actual
+            old.replace_with(new)
+        op.erase()
+
+    def _retype(self, values: Sequence[Value]) -> None:
+        for value in values:
+            value.type = replace(value.type, shape=substitute(value.shape, self.sizes))
+
+    def _refresh(self, op: Operation) -> None:
+        op.attributes = {name: substitute(v, self.sizes) for name, v in op.attributes.items()}
+        self._retype(op.results)
+        try:
+            inferred, op.requirements = op.definition.infer(op.operands, op.attributes)
+        except Invalid as reason:
+            raise Invalid(explain(op, str(reason))) from None
+        if inferred:
+            op.result.type = inferred
+
+
+def remove_dead_code(module: Module) -> None:
+    _sweep(module.body, set())
+
+
+def _sweep(block: Block, needed: set[Symbol]) -> None:
+    for op in reversed(list(block)):
+        used = any(result.uses for result in op.results) or not needed.isdisjoint(op.defines)
+        if used or op is block.last:
+            needed.update(op.symbols)
+            for inner in op.blocks:
+                _sweep(inner, needed)
+        else:
+            op.erase()

@@ -1,0 +1,1 @@
+"""Compiled programs and what they need to run. Only `native` imports the DSL."""

@@ -1,0 +1,37 @@
+"""The C interface between Python and a compiled program.
+
+    int32_t opweld_plan(int64_t *frame);
+    int32_t opweld_run(int64_t *frame, void *workspace, int64_t workspace_size);
+    void opweld_describe(int64_t *frame, char *text, int64_t capacity);
+
+The first two return a `Status`, and the third says why it was not 0. A frame is one planned call:
+
+    the header, whose words `Word` names
+    for each output: its data, then its sizes
+    the sizes that plan read from the contents of inputs
+    for each input: its data, dtype code and rank, then its sizes, then its strides in bytes
+"""
+
+from enum import IntEnum
+
+PLAN, RUN = "opweld_plan", "opweld_run"
+PARALLEL, DESCRIBE, RELEASE = "opweld_parallel", "opweld_describe", "opweld_release"
+
+
+class Word(IntEnum):
+    THREADS = 0
+    POOL = 1
+    WEIGHTS = 2  # a table of pointers, one for each constant
+    WORKSPACE_SIZE = 3
+    FAULT = 4  # which check of a kernel failed, counted from 1
+    MESSAGE = 5  # a template for the text of the last failure
+    DETAILS = 6  # the numbers that fill it
+
+
+MOST_DETAILS = 4
+HEADER_WORDS = Word.DETAILS + MOST_DETAILS
+NUMBER_MARK, DTYPE_MARK = "\x01", "\x02"  # in a template, where the next detail goes
+
+ALIGNMENT = 64
+MOST_THREADS = 256
+POOL_BYTES = 512 * (MOST_THREADS + 1)

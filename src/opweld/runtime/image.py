@@ -1,0 +1,96 @@
+"""A compiled program as plain data, and its file. Loading one needs none of the compiler."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from opweld.dtypes import Array
+from opweld.runtime import abi
+
+_MAGIC = b"opweld\x00\x01"  # the last byte is the format's version
+_PREFIX = struct.Struct("<8sQQI")  # magic, header length, data length, checksum of both
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A model's input or output. A size that varies is its name in the model, or None."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    allocated: tuple[bool, ...]  # for each output, whether only the run can size it
+    allocates: bool  # whether the run allocates at all
+    read_sizes: int  # the words of the frame that plan fills from the contents of inputs
+    report: str
+    overridable: tuple[str, ...] = ()  # constants that a caller may replace
+    files: tuple[str, ...] = ()  # others that were read, relative to the model's folder
+
+
+@dataclass(frozen=True)
+class Image:
+    interface: Interface
+    runtime: Sequence[bytes]  # objects that a process links once, for all programs
+    objects: Sequence[bytes]
+    weights: Sequence[Array]
+
+    def write(self, file: BinaryIO) -> None:
+        parts = [memoryview(code) for code in (*self.runtime, *self.objects)]
+        parts += [array.reshape(-1).view(np.uint8).data for array in self.weights]
+        counts = [len(self.runtime), len(self.objects)]
+        header = json.dumps([asdict(self.interface), counts, list(map(len, parts))]).encode()
+        pieces = [piece for p in parts for piece in (p, bytes(-len(p) % abi.ALIGNMENT))]
+        checksum = zlib.crc32(header)
+        for piece in pieces:
+            checksum = zlib.crc32(piece, checksum)
+        file.write(_PREFIX.pack(_MAGIC, len(header), sum(map(len, pieces)), checksum) + header)
+        file.writelines(pieces)
+
+    @staticmethod
+    def read(file: BinaryIO, size: int) -> Image | None:
+        """The image in a file of `size` bytes, or None if that is damaged or of another version."""
+        if size < _PREFIX.size:
+            return None
+        magic, header_length, data_length, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
+        if magic != _MAGIC or size != _PREFIX.size + header_length + data_length:
+            return None
+        header, data = file.read(header_length), aligned_bytes(data_length)
+        file.readinto(data.data)  # type: ignore[attr-defined]
+        if zlib.crc32(data.data, zlib.crc32(header)) != checksum:
+            return None
+        fields, (runtime, objects), lengths = json.loads(header)
+        for name, items in fields.items():
+            if name in ("inputs", "outputs"):
+                items = [TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in items]
+            fields[name] = tuple(items) if isinstance(items, list) else items
+        parts = carve(lengths, data)
+        code = [part.tobytes() for part in parts[: runtime + objects]]
+        return Image(
+            Interface(**fields), code[:runtime], code[runtime:], parts[runtime + objects :]
+        )
+
+
+def aligned_bytes(count: int) -> Array:
+    raw = np.empty(count + abi.ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % abi.ALIGNMENT
+    return raw[start : start + count]
+
+
+def carve(lengths: Sequence[int], memory: Array | None = None) -> list[Array]:
+    """Aligned pieces of one block of memory, which is large enough to be given huge pages."""
+    starts = list(itertools.accumulate((n + -n % abi.ALIGNMENT for n in lengths), initial=0))
+    memory = aligned_bytes(starts[-1]) if memory is None else memory
+    return [memory[start : start + n] for start, n in zip(starts, lengths, strict=False)]

@@ -1,0 +1,121 @@
+"""The thread pool.
+
+A job is a kernel and a number of tasks. Each thread starts on its own share of them, so that it
+meets the same data from one kernel to the next, and then takes what the others have left. The
+caller waits only for workers that joined, so one that is asleep or descheduled delays nobody.
+
+The pool is zeroed memory: a header, then a seat for each thread, with the caller in seat 0.
+"""
+
+from opweld.dsl.control import leave, loop, repeat_while, when
+from opweld.dsl.memory import Ptr, pause
+from opweld.dsl.routine import BYTES, WORDS, Routine, routine
+from opweld.dsl.values import Int, Val, Var, maximum, minimum, val
+from opweld.dtypes import boolean, i32, i64
+from opweld.runtime import abi
+from opweld.runtime.native import system
+
+# kernel(arguments, task, tasks, this thread's scratch)
+KERNEL = Routine("kernel", [WORDS, i64, i64, BYTES])
+
+_SEAT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
+_BUSY, _WORKERS = 0, 1  # the header, with words that different threads write on different lines
+_GATE, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _SCRATCH, _SCRATCH_SIZE = range(16, 23)
+_NEXT, _END, _ASLEEP, _NUMBER, _SIGNAL = 0, 1, 16, 17, 24  # a seat
+
+# The gate is one word: the job's serial number, whether it is open, and how many workers are in.
+_OPEN, _SERIAL = 1 << 16, 1 << 17
+_SPINS = 10_000  # a fraction of a millisecond
+_SMALLEST_TASK = 6_000  # cycles
+_TASKS_PER_THREAD = 4
+
+
+def _seat(pool: Ptr, number: Int) -> Ptr:
+    return pool + (val(number) + 1) * _SEAT_WORDS
+
+
+@routine(WORDS, i64)
+def take_tasks(pool: Ptr, me: Val) -> None:
+    threads, arguments = pool[_THREADS], Ptr.at(pool[_ARGUMENTS])
+    kernel, tasks = pool[_KERNEL], pool[_TASKS]
+    scratch = Ptr.at(pool[_SCRATCH]) + me * pool[_SCRATCH_SIZE]
+    with loop(threads) as distance:
+        seat = _seat(pool, (me + distance) % threads)
+        with repeat_while(lambda: (seat + _NEXT).atomic_load() < seat[_END]):
+            task = (seat + _NEXT).atomic("add", 1)
+            with when(task < seat[_END]):
+                KERNEL.call_at(kernel, arguments, task, tasks, scratch)
+
+
+@routine(WORDS, result=i32)
+def worker(seat: Ptr) -> None:
+    me = seat[_NUMBER]
+    pool = seat + (me + 1) * -_SEAT_WORDS
+    gate, signal = pool + _GATE, system.Signal(seat + _SIGNAL)
+    served, spins = Var(0), Var(0)
+
+    def is_new(state: Val) -> Val:
+        return ((state & _OPEN) != 0) & (state // _SERIAL != served)
+
+    with repeat_while(lambda: val(True, boolean)):
+        state = gate.atomic_load()
+        with when(is_new(state)), when(gate.replace_if(state, state + 1)):
+            served.set(state // _SERIAL)
+            with when(me < pool[_THREADS]):
+                take_tasks(pool, me)
+                spins.set(0)
+            gate.atomic("add", -1)
+        pause()
+        spins.set(spins + 1)
+        with when(spins > _SPINS), signal:
+            (seat + _ASLEEP).atomic("xchg", 1)
+            with when(~is_new(gate.atomic_load())):
+                signal.wait()
+            (seat + _ASLEEP).atomic("xchg", 0)
+            spins.set(0)
+    leave(0)
+
+
+def _hire(pool: Ptr, threads: Val) -> None:
+    """Start workers up to `threads`. Where the system refuses one, the others take its share."""
+    with loop(pool[_WORKERS] + 1, threads) as number:
+        seat = _seat(pool, number)
+        seat[_NUMBER] = number
+        system.Signal(seat + _SIGNAL).initialise()
+        system.start_thread(worker, seat)
+        pool[_WORKERS] = number
+
+
+@routine(WORDS, i64, WORDS, i64, BYTES, i64)
+def parallel(
+    frame: Ptr, kernel: Val, arguments: Ptr, cycles: Val, scratch: Ptr, scratch_size: Val
+) -> None:
+    """Run a kernel of about `cycles`: on this thread alone if it is small, or the pool is busy."""
+    pool, affordable = Ptr.at(frame[abi.Word.POOL], i64), maximum(cycles // _SMALLEST_TASK, 1)
+    threads = minimum(frame[abi.Word.THREADS], affordable)
+    tasks = threads * minimum(affordable // threads, _TASKS_PER_THREAD)
+    with when(threads > 1), when((pool + _BUSY).replace_if(0, 1)):
+        _hire(pool, threads)
+        pool[_KERNEL], pool[_ARGUMENTS], pool[_TASKS] = kernel, arguments.address, tasks
+        pool[_THREADS], pool[_SCRATCH], pool[_SCRATCH_SIZE] = threads, scratch.address, scratch_size
+        with loop(threads) as number:
+            seat = _seat(pool, number)
+            seat[_NEXT], seat[_END] = tasks * number // threads, tasks * (number + 1) // threads
+        gate = pool + _GATE
+        gate.atomic("add", _SERIAL + _OPEN)
+        with loop(1, threads) as number:
+            seat = _seat(pool, number)
+            asleep, signal = seat + _ASLEEP, system.Signal(seat + _SIGNAL)
+            with when(asleep.atomic_load() != 0), when(asleep.replace_if(1, 0)), signal:
+                signal.wake()
+        take_tasks(pool, 0)
+        gate.atomic("add", -_OPEN)
+        spins = Var(0)
+        with repeat_while(lambda: gate.atomic_load() % _OPEN != 0):
+            pause()
+            spins.set(spins + 1)
+            with when(spins > _SPINS):
+                system.yield_core()
+        (pool + _BUSY).atomic("xchg", 0)
+        leave()
+    KERNEL.call_at(kernel, arguments, 0, 1, scratch)

@@ -1,0 +1,73 @@
+"""Every call to the operating system: pthreads and libc, or their Windows counterparts."""
+
+from opweld.dsl.control import when
+from opweld.dsl.function import target
+from opweld.dsl.memory import Ptr, stack
+from opweld.dsl.routine import BYTES, Routine
+from opweld.dsl.values import Int, Val, val
+from opweld.dtypes import DType, i32, i64
+
+SIGNAL_WORDS = 16  # a mutex and a condition variable: each fits 64 bytes on every system
+
+
+def _call(name: str, *arguments: Int | Ptr, result: DType | None = i32) -> Val:
+    parameters = [
+        BYTES if isinstance(x, Ptr) else x.dtype if isinstance(x, Val) else i64 for x in arguments
+    ]
+    return Routine(name, parameters, result)(*arguments)
+
+
+def allocate(size: Int) -> Val:
+    return _call("malloc", size, result=i64)
+
+
+def free(address: Val) -> None:
+    _call("free", address, result=None)
+
+
+def start_thread(entry: Routine, argument: Ptr) -> Val:
+    """Whether a detached thread now runs `entry(argument)`."""
+    if target().is_windows:
+        handle = _call("CreateThread", 0, 0, entry.address, argument, val(0, i32), 0, result=i64)
+        started = handle != 0
+        with when(started):
+            _call("CloseHandle", handle)
+        return started
+    thread = stack(i64, 1)
+    started = _call("pthread_create", thread, 0, entry.address, argument) == 0
+    with when(started):
+        _call("pthread_detach", thread[0])
+    return started
+
+
+def yield_core() -> None:
+    _call("SwitchToThread" if target().is_windows else "sched_yield")
+
+
+class Signal:
+    """A mutex with a condition variable, in zeroed memory. `with signal:` holds the mutex."""
+
+    def __init__(self, words: Ptr) -> None:
+        self.mutex, self.condition = words, words + SIGNAL_WORDS // 2
+        self.windows = target().is_windows
+
+    def initialise(self) -> None:
+        if not self.windows:
+            _call("pthread_mutex_init", self.mutex, 0)
+            _call("pthread_cond_init", self.condition, 0)
+
+    def __enter__(self) -> None:
+        _call("AcquireSRWLockExclusive" if self.windows else "pthread_mutex_lock", self.mutex)
+
+    def __exit__(self, *_: object) -> None:
+        _call("ReleaseSRWLockExclusive" if self.windows else "pthread_mutex_unlock", self.mutex)
+
+    def wait(self) -> None:
+        if self.windows:
+            forever, exclusive = val(-1, i32), val(0, i32)
+            _call("SleepConditionVariableSRW", self.condition, self.mutex, forever, exclusive)
+        else:
+            _call("pthread_cond_wait", self.condition, self.mutex)
+
+    def wake(self) -> None:
+        _call("WakeConditionVariable" if self.windows else "pthread_cond_signal", self.condition)

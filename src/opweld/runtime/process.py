@@ -1,0 +1,37 @@
+"""The native runtime of this process, which the first program to be loaded brings with it."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+
+from opweld.dsl.linker import Library
+from opweld.runtime import abi
+
+_POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
+
+
+class Runtime:
+    def __init__(self, objects: Sequence[bytes]) -> None:
+        library = Library(objects, [abi.PARALLEL, abi.DESCRIBE, abi.RELEASE], {})
+        library.keep_forever()
+        self.exports = {abi.PARALLEL: library[abi.PARALLEL]}
+        self.describe = ctypes.PYFUNCTYPE(None, _POINTER, _POINTER, _WORD)(library[abi.DESCRIBE])
+        self.release = ctypes.PYFUNCTYPE(None, _POINTER)(library[abi.RELEASE])
+        # Never freed, since the workers outlive every Python object.
+        calloc = ctypes.PYFUNCTYPE(_POINTER, ctypes.c_size_t, ctypes.c_size_t)
+        memory = calloc(("PyMem_RawCalloc", ctypes.pythonapi))(abi.POOL_BYTES + 128, 1)
+        self.pool: int = memory + -memory % 128
+        if hasattr(os, "register_at_fork"):  # a child has none of the workers, so it starts afresh
+            os.register_at_fork(after_in_child=lambda: ctypes.memset(self.pool, 0, abi.POOL_BYTES))
+
+
+_lock = threading.Lock()
+_runtime: Runtime | None = None
+
+
+def runtime(objects: Sequence[bytes]) -> Runtime:
+    global _runtime
+    with _lock:
+        _runtime = _runtime or Runtime(objects)
+        return _runtime

@@ -1,0 +1,39 @@
+"""How many threads a model uses."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from opweld.errors import Error
+from opweld.runtime.abi import MOST_THREADS
+
+
+def thread_count(requested: int | None) -> int:
+    """What was asked for, else `OPWELD_NUM_THREADS`, else the least of the system's limits."""
+    setting = requested if requested is not None else os.environ.get("OPWELD_NUM_THREADS") or None
+    if setting is None:
+        return max(1, min(MOST_THREADS, *_limits()))
+    if not (str(setting).isdecimal() and 1 <= int(setting) <= MOST_THREADS):
+        name = "OPWELD_NUM_THREADS" if requested is None else "threads"
+        raise Error(f"{name} must be a whole number from 1 to {MOST_THREADS}, not {setting!r}")
+    return int(setting)
+
+
+def _limits() -> Iterator[int]:
+    yield os.cpu_count() or 1
+    with contextlib.suppress(ValueError):
+        yield int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        yield len(allowed)
+        with contextlib.suppress(OSError):  # physical cores
+            siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+            yield len({Path(siblings.format(cpu)).read_text() for cpu in allowed})
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # a container's quota, in either version
+            words = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
+            quota, period = map(int, words)
+            if quota > 0:
+                yield math.ceil(quota / period)
