@@ -58,11 +58,15 @@ class DType(Enum):
         return np.dtype(self.full_name)
 
     @staticmethod
-    def of(dtype: np.dtype[Any]) -> DType:
+    def named(full_name: str) -> DType:
         for candidate in DType:
-            if candidate.full_name == dtype.name:
+            if candidate.full_name == full_name:
                 return candidate
-        raise Unsupported(f"the element type {dtype} is not supported")
+        raise Unsupported(f"the element type {full_name} is not supported")
+
+    @staticmethod
+    def of(dtype: np.dtype[Any]) -> DType:
+        return DType.named(dtype.name)
 
 
 boolean, i32, i64 = DType.bool, DType.i32, DType.i64

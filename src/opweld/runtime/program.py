@@ -13,14 +13,13 @@ import numpy as np
 
 from opweld.dsl.linker import Library
 from opweld.dtypes import Array, DType
-from opweld.errors import Error, Status
+from opweld.errors import Error, Status, Unsupported
 from opweld.runtime import abi, process
 from opweld.runtime.image import Image, aligned_bytes
 
 _POINTER = ctypes.c_void_p
 _PLAN = ctypes.PYFUNCTYPE(ctypes.c_int32, _POINTER)  # too short to be worth releasing the GIL
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER, ctypes.c_int64)
-_BY_NAME = {dtype.full_name: dtype for dtype in DType}
 _CODES: dict[np.dtype[Any], int] = {}
 
 
@@ -42,11 +41,15 @@ def _as_tensor(name: str, given: object, dtype: np.dtype[Any]) -> Array:
             converted = tensor.astype(dtype)
         if DType.of(dtype).is_float or np.array_equal(converted, tensor):
             tensor = converted
-    if tensor.dtype.name not in _BY_NAME:
-        raise Error(f'input "{name}" has dtype {tensor.dtype}, but the model takes {dtype}')
+    try:
+        code = DType.of(tensor.dtype).code
+    except Unsupported:
+        raise Error(
+            f'input "{name}" has dtype {tensor.dtype}, but the model takes {dtype}'
+        ) from None
     if not (tensor.dtype.isnative and tensor.flags.aligned):
         tensor = tensor.astype(tensor.dtype.newbyteorder("="))
-    _CODES[tensor.dtype] = _BY_NAME[tensor.dtype.name].code
+    _CODES[tensor.dtype] = code
     return tensor
 
 
@@ -60,12 +63,12 @@ class Program:
         self.plan, self.run = _PLAN(self._library[abi.PLAN]), _RUN(self._library[abi.RUN])
         self._weights = image.weights
         self._weight_table = array.array("q", map(_address, image.weights))
-        self.inputs = [(info.name, _BY_NAME[info.dtype].numpy) for info in interface.inputs]
+        self.inputs = [(info.name, DType.named(info.dtype).numpy) for info in interface.inputs]
         self.outputs: list[tuple[str, np.dtype[Any], int, slice, bool]] = []
         word = abi.HEADER_WORDS
         for info, allocated in zip(interface.outputs, interface.allocated, strict=True):
             sizes = slice(word + 1, word + 1 + len(info.shape))
-            self.outputs.append((info.name, _BY_NAME[info.dtype].numpy, word, sizes, allocated))
+            self.outputs.append((info.name, DType.named(info.dtype).numpy, word, sizes, allocated))
             word = sizes.stop
         self.blank_frame = array.array("q", [0] * (word + interface.read_sizes))
         self.blank_frame[abi.Word.THREADS] = threads

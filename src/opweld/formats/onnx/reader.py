@@ -31,7 +31,7 @@ class Imported(NamedTuple):
 def read(source: Path | bytes, overridden: Collection[str] = ()) -> Imported:
     """Translate a model. The `overridden` initializers become inputs, and the rest constants."""
     file = source.name if isinstance(source, Path) else ""
-    model = _parse(source.read_bytes() if isinstance(source, Path) else source, file or "the model")
+    model = _parse(source, file or "the model")
     graph = model.graph
     _refuse_unknown_operators(graph, file or "the model")
     opset = max((o.version for o in model.opset_import if o.domain in _DEFAULT_DOMAIN), default=0)
@@ -50,9 +50,12 @@ def read(source: Path | bytes, overridden: Collection[str] = ()) -> Imported:
     return Imported(module, overridable, tuple(tensors.files))
 
 
-def _parse(data: bytes, name: str) -> onnx.ModelProto:
+def _parse(source: Path | bytes, name: str) -> onnx.ModelProto:
     try:
+        data = source.read_bytes() if isinstance(source, Path) else source
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+    except OSError as error:
+        raise Error(f"cannot read {source!s}: {error.strerror}") from None
     except DecodeError:
         raise Error(f"{name} is not an ONNX file, or is cut short") from None
     check(model.HasField("graph"), f"{name} is not an ONNX file: it holds no graph")

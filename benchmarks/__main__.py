@@ -1,0 +1,113 @@
+"""Times the workloads beside ONNX Runtime and OpenVINO, and checks their outputs."""
+
+import argparse
+import statistics
+import sys
+import time
+from functools import partial
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+import opweld
+from benchmarks.peak import peak_call
+from benchmarks.workloads import WORKLOADS, minilm, noise, tokens
+from opweld.cli.engines import difference, installed_peers, onnx_runtime
+from opweld.cli.timing import alternate
+from opweld.dsl.target import host
+
+TOLERANCE = 1e-4
+ORT = "ONNX Runtime"
+
+
+def models(workloads, threads, rounds):
+    peers, ratios, right = installed_peers(), {}, True
+    print(f"{'':19}{'opweld':>16}", *(f"{name:>16}  ratio" for name in peers), "   noise    error")
+    for workload in workloads:
+        path, feeds = workload.model(), workload.inputs()
+        try:
+            model = opweld.load(path, threads)
+        except opweld.Error as error:
+            reason = " ".join(str(error).split()).partition(": ")[2]
+            print(f"{workload.name:19} not supported: {reason}")
+            continue
+        calls = {name: partial(start(path, threads), feeds) for name, start in peers.items()}
+        error = difference(list(model.run(feeds).values()), calls[ORT]())
+        twin = partial(onnx_runtime(path, threads), feeds)  # a peer against itself shows the noise
+        times = alternate({"opweld": partial(model.run, feeds), **calls, "twin": twin}, rounds)
+        ratio = {name: times[name].median / times["opweld"].median for name in peers}
+        drift = abs(times["twin"].median / times[ORT].median - 1)
+        columns = (f"{times[name]!s:>16}  {ratio[name]:.2f}x" for name in peers)
+        print(f"{workload.name:19}{times['opweld']!s:>16}", *columns, f"{drift:8.0%}  {error:.1e}")
+        ratios[workload.name], right = ratio, right and error <= TOLERANCE
+    for name in peers if ratios else ():
+        mean = statistics.geometric_mean(ratio[name] for ratio in ratios.values())
+        print(f"geometric mean against {name}, over the {len(ratios)} that ran: {mean:.2f}x")
+    return right
+
+
+def matmul(threads, rounds, size=2048):
+    a, b, right = noise(size, size), noise(size, size, seed=1), True
+    spin, spin_flops = peak_call(threads)
+    calls = {"peak": spin}
+    for name, feeds in {"fixed weights": {"a": a}, "two inputs": {"a": a, "b": b}}.items():
+        declared = [
+            helper.make_tensor_value_info(n, TensorProto.FLOAT, [size, size]) for n in feeds
+        ]
+        result = [helper.make_tensor_value_info("c", TensorProto.FLOAT, None)]
+        weights = [] if "b" in feeds else [numpy_helper.from_array(b, "b")]
+        nodes = [helper.make_node("MatMul", ["a", "b"], ["c"])]
+        graph = helper.make_graph(nodes, "matmul", declared, result, weights)
+        model = opweld.load(helper.make_model(graph).SerializeToString(), threads)
+        right &= difference([model.run(feeds)["c"]], [a.astype(np.float64) @ b]) <= TOLERANCE
+        calls[name] = partial(model.run, feeds)
+    times = alternate(calls, rounds)
+    peak = spin_flops / times.pop("peak").median / 1e9
+    print(f"FMA peak: {peak:.1f} GFLOP/s")
+    for name, timing in times.items():
+        rate = 2 * size**3 / timing.median / 1e9
+        print(f"matmul {size}^3, {name:14}{timing}  {rate:.1f} GFLOP/s, {rate / peak:.0%} of peak")
+    return right
+
+
+def unseen_lengths(threads, rounds):
+    """Each round loads both engines afresh, so that every length is new to them."""
+    sentences = [tokens(1, length) for length in np.random.default_rng(0).permutation(100) + 9]
+    starts = {"opweld": lambda path, threads: opweld.load(path, threads).run, ORT: onnx_runtime}
+    totals = {name: [] for name in starts}
+    for _ in range(rounds):
+        for name, start in starts.items():
+            engine = start(minilm(), threads)
+            engine(tokens(1, 8))
+            time.sleep(0.15)
+            began = time.perf_counter()
+            for feeds in sentences:
+                engine(feeds)
+            totals[name].append(time.perf_counter() - began)
+    ours, theirs = map(statistics.median, totals.values())
+    print(
+        f"MiniLM, 100 unseen lengths: opweld {ours:.2f} s, {ORT} {theirs:.2f} s, {theirs / ours:.2f}x"
+    )
+    return True
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("only", nargs="*", help='parts of workloads\' names, "matmul" or "lengths"')
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=8)
+    options = parser.parse_args()
+
+    def chosen(name):
+        return not options.only or any(part.lower() in name.lower() for part in options.only)
+
+    print(f"{host().cpu}, {host().tiling.name}, {options.threads} threads, {options.rounds} rounds")
+    workloads = [workload for workload in WORKLOADS if chosen(workload.name)]
+    parts = [partial(models, workloads)] * bool(workloads)
+    parts += [part for part in (matmul, unseen_lengths) if chosen(part.__name__)]
+    results = [part(options.threads, options.rounds) for part in parts]
+    if not all(results):
+        sys.exit(f"an output differs by more than {TOLERANCE} of its largest value")
+
+
+main()

@@ -1,0 +1,3 @@
+from opweld.cli import main
+
+main()

@@ -1,0 +1,164 @@
+"""The commands and their options."""
+
+import time
+import zipfile
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+import opweld
+from opweld.cli import engines, timing
+from opweld.cli.inputs import gather_inputs, spell
+from opweld.dsl.target import host
+from opweld.dtypes import Array
+from opweld.errors import Error
+from opweld.model import load
+from opweld.runtime.threads import thread_count
+
+app = typer.Typer(
+    help="Compile neural networks to native code, and run them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", metavar="NAME=FILE.npy", help="An input's value. Others are generated."
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="The shape of a generated input."),
+]
+Threads = Annotated[int | None, typer.Option(min=1, help="By default, one for each core.")]
+
+
+class Stage(StrEnum):
+    IMPORTED = "imported"
+    OPTIMISED = "optimised"
+    LOWERED = "lowered"
+    FUSED = "fused"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"opweld {opweld.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(threads: Threads = None) -> None:
+    """Compile, check and time a built-in model, offline."""
+    from opweld.cli.demo import run_demo
+
+    run_demo(threads)
+
+
+@app.command()
+def run(
+    path: ModelPath,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
+    threads: Threads = None,
+    report: Annotated[bool, typer.Option("--report", help="Say what the compiler did.")] = False,
+) -> None:
+    """Run a model, and summarise its outputs."""
+    model = load(path, threads)
+    if report:
+        print(model.report())
+    feeds = gather_inputs(model, inputs or [], shapes or [])
+    started = time.perf_counter()
+    results = model.run(feeds)
+    elapsed = time.perf_counter() - started
+    for name, array in results.items():
+        print(f"{name}: {spell(array)}  {_summary(array)}")
+    print(f"ran in {timing.spell_time(elapsed)}")
+    if output:
+        _save(output, results)
+        print(f"wrote {output}")
+
+
+def _summary(array: Array) -> str:
+    if array.size <= 8:
+        return " ".join(map(str, array.flat))
+    wide = array.astype(np.float64)
+    return f"min {wide.min():.6g}  mean {wide.mean():.6g}  max {wide.max():.6g}"
+
+
+def _save(path: Path, arrays: dict[str, Array]) -> None:
+    """As `numpy.savez` does, which would take an output called "file" for its own argument."""
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in arrays.items():
+                portable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, portable)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+@app.command()
+def bench(
+    path: ModelPath,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How many turns each engine gets.")] = 8,
+) -> None:
+    """Time a model, beside ONNX Runtime and OpenVINO if they are installed."""
+    model = load(path, threads)
+    feeds = gather_inputs(model, inputs or [], shapes or [])
+    ours = list(model.run(feeds).values())
+    calls: dict[str, timing.Call] = {"opweld": lambda: model.run(feeds)}
+    differences = {}
+    for name, start in engines.installed_peers().items():
+        try:
+            engine = start(path, model.threads)
+            differences[name] = engines.difference(ours, engine(feeds))
+            calls[name] = partial(engine, feeds)
+        except Exception as error:  # each peer has exceptions of its own
+            print(f"{name} cannot run this model: {str(error).strip().splitlines()[0]}")
+    print(f"{model.threads} threads on {host().cpu}, median of {rounds} alternating rounds")
+    times = timing.alternate(calls, rounds)
+    for name, measured in times.items():
+        line = f"{name:13}{measured}"
+        if name in differences:
+            line += f"   opweld is {measured.median / times['opweld'].median:.2f}x as fast"
+            line += f"; outputs differ by {differences[name]:.1e} of the largest"
+        print(line)
+
+
+@app.command()
+def show(
+    path: ModelPath,
+    stage: Annotated[Stage, typer.Option(help="How far to compile it.")] = Stage.OPTIMISED,
+) -> None:
+    """Print a model's IR."""
+    from opweld.compiler.driver import Compilation
+    from opweld.formats import onnx
+    from opweld.ir import format_module
+
+    module = onnx.read(path).module
+    for reached in Compilation(module, host(), thread_count(None)).stages():
+        if reached == stage:
+            break
+    print(format_module(module), end="")

@@ -1,0 +1,56 @@
+"""The peers that opweld is timed against, each with its best settings for float32 latency."""
+
+import importlib.util
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from opweld.dtypes import Array
+
+Engine = Callable[[Mapping[str, Array]], Sequence[Array]]
+
+
+def onnx_runtime(path: Path, threads: int) -> Engine:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)
+
+
+def open_vino(path: Path, threads: int) -> Engine:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would call home
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
+    return lambda feeds: request.infer(feeds, share_inputs=True).to_tuple()
+
+
+def installed_peers() -> dict[str, Callable[[Path, int], Engine]]:
+    peers = (("ONNX Runtime", "onnxruntime", onnx_runtime), ("OpenVINO", "openvino", open_vino))
+    return {name: start for name, module, start in peers if importlib.util.find_spec(module)}
+
+
+def difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
+    """The largest error in any output, as a share of that output's largest value."""
+    worst = 0.0
+    for actual, expected in zip(ours, theirs, strict=True):
+        if actual.shape != expected.shape:
+            return math.inf
+        a, b = actual.astype(np.float64), expected.astype(np.float64)
+        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        errors = np.nan_to_num(np.abs(a[differs] - b[differs]), nan=math.inf, posinf=math.inf)
+        largest = np.abs(b[np.isfinite(b)]).max(initial=0) or 1
+        worst = max(worst, float(errors.max(initial=0) / largest))
+    return worst

@@ -1,0 +1,111 @@
+"""A model's inputs on the command line: read from files, or generated."""
+
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import typer
+
+from opweld.dtypes import Array, DType
+from opweld.errors import Error
+from opweld.model import Model
+from opweld.runtime.image import TensorInfo
+
+_LENGTH, _IMAGE_SIDE = 128, 224
+_LONGER = (1, 4, 16)  # tried in turn, for a model that needs a long input
+
+
+def spell(array: Array) -> str:
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+
+
+def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> dict[str, Array]:
+    given = {name: _read(name, Path(file)) for name, file in _pairs(files, "--input").items()}
+    asked = {name: _parse_shape(text) for name, text in _pairs(shapes, "--shape").items()}
+    missing = [info for info in model.inputs if info.name not in given]
+    for name in asked.keys() - {info.name for info in missing}:
+        reason = "is given by --input" if name in given else "is not an input of the model"
+        inputs = ", ".join(f'"{info.name}"' for info in model.inputs)
+        raise Error(f'--shape names "{name}", which {reason} (the model takes {inputs})')
+    known = {name: array.shape for name, array in given.items()} | asked
+    for scale in _LONGER:
+        chosen = _choose_shapes(model.inputs, known, scale)
+        generated = {info.name: _generate(info, chosen[info.name]) for info in missing}
+        if scale == _LONGER[-1] or chosen == _choose_shapes(model.inputs, known, 2 * scale):
+            break  # there is nothing else to try
+        try:
+            model.run(given | generated)
+            break
+        except Error:
+            continue
+    for name, array in generated.items():
+        print(f'input "{name}" was not given: generated {spell(array)}', file=sys.stderr)
+    return given | generated
+
+
+def _pairs(options: Sequence[str], flag: str) -> dict[str, str]:
+    pairs = {}
+    for option in options:
+        name, equals, value = option.partition("=")
+        if not equals or name in pairs:
+            problem = "repeats a name" if equals else "is not NAME=VALUE"
+            raise typer.BadParameter(f"{option!r} {problem}", param_hint=flag)
+        pairs[name] = value
+    return pairs
+
+
+def _parse_shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"([0-9]+([x×,][0-9]+)*)?", text):
+        raise typer.BadParameter(f"{text!r} is not a shape such as 1x128", param_hint="--shape")
+    return tuple(map(int, re.findall("[0-9]+", text)))
+
+
+def _read(name: str, path: Path) -> Array:
+    try:
+        with path.expanduser().open("rb") as file:
+            array: Array = np.lib.format.read_array(file)
+            return array
+    except OSError as error:
+        raise Error(f'input "{name}": cannot read {path}: {error.strerror}') from None
+    except (ValueError, EOFError) as error:
+        raise Error(f'input "{name}": {path} is not a .npy file of numbers: {error}') from None
+
+
+def _choose_shapes(
+    inputs: Sequence[TensorInfo], known: Mapping[str, tuple[int, ...]], scale: int
+) -> dict[str, tuple[int, ...]]:
+    """A named size agrees across inputs. The first open size is taken for a batch of one."""
+    named = {
+        size: actual
+        for info in inputs
+        for size, actual in zip(info.shape, known.get(info.name, ()), strict=False)
+    }
+    shapes = dict(known)
+    for info in inputs:
+        shape: list[int] = []
+        for size in info.shape:
+            if not isinstance(size, int):
+                is_batch = (
+                    len(info.shape) > 1
+                    and 1 not in shape
+                    and info.shape[: len(shape)] == tuple(shape)
+                )
+                guess = 1 if is_batch else scale * (_IMAGE_SIDE if len(info.shape) > 3 else _LENGTH)
+                size = guess if size is None else named.setdefault(size, guess)
+            shape.append(size)
+        shapes.setdefault(info.name, tuple(shape))
+    return shapes
+
+
+def _generate(info: TensorInfo, shape: tuple[int, ...]) -> Array:
+    """Seeded noise for floats. Ones for the rest, which suit token ids and masks alike."""
+    dtype = DType.named(info.dtype)
+    try:
+        values = (
+            np.random.default_rng(0).standard_normal(shape) if dtype.is_float else np.ones(shape)
+        )
+        return np.asarray(values).astype(dtype.numpy)
+    except (MemoryError, ValueError):
+        raise Error(f'input "{info.name}" is too large to generate with shape {shape}') from None

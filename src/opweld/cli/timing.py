@@ -1,0 +1,48 @@
+"""Timing calls fairly on a machine whose speed drifts."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+Call = Callable[[], object]
+
+_TURN = 0.25  # seconds
+_PAUSE = 0.15  # for the last engine's threads to stop spinning
+
+
+class Timing(NamedTuple):
+    """Over the medians of the rounds: their median, and half their range as a share of it."""
+
+    median: float
+    spread: float
+
+    def __str__(self) -> str:
+        return f"{spell_time(self.median):>9} ±{self.spread:4.0%}"
+
+
+def spell_time(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
+
+
+def _turn(call: Call) -> float:
+    time.sleep(_PAUSE)
+    call()
+    times: list[float] = []
+    deadline = time.perf_counter() + _TURN
+    while (started := time.perf_counter()) < deadline:
+        call()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def alternate(calls: Mapping[str, Call], rounds: int) -> dict[str, Timing]:
+    """Give each call many short turns, so that all of them meet the same drift."""
+    turns = [{name: _turn(call) for name, call in calls.items()} for _ in range(rounds)]
+    timings = {}
+    for name in calls:
+        medians = [turn[name] for turn in turns]
+        middle = statistics.median(medians)
+        timings[name] = Timing(middle, (max(medians) - min(medians)) / 2 / middle)
+    return timings
