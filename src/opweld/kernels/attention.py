@@ -18,7 +18,7 @@ from opweld.kernels.nest import count_of
 from opweld.kernels.product import Strip
 from opweld.kernels.registry import Form, kernel
 from opweld.kernels.task import scratch, share
-from opweld.kernels.tile import Rows, strip
+from opweld.kernels.tile import Rows, multiply
 
 
 def _larger(a: Val, b: Val) -> Val:
@@ -80,10 +80,12 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
             pack_panels(transposed, packed_keys.first, 0, key_panels)
             pack_panels(v.matrix(index), packed_values.first, 0, value_panels)
         part = queries_of(Strip(head, row, rows, val(0), val(depth)), spare)
-        strip(rows, part, packed_keys, scores, key_panels, depth)
+        with loop(key_panels) as p:
+            multiply(rows, part, packed_keys.row(p), depth, scores.from_column(p * width))
         with loop(rows) as i:
             totals[i] = _exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
-        strip(rows, scores, packed_values, mixed, value_panels, keys)
+        with loop(value_panels) as p:
+            multiply(rows, scores, packed_values.row(p), keys, mixed.from_column(p * width))
         with loop(rows) as i:
             origin, factor = Point(index | {query_axis: row + i}), 1 / totals[i]
 

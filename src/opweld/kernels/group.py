@@ -75,10 +75,13 @@ class Formula:
         self._streamed = {leaf: views[leaf].broadcast(self.shape) for leaf in group.streamed}
 
     @property
+    def addressed(self) -> list[View]:
+        """All that is read or written at each point."""
+        return [*self._streamed.values(), self.view.broadcast(self.shape)]
+
+    @property
     def layouts(self) -> list[Layout]:
-        """Of all that is addressed by the point, the result last."""
-        views = [*self._streamed.values(), self.view.broadcast(self.shape)]
-        return [view.layout for view in views]
+        return [view.layout for view in self.addressed]
 
     @property
     def cost(self) -> int:

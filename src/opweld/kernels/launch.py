@@ -83,7 +83,7 @@ def _emit(
 ) -> tuple[Routine, tuple[Symbol, ...], Needs]:
     needs = Needs()
 
-    def body(arguments: Ptr, task: Val, tasks: Val, scratch: Ptr) -> None:
+    def body(arguments: Ptr, first: Val, stop: Val, count: Val, scratch: Ptr) -> None:
         for i, symbol in enumerate(symbols):
             bind(symbol, arguments[1 + len(layouts) + i])
         *views, result = (
@@ -91,7 +91,7 @@ def _emit(
             for i, value in enumerate((*group.leaves, group.result))
         )
         formula = Formula(group, dict(zip(group.leaves, views, strict=True)), result)
-        with Task(Ptr.at(arguments[0], i64), task, tasks, scratch, needs).emitting():
+        with Task(Ptr.at(arguments[0], i64), first, stop, count, scratch, needs).emitting():
             if anchor := group.anchor:
                 operands = (formula.views[operand] for operand in anchor.operands)
                 kernel_of(anchor).emit(formula, *operands, **anchor.attributes)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from opweld import opset
-from opweld.dsl.control import loop, vectors
+from opweld.dsl.control import loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import merge_axes
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, minimum, where
+from opweld.dsl.values import Int, Val, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import NUMBERS
 from opweld.ir import Size
@@ -50,9 +50,6 @@ def strips_of(a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth
     def index(part: Strip, i: Int) -> dict[int, Int]:
         return unravel(part.batch, batch) | unravel(part.row + i, rows)
 
-    def in_place(part: Strip, spare: Rows) -> Rows:
-        return Rows(a.pointer(index(part, 0)) + part.start, a.strides[rows[0].axis] if rows else 0)
-
     def gathered(part: Strip, spare: Rows) -> Rows:
         lanes = target().tiling.lanes(a.dtype)
         with loop(part.rows) as i:
@@ -65,8 +62,16 @@ def strips_of(a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth
             vectors(part.depth, lanes, move)
         return spare
 
-    readable = a.strides[depth_axis] == 1 and a.dtype.computed is a.dtype and len(rows) < 2
-    return in_place if readable else gathered
+    def in_place_if_adjacent(part: Strip, spare: Rows) -> Rows:
+        adjacent = val(a.strides[depth_axis]) == 1
+        if a.strides[depth_axis] != 1:
+            with when(~adjacent):
+                gathered(part, spare)
+        own = a.pointer(index(part, 0)) + part.start
+        first = Ptr.at(where(adjacent, own.address, spare.first.address), a.dtype)
+        return Rows(first, where(adjacent, a.strides[rows[0].axis] if rows else 0, spare.pitch))
+
+    return in_place_if_adjacent if a.dtype.computed is a.dtype and len(rows) < 2 else gathered
 
 
 @kernel(opset.packed_matmul, Form.ANCHOR, inputs=(Format.ANY, Format.ND), output=Format.ND)

@@ -6,7 +6,7 @@ once. The depth is cut by its size alone, so results do not depend on the number
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from opweld.dsl import values
 from opweld.dsl.control import loop, repeat_while, vectors, when
@@ -18,8 +18,8 @@ from opweld.dtypes import DType
 from opweld.ir import Size
 from opweld.ir.sizes import ceil_div, clamp, greatest, least, round_up
 from opweld.kernels.group import Formula
-from opweld.kernels.task import current_task, scratch, share
-from opweld.kernels.tile import UNROLL, Lookahead, Rows, strip
+from opweld.kernels.task import scratch, share, threads
+from opweld.kernels.tile import UNROLL, Lookahead, Rows, multiply, rows_between
 
 _MOST_STRIPS = 32  # in a block
 _MOST_PANELS = 32
@@ -35,9 +35,8 @@ class Strip(NamedTuple):
     depth: Val
 
 
-class Left(Protocol):
-    def __call__(self, part: Strip, spare: Rows, /) -> Rows:
-        """Where the strip is: in place, or gathered into `spare`, whose rows have a vector over."""
+# Gives a strip: in place, or gathered into the spare rows, which each have a vector to overrun.
+Left = Callable[[Strip, Rows], Rows]
 
 
 class Extents(NamedTuple):
@@ -66,14 +65,24 @@ def blocked_product(
     chunk = greatest(round_up(ceil_div(depth, chunks), width), width)
     widest = clamp(t.l2_bytes // 3 // (chunk * panel_row), 1, least(panels, _MOST_PANELS))
     tall = ceil_div(strips, ceil_div(strips, _MOST_STRIPS))
-    column_blocks = maximum(  # more than the cache asks for, if that is too few to go round
-        ceil_div(panels, widest),
-        minimum(values.ceil_div(current_task().count, greatest(batches * strips, 1)), panels),
-    )
+    # There may be more than the cache asks for, so that a few rows can still be shared out.
+    to_go_round = values.ceil_div(threads(), greatest(batches * strips, 1))
+    column_blocks = maximum(ceil_div(panels, widest), minimum(to_go_round, panels))
 
     spare = Rows(scratch(dtype, t.rows * (deepest + width)), deepest + width)
     pitch = widest * width
     sums = Rows(scratch(dtype, t.rows * pitch * (1 if chunks == 1 else tall)), pitch)
+
+    def epilogue_rows(part: Strip) -> list[Rows]:
+        """Roughly the memory that the epilogue will go through, row by row."""
+        first, second = (locate(part.batch, part.row + i) for i in (0, 1))
+        return [
+            rows_between(view.pointer(first.index), view.pointer(second.index))
+            for view in out.addressed
+            if first.axis is not None
+            and view.strides[first.axis] == 1
+            and len(view.layout.moving_axes) > 1
+        ]
 
     def finish(part: Strip, c: Rows, first: Val, stop: Val) -> None:
         with loop(part.rows) as i:
@@ -99,7 +108,14 @@ def blocked_product(
                 part = Strip(batch, row, minimum(rows - row, t.rows), start, deep)
                 c = sums if chunks == 1 else Rows(sums.row(s * t.rows), pitch)
                 ahead = Lookahead(following + s * step * (deep // UNROLL), step)
-                strip(part.rows, left(part, spare), b, c, panel_count, deep, start > 0, ahead)
+                a, touched = left(part, spare), epilogue_rows(part)
+                with loop(panel_count) as p:
+                    with when(is_last):
+                        for each in touched:
+                            each.from_column((first_panel + p) * width).prefetch(t.rows, width)
+                    multiply(
+                        part.rows, a, b.row(p), deep, c.from_column(p * width), start > 0, ahead
+                    )
                 with when(is_last):
                     stop = minimum((first_panel + panel_count) * width, columns)
                     finish(part, c, first_panel * width, stop)

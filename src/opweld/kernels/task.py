@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from opweld.dsl.control import when
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val
+from opweld.dsl.values import Int, Val, minimum
 from opweld.dsl.view import Point
 from opweld.dtypes import DType
 from opweld.ir.sizes import Size, round_up
@@ -28,8 +28,11 @@ class Needs:
 
 @dataclass
 class Task:
+    """One call of a kernel, which does parts `first` to `stop` of `count` equal ones."""
+
     frame: Ptr
-    number: Val
+    first: Val
+    stop: Val
     count: Val
     scratch: Ptr
     needs: Needs
@@ -59,7 +62,13 @@ def share(units: Int, *, cycles: Size) -> tuple[Val, Val]:
     """
     task = current_task()
     task.needs.cycles += cycles
-    return task.number * units // task.count, (task.number + 1) * units // task.count
+    return task.first * units // task.count, task.stop * units // task.count
+
+
+def threads() -> Val:
+    """How many threads the kernel is spread over, at most."""
+    task = current_task()
+    return minimum(task.count, task.frame[abi.Word.THREADS])
 
 
 def scratch(dtype: DType, count: Size) -> Ptr:

@@ -1,10 +1,9 @@
 """The register tile: the one inner loop of matmul, convolution and attention."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from opweld.dsl.control import loop, when
+from opweld.dsl.control import leave, loop, when
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import Parameter, PointerTo, Routine
@@ -13,6 +12,7 @@ from opweld.dsl.values import Int, Val, Var, fma, val
 from opweld.dtypes import DType, boolean, i64
 
 UNROLL = 4
+_CACHE_LINE = 64
 
 
 class Rows(NamedTuple):
@@ -23,6 +23,18 @@ class Rows(NamedTuple):
 
     def row(self, i: Int) -> Ptr:
         return self.first + val(i) * self.pitch
+
+    def from_column(self, j: Int) -> "Rows":
+        return Rows(self.first + j, self.pitch)
+
+    def prefetch(self, rows: int, columns: int) -> None:
+        for i in range(rows):
+            for j in range(0, columns, _CACHE_LINE // self.first.dtype.bytes):
+                (self.row(i) + j).prefetch()
+
+
+def rows_between(first: Ptr, second: Ptr) -> Rows:
+    return Rows(first, (second.address - first.address) / first.dtype.bytes)
 
 
 class Lookahead(NamedTuple):
@@ -36,14 +48,9 @@ _NO_LOOKAHEAD = Lookahead()
 
 
 def tile(
-    a: list[Ptr],
-    panel: Ptr,
-    depth: Val,
-    t: Tiling,
-    ahead: Lookahead,
-    finish: Callable[[int, int, Val], None],
-) -> None:
-    """Multiply a few rows by one panel, in registers, and `finish(row, column, vector)` each."""
+    a: list[Ptr], panel: Ptr, depth: Val, t: Tiling, ahead: Lookahead
+) -> dict[tuple[int, int], Var]:
+    """A few rows times one panel, in registers: the vector at each row and column."""
     lanes, width = t.lanes(panel.dtype), t.width(panel.dtype)
     columns = range(0, width, lanes)
     totals = {(i, j): Var(val(0, panel.dtype, lanes)) for i in range(len(a)) for j in columns}
@@ -64,66 +71,51 @@ def tile(
             step(k + offset)
     with loop(unrolled, depth) as k:
         step(k)
-    for (i, j), total in totals.items():
-        finish(i, j, total.get())
+    return totals
 
 
 @cache
-def _strip_routine(dtype: DType) -> Routine:
+def _tile_routine(dtype: DType) -> Routine:
+    """The tile at every height. It is compiled once, however many kernels use it."""
+
     def body(
         rows: Val,
         a: Ptr,
         a_pitch: Val,
-        b: Ptr,
-        b_pitch: Val,
+        panel: Ptr,
+        depth: Val,
         c: Ptr,
         c_pitch: Val,
-        panels: Val,
-        depth: Val,
         accumulate: Val,
         distance: Val,
         step: Val,
     ) -> None:
         t = target().tiling
-
-        def tiles(height: int) -> None:
-            left = [a + a_pitch * i for i in range(height)]
-            with loop(panels) as p:
-                sums: list[tuple[Ptr, Val]] = []
-                corner = c + p * t.width(dtype)
-
-                def keep(i: int, j: int, total: Val) -> None:
-                    sums.append((corner + c_pitch * i + j, total))
-
-                tile(left, b + p * b_pitch, depth, t, Lookahead(distance, step), keep)
+        for height in range(t.rows, 0, -1):
+            with when(rows == height):
+                left = [a + a_pitch * i for i in range(height)]
+                totals = tile(left, panel, depth, t, Lookahead(distance, step))
+                sums = [(c + c_pitch * i + j, total) for (i, j), total in totals.items()]
                 with when(accumulate):
                     for place, total in sums:
-                        place.store(total + place.load(total.lanes))
-                with when(~accumulate):
-                    for place, total in sums:
-                        place.store(total)
-
-        for height in range(1, t.rows + 1):
-            with when(rows == height):
-                tiles(height)
+                        total.set(total + place.load(total.lanes))
+                for place, total in sums:
+                    place.store(total)
+                leave()
 
     matrix = (PointerTo(dtype), i64)
-    parameters: list[Parameter] = [i64, *matrix, *matrix, *matrix, i64, i64, boolean, i64, i64]
-    return Routine(f"opweld_strip_{dtype}", parameters, body=body)
+    parameters: list[Parameter] = [i64, *matrix, *matrix, *matrix, boolean, i64, i64]
+    return Routine(f"opweld_tile_{dtype}", parameters, body=body)
 
 
-def strip(
+def multiply(
     rows: Int,
     a: Rows,
-    panels: Rows,
-    c: Rows,
-    count: Int,
+    panel: Ptr,
     depth: Int,
+    c: Rows,
     accumulate: Val | bool = False,
     ahead: Lookahead = _NO_LOOKAHEAD,
 ) -> None:
-    """`c = a @ b`, or `+=`, for up to one tile's rows of `a` and `count` panels of `b`.
-
-    This is a call: the tile is compiled once, however many kernels use it.
-    """
-    _strip_routine(c.first.dtype)(rows, *a, *panels, *c, count, depth, accumulate, *ahead)
+    """`c = a @ panel`, or `+=`, for at most one tile's rows."""
+    _tile_routine(panel.dtype)(rows, *a, panel, depth, *c, accumulate, *ahead)

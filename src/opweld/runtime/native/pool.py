@@ -1,8 +1,8 @@
 """The thread pool.
 
 A job is a kernel and a number of tasks. Each thread starts on its own share of them, so that it
-meets the same data from one kernel to the next, and then takes what the others have left. The
-caller waits only for workers that joined, so one that is asleep or descheduled delays nobody.
+meets the same data from one kernel to the next, and then takes what the others have left. It claims
+half of what remains each time: long runs first, and short ones to finish together. The caller waits only for workers that joined, so one that is asleep or descheduled delays nobody.
 
 The pool is zeroed memory: a header, then a seat for each thread, with the caller in seat 0.
 """
@@ -15,8 +15,8 @@ from opweld.dtypes import boolean, i32, i64
 from opweld.runtime import abi
 from opweld.runtime.native import system
 
-# kernel(arguments, task, tasks, this thread's scratch)
-KERNEL = Routine("kernel", [WORDS, i64, i64, BYTES])
+# kernel(arguments, first task, task to stop at, number of tasks, this thread's scratch)
+KERNEL = Routine("kernel", [WORDS, i64, i64, i64, BYTES])
 
 _SEAT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
 _BUSY, _WORKERS = 0, 1  # the header, with words that different threads write on different lines
@@ -27,7 +27,7 @@ _NEXT, _END, _ASLEEP, _NUMBER, _SIGNAL = 0, 1, 16, 17, 24  # a seat
 _OPEN, _SERIAL = 1 << 16, 1 << 17
 _SPINS = 10_000  # a fraction of a millisecond
 _SMALLEST_TASK = 6_000  # cycles
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 32
 
 
 def _seat(pool: Ptr, number: Int) -> Ptr:
@@ -42,9 +42,10 @@ def take_tasks(pool: Ptr, me: Val) -> None:
     with loop(threads) as distance:
         seat = _seat(pool, (me + distance) % threads)
         with repeat_while(lambda: (seat + _NEXT).atomic_load() < seat[_END]):
-            task = (seat + _NEXT).atomic("add", 1)
-            with when(task < seat[_END]):
-                KERNEL.call_at(kernel, arguments, task, tasks, scratch)
+            first, end = (seat + _NEXT).atomic_load(), seat[_END]
+            stop = first + (end - first + 1) / 2
+            with when(first < end), when((seat + _NEXT).replace_if(first, stop)):
+                KERNEL.call_at(kernel, arguments, first, stop, tasks, scratch)
 
 
 @routine(WORDS, result=i32)
@@ -118,4 +119,4 @@ def parallel(
                 system.yield_core()
         (pool + _BUSY).atomic("xchg", 0)
         leave()
-    KERNEL.call_at(kernel, arguments, 0, 1, scratch)
+    KERNEL.call_at(kernel, arguments, 0, 1, 1, scratch)
