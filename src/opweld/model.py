@@ -99,6 +99,8 @@ def _compile(
     from opweld.compiler.driver import Compilation
     from opweld.formats import onnx
 
-    module, overridable, files = onnx.read(source, overridden)
+    module, overridable, files, size_names = onnx.read(source, overridden)
     image = Compilation(module, host(), threads, optimise=optimise).image()
-    return replace(image, interface=replace(image.interface, overridable=overridable, files=files))
+    outputs = tuple(map(TensorInfo.with_names, image.interface.outputs, size_names))
+    interface = replace(image.interface, outputs=outputs, overridable=overridable, files=files)
+    return replace(image, interface=interface)

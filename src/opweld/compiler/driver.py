@@ -82,7 +82,7 @@ class Compilation:
             outputs=tuple(map(_info, module.output_names, module.outputs)),
             allocated=tuple(map(memory.is_allocated, module.outputs)),
             allocates=bool(memory.cell_of),
-            read_sizes=len(schedule.read_by_plan),
+            planned_sizes=len(schedule.plan_definitions),
             report=report(schedule, memory, self._layers),
         )
         return Image(

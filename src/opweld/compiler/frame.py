@@ -66,8 +66,10 @@ class Frame:
         for value in schedule.module.outputs:
             self.outputs.append(words + position)
             position += 1 + value.rank
-        self.read_sizes = {op: words + (position + i) for i, op in enumerate(schedule.read_by_plan)}
-        position += len(self.read_sizes)
+        self.planned_sizes = {
+            op: words + (position + i) for i, op in enumerate(schedule.plan_definitions)
+        }
+        position += len(self.planned_sizes)
         self.inputs: dict[Value, Ptr] = {}
         for value in schedule.module.inputs:
             self.inputs[value] = words + position

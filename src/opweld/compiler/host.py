@@ -12,7 +12,7 @@ from opweld.dsl.values import Val, Var, bind, maximum, val, where
 from opweld.dtypes import i32, i64
 from opweld.errors import Status
 from opweld.ir import Block, Operation, Shape, Symbol, Value
-from opweld.opset import constant, if_, read_size, while_
+from opweld.opset import constant, if_, name_size, read_size, while_
 from opweld.runtime import abi
 from opweld.runtime.native import pool, system
 
@@ -57,10 +57,14 @@ def _plan(frame: Frame, memory: MemoryPlan) -> None:
     frame.check_sizes(frame.bind_inputs())
     for op in schedule.module.body:
         frame.check_requirements(op, planned=True)
-        if op in frame.read_sizes:
-            (source,) = op.operands
-            data = Ptr.at(frame.inputs[schedule.placed[source].root][0])
-            frame.read_sizes[op][0] = size = frame.pointer(source, data).load()
+        if op in frame.planned_sizes:
+            if op.definition is name_size:
+                size = val(op.attributes["size"])
+            else:
+                (source,) = op.operands
+                data = Ptr.at(frame.inputs[schedule.placed[source].root][0])
+                size = frame.pointer(source, data).load()
+            frame.planned_sizes[op][0] = size
             bind(op.defines[0], size)
     for value, record in zip(schedule.module.outputs, frame.outputs, strict=True):
         if not memory.is_allocated(value):
@@ -76,7 +80,7 @@ class _Run:
         self.frame, self.memory, self.schedule = frame, memory, frame.schedule
         self.cells = {owner: cells + number for owner, number in memory.cell_of.items()}
         frame.bind_inputs()
-        for op, word in frame.read_sizes.items():
+        for op, word in frame.planned_sizes.items():
             bind(op.defines[0], word[0])
         offsets, _ = slot_offsets(memory)
         slots = {slot: workspace + offset for slot, offset in offsets.items()}
@@ -118,7 +122,11 @@ class _Run:
             self.frame.check_requirements(op, planned=False)
             if op.definition is constant:
                 self.buffers[op.result] = Ptr.at(self.weights[self.weight_number[op]])
-            elif op.definition is read_size and op not in self.frame.read_sizes:
+            elif op in self.frame.planned_sizes:
+                pass
+            elif op.definition is name_size:
+                bind(op.defines[0], val(op.attributes["size"]))
+            elif op.definition is read_size:
                 bind(op.defines[0], self._pointer(op.operands[0]).load())
             elif op.definition is if_:
                 self._branch(op)

@@ -7,7 +7,7 @@ from opweld.ir import Module, Operation, Symbol, Value
 from opweld.ir.sizes import symbols_in
 from opweld.kernels.launch import Launch, launch_of
 from opweld.kernels.registry import Form, form_of
-from opweld.opset import constant, fused, read_size
+from opweld.opset import constant, fused, name_size, read_size
 from opweld.passes.layout import assign_layouts
 
 THREADS = Symbol.fresh("threads", hint=4)
@@ -24,10 +24,11 @@ class Schedule:
         self._launches: dict[Operation, Launch] = {}
         strides = [self.placed[value].layout.strides for value in module.inputs]
         self.planned = {THREADS, *module.body.defines, *symbols_in(strides)}
-        self.read_by_plan: list[Operation] = []
+        self.plan_definitions: list[Operation] = []  # those that define a symbol, and plan can run
         for op in module.body:
-            if op.definition is read_size and self._is_input_view(op.operands[0]):
-                self.read_by_plan.append(op)
+            reads_input = op.definition is read_size and self._is_input_view(op.operands[0])
+            if reads_input or (op.definition is name_size and self.is_planned(op.symbols)):
+                self.plan_definitions.append(op)
                 self.planned.update(op.defines)
 
     def is_planned(self, sizes: object) -> bool:

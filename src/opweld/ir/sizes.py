@@ -151,7 +151,7 @@ def at_most(a: Size, b: Size) -> bool:
 
 
 def floor_div(a: Size, b: Size) -> Size:
-    """`a // b` for a positive `b`. Any other divisor counts as 1, so that sizes never trap."""
+    """`a // b` for a positive `b`. Any other divisor gives some value, and never traps."""
     if isinstance(b, int):
         return _divide_by_constant(a, max(b, 1))
     if a == b:

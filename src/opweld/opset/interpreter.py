@@ -12,7 +12,7 @@ from opweld.errors import Error
 from opweld.ir import Block, Composite, Module, Operation, Size, Symbol, Value, explain
 from opweld.ir.sizes import substitute
 from opweld.opset.control import fused, if_, while_
-from opweld.opset.sources import read_size
+from opweld.opset.sources import name_size, read_size
 
 
 def interpret(module: Module, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -50,6 +50,9 @@ class Interpreter:
             return self.block(op.blocks[0], operands)
         if definition is read_size:
             self.sizes[op.defines[0]] = int(operands[0])
+            return ()
+        if definition is name_size:
+            self.sizes[op.defines[0]] = substitute(op.attributes["size"], self.sizes)
             return ()
         if isinstance(definition, Composite):
             return self.block(definition.trace(op.operands, op.attributes), operands)

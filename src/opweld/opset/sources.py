@@ -18,7 +18,9 @@ from opweld.ir import (
     structural,
 )
 from opweld.ir.requirements import require
-from opweld.ir.sizes import product
+from opweld.ir.sizes import estimate, product
+
+_LONGEST_SIZE = 100  # characters
 
 
 @primitive(lambda *, value: value)
@@ -44,6 +46,21 @@ def iota(*, count: Size) -> TensorType:
 def read_size(x: Value) -> None:
     """Gives the symbol that it defines the value of an integer scalar."""
     check(x.type == TensorType(i64, ()), f"reads an i64[], not {x.type}")
+
+
+@structural(lambda op: check(len(op.defines) == 1, "must define one size"))
+def name_size(*, size: Size) -> None:
+    """Gives the symbol that it defines the value of a size, which must not be negative."""
+    require(size, "the size {} is negative", size)
+
+
+def shortened(size: Size) -> Size:
+    """The size, or a fresh symbol for it if it is long. Sizes built on sizes grow exponentially."""
+    if len(str(size)) <= _LONGEST_SIZE:
+        return size
+    symbol = Symbol.fresh(hint=max(estimate(size), 1))
+    current_builder().create(name_size, [], {"size": size}, defines=[symbol])
+    return symbol
 
 
 def literal(value: Any, dtype: DType) -> Value:

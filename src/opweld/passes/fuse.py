@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from opweld.ir import Block, Builder, Location, Module, Operation, Region, Shape, Value
 from opweld.kernels.group import is_scalar_source
-from opweld.kernels.registry import Form, form_of
+from opweld.kernels.registry import Form, form_of, kernel_of
 from opweld.opset import constant, fused
 from opweld.passes.simplify import remove_dead_code
 
+_CHEAP = 10  # cycles per vector
 _LARGEST_GROUP = 64  # operations; past this, compiling costs more than the memory traffic saved
 
 
@@ -91,6 +92,8 @@ class _Fuser:
             private = op is root or open_to_producers.issuperset(op.result.users)
             if op in members or form not in allowed or not (fits and private):
                 continue
+            if form is Form.POINT and domain.axes is not None and kernel_of(op).cost > _CHEAP:
+                continue  # each pass over a row would compute it again
             members.append(op)
             domain = domain if axes is None else _Domain(shape, axes)
             if form is Form.ANCHOR:

@@ -7,7 +7,7 @@ from opweld.ir import Block, Builder, Module, Operation, Size, Symbol, Value
 from opweld.ir.sizes import estimate, product
 from opweld.kernels.group import Group
 from opweld.kernels.registry import Form, Format, form_of, kernel_of
-from opweld.opset import constant, copy, if_, read_size, while_
+from opweld.opset import constant, copy, if_, while_
 
 
 class Placement(NamedTuple):
@@ -49,7 +49,7 @@ class _Assigner:
                 self._own(op.result)
             elif form_of(op) is Form.VIEW:
                 self._view(op)
-            elif op.definition is not read_size:
+            elif op.results:
                 self._kernel(op)
 
     def _own(self, value: Value, order: tuple[int, ...] | None = None) -> None:

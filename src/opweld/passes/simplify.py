@@ -8,7 +8,7 @@ import numpy as np
 
 from opweld.ir import Block, Builder, Invalid, Module, Operation, Size, Symbol, Value, explain
 from opweld.ir.sizes import substitute
-from opweld.opset import if_, known_scalar, known_sizes, read_size
+from opweld.opset import if_, known_scalar, known_sizes, name_size, read_size
 from opweld.opset.folding import fold
 
 _LARGEST_COMPARED = 1024  # bytes; larger constants are the same only if they are one array
@@ -48,6 +48,9 @@ class _Simplifier:
                 self.block(inner, seen.new_child())
         elif op.definition is read_size and (known := known_sizes(op.operands[0])) is not None:
             self.sizes[op.defines[0]] = known.item()
+            op.erase()
+        elif op.definition is name_size and isinstance(op.attributes["size"], int):
+            self.sizes[op.defines[0]] = op.attributes["size"]
             op.erase()
         elif op.results or op.defines:
             self._fold_or_share(op, seen)

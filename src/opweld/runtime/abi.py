@@ -8,7 +8,7 @@ The first two return a `Status`, and the third says why it was not 0. A frame is
 
     the header, whose words `Word` names
     for each output: its data, then its sizes
-    the sizes that plan read from the contents of inputs
+    the sizes that plan worked out beyond the inputs' own, such as those in their contents
     for each input: its data, dtype code and rank, then its sizes, then its strides in bytes
 """
 

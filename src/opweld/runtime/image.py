@@ -6,7 +6,7 @@ import itertools
 import json
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import BinaryIO
 
@@ -27,6 +27,11 @@ class TensorInfo:
     dtype: str
     shape: tuple[int | str | None, ...]
 
+    def with_names(self, names: Mapping[int, str]) -> TensorInfo:
+        """With these names for those of its axes that vary."""
+        shape = (n if isinstance(n, int) else names.get(i, n) for i, n in enumerate(self.shape))
+        return TensorInfo(self.name, self.dtype, tuple(shape))
+
 
 @dataclass(frozen=True)
 class Interface:
@@ -34,7 +39,7 @@ class Interface:
     outputs: tuple[TensorInfo, ...]
     allocated: tuple[bool, ...]  # for each output, whether only the run can size it
     allocates: bool  # whether the run allocates at all
-    read_sizes: int  # the words of the frame that plan fills from the contents of inputs
+    planned_sizes: int  # how many words of the frame plan keeps sizes in
     report: str
     overridable: tuple[str, ...] = ()  # constants that a caller may replace
     files: tuple[str, ...] = ()  # others that were read, relative to the model's folder

@@ -70,7 +70,7 @@ class Program:
             sizes = slice(word + 1, word + 1 + len(info.shape))
             self.outputs.append((info.name, DType.named(info.dtype).numpy, word, sizes, allocated))
             word = sizes.stop
-        self.blank_frame = array.array("q", [0] * (word + interface.read_sizes))
+        self.blank_frame = array.array("q", [0] * (word + interface.planned_sizes))
         self.blank_frame[abi.Word.THREADS] = threads
         self.blank_frame[abi.Word.POOL] = self.runtime.pool
         self.blank_frame[abi.Word.WEIGHTS] = self._weight_table.buffer_info()[0]

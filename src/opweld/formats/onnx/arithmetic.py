@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from opweld import opset
-from opweld.dtypes import f64
+from opweld.dtypes import boolean, f64, u8
 from opweld.errors import Unsupported
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.formats.onnx.translation import Integers, Node, static, translates
@@ -67,7 +67,9 @@ def _reduction(function: Callable[..., Value]) -> Callable[..., Value]:
     ) -> Value:
         named = {count_axis(axis, x.rank) for axis in static(axes or (), "the axes")}
         chosen = tuple(named if named or noop_with_empty_axes else range(x.rank))
-        result = function(x, axes=chosen)
+        result = as_dtype(
+            function(as_dtype(x, u8) if x.dtype is boolean else x, axes=chosen), x.dtype
+        )
         return result if keepdims else opset.squeeze(result, chosen)
 
     return translate

@@ -1,10 +1,9 @@
 """If and Loop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from opweld import opset
 from opweld.dtypes import boolean, i64
-from opweld.errors import Unsupported
 from opweld.formats.onnx.translation import Subgraph, translates
 from opweld.ir import Value
 from opweld.ir.sizes import symbols_in
@@ -34,24 +33,27 @@ def loop(
         values, stacks = carried[: len(initial)], carried[len(initial) :]
         still, *results = body(trip, literal(True, boolean), *values)
         scanned[:] = results[len(initial) :]
-        stacked = (
-            opset.concat(stack, opset.unsqueeze(item, [0]), axis=0)
-            for stack, item in zip(stacks, scanned, strict=False)
-        )
+        stacked = map(_pushed, stacks, scanned)
         return [goes_on(trip + 1, still), trip + 1, *results[: len(initial)], *stacked]
 
     zero = literal(0, i64)
     results = opset.loop(goes_on(zero, condition), [zero, *initial], step)
     if scanned:  # that first loop has shown their types, and is now dead code
-        _refuse_varying_items(results[0], scanned)
-        empty = [opset.broadcast_to(literal(0, x.dtype), shape=(0, *x.shape)) for x in scanned]
+        empty = _empty_stacks(results[0], scanned)
         results = opset.loop(goes_on(zero, condition), [zero, *initial, *empty], step)
     return results[1:]
 
 
-def _refuse_varying_items(result: Value, items: Sequence[Value]) -> None:
+def _empty_stacks(result: Value, items: Sequence[Value]) -> Iterator[Value]:
+    """Where only a trip can tell an item's size, the empty stack has 0."""
     assert result.producer is not None
     (body,) = result.producer.blocks
     inner = {*body.defines, *(symbol for op in body.walk() for symbol in op.defines)}
-    if not inner.isdisjoint(symbols_in([item.shape for item in items])):
-        raise Unsupported("a scan output's shape must be known before the loop starts")
+    for item in items:
+        shape = (size if inner.isdisjoint(symbols_in(size)) else 0 for size in item.shape)
+        yield opset.broadcast_to(literal(0, item.dtype), shape=(0, *shape))
+
+
+def _pushed(stack: Value, item: Value) -> Value:
+    like_item = reshape(stack, shape=(stack.shape[0], *item.shape))
+    return opset.concat(like_item, opset.unsqueeze(item, [0]), axis=0)

@@ -35,7 +35,7 @@ def gemm(
 ) -> Value:
     if not a.dtype.is_float and (alpha % 1 or beta % 1):
         raise Unsupported("integers cannot be scaled by a fraction")
-    y = (swap_last(a) if transA else a) @ (swap_last(b) if transB else b)
+    y = matmul(swap_last(a) if transA and a.rank > 1 else a, swap_last(b) if transB else b)
     y = y if alpha == 1 else y * alpha
     return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
 
@@ -50,8 +50,8 @@ def _geometry(
     dilations: Sequence[int] = (),
     ceil_mode: int = 0,
     **unknown: object,
-) -> tuple[dict[str, Any], Shape]:
-    """The attributes of our windowed operations, and the part of `after` that is real padding."""
+) -> dict[str, Any]:
+    """The attributes of our windowed operations. `ceil_mode` becomes more padding."""
     for name in unknown:
         raise Unsupported(f"the attribute {name} is not supported")
     axes = x.rank - 2
@@ -60,20 +60,23 @@ def _geometry(
     lengths = {len(window), len(strides), len(dilations), len(widths) / 2}
     check(lengths == {axes}, f"its attributes do not fit an input of rank {x.rank}")
     check(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"no auto_pad is {auto_pad}")
-    before, after, overhang = widths[:axes], widths[axes:], widths[axes:]
+    before, after = widths[:axes], widths[axes:]
     for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
         reach = (window[i] - 1) * dilations[i] + 1
         if auto_pad.startswith("SAME"):
             total = greatest((ceil_div(size, stride) - 1) * stride + reach - size, 0)
             before[i] = (total + (auto_pad == "SAME_LOWER")) // 2
-            after[i] = overhang[i] = total - before[i]
+            after[i] = total - before[i]
         elif ceil_mode and auto_pad == "NOTSET":
             last = ceil_div(before[i] + size + after[i] - reach, stride)
             last = least(last, (before[i] + size - 1) // stride)  # none starts in the end's padding
-            overhang[i] = greatest(last * stride + reach - size - before[i], 0)
-            after[i] = least(after[i], overhang[i])
-    geometry = {"strides": strides, "dilations": dilations, "before": tuple(before)}
-    return geometry | {"after": tuple(overhang)}, tuple(after)
+            after[i] = greatest(last * stride + reach - size - before[i], 0)
+    return {
+        "strides": strides,
+        "dilations": dilations,
+        "before": tuple(before),
+        "after": tuple(after),
+    }
 
 
 @translates("Conv")
@@ -86,7 +89,7 @@ def conv(
     kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
-    y = opset.conv(x, w, groups=group, **_geometry(x, w.shape[2:], **attributes)[0])
+    y = opset.conv(x, w, groups=group, **_geometry(x, w.shape[2:], **attributes))
     return y if bias is None else y + opset.per_channel(bias, y)
 
 
@@ -95,7 +98,7 @@ def max_pool(
     x: Value, *, kernel_shape: Sequence[int], storage_order: int = 0, **attributes: Any
 ) -> Value:
     window = tuple(kernel_shape)
-    return opset.max_pool(x, window=window, **_geometry(x, window, **attributes)[0])
+    return opset.max_pool(x, window=window, **_geometry(x, window, **attributes))
 
 
 @translates("AveragePool")
@@ -103,13 +106,11 @@ def average_pool(
     x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any
 ) -> Value:
     window = tuple(kernel_shape)
-    geometry, padding = _geometry(x, window, **attributes)
+    geometry = _geometry(x, window, **attributes)
     if count_include_pad:
-        x = opset.pad(
-            x, literal(0, x.dtype), before=(0, 0, *geometry["before"]), after=(0, 0, *padding)
-        )
-        geometry["before"] = (0,) * len(window)
-        geometry["after"] = tuple(a - b for a, b in zip(geometry["after"], padding, strict=True))
+        before, after = ((0, 0, *geometry[side]) for side in ("before", "after"))
+        x = opset.pad(x, literal(0, x.dtype), before=before, after=after)
+        geometry["before"] = geometry["after"] = (0,) * len(window)
     return opset.average_pool(x, window=window, **geometry)
 
 

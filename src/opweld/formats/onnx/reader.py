@@ -26,6 +26,7 @@ class Imported(NamedTuple):
     module: Module
     overridable: tuple[str, ...]  # initializers that are graph inputs too
     files: tuple[str, ...]  # of external data
+    size_names: list[dict[int, str]]  # what the file calls the axes of each output
 
 
 def read(source: Path | bytes, overridden: Collection[str] = ()) -> Imported:
@@ -47,7 +48,15 @@ def read(source: Path | bytes, overridden: Collection[str] = ()) -> Imported:
     body = partial(_Reader(opset, file, tensors).graph, graph, list(inputs), ChainMap())
     module = build_module(inputs, body, [info.name for info in graph.output], FoldingBuilder)
     overridable = tuple(info.name for info in graph.input if info.name in defaults)
-    return Imported(module, overridable, tuple(tensors.files))
+    size_names = [
+        {
+            axis: dim.dim_param
+            for axis, dim in enumerate(info.type.tensor_type.shape.dim)
+            if dim.dim_param
+        }
+        for info in graph.output
+    ]
+    return Imported(module, overridable, tuple(tensors.files), size_names)
 
 
 def _parse(source: Path | bytes, name: str) -> onnx.ModelProto:

@@ -8,8 +8,8 @@ from opweld import opset
 from opweld.dtypes import Array, f32, i64
 from opweld.formats.onnx.translation import Integers, Node, sizes_in, static, translates
 from opweld.ir import Size, Value, check, count_axis
-from opweld.ir.sizes import at_most, broadcast, ceil_div, clamp, greatest, least, product
-from opweld.opset import as_dtype, literal, narrow, reshape, tensor_of
+from opweld.ir.sizes import at_most, broadcast, ceil_div, clamp, floor_div, greatest, least, product
+from opweld.opset import as_dtype, literal, narrow, reshape, shortened, tensor_of
 from opweld.opset.views import with_size
 
 _ENDLESS = 1 << 60  # exporters write "to the end" as a number past this
@@ -83,13 +83,11 @@ def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     rests = [_is(size, -1) for size in given]
     check(rests.count(1) < 2, "more than one size is -1")
     copied = (0,) * len(given) if allowzero else (*x.shape, *(0,) * len(given))
-    sizes = [
-        n + _is(n, 0) * old + 2 * rest for n, old, rest in zip(given, copied, rests, strict=False)
-    ]
-    left = product(x.shape) // product(sizes)
-    return reshape(
-        x, shape=tuple(n + rest * (left - 1) for n, rest in zip(sizes, rests, strict=True))
-    )
+    entries = zip(given, copied, rests, strict=False)
+    sizes = [shortened(n + _is(n, 0) * old + 2 * rest) for n, old, rest in entries]
+    left = shortened(floor_div(product(x.shape), product(sizes)))
+    final = (shortened(n + rest * (left - 1)) for n, rest in zip(sizes, rests, strict=True))
+    return reshape(x, shape=tuple(final))
 
 
 @translates("Flatten")
@@ -121,7 +119,7 @@ def expand(x: Value, shape: Value) -> Value:
     sizes = tuple(sizes_in(shape))
     rank = max(x.rank, len(sizes))
     own, asked = ((1,) * (rank - len(each)) + each for each in (x.shape, sizes))
-    return opset.broadcast_to(x, shape=tuple(map(_expanded, own, asked)))
+    return opset.broadcast_to(x, shape=tuple(map(shortened, map(_expanded, own, asked))))
 
 
 def _expanded(own: Size, asked: Size) -> Size:
@@ -159,14 +157,13 @@ def slice_of(
         size, step = x.shape[count_axis(axis, x.rank)], max(min(step, 1 << 40), -(1 << 40))
         start, end = _from_start(start, size), _from_start(end, size)
         if step > 0:
-            start = clamp(start, 0, size)
+            start = shortened(clamp(start, 0, size))
             span = clamp(end, 0, size) - start
         else:
-            start = clamp(start, 0, size - 1)
+            start = shortened(clamp(start, 0, size - 1) + 1) - 1
             span = start - clamp(end, -1, size - 1)
-        x = narrow(
-            x, axis=axis, start=start, count=greatest(ceil_div(span, abs(step)), 0), step=step
-        )
+        count = shortened(greatest(ceil_div(span, abs(step)), 0))
+        x = narrow(x, axis=axis, start=start, count=count, step=step)
     return x
 
 
@@ -217,9 +214,12 @@ def pad(
     after: list[Size] = [0] * x.rank
     for axis, low, high in zip(along, widths, widths[len(along) :], strict=False):
         axis = count_axis(axis, x.rank)
-        before[axis], after[axis] = greatest(low, 0), greatest(high, 0)
+        before[axis], after[axis] = low, high
         if not (at_most(0, low) and at_most(0, high)):
-            count = x.shape[axis] + least(low, 0) + least(high, 0)
-            x = narrow(x, axis=axis, start=greatest(-low, 0), count=count)
+            size = x.shape[axis]
+            total, kept = low + size + high, greatest(size + least(low, 0) + least(high, 0), 0)
+            x = narrow(x, axis=axis, start=greatest(-low, 0), count=kept)
+            before[axis] = least(greatest(low, 0), total)
+            after[axis] = total - kept - before[axis]
     fill = reshape(value, shape=()) if isinstance(value, Value) else literal(value or 0, x.dtype)
     return opset.pad(x, fill, before=tuple(before), after=tuple(after), mode=mode)

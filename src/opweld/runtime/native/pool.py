@@ -1,8 +1,9 @@
 """The thread pool.
 
 A job is a kernel and a number of tasks. Each thread starts on its own share of them, so that it
-meets the same data from one kernel to the next, and then takes what the others have left. It claims
-half of what remains each time: long runs first, and short ones to finish together. The caller waits only for workers that joined, so one that is asleep or descheduled delays nobody.
+meets the same data from one kernel to the next, and then takes what the others have left. It
+claims half of what remains each time: long runs first, then short ones, to finish together. The
+caller waits only for workers that joined, so one that is asleep delays nobody.
 
 The pool is zeroed memory: a header, then a seat for each thread, with the caller in seat 0.
 """

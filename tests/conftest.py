@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run the long sweeps in full")
+
+
+@pytest.fixture
+def exhaustive(request):
+    return request.config.getoption("--exhaustive")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["OPWELD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """A list that grows by one whenever LLVM is asked for object code."""
+    from opweld.dsl import codegen
+
+    calls, original = [], codegen.object_code
+
+    def counted(*arguments, **options):
+        calls.append(None)
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(codegen, "object_code", counted)
+    return calls

@@ -1,0 +1,201 @@
+"""Seeded random modules with regions and symbolic sizes, whose values stay well conditioned."""
+
+import random
+
+import numpy as np
+
+from opweld import opset
+from opweld.dtypes import f32, i64
+from opweld.ir import Invalid
+from opweld.ir.sizes import ceil_div, estimate, product
+
+TYPES = ("f32[n,m]", "f32[m,8]", "f32[2,3,n,m]", "f32[m]", "i64[]", "bool[]")
+_LARGEST = 400_000  # elements, at the sizes' hints
+
+
+def random_sizes(seed):
+    choose = random.Random(seed).choice
+    return {name: choose([1, 2, 3, 7, 8, 17, 19]) for name in "nm"}
+
+
+def random_network(seed):
+    def network(*inputs):
+        *tensors, trips, flag = inputs
+        trips = opset.minimum(opset.absolute(trips), 3)
+        values = _Generator(seed, trips, flag).grow(tensors, 14, depth=0)
+        return [*values[-2:], random.Random(seed).choice(values)]
+
+    return network
+
+
+class _Generator:
+    def __init__(self, seed, trips, flag):
+        self.random, self.trips, self.flag = random.Random(seed), trips, flag
+        self.moves = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("make_")]
+
+    def grow(self, values, count, depth):
+        values = list(values)
+        for _ in range(count):
+            x = values[-1] if self.random.random() < 0.6 else self.random.choice(values)
+            move = self.random.choice(self.moves + [self.branch, self.loop] * (depth < 2))
+            self.values, self.depth = values, depth
+            try:
+                result = move(x)
+            except (Invalid, IndexError):  # the move does not suit this value
+                continue
+            if result.rank <= 5 and estimate(product(result.shape)) < _LARGEST:
+                values.append(result)
+        return values
+
+    def weight(self, *shape):
+        static = [size if isinstance(size, int) else 1 for size in shape]
+        noise = np.random.default_rng(self.random.getrandbits(32)).uniform(-1, 1, static)
+        return opset.literal(noise, f32)
+
+    def axis(self, x):
+        return self.random.choice(range(x.rank))
+
+    def partner(self, x):
+        """A value that surely broadcasts to `x`."""
+        fitting = [
+            y
+            for y in self.values
+            if y.rank <= x.rank
+            and all(a in (1, b) for a, b in zip(y.shape[::-1], x.shape[::-1], strict=False))
+        ]
+        return self.random.choice([*fitting, self.weight(*x.shape[-1:])])
+
+    def make_unary(self, x):
+        functions = [opset.tanh, opset.relu, opset.sigmoid, opset.erf, opset.neg, opset.gelu]
+        return self.random.choice(functions)(x)
+
+    def make_spelled_gelu(self, x):
+        half, other = (
+            self.random.choice([0.5, 0.5, 0.51]),
+            self.random.choice([x, x, self.partner(x)]),
+        )
+        return x * (opset.erf(other / 2**0.5) + 1) * half
+
+    def make_binary(self, x):
+        function = self.random.choice([opset.add, opset.sub, opset.maximum, opset.minimum])
+        return function(*self.random.sample([x, self.partner(x)], 2))
+
+    def make_product(self, x):
+        return x * opset.tanh(self.partner(x))
+
+    def make_quotient(self, x):
+        return x / self.random.choice([3, 1, opset.absolute(self.partner(x)) + 1])
+
+    def make_reduction(self, x):
+        axes = tuple({self.axis(x), self.axis(x)})
+        y = self.random.choice([opset.mean, opset.reduce_max, opset.reduce_min])(x, axes=axes)
+        return self.random.choice([y, opset.squeeze(y, axes), x - y + 1])
+
+    def make_softmax(self, x):
+        return opset.softmax(x, axes=(self.axis(x),))
+
+    def make_spelled_layer_norm(self, x):
+        axes = (self.axis(x),)
+        centred = x - opset.mean(x, axes=axes)
+        spread = opset.sqrt(opset.mean(opset.power(centred, 2), axes=axes) + 0.5)
+        return self.partner(x) + centred / spread * opset.tanh(self.partner(x))
+
+    def make_transpose(self, x):
+        return opset.transpose(x, perm=tuple(self.random.sample(range(x.rank), x.rank)))
+
+    def make_reshape(self, x):
+        axis = self.axis(x)
+        merged = (*x.shape[:axis], product(x.shape[axis : axis + 2]), *x.shape[axis + 2 :])
+        return self.random.choice([opset.reshape(x, shape=merged), opset.unsqueeze(x, [axis])])
+
+    def make_slice(self, x):
+        axis, step = self.axis(x), self.random.choice([1, 2, -1, -3])
+        size = x.shape[axis]
+        start = 0 if step > 0 else size - 1
+        return opset.narrow(x, axis=axis, start=start, count=ceil_div(size, abs(step)), step=step)
+
+    def make_broadcast(self, x):
+        return opset.broadcast_to(x, shape=(2, *(3 if size == 1 else size for size in x.shape)))
+
+    def make_concat(self, x):
+        twin = self.random.choice([y for y in self.values if y.shape == x.shape])
+        return opset.concat(x, twin, axis=self.axis(x))
+
+    def make_gather(self, x):
+        indices = opset.literal(self.random.choice([0, -1, [0], [0, -1, 0], [[-1], [0]]]), i64)
+        return opset.gather(x, indices, axis=self.axis(x))
+
+    def make_pad(self, x):
+        before, after = (tuple(self.random.choice([0, 0, 1, 2]) for _ in x.shape) for _ in "ba")
+        mode = self.random.choice(["constant", "edge", "reflect", "wrap"])
+        return opset.pad(x, self.weight(), before=before, after=after, mode=mode)
+
+    def make_selection(self, x):
+        """A size that depends on data. The mask is exact, so that every engine picks the same."""
+        axis = self.axis(x)
+        mask = opset.less_equal(opset.iota(count=x.shape[axis]), self.trips)
+        return opset.gather(x, opset.squeeze(opset.nonzero(mask), [0]), axis=axis)
+
+    def make_matmul(self, x):
+        depth = x.shape[-1]
+        fixed = opset.broadcast_to(self.weight(depth, 5), shape=(depth, 5))
+        others = [y for y in self.values if y.rank == 2 and y.shape[0] == depth]
+        right = self.random.choice([fixed, opset.swap_last(opset.tanh(x)), *others])
+        return opset.tanh(x @ right / 8 + self.weight(1))
+
+    def make_spelled_attention(self, x):
+        k = opset.tanh(x)
+        scores = k @ opset.swap_last(k) * 0.1
+        axis = self.random.choice([-1, -1, -2])
+        return opset.softmax(scores + self.partner(scores), axes=(axis,)) @ k
+
+    def window(self, x):
+        axes, stride = x.rank - 2, self.random.choice([1, 2])
+        ones = (1,) * axes
+        return {"strides": (stride,) * axes, "dilations": ones, "before": ones, "after": ones}
+
+    def make_conv(self, x):
+        channels = x.shape[1]
+        if not isinstance(channels, int):
+            raise IndexError
+        groups = self.random.choice([1, channels])
+        outputs = groups * self.random.choice([1, 3])
+        w = self.weight(
+            outputs, channels // groups, *(self.random.choice([1, 3]) for _ in x.shape[2:])
+        )
+        y = opset.conv(x, w / 4, groups=groups, **self.window(x))
+        y = self.random.choice([y, y + opset.per_channel(self.weight(outputs), y)])
+        statistics = [self.weight(outputs) for _ in range(3)]
+        return opset.batch_norm(y, *statistics, self.weight(outputs) + 2, eps=1e-3)
+
+    def make_pool(self, x):
+        pool = self.random.choice([opset.max_pool, opset.average_pool])
+        return pool(x, window=(3,) * (x.rank - 2), **self.window(x))
+
+    def _variation(self, values, x, depth):
+        """Something of the rank of `x`, made inside a region."""
+        grown = self.grow([*values, x], 4, depth + 1)
+        return [y for y in grown if y.rank == x.rank][-1]
+
+    def branch(self, x):
+        values, depth = self.values, self.depth
+        condition = self.random.choice([self.flag, self.flag, opset.less(self.weight(), 0)])
+
+        def either():
+            return [self._variation(values, x, depth)]
+
+        return opset.branch(condition, either, either)[0]
+
+    def loop(self, x):
+        values, depth, seed = self.values, self.depth, self.random.getrandbits(32)
+        axis = self.axis(x) if x.rank and self.random.random() < 0.4 else None
+
+        def step(trip, y, other):
+            inner = _Generator(seed, self.trips, self.flag)  # the same on every trace
+            side = inner._variation(values, x, depth)
+            z = opset.tanh(y + opset.mean(side, axes=tuple(range(side.rank))))
+            z = z if axis is None else opset.concat(z, x, axis=axis)
+            return [opset.less(trip + 1, self.trips), trip + 1, z, y]
+
+        zero = opset.literal(0, i64)
+        return self.random.choice(opset.loop(opset.less(zero, self.trips), [zero, x, x], step)[1:])

@@ -1,0 +1,243 @@
+"""Every registered kernel against the reference, in every tiling, at sizes around a vector."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from opweld import Error, opset
+from opweld.dsl.target import TILINGS, host
+from opweld.dtypes import DType, f32
+from opweld.ir import Invalid, Trait
+from opweld.kernels.registry import KERNELS
+from tests.harness import Compiled, assert_all_close, module_of, operations
+
+SIZES = (0, 1, 15, 16, 17, 67)
+ELEMENTWISE = [d for d in KERNELS if d.has(Trait.ELEMENTWISE) and d is not opset.cast]
+REDUCTIONS = [d for d in KERNELS if d.has(Trait.REDUCTION)]
+
+
+@pytest.fixture(params=TILINGS)
+def compile_(request):
+    return partial(Compiled, target=host().tiled_as(request.param))
+
+
+def geometry(axes=2, stride=1, dilation=1, before=0, after=None):
+    values = (stride, dilation, before, before if after is None else after)
+    names = ("strides", "dilations", "before", "after")
+    return {name: (value,) * axes for name, value in zip(names, values, strict=True)}
+
+
+def conv(groups=1, **options):
+    return lambda x, w: opset.conv(x, w, groups=groups, **geometry(x.rank - 2, **options))
+
+
+def pad(mode):
+    return lambda x, fill: opset.pad(x, fill, before=(2, 21), after=(0, 3), mode=mode)
+
+
+def attention(q, k, v, mask):
+    return opset.attention(q, k, v, mask, scale=0.3)
+
+
+# Each is a function and its operands' types. n and m take every pair of SIZES that is valid.
+CASES = {
+    "matmul": (opset.matmul, "f32[n,m]", "f32[m,n]"),
+    "matmul static": (opset.matmul, "f32[13,67]", "f32[67,35]"),
+    "matmul deep and wide": (opset.matmul, "f32[n,1500]", "f32[1500,300]"),
+    "matmul tall": (opset.matmul, "f32[7,n,700]", "f32[700,9]"),
+    "matmul batches broadcast": (opset.matmul, "f32[2,1,n,5]", "f32[3,5,m]"),
+    "matmul left transposed": (lambda a, b: opset.swap_last(a) @ b, "f32[m,n]", "f32[m,20]"),
+    "matmul right transposed": (lambda a, b: a @ opset.swap_last(b), "f32[9,m]", "f32[n,m]"),
+    "matmul epilogue": (
+        lambda a, b, bias, skip: opset.gelu(a @ b + bias) + skip,
+        *("f32[2,n,24]", "f32[24,m]", "f32[m]", "f32[2,n,m]"),
+    ),
+    **{f"matmul {t}": (opset.matmul, f"{t}[n,m]", f"{t}[m,19]") for t in ("f16", "bf16", "f64", "i32", "i64", "u8")},
+    "conv 3x3": (conv(before=1), "f32[2,5,n,m]", "f32[19,5,3,3]"),
+    "conv 1x1": (conv(), "f32[n,20,3,m]", "f32[33,20,1,1]"),
+    "conv 1x1 strided": (conv(stride=2), "f32[1,20,n,m]", "f32[8,20,1,1]"),
+    "conv first layer": (conv(stride=2, before=3), "f32[1,3,n,m]", "f32[16,3,7,7]"),
+    "conv deep": (conv(before=1, after=2), "f32[1,170,4,n]", "f32[18,170,3,3]"),
+    "conv dilated": (conv(dilation=2, before=5), "f32[1,4,n,m]", "f32[6,4,3,2]"),
+    "conv grouped": (conv(groups=3, before=1), "f32[2,6,n,5]", "f32[15,2,3,3]"),
+    "conv multiplier": (conv(groups=4), "f32[1,4,n]", "f32[8,1,1]"),
+    "conv 1-d": (conv(stride=3), "f32[m,1,n]", "f32[10,1,12]"),
+    "conv 3-d": (conv(before=1), "f32[1,2,3,n,4]", "f32[5,2,2,3,3]"),
+    "conv any channels": (conv(before=1), "f32[1,m,6]", "f32[n,m,3]"),
+    "conv bf16": (conv(before=1), "bf16[1,9,n,5]", "bf16[7,9,3,3]"),
+    "depthwise": (conv(groups=19, stride=2, before=2), "f32[2,19,n,m]", "f32[19,1,3,5]"),
+    "max pool": (partial(opset.max_pool, window=(3, 2), **geometry(stride=2, before=1)), "f32[2,m,n,7]"),
+    "max pool i8": (partial(opset.max_pool, window=(2,), **geometry(1, dilation=3)), "i8[2,1,n]"),
+    "average pool": (partial(opset.average_pool, window=(3, 3), **geometry(before=1)), "f32[1,m,5,n]"),
+    "attention": (attention, "f32[2,3,n,8]", "f32[2,3,m,8]", "f32[2,3,m,21]", "f32[2,1,1,m]"),
+    "attention shared keys": (attention, "f32[3,n,m]", "f32[1,n,m]", "f32[n,m]", "f32[n,n]"),
+    "attention f16": (attention, "f16[n,16]", "f16[m,16]", "f16[m,16]", "f16[]"),
+    "attention f64": (attention, "f64[n,5]", "f64[m,5]", "f64[m,3]", "f64[m]"),
+    "softmax": (partial(opset.softmax, axes=(1,)), "f32[n,m]"),
+    "softmax across rows": (partial(opset.softmax, axes=(0,)), "f32[n,m]"),
+    "layer norm": (partial(opset.layer_norm, axes=(1, 2), eps=1e-5), "f32[n,3,m]", "f32[3,m]", "f32[m]"),
+    "mean of apart axes": (partial(opset.mean, axes=(0, 2)), "f32[3,n,m]"),
+    "concat": (lambda a, b: opset.concat(a, b, a, axis=1), "f32[3,n]", "f32[3,m]"),
+    "gather rows": (lambda x, i: opset.gather(x, i, axis=0), "f32[10,n]", "i64[2,m]"),
+    "gather columns": (lambda x, i: opset.gather(x, i, axis=1), "u8[n,10]", "i32[m]"),
+    **{f"pad {mode}": (pad(mode), "f32[m,n]", "f32[]") for mode in ("constant", "reflect", "edge", "wrap")},
+    "copy": (lambda x: opset.copy(x, order=(1, 0)) + 1, "bf16[n,m]"),
+    "transpose": (lambda x: opset.transpose(x, perm=(2, 0, 1)), "f64[n,2,m]"),
+    "reshape": (lambda x: opset.reshape(opset.swap_last(x), shape=(x.shape[0] * x.shape[1],)), "i16[n,m]"),
+    "reversed": (lambda x: opset.narrow(x, axis=0, start=x.shape[0] - 1, count=x.shape[0], step=-1), "f32[n]"),
+    "broadcast": (lambda x, y: opset.broadcast_to(x, shape=y.shape), "bool[n,1]", "f32[2,n,m]"),
+    "iota": (lambda x: opset.iota(count=x.shape[0]) * x, "i64[n]"),
+    "sizes": (lambda x: opset.tensor_of([[1, x.shape[0]], [2 * x.shape[1], 4]]), "f32[n,m]"),
+    "nonzero": (opset.nonzero, "bool[n,m]"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, compile_):
+    compiled, checked = compile_(*CASES[name]), 0
+    symbols = [str(symbol) for symbol in compiled.reference.body.defines]
+    for sizes in itertools.product(SIZES, repeat=len(symbols)):
+        try:
+            compiled.check(**dict(zip(symbols, sizes, strict=True)))
+            checked += 1
+        except Error:
+            assert min(sizes) <= 1, "only an input smaller than the window may be refused"
+    assert checked
+
+
+def test_every_kernel_has_a_case():
+    covered = {*ELEMENTWISE, *REDUCTIONS, opset.cast, opset.constant}
+    seen = set()
+    for case in CASES.values():
+        seen |= operations(Compiled(*case, optimise=False).module).keys()
+    assert {d.name for d in KERNELS if d not in covered} <= seen
+
+
+def _applications(definitions, dtype, apply):
+    """Those of the definitions that take this dtype."""
+    valid = []
+    for definition in definitions:
+        try:
+            module_of(partial(apply, definition), f"{dtype}[n]", f"{dtype}[n]", "bool[n]")
+            valid.append(definition)
+        except Invalid:
+            pass
+    return lambda *operands: [apply(definition, *operands) for definition in valid]
+
+
+def _elementwise(definition, a, b, condition):
+    return definition(*{1: [a], 2: [a, b], 3: [condition, a, b]}[len(definition.operand_names)])
+
+
+@pytest.mark.parametrize("dtype", DType, ids=str)
+def test_elementwise(dtype, compile_):
+    function = _applications(ELEMENTWISE, dtype, _elementwise)
+    compiled = compile_(function, f"{dtype}[n]", f"{dtype}[n]", "bool[n]")
+    for n in SIZES:
+        a, b, condition = compiled.inputs(n=n)
+        compiled.check(a, np.where(b == 0, np.ones_like(b), b), condition)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "f16"])
+def test_elementwise_on_special_values(dtype):
+    function = _applications(ELEMENTWISE, DType[dtype], _elementwise)
+    compiled = Compiled(function, f"{dtype}[n]", f"{dtype}[n]", "bool[n]")
+    special = np.array([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 2], DType[dtype].numpy)
+    a, b = (grid.ravel() for grid in np.meshgrid(special, special))
+    compiled.check(a, b, a > 0)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16", "i32", "u8"])
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1), ()])
+def test_reductions(dtype, axes, compile_):
+    compiled = compile_(lambda x: [each(x, axes=axes) for each in REDUCTIONS], f"{dtype}[n,m]")
+    for n, m in itertools.product(SIZES, repeat=2):
+        (x,) = compiled.inputs(n=n, m=m)
+        compiled.check((1 + x / 64).astype(x.dtype) if DType[dtype].is_float else x)
+
+
+BASELINE = replace(host(), cpu="generic", features="", tiling=TILINGS["sse"])
+
+
+@pytest.mark.parametrize("target", [host(), BASELINE], ids=["host", "baseline"])
+@pytest.mark.parametrize("source", DType, ids=str)
+def test_casts(source, target):
+    compiled = Compiled(
+        lambda x: [opset.cast(x, to=to) for to in DType], f"{source}[n]", target=target
+    )
+    edges = [0, 1, -1, 2.5, -2.5, 127, 128, 255, 256, 65504, 65520, 3e9, -3e9, 1e19, 1e-7, 6e-8]
+    with np.errstate(all="ignore"):
+        floats = np.array([*edges, np.inf, -np.inf, np.nan, 1e300]).astype(source.numpy)
+        x = floats if source.is_float else np.array(edges[:13], np.int64).astype(source.numpy)
+    compiled.check(x, looser=0)
+
+
+@pytest.mark.parametrize("target", [host(), BASELINE], ids=["host", "baseline"])
+@pytest.mark.parametrize("half", [DType.f16, DType.bf16], ids=str)
+def test_every_half_converts_exactly(half, target):
+    def both_ways(narrow, wide):
+        return opset.cast(narrow, to=f32), opset.cast(wide, to=half)
+
+    every = np.arange(1 << 16, dtype=np.uint16).view(half.numpy)
+    bits = np.random.default_rng(0).integers(0, 1 << 32, 1 << 16, np.uint32)
+    bits[::2] &= 0xFFFFF000  # many ties
+    with np.errstate(all="ignore"):
+        compiled = Compiled(both_ways, f"{half}[n]", "f32[n]", target=target)
+        compiled.check(every, bits.view(np.float32), looser=0)
+
+
+def test_float64_rounds_to_float16_once():
+    just_over_a_tie = np.array([1 + 2.0**-11 + 2.0**-40])
+    (result,) = Compiled(lambda x: opset.cast(x, to=DType.f16), "f64[1]")(just_over_a_tie)
+    assert result[0] == 1 + 2.0**-10
+
+
+def test_integer_division_is_exact_and_never_traps():
+    divide, lowest = Compiled(opset.div, "i64[n]", "i64[n]"), -(2**63)
+    (result,) = divide([2**62 + 1, -7, 7, lowest], [1, 2, -2, -1])
+    assert result.tolist() == [2**62 + 1, -3, -3, lowest]
+    with pytest.raises(Error, match="div: integer division by zero"):
+        divide([1, 2], [1, 0])
+
+
+def test_variance_of_large_values_does_not_cancel():
+    norm = Compiled(lambda x: opset.layer_norm(x, 1, 0, axes=(1,), eps=0), "f32[1,n]")
+    (result,) = norm(np.float32([[9999, 10001] * 20]))
+    np.testing.assert_allclose(result, [[-1, 1] * 20], atol=1e-6)
+
+
+def test_a_long_sum_keeps_its_accuracy():
+    x = np.full(10_000_000, 0.1, np.float32)
+    (total,) = Compiled(lambda x: opset.reduce_sum(x, axes=(0,)), "f32[n]")(x)
+    assert total[0] == np.float32(x.sum(dtype=np.float64))
+
+
+def test_fully_masked_attention_rows_follow_the_formula():
+    compiled = Compiled(attention, "f32[3,4]", "f32[20,4]", "f32[20,4]", "f32[3,20]")
+    q, k, v, mask = compiled.inputs()
+    mask[0], mask[1], mask[2, 5:] = np.finfo(np.float32).min, -np.inf, -np.inf
+    (result,) = compiled.check(q, k, v, mask)
+    np.testing.assert_allclose(result[0], v.mean(0), atol=1e-6)
+    assert np.isnan(result[1]).all()
+
+
+def test_nan_survives_relu_pooling_and_reduction():
+    def keepers(x):
+        pooled = opset.max_pool(x, window=(2,), **geometry(1))
+        return opset.relu(x), pooled, opset.reduce_max(x, axes=(2,)), opset.reduce_min(x, axes=(1,))
+
+    compiled = Compiled(keepers, "f32[1,9,40]")
+    (x,) = compiled.inputs()
+    x[0, 3, 17] = np.nan
+    assert [np.isnan(y).sum() for y in compiled.check(x)] == [1, 2, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["matmul deep and wide", "conv deep", "attention", "layer norm"])
+def test_results_do_not_depend_on_the_thread_count(name):
+    one, *others = (Compiled(*CASES[name], threads=threads) for threads in (1, 2, 7))
+    arrays = one.inputs(n=203, m=150)
+    for compiled in others:
+        assert_all_close(compiled.check(*arrays), one(*arrays), looser=0)

@@ -1,0 +1,98 @@
+"""Real models against ONNX Runtime. They are downloaded once, into a cache."""
+
+import numpy as np
+import pytest
+
+import opweld
+from benchmarks import workloads
+from opweld.cli.engines import difference, onnx_runtime
+
+TOLERANCE = 1e-4
+
+
+def pair(path):
+    return opweld.load(path, threads=2), onnx_runtime(path, 2)
+
+
+def assert_agree(engines, feeds):
+    ours, theirs = engines
+    outputs = ours.run(feeds)
+    assert difference(list(outputs.values()), theirs(feeds)) <= TOLERANCE
+    return outputs
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return pair(workloads.minilm())
+
+
+@pytest.mark.parametrize(
+    ("batch", "length"), [(1, 1), (1, 16), (1, 128), (3, 37), (16, 20), (2, 512)]
+)
+def test_minilm(minilm, batch, length):
+    assert_agree(minilm, workloads.tokens(batch, length))
+
+
+def test_minilm_layers_are_recognised(minilm):
+    assert "13 layer_norm, 6 attention, 6 gelu" in minilm[0].report()
+
+
+def test_unseen_lengths_compile_nothing(minilm, compiles):
+    for length in range(2, 102):
+        assert_agree(minilm, workloads.tokens(1, length))
+    assert len(compiles) == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"attention_mask": None}, 'input "attention_mask" is missing'),
+        ({"input_ids": np.ones((1, 4), np.float32)}, '"input_ids" has dtype float32, but .* int64'),
+        ({"token_type_ids": np.zeros(4, np.int64)}, '"token_type_ids" has rank 1'),
+        ({"attention_mask": np.ones((1, 5), np.int64)}, '"attention_mask" has size 5 on axis 1'),
+        (
+            {"input_ids": [[1, 2, 30522, 3]]},
+            '(?s)index 30522 is out of range for size 30522.*"input_ids"',
+        ),
+        (
+            {"token_type_ids": [[0, 0, -3, 0]]},
+            '(?s)index -3 is out of range for size 2.*"token_type_ids"',
+        ),
+        (workloads.tokens(1, 513), "sizes 512 and 513 do not broadcast"),
+    ],
+)
+def test_minilm_names_a_bad_input_and_works_afterwards(minilm, change, message):
+    feeds = {k: v for k, v in (workloads.tokens(1, 4) | change).items() if v is not None}
+    with pytest.raises(opweld.Error, match=message):
+        minilm[0].run(feeds)
+    assert_agree(minilm, workloads.tokens(1, 4))
+
+
+def test_resnet():
+    engines = pair(workloads.resnet())
+    for batch in (1, 2, 5):
+        assert_agree(engines, {"pixel_values": workloads.noise(batch, 3, 224, 224)})
+
+
+@pytest.mark.parametrize("rate", [8000, 16000])
+@pytest.mark.parametrize(("batch", "extra"), [(1, 0), (2, 0), (7, 0), (1, 100)])
+def test_silero_over_a_stream(rate, batch, extra):
+    """The probabilities are judged as one series: ONNX Runtime's sigmoid is inexact near 0."""
+    ours, theirs = pair(workloads.silero())
+    feeds, series = workloads.audio(batch, rate), []
+    for step in range(8):
+        feeds["input"] = workloads.noise(batch, 576 * rate // 16000 + extra, seed=step) * 0.1
+        (speech, state), (their_speech, their_state) = ours.run(feeds).values(), theirs(feeds)
+        assert difference([state], [their_state]) <= TOLERANCE
+        series.append((speech, their_speech))
+        feeds["state"] = state
+    our_series, their_series = np.stack(series, axis=1)
+    assert difference([our_series], [their_series]) <= TOLERANCE
+
+
+def test_models_are_right_with_every_optional_pass_off():
+    for path, feeds in (
+        (workloads.silero(), workloads.audio()),
+        (workloads.minilm(), workloads.tokens(2, 9)),
+    ):
+        assert_agree((opweld.load(path, optimise=False), onnx_runtime(path, 2)), feeds)
