@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import opweld
+from benchmarks.optimizer import node_counts, optimizer_scaling
 from benchmarks.peak import peak_call
 from benchmarks.workloads import WORKLOADS, minilm, noise, tokens
 from opweld.cli.engines import difference, installed_peers, onnx_runtime
@@ -86,14 +87,17 @@ def unseen_lengths(threads, rounds):
             totals[name].append(time.perf_counter() - began)
     ours, theirs = map(statistics.median, totals.values())
     print(
-        f"MiniLM, 100 unseen lengths: opweld {ours:.2f} s, {ORT} {theirs:.2f} s, {theirs / ours:.2f}x"
+        f"MiniLM, 100 unseen lengths: opweld {ours:.2f} s, "
+        f"{ORT} {theirs:.2f} s, {theirs / ours:.2f}x"
     )
     return True
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="*", help='parts of workloads\' names, "matmul" or "lengths"')
+    parser.add_argument(
+        "only", nargs="*", help="part of a workload's name; matmul, lengths, counts, scaling"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args()
@@ -104,7 +108,11 @@ def main():
     print(f"{host().cpu}, {host().tiling.name}, {options.threads} threads, {options.rounds} rounds")
     workloads = [workload for workload in WORKLOADS if chosen(workload.name)]
     parts = [partial(models, workloads)] * bool(workloads)
-    parts += [part for part in (matmul, unseen_lengths) if chosen(part.__name__)]
+    parts += [
+        part
+        for part in (matmul, unseen_lengths, node_counts, optimizer_scaling)
+        if chosen(part.__name__)
+    ]
     results = [part(options.threads, options.rounds) for part in parts]
     if not all(results):
         sys.exit(f"an output differs by more than {TOLERANCE} of its largest value")

@@ -52,7 +52,7 @@ def guarded(shape, dtype):
 
 
 class Compiled:
-    """A function of IR values, compiled once, to be checked against the reference on many inputs."""
+    """A function of IR values, compiled once, to check against the reference on many inputs."""
 
     def __init__(self, function, *types, target=None, optimise=True, threads=2):
         self.reference, self.module = module_of(function, *types), module_of(function, *types)

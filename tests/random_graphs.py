@@ -22,8 +22,8 @@ def random_network(seed):
     def network(*inputs):
         *tensors, trips, flag = inputs
         trips = opset.minimum(opset.absolute(trips), 3)
-        values = _Generator(seed, trips, flag).grow(tensors, 14, depth=0)
-        return [*values[-2:], random.Random(seed).choice(values)]
+        values = _Generator(seed, trips, flag).grow(tensors, 14 if seed % 20 == 0 else 4, depth=0)
+        return [values[-1], random.Random(seed).choice(values)]
 
     return network
 
@@ -37,7 +37,7 @@ class _Generator:
         values = list(values)
         for _ in range(count):
             x = values[-1] if self.random.random() < 0.6 else self.random.choice(values)
-            move = self.random.choice(self.moves + [self.branch, self.loop] * (depth < 2))
+            move = self.random.choice(self.moves + [self.branch, self.loop] * (2 - depth))
             self.values, self.depth = values, depth
             try:
                 result = move(x)
@@ -174,7 +174,7 @@ class _Generator:
 
     def _variation(self, values, x, depth):
         """Something of the rank of `x`, made inside a region."""
-        grown = self.grow([*values, x], 4, depth + 1)
+        grown = self.grow([*values, x], 2, depth + 1)
         return [y for y in grown if y.rank == x.rank][-1]
 
     def branch(self, x):

@@ -72,11 +72,12 @@ def test_a_mistake_gets_a_message_and_a_status(opweld, line, status, message):
 
 def test_show_prints_each_stage(opweld):
     assert opweld("show m.onnx").splitlines() == [
+        "opweld 1",
         "module(%x: f32[n,k], %b: f32[n,k]) {",
         "  %h: f32[n,k] = add(%x, %b)",
         "  %file: f32[n,k] = relu(%h)",
         "  yield(%file)",
-        "} -> file",
+        "} -> (file)",
     ]
     assert "max(" in opweld("show m.onnx --stage lowered")
     assert "fused(%x, %b)" in opweld("show m.onnx --stage fused")

@@ -85,7 +85,8 @@ def test_nonzero_feeds_further_work():
 def test_a_loop_whose_carried_value_grows():
     model = load_text(
         """(int64 trips, float[2] start) => (float[n] sequence) {
-            sequence = Loop<body = step (int64 i, bool on, float[m] so_far) => (bool go, float[l] more) {
+            sequence = Loop<body = step (int64 i, bool on, float[m] so_far)
+                    => (bool go, float[l] more) {
                 go = Identity(on)
                 tail = Slice(so_far, from, to)
                 next = ReduceSum(tail)

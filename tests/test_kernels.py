@@ -12,6 +12,7 @@ from opweld.dsl.target import TILINGS, host
 from opweld.dtypes import DType, f32
 from opweld.ir import Invalid, Trait
 from opweld.kernels.registry import KERNELS
+from opweld.opset import views
 from tests.harness import Compiled, assert_all_close, module_of, operations
 
 SIZES = (0, 1, 15, 16, 17, 67)
@@ -55,7 +56,10 @@ CASES = {
         lambda a, b, bias, skip: opset.gelu(a @ b + bias) + skip,
         *("f32[2,n,24]", "f32[24,m]", "f32[m]", "f32[2,n,m]"),
     ),
-    **{f"matmul {t}": (opset.matmul, f"{t}[n,m]", f"{t}[m,19]") for t in ("f16", "bf16", "f64", "i32", "i64", "u8")},
+    **{
+        f"matmul {t}": (opset.matmul, f"{t}[n,m]", f"{t}[m,19]")
+        for t in ("f16", "bf16", "f64", "i32", "i64", "u8")
+    },
     "conv 3x3": (conv(before=1), "f32[2,5,n,m]", "f32[19,5,3,3]"),
     "conv 1x1": (conv(), "f32[n,20,3,m]", "f32[33,20,1,1]"),
     "conv 1x1 strided": (conv(stride=2), "f32[1,20,n,m]", "f32[8,20,1,1]"),
@@ -68,31 +72,56 @@ CASES = {
     "conv 3-d": (conv(before=1), "f32[1,2,3,n,4]", "f32[5,2,2,3,3]"),
     "conv any channels": (conv(before=1), "f32[1,m,6]", "f32[n,m,3]"),
     "conv bf16": (conv(before=1), "bf16[1,9,n,5]", "bf16[7,9,3,3]"),
+    "conv transposed": (
+        partial(opset.conv_transpose, groups=2, **geometry(stride=2, before=1, after=-1)),
+        "f32[1,4,n,3]",
+        "f32[4,5,3,2]",
+    ),
     "depthwise": (conv(groups=19, stride=2, before=2), "f32[2,19,n,m]", "f32[19,1,3,5]"),
-    "max pool": (partial(opset.max_pool, window=(3, 2), **geometry(stride=2, before=1)), "f32[2,m,n,7]"),
+    "max pool": (
+        partial(opset.max_pool, window=(3, 2), **geometry(stride=2, before=1)),
+        "f32[2,m,n,7]",
+    ),
     "max pool i8": (partial(opset.max_pool, window=(2,), **geometry(1, dilation=3)), "i8[2,1,n]"),
-    "average pool": (partial(opset.average_pool, window=(3, 3), **geometry(before=1)), "f32[1,m,5,n]"),
+    "average pool": (
+        partial(opset.average_pool, window=(3, 3), **geometry(before=1)),
+        "f32[1,m,5,n]",
+    ),
     "attention": (attention, "f32[2,3,n,8]", "f32[2,3,m,8]", "f32[2,3,m,21]", "f32[2,1,1,m]"),
     "attention shared keys": (attention, "f32[3,n,m]", "f32[1,n,m]", "f32[n,m]", "f32[n,n]"),
     "attention f16": (attention, "f16[n,16]", "f16[m,16]", "f16[m,16]", "f16[]"),
     "attention f64": (attention, "f64[n,5]", "f64[m,5]", "f64[m,3]", "f64[m]"),
     "softmax": (partial(opset.softmax, axes=(1,)), "f32[n,m]"),
     "softmax across rows": (partial(opset.softmax, axes=(0,)), "f32[n,m]"),
-    "layer norm": (partial(opset.layer_norm, axes=(1, 2), eps=1e-5), "f32[n,3,m]", "f32[3,m]", "f32[m]"),
+    "layer norm": (
+        partial(opset.layer_norm, axes=(1, 2), eps=1e-5),
+        "f32[n,3,m]",
+        "f32[3,m]",
+        "f32[m]",
+    ),
     "mean of apart axes": (partial(opset.mean, axes=(0, 2)), "f32[3,n,m]"),
     "concat": (lambda a, b: opset.concat(a, b, a, axis=1), "f32[3,n]", "f32[3,m]"),
     "gather rows": (lambda x, i: opset.gather(x, i, axis=0), "f32[10,n]", "i64[2,m]"),
     "gather columns": (lambda x, i: opset.gather(x, i, axis=1), "u8[n,10]", "i32[m]"),
-    **{f"pad {mode}": (pad(mode), "f32[m,n]", "f32[]") for mode in ("constant", "reflect", "edge", "wrap")},
-    "copy": (lambda x: opset.copy(x, order=(1, 0)) + 1, "bf16[n,m]"),
+    **{
+        f"pad {mode}": (pad(mode), "f32[m,n]", "f32[]")
+        for mode in ("constant", "reflect", "edge", "wrap")
+    },
+    "copy": (lambda x: views.copy(x, order=(1, 0)) + 1, "bf16[n,m]"),
     "transpose": (lambda x: opset.transpose(x, perm=(2, 0, 1)), "f64[n,2,m]"),
-    "reshape": (lambda x: opset.reshape(opset.swap_last(x), shape=(x.shape[0] * x.shape[1],)), "i16[n,m]"),
-    "reversed": (lambda x: opset.narrow(x, axis=0, start=x.shape[0] - 1, count=x.shape[0], step=-1), "f32[n]"),
+    "reshape": (
+        lambda x: opset.reshape(opset.swap_last(x), shape=(x.shape[0] * x.shape[1],)),
+        "i16[n,m]",
+    ),
+    "reversed": (
+        lambda x: opset.narrow(x, axis=0, start=x.shape[0] - 1, count=x.shape[0], step=-1),
+        "f32[n]",
+    ),
     "broadcast": (lambda x, y: opset.broadcast_to(x, shape=y.shape), "bool[n,1]", "f32[2,n,m]"),
     "iota": (lambda x: opset.iota(count=x.shape[0]) * x, "i64[n]"),
     "sizes": (lambda x: opset.tensor_of([[1, x.shape[0]], [2 * x.shape[1], 4]]), "f32[n,m]"),
     "nonzero": (opset.nonzero, "bool[n,m]"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,7 +9,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import opweld
 from opweld.errors import Unsupported
-from opweld.formats.onnx.reader import _all_nodes
+from opweld.formats.onnx.nodes import all_nodes
 from opweld.formats.onnx.translation import TRANSLATIONS
 
 with warnings.catch_warnings():
@@ -17,7 +17,7 @@ with warnings.catch_warnings():
     CASES = {
         case.name: case
         for case in load_model_tests(kind="node")
-        if all(n.op_type in TRANSLATIONS and not n.domain for n in _all_nodes(case.model.graph))
+        if all(n.op_type in TRANSLATIONS and not n.domain for n in all_nodes(case.model.graph.node))
     }
 
 
@@ -26,7 +26,7 @@ def as_array(value):
 
 
 def outcome(case, fix_integers):
-    """With `fix_integers`, small int64 inputs (axes, shapes) become constants, as in real models."""
+    """With `fix_integers`, small int64 inputs (axes, shapes) are constants, as is usual."""
     ((inputs, expected),) = case.data_sets
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     model.opset_import[0].version = max(model.opset_import[0].version, 7)

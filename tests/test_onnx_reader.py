@@ -145,7 +145,8 @@ def test_an_initializer_that_is_an_input_can_be_overridden():
 
 def test_unnamed_sizes_are_not_equal_to_each_other():
     model = onnx_model(
-        "(float[?] a, float[-1] b, float[p] c, float[q] d) => (float[?] y) { y = Concat<axis=0>(a, b, c, d) }"
+        "(float[?] a, float[-1] b, float[p] c, float[q] d) => (float[?] y)"
+        "{ y = Concat<axis=0>(a, b, c, d) }"
     )
     for info in model.graph.input[2:]:
         info.type.tensor_type.shape.dim[0].dim_param = "?"

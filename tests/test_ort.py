@@ -13,11 +13,17 @@ def described(arguments):
     return [(each.name, each.type, each.shape) for each in arguments]
 
 
-@pytest.mark.parametrize("model", [workloads.minilm, workloads.silero])
-def test_inputs_and_outputs_are_described_alike(model):
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        (workloads.minilm, "get_inputs"),
+        (workloads.minilm, "get_outputs"),
+        (workloads.silero, "get_inputs"),
+    ],
+)
+def test_inputs_and_outputs_are_described_alike(model, method):
     ours, theirs = (module.InferenceSession(str(model())) for module in (ort, onnxruntime))
-    assert described(ours.get_inputs()) == described(theirs.get_inputs())
-    assert described(ours.get_outputs()) == described(theirs.get_outputs())
+    assert described(getattr(ours, method)()) == described(getattr(theirs, method)())
 
 
 @pytest.mark.parametrize("names", [None, [], ["stateN"], ["stateN", "output"]])

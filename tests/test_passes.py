@@ -1,114 +1,16 @@
-"""Each rule fires where it holds and nowhere else, and values stay as they were."""
-
-import math
+"""Folding, hoisting, fusion, layout and the memory plan."""
 
 import numpy as np
-import pytest
 
+import opweld
 from opweld import opset
-from opweld.dtypes import f16, f32, i64
-from opweld.opset.interpreter import interpret
-from opweld.passes import normalise, recognise
-from opweld.passes.pipeline import PORTABLE, run_passes
+from opweld.dtypes import i64
+from opweld.passes.pipeline import portable, run_passes
+from opweld.rewrite.log import Log
 from opweld.runtime.program import Executor
-from tests.harness import Compiled, assert_all_close, module_of, operations, random_array
-
-SAME = {"strides": (1, 1), "dilations": (1, 1), "before": (1, 1), "after": (1, 1)}
-
-
-def weight(*shape, low=-1):
-    return opset.literal(np.random.default_rng(sum(shape)).uniform(low, 1, shape), f32)
-
-
-def optimised(function, *types):
-    """The operations left by the portable passes, which must not change the values."""
-    before, after = module_of(function, *types), module_of(function, *types)
-    run_passes(after, PORTABLE)
-    random = np.random.default_rng(0)
-    feeds = {
-        x.name: random_array(x.dtype, [s if isinstance(s, int) else 5 for s in x.shape], random)
-        for x in before.inputs
-    }
-    assert_all_close(interpret(after, feeds).values(), interpret(before, feeds).values())
-    return operations(after)
-
-
-def layer_norm(x, other_axes=(1,), exponent=2):
-    centred = x - opset.mean(x, axes=(1,))
-    variance = opset.mean(opset.power(centred, exponent), axes=other_axes)
-    return weight(8) + weight(1, 8) * (centred / opset.sqrt(1e-3 + variance))
-
-
-def gelu(x, inner=None, half=0.5):
-    return (1 + opset.erf((inner or x) / math.sqrt(2))) * x * half
-
-
-def tanh_gelu(x, cubic=0.044715):
-    return 0.5 * x * (1 + opset.tanh((x + cubic * opset.power(x, 3)) * 0.7978845608))
-
-
-def attention(x, axis=-1, mask=(1,), scale=(), factor=1):
-    scores = (x * factor) @ opset.swap_last(opset.tanh(x)) * weight(*scale) + weight(*mask)
-    return opset.softmax(scores, axes=(axis,)) @ x
-
-
-def conv_then_norm(x, groups=1, shift=(6, 1, 1)):
-    y = opset.conv(x, weight(6, 6 // groups, 3, 3), groups=groups, **SAME)
-    y = y + weight(*shift) if shift else y
-    return opset.batch_norm(y, weight(6), weight(6) * 2, -weight(6), weight(6, low=0.1), eps=1e-3)
-
-
-def reshapes(x, middle=lambda y: y):
-    return opset.reshape(middle(opset.reshape(x, shape=(40,))), shape=(4, 10))
-
-
-def transposes(x, middle=lambda y: y):
-    return opset.transpose(middle(opset.transpose(x, perm=(1, 2, 0))), perm=(0, 2, 1))
-
-
-def take(index):
-    return lambda x: opset.gather(x, opset.literal(index, i64), axis=0)
-
-
-def rows(start, step=1):
-    return lambda x: opset.narrow(x, axis=0, start=start, count=5, step=step)
-
-
-ROWS, CUBE, IMAGE = "f32[n,8]", "f32[5,5,5]", "f32[1,6,4,4]"
-
-# rule: (input type, an operation, its count if the rule fires and if not, where it does, where not)
-CASES = {
-    "same_type_same_value": (ROWS, "mul", (0, 1), [lambda x: x * 1], [lambda x: x * 1.0000001, lambda x: x * opset.literal([[[1]]], f32)]),
-    "whole_slice": (CUBE, "narrow", (0, 1), [rows(0)], [rows(4, -1)]),
-    "merge_reshapes": ("f32[5,8]", "reshape", (1, 2), [reshapes], [lambda x: reshapes(x, lambda y: opset.softmax(y, axes=(0,)))]),
-    "merge_transposes": (CUBE, "transpose", (1, 2), [transposes], [lambda x: transposes(x, lambda y: y + weight(5))]),
-    "idle_transpose": (CUBE, "transpose", (0, 1), [lambda x: opset.transpose(x, perm=(0, 1, 2))], [opset.swap_last]),
-    "gather_one": (ROWS, "gather", (0, 1), [take(-2), take([3])], [take([0, 1]), take([[1]])]),
-    "square": (ROWS, "pow", (0, 1), [lambda x: opset.power(x, 2)], [lambda x: opset.power(x, 2.0000002)]),
-    "cube": (ROWS, "pow", (0, 1), [lambda x: opset.power(x, 3)], [lambda x: opset.power(3, x)]),
-    "divide_by_constant": (ROWS, "div", (0, 1), [lambda x: x / 3], [lambda x: 3 / x, lambda x: x / 0, lambda x: opset.cast(x, to=i64) / 3, lambda x: opset.cast(x, to=f16) / 3]),
-    "find_layer_norm": (ROWS, "layer_norm", (1, 0), [layer_norm], [lambda x: layer_norm(x, other_axes=(0,)), lambda x: layer_norm(x, exponent=4)]),
-    "find_gelu": (ROWS, "gelu", (1, 0), [gelu], [lambda x: gelu(x, half=0.51), lambda x: gelu(x, inner=-x)]),
-    "find_tanh_gelu": (ROWS, "gelu", (1, 0), [tanh_gelu], [lambda x: tanh_gelu(x, cubic=0.0447)]),
-    "find_attention": (CUBE, "attention", (1, 0), [attention, lambda x: attention(x, mask=(5, 1, 5))], [lambda x: attention(x, axis=1), lambda x: attention(x, mask=(2, 1, 1, 1)), lambda x: attention(x, scale=(5,))]),
-    "fold_attention_scale": (CUBE, "mul", (0, 1), [lambda x: attention(x, factor=0.3)], [lambda x: attention(x, factor=weight(5))]),
-    "fold_batch_norm": (IMAGE, "batch_norm", (0, 1), [conv_then_norm, lambda x: conv_then_norm(x, groups=3, shift=None)], [lambda x: conv_then_norm(x, shift=(4,))]),
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("name", [rule.name for rule in normalise.RULES + recognise.RULES])
-def test_rule(name):
-    type, operation, counts, *groups = CASES[name]
-    for count, functions in zip(counts, groups, strict=True):
-        assert [optimised(f, type)[operation] for f in functions] == [count] * len(functions)
-
-
-def test_an_inner_value_used_elsewhere_blocks_a_match():
-    def network(x):
-        curve = opset.erf(x * math.sqrt(0.5))
-        return x * 0.5 * (curve + 1), curve
-
-    assert optimised(network, ROWS)["gelu"] == 0
+from tests.harness import Compiled, module_of, onnx_model, operations
+from tests.test_foundations import counted
+from tests.test_rules import IMAGE, ROWS, SAME, conv_then_norm, gelu, layer_norm, optimised, weight
 
 
 def test_rules_fire_inside_regions():
@@ -138,7 +40,7 @@ def test_a_branch_that_shapes_decide_is_inlined_and_its_sizes_are_known():
         return opset.exp(y)
 
     module = module_of(network, ROWS)
-    run_passes(module, PORTABLE)
+    run_passes(module, portable(), Log())
     assert str(module.outputs[0].type) == "f32[2*n,8]"
     assert optimised(network, ROWS) == {"concat": 1, "exp": 1}
 
@@ -187,3 +89,46 @@ def test_the_workspace_is_shared_by_lifetime():
         return Executor(compiled.program, {"x0": np.ones((10_000, 8), np.float32)}).workspace_size
 
     assert workspace(3) == workspace(30) < 3 * 10_000 * 8 * 4
+
+
+def test_invariant_work_leaves_a_loop_unless_it_could_fail():
+    def network(trips, x, index):
+        def step(y):
+            return [y + opset.tanh(x * 2) + opset.gather(x, index, axis=0)]
+
+        return counted(trips, [x], step)
+
+    module = module_of(network, "i64[]", "f32[4]", "i64[]")
+    run_passes(module, portable(), Log())
+    assert [op.name for op in module.body if op.name in ("mul", "tanh", "gather")] == [
+        "mul",
+        "tanh",
+    ]
+    compiled = Compiled(network, "i64[]", "f32[4]", "i64[]")
+    for trips, index in ((3, 1), (0, 99)):
+        compiled.check(np.int64(trips), np.float32([1, 2, 3, 4]), np.int64(index))
+
+
+def test_a_rank_test_and_inference_dropout_disappear():
+    graph = """(float[n,3] x) => (float[n,3] y) {
+        shape = Shape(x)  rank = Size(shape)  flat = Equal(rank, one)
+        d = If(flat) <then_branch = t () => (float[1,n] u) { u = Unsqueeze(x, zero) },
+                      else_branch = e () => (float[n,3] v) { v = Dropout(x, ratio) }>
+        y = Exp(d)
+    }"""
+    model = onnx_model(graph, one=1, zero=[0], ratio=np.float32(0.5))
+    assert operations(opweld.read(model.SerializeToString())) == {"exp": 1}
+
+
+def test_the_transposes_of_a_channels_last_export_cancel():
+    def layer(x):
+        y = opset.conv(opset.transpose(x, perm=(0, 3, 1, 2)), weight(6, 6, 3, 3), groups=1, **SAME)
+        return opset.transpose(y, perm=(0, 2, 3, 1)) * weight(6) + weight(6)
+
+    def network(x):
+        y = opset.relu(layer(x))
+        return layer(opset.relu(layer(y) + y))
+
+    left = optimised(network, "f32[n,5,4,6]")
+    del left["mul"]  # of weights
+    assert left == {"transpose": 2, "conv": 3, "bias_add": 3, "relu": 2, "add": 1}

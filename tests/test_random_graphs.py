@@ -9,7 +9,7 @@ from opweld.opset.interpreter import interpret
 from tests.harness import Compiled
 from tests.random_graphs import TYPES, random_network, random_sizes
 
-FIRST, _, STOP = os.environ.get("OPWELD_SEEDS", "0:60").partition(":")
+FIRST, _, STOP = os.environ.get("OPWELD_SEEDS", "0:200").partition(":")
 
 
 @pytest.mark.parametrize("seed", range(int(FIRST), int(STOP)))

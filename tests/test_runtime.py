@@ -102,7 +102,8 @@ def test_fractions_in_a_list_are_not_truncated():
 
 
 def test_outputs_are_fresh_even_where_they_are_inputs_constants_or_each_other():
-    graph = "(float[2] x) => (float[2] x, float[2] c, float[2] a, float[2] b) { a = Neg(x) b = Identity(a) }"
+    graph = "(float[2] x) => (float[2] x, float[2] c, float[2] a, float[2] b)"
+    graph += "{ a = Neg(x) b = Identity(a) }"
     model, x = load_text(graph, c=np.float32([3, 4])), np.float32([1, 2])
     for _ in range(2):
         outputs = model.run({"x": x})

@@ -6,14 +6,39 @@ from typing import TYPE_CHECKING, Any
 from opweld.errors import Error, Status
 
 if TYPE_CHECKING:
+    from opweld.graphs import optimize, read, write
     from opweld.model import Executor, Model, load
+    from opweld.rewrite import Match, Rule, match, need, need_scalar, rule
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Executor", "Model", "Status", "__version__", "load"]
+__all__ = [
+    "Error",
+    "Executor",
+    "Match",
+    "Model",
+    "Rule",
+    "Status",
+    "__version__",
+    "load",
+    "match",
+    "need",
+    "need_scalar",
+    "optimize",
+    "read",
+    "rule",
+    "write",
+]
+
+_HOMES = {
+    "model": ("Executor", "Model", "load"),
+    "graphs": ("optimize", "read", "write"),
+    "rewrite": ("Match", "Rule", "match", "need", "need_scalar", "rule"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """NumPy and LLVM load with the first model, not with the package."""
-    if name in __all__:
-        return getattr(importlib.import_module("opweld.model"), name)
+    """NumPy, LLVM and onnx load when they are first needed, not with the package."""
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"opweld.{module}"), name)
     raise AttributeError(f"module 'opweld' has no attribute {name!r}")

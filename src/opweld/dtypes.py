@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -45,6 +45,7 @@ class DType(Enum):
         return self.name
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # an enum's own is slow Python
 
     @property
     def computed(self) -> DType:
@@ -65,6 +66,7 @@ class DType(Enum):
         raise Unsupported(f"the element type {full_name} is not supported")
 
     @staticmethod
+    @cache
     def of(dtype: np.dtype[Any]) -> DType:
         return DType.named(dtype.name)
 

@@ -2,7 +2,6 @@
 
 import time
 import zipfile
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,13 +10,13 @@ import numpy as np
 import typer
 
 import opweld
-from opweld.cli import engines, timing
+from opweld.cli import engines, graph_commands, timing
 from opweld.cli.inputs import gather_inputs, spell
+from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
 from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.model import load
-from opweld.runtime.threads import thread_count
 
 app = typer.Typer(
     help="Compile neural networks to native code, and run them.",
@@ -25,26 +24,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input", metavar="NAME=FILE.npy", help="An input's value. Others are generated."
-    ),
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x128", help="The shape of a generated input."),
-]
-Threads = Annotated[int | None, typer.Option(min=1, help="By default, one for each core.")]
-
-
-class Stage(StrEnum):
-    IMPORTED = "imported"
-    OPTIMISED = "optimised"
-    LOWERED = "lowered"
-    FUSED = "fused"
 
 
 def _print_version(asked: bool) -> None:
@@ -80,9 +59,10 @@ def run(
     ] = None,
     threads: Threads = None,
     report: Annotated[bool, typer.Option("--report", help="Say what the compiler did.")] = False,
+    rules: Rules = None,
 ) -> None:
     """Run a model, and summarise its outputs."""
-    model = load(path, threads)
+    model = load(path, threads, **extensions(rules))
     if report:
         print(model.report())
     feeds = gather_inputs(model, inputs or [], shapes or [])
@@ -147,18 +127,10 @@ def bench(
         print(line)
 
 
-@app.command()
-def show(
-    path: ModelPath,
-    stage: Annotated[Stage, typer.Option(help="How far to compile it.")] = Stage.OPTIMISED,
-) -> None:
-    """Print a model's IR."""
-    from opweld.compiler.driver import Compilation
-    from opweld.formats import onnx
-    from opweld.ir import format_module
-
-    module = onnx.read(path).module
-    for reached in Compilation(module, host(), thread_count(None)).stages():
-        if reached == stage:
-            break
-    print(format_module(module), end="")
+for command in (
+    graph_commands.show,
+    graph_commands.verify,
+    graph_commands.check,
+    graph_commands.optimize,
+):
+    app.command()(command)

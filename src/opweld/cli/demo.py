@@ -9,14 +9,11 @@ import numpy as np
 from opweld import opset
 from opweld.cli import timing
 from opweld.cli.engines import difference
-from opweld.compiler.driver import Compilation
-from opweld.dsl.target import host
-from opweld.dtypes import Array, f32
+from opweld.dtypes import f32
 from opweld.errors import Error, Status
 from opweld.ir import Module, Symbol, TensorType, Value, build_module
+from opweld.model import load
 from opweld.opset.interpreter import interpret
-from opweld.runtime.program import Executor, Program
-from opweld.runtime.threads import thread_count
 
 _WIDTH, _HEADS, _PATCH, _LAYERS, _CLASSES = 192, 3, 16, 4, 10
 _TOLERANCE = 1e-4
@@ -65,22 +62,18 @@ def demo_module() -> Module:
 
 
 def run_demo(threads: int | None) -> None:
-    count, started = thread_count(threads), time.perf_counter()
+    module, started = demo_module(), time.perf_counter()
     print(f"Compiling a {_LAYERS}-layer vision transformer, once, for any batch and image size.")
-    program = Program(Compilation(demo_module(), host(), count).image(), count)
+    model = load(module, threads)
     print(f"Compiled in {timing.spell_time(time.perf_counter() - started)}.\n")
-    print(f"{program.interface.report}\nthreads:   {count}\n")
+    print(f"{model.report()}\n")
     print(f"{'image':16}{'time':>9}{'':9}error against the NumPy reference")
     for shape in ((1, 3, 224, 224), (2, 3, 96, 160), (1, 3, 32, 32)):
         feeds = {"image": np.random.default_rng(1).standard_normal(shape, np.float32)}
-        call = partial(_call, program, feeds)
+        call = partial(model.run, feeds)
         measured = timing.alternate({"opweld": call}, rounds=2)["opweld"]
-        error = difference(call(), list(interpret(demo_module(), feeds).values()))
+        error = difference([call()["logits"]], [interpret(module, feeds)["logits"]])
         print(f"{'x'.join(map(str, shape)):16}{measured}   {error:.1e} of the largest output")
         if not error <= _TOLERANCE:
             raise Error("the compiled model disagrees with the reference", Status.INTERNAL)
     print("\nAll results match. Try your own: opweld run MODEL.onnx")
-
-
-def _call(program: Program, feeds: dict[str, Array]) -> list[Array]:
-    return list(Executor(program, feeds).run().values())

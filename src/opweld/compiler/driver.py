@@ -8,16 +8,19 @@ import numpy as np
 
 from opweld.compiler.host import host_routines
 from opweld.compiler.memory import MemoryPlan
-from opweld.compiler.prepare import prepare_weights
 from opweld.compiler.progress import Progress
 from opweld.compiler.report import count_layers, report
 from opweld.compiler.schedule import Schedule
 from opweld.dsl.routine import units_of
 from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
-from opweld.ir import Module, Size, Symbol, Value, verify
+from opweld.ir import Module, Size, Symbol, Value
 from opweld.ir.sizes import symbols_in
+from opweld.opset.callbacks import callback
 from opweld.passes import pipeline
+from opweld.passes.prepare import prepare_weights
+from opweld.rewrite import Rule
+from opweld.rewrite.log import Log
 from opweld.runtime.image import Image, Interface, TensorInfo, carve
 from opweld.runtime.native.library import ROUTINES
 from opweld.runtime.program import Executor, Program
@@ -30,32 +33,42 @@ class Compilation:
     """
 
     def __init__(
-        self, module: Module, target: Target, threads: int, *, optimise: bool = True
+        self,
+        module: Module,
+        target: Target,
+        threads: int,
+        *,
+        optimise: bool = True,
+        rules: Sequence[Rule] = (),
     ) -> None:
         self.module, self.target, self.threads, self.optimise = module, target, threads, optimise
+        self.rules, self.log = rules, Log()
         self._progress = Progress()
         self._layers: Counter[str] = Counter()
 
     def stages(self) -> Iterator[str]:
         """Transform the module, pausing to name each stage that it reaches."""
         module = self.module
-        verify(module)
+        module.verify()
         yield "imported"
-        self._run(module, pipeline.PORTABLE)
+        self._run(module, pipeline.portable(self.rules))
         self._layers = count_layers(module)
         yield "optimised"
         self._run(module, pipeline.lowering(self.target.tiling))
         yield "lowered"
         prepare_weights(module, self._compute)
         self._run(module, pipeline.FUSION)
-        self._schedule = Schedule(module, self.target)
         yield "fused"
 
     def image(self) -> Image:
-        with self._progress:
+        with self._progress, pipeline.collector_paused():
             for _ in self.stages():
                 pass
-            image = self._emit(self._schedule, "compiling")
+            return self.finish()
+
+    def finish(self) -> Image:
+        """The image of a module that is through all the stages."""
+        image = self._emit(Schedule(self.module, self.target), "compiling")
         gathered = carve([array.nbytes for array in image.weights])
         for place, array in zip(gathered, image.weights, strict=True):
             place[:] = array.reshape(-1).view(np.uint8)
@@ -63,7 +76,7 @@ class Compilation:
 
     def _run(self, module: Module, passes: list[pipeline.Pass]) -> None:
         tracked = self._progress.track(passes, "optimising")
-        pipeline.run_passes(module, tracked, optimise=self.optimise)
+        pipeline.run_passes(module, tracked, self.log, optimise=self.optimise)
 
     def _compute(self, preparation: Module) -> Sequence[Array]:
         """Weights are prepared on this machine, in the tiling of the one that will read them."""
@@ -91,6 +104,9 @@ class Compilation:
             objects=[unit.compile() for unit in units_of(host_routines(schedule, memory), target)],
             weights=[
                 np.require(op.attributes["value"], None, ["C", "A"]) for op in schedule.constants
+            ],
+            functions=[
+                op.attributes["function"] for op in schedule.ops if op.definition is callback
             ],
         )
 

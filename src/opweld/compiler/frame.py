@@ -13,7 +13,7 @@ from opweld.errors import Status
 from opweld.ir import Operation, Shape, Symbol, Value
 from opweld.ir.printer import describe
 from opweld.ir.sizes import product, round_up
-from opweld.opset import fused
+from opweld.opset.control import fused
 from opweld.runtime import abi
 
 NUMBER, DTYPE = abi.NUMBER_MARK, abi.DTYPE_MARK

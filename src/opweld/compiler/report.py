@@ -8,7 +8,8 @@ from opweld.compiler.schedule import Schedule
 from opweld.ir import Composite, Module
 from opweld.kernels.group import Group, is_scalar_source
 from opweld.kernels.registry import kernel_of
-from opweld.opset import copy
+from opweld.opset.callbacks import callback
+from opweld.opset.views import copy
 
 _SLOW = 100  # cycles per vector: a kernel that costs this works a lane at a time
 
@@ -41,6 +42,8 @@ def _lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> Iter
     yield f"workspace: {len(memory.slot_of)} buffers in {len(memory.slots) - 1} slots"
     if memory.cell_of:
         yield f"slow:      {len(memory.cell_of)} buffers depend on data, and are allocated per run"
+    if called := [op.attributes["function"].name for op in launched if op.definition is callback]:
+        yield f"slow:      calls Python, holding the GIL: {_tally(Counter(called))}"
     if copies := [str(op.result.type) for op in launched if op.definition is copy]:
         yield f"copies:    {_tally(Counter(copies))}"
     if scalar := Counter(op.name for ops in groups for op in ops if kernel_of(op).cost >= _SLOW):

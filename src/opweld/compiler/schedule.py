@@ -7,7 +7,8 @@ from opweld.ir import Module, Operation, Symbol, Value
 from opweld.ir.sizes import symbols_in
 from opweld.kernels.launch import Launch, launch_of
 from opweld.kernels.registry import Form, form_of
-from opweld.opset import constant, fused, name_size, read_size
+from opweld.opset import constant, name_size, read_size
+from opweld.opset.control import fused
 from opweld.passes.layout import assign_layouts
 
 THREADS = Symbol.fresh("threads", hint=4)

@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
@@ -21,6 +22,7 @@ POINTER = ir.PointerType()
 _active: ContextVar[Function] = ContextVar("function")
 
 
+@cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     if dtype.is_float:
         scalar = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}[dtype.bits]()

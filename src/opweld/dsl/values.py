@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from opweld.dsl.function import current, llvm_type, mangled
 from opweld.dtypes import DType, boolean, i32, i64
-from opweld.ir.sizes import Call, Shape, Size, Symbol, Symbolic, bounds, terms
+from opweld.ir.sizes import Call, Size, Symbol, Symbolic, bounds, products
 
 _Operator: TypeAlias = "Callable[[Val, Number], Val]"
 
@@ -254,11 +254,7 @@ def _evaluate(size: Symbolic) -> Val:
 
 
 def _polynomial(size: Symbolic) -> Val:
-    products = []
-    for factors, scale in terms(size):
-        needed: Shape = factors if factors and scale == 1 else (*factors, scale)
-        products.append(reduce(Val.__mul__, map(val, needed)))
-    return reduce(Val.__add__, products)
+    return reduce(Val.__add__, (reduce(Val.__mul__, map(val, each)) for each in products(size)))
 
 
 def _call(size: Call) -> Val:

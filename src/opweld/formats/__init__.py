@@ -1,1 +1,1 @@
-"""Other people's model formats."""
+"""Model files: other people's formats, and our text form."""

@@ -47,9 +47,9 @@ class Builder:
         return self.create(definition, values, attributes).result
 
     def lift(self, number: float, like: Value) -> Value:
-        return self.apply(
-            DEFINITIONS["constant"], (), {"value": np.array(number, like.dtype.numpy)}
-        )
+        whole = like.dtype.is_float or number % 1 == 0
+        check(whole, f"{number} cannot be an operand beside {like.type}")
+        return DEFINITIONS["constant"](value=np.array(number, like.dtype.numpy))
 
     def create(
         self,
@@ -63,19 +63,26 @@ class Builder:
     ) -> Operation:
         """Insert an operation, once its signature is checked. Its regions are checked later."""
         op = Operation(definition, operands, attributes or {}, self.location)
+        self.block.insert(op, self.before)
         try:
-            op.attributes = definition.bind(operands, op.attributes)
-            inferred, op.requirements = definition.infer(operands, op.attributes)
+            inferred = self.infer(op)
+            op.results = tuple(Value(type, op) for type in types or filter(None, [inferred]))
+            op.defines = tuple(defines)
+            self.check_results(op, inferred)
         except Invalid as reason:
             message = explain(op, str(reason))
             op.erase()
             raise Invalid(message) from None
-        op.results = tuple(Value(type, op) for type in ([inferred] if inferred else types))
-        op.regions, op.defines = tuple(regions), tuple(defines)
-        for block in op.blocks:
-            block.parent = op
-        self.block.insert(op, self.before)
+        op.adopt(regions)
         return op
+
+    def check_results(self, op: Operation, inferred: TensorType | None) -> None:
+        op.definition.check_results(op, inferred)
+
+    def infer(self, op: Operation) -> TensorType | None:
+        attributes, inferred, op.requirements = op.definition.signature(op.operands, op.attributes)
+        op.attributes = dict(attributes)
+        return inferred
 
     def fill(self, block: Block, body: Callable[..., Value | Sequence[Value]]) -> Block:
         """Make `block` compute `body` of its arguments, with a builder like this one."""

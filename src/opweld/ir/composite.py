@@ -6,7 +6,7 @@ from typing import Any, ParamSpec
 from opweld.ir.builder import Builder
 from opweld.ir.definition import Definition
 from opweld.ir.graph import Block, Value
-from opweld.ir.requirements import Invalid, Requirement, collecting
+from opweld.ir.requirements import Invalid, Requirement, check
 from opweld.ir.types import TensorType
 
 P = ParamSpec("P")
@@ -18,8 +18,7 @@ class Composite(Definition[P]):
     def expand(self, operands: Sequence[Value], attributes: dict[str, Any]) -> Value:
         """Build the body at the current insertion point."""
         body: Callable[..., Value] = self.rule
-        with collecting():
-            return body(*operands, **attributes)
+        return body(*operands, **attributes)
 
     def trace(self, operands: Sequence[Value], attributes: dict[str, Any]) -> Block:
         """The body as a block of its own, with an argument for each operand."""
@@ -33,9 +32,11 @@ class Composite(Definition[P]):
             block = self.trace(operands, attributes)
         except Invalid as error:
             raise Invalid(str(error).partition("\n")[0]) from None
+        check(not any(op.defines for op in block), "a composite's sizes cannot depend on data")
         requirements = dict.fromkeys(r for op in block for r in op.requirements)
         return block.yielded[0].type, tuple(requirements)
 
 
 def composite(body: Callable[P, Value]) -> Composite[P]:
+    """Define an operation by a function of other operations."""
     return Composite(body.__name__, body)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Flag, auto
-from typing import Any, Generic, ParamSpec
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, ParamSpec
 
+from opweld.ir.attributes import canonical
 from opweld.ir.context import DEFINITIONS, current_builder
 from opweld.ir.graph import Operation, Value
-from opweld.ir.requirements import Requirement, check, collecting
+from opweld.ir.requirements import Invalid, Requirement, check, collecting
 from opweld.ir.types import TensorType
 
 P = ParamSpec("P")
+Check = Callable[[Operation], None]
 
 
 class Trait(Flag):
@@ -25,6 +28,19 @@ class Trait(Flag):
     REDUCTION = auto()  # over the attribute `axes`, which stay in the result with size 1
     VIEW = auto()  # the same elements, addressed another way
     TERMINATOR = auto()
+    MAY_FAULT = auto()  # on some data, so it must not run unless the model reaches it
+    PYTHON = auto()  # the user asked for its reference function to be what runs
+    INTERNAL = auto()  # made by the compiler for one target, and never part of a stored model
+
+
+class Signature(NamedTuple):
+    attributes: Mapping[str, Any]
+    type: TensorType | None
+    requirements: tuple[Requirement, ...]
+
+
+_signatures: dict[object, Signature] = {}
+_MOST_REMEMBERED = 10_000
 
 
 class Definition(Generic[P]):
@@ -32,7 +48,8 @@ class Definition(Generic[P]):
 
     The signature of `rule` gives the operands (positional) and the attributes (keyword-only). The
     rule checks them and returns the result's type. A structural operation's rule returns nothing:
-    whoever creates one states its result types, and `check_regions` holds them to its regions.
+    whoever creates one states its result types, which `check_signature` may inspect at once, and
+    `check_regions` holds them to the regions when those are filled.
     """
 
     def __init__(
@@ -42,11 +59,19 @@ class Definition(Generic[P]):
         *,
         reference: Callable[..., Any] | None = None,
         traits: Trait = Trait.NONE,
-        check_regions: Callable[[Operation], None] | None = None,
+        check_signature: Check | None = None,
+        check_regions: Check | None = None,
+        region_names: Sequence[str] = (),
+        structural: bool = False,
     ) -> None:
-        check(name not in DEFINITIONS, f"an operation named {name} is already defined")
+        check(name.isascii() and name.isidentifier(), f"{name!r} cannot name an operation")
+        taken = name in DEFINITIONS and DEFINITIONS[name].is_built_in
+        check(not taken, f"{name} is the name of a built-in operation")
+        self.check_signature, self.region_names = check_signature, region_names
         self.name, self.rule, self.reference = name, rule, reference
-        self.traits, self.check_regions = traits, check_regions
+        self._traits, self.check_regions = traits.value, check_regions
+        self.is_built_in = rule.__module__.startswith("opweld.")
+        self.is_structural = structural
         self.__doc__ = rule.__doc__
         parameters = inspect.signature(rule).parameters.values()
         self.operand_names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
@@ -60,28 +85,37 @@ class Definition(Generic[P]):
     def __call__(self, *operands: P.args, **attributes: P.kwargs) -> Value:
         return current_builder().apply(self, operands, attributes)
 
+    @cached_property
+    def _annotations(self) -> dict[str, Any]:
+        return inspect.get_annotations(self.rule, eval_str=True)
+
     def has(self, trait: Trait) -> bool:
-        return trait in self.traits
+        return bool(self._traits & trait._value_)  # `in` takes ten times as long
+
+    def check_names(self, operands: Sequence[Value], attributes: Iterable[str]) -> None:
+        wanted = len(self.operand_names)
+        if len(operands) < wanted or (len(operands) > wanted and not self.variadic):
+            raise Invalid(
+                f"takes {wanted}{' or more' * self.variadic} operands, not {len(operands)}"
+            )
+        for name in attributes:
+            if name not in self.defaults:
+                raise Invalid(f"has no attribute {name}")
 
     def bind(self, operands: Sequence[Value], given: dict[str, Any]) -> dict[str, Any]:
         """The attributes in canonical form: complete, in order, and with axes counted from 0."""
-        wanted = len(self.operand_names)
-        check(
-            len(operands) >= wanted if self.variadic else len(operands) == wanted,
-            f"takes {wanted}{' or more' * self.variadic} operands, not {len(operands)}",
-        )
-        for name in given:
-            check(name in self.defaults, f"has no attribute {name}")
+        self.check_names(operands, given)
         attributes = {}
         for name, default in self.defaults.items():
             value = given.get(name, default)
             check(value is not inspect.Parameter.empty, f"needs the attribute {name}")
-            if name == "axis":
+            value = canonical(value, self._annotations.get(name), name)
+            if name == "axis" and operands:
                 value = count_axis(value, operands[0].rank)
-            elif name == "axes":
-                value = sorted(count_axis(axis, operands[0].rank) for axis in value)
+            elif name == "axes" and operands:
+                value = tuple(sorted(count_axis(axis, operands[0].rank) for axis in value))
                 check(len(set(value)) == len(value), "an axis is named twice")
-            attributes[name] = tuple(value) if isinstance(value, list) else value
+            attributes[name] = value
         return attributes
 
     def infer(
@@ -89,8 +123,31 @@ class Definition(Generic[P]):
     ) -> tuple[TensorType | None, tuple[Requirement, ...]]:
         """The result's type, and what only the run can check."""
         rule: Callable[..., TensorType | None] = self.rule
-        with collecting() as requirements:
-            return rule(*operands, **attributes), tuple(dict.fromkeys(requirements))
+        return collecting(lambda: rule(*operands, **attributes))
+
+    def signature(self, operands: Sequence[Value], given: dict[str, Any]) -> Signature:
+        """`bind` and `infer`. A built-in rule looks only at types, so its answers are remembered."""
+        key = None
+        if self.is_built_in and operands:
+            key = (self, repr(given) if given else "", *[x.type for x in operands])
+            if known := _signatures.get(key):
+                return known
+        attributes = self.bind(operands, given)
+        found = Signature(attributes, *self.infer(operands, attributes))
+        if key and not self.has(Trait.INTERNAL):
+            if len(_signatures) > _MOST_REMEMBERED:
+                _signatures.clear()
+            _signatures[key] = found
+        return found
+
+    def check_results(self, op: Operation, inferred: TensorType | None) -> None:
+        stated = [result.type for result in op.results]
+        check(self.is_structural or isinstance(inferred, TensorType), "its rule returned no type")
+        if inferred and stated != [inferred]:
+            raise Invalid(f"gives {inferred}, not {', '.join(map(str, stated)) or 'nothing'}")
+        check(not (inferred and op.defines), "defines no sizes")
+        if self.check_signature:
+            self.check_signature(op)
 
 
 def count_axis(axis: int, rank: int) -> int:
@@ -106,14 +163,36 @@ def primitive(
 
 
 def structural(
-    check_regions: Callable[[Operation], None] | None = None, traits: Trait = Trait.NONE
+    *,
+    signature: Check | None = None,
+    regions: Check | None = None,
+    region_names: Sequence[str] = (),
+    traits: Trait = Trait.NONE,
 ) -> Callable[[Callable[P, None]], Definition[P]]:
-    """Define an operation that holds regions, ends one, or defines a symbol."""
+    """Define an operation that has regions, or any number of results but one.
+
+    The decorated function checks operands and attributes, and `signature` the whole operation but
+    for its regions, whenever one is created. `regions` checks it when it is verified.
+    """
     return lambda rule: Definition(
-        rule.__name__.removesuffix("_"), rule, traits=traits, check_regions=check_regions
+        rule.__name__.removesuffix("_"),
+        rule,
+        traits=traits,
+        check_signature=signature,
+        check_regions=regions,
+        region_names=region_names,
+        structural=True,
     )
 
 
-@structural(traits=Trait.TERMINATOR)
+def _check_yield(op: Operation) -> None:
+    check(not op.results and not op.defines, "has no results")
+
+
+def no_regions(op: Operation) -> None:
+    check(not op.regions, "takes no regions")
+
+
+@structural(signature=_check_yield, regions=no_regions, traits=Trait.TERMINATOR)
 def yield_(*values: Value) -> None:
     """Ends a block, and hands its values to the operation that holds it."""

@@ -25,6 +25,7 @@ class Value:
 
     def __init__(self, type: TensorType, owner: Operation | Block, name: str = "") -> None:
         self.type, self.owner, self.name = type, owner, name
+        self.producer = owner if isinstance(owner, Operation) else None
         self.uses: dict[tuple[Operation, int], None] = {}  # an ordered set
 
     def __repr__(self) -> str:
@@ -41,10 +42,6 @@ class Value:
     @property
     def rank(self) -> int:
         return len(self.type.shape)
-
-    @property
-    def producer(self) -> Operation | None:
-        return self.owner if isinstance(self.owner, Operation) else None
 
     @property
     def block(self) -> Block | None:
@@ -88,7 +85,9 @@ class Operation:
         self.regions: tuple[Region, ...] = ()
         self.defines: tuple[Symbol, ...] = ()
         self.requirements: tuple[Requirement, ...] = ()
+        self.made_by: object = None  # the rule, if one built it
         self.block: Block | None = None
+        self.number = 0.0  # increases along the block, while that is in order
         self.previous: Operation | None = None
         self.next: Operation | None = None
         for index, operand in enumerate(operands):
@@ -108,7 +107,7 @@ class Operation:
 
     @property
     def blocks(self) -> list[Block]:
-        return [block for region in self.regions for block in region.blocks]
+        return [block for region in self.regions for block in region.blocks] if self.regions else []
 
     @property
     def parent(self) -> Operation | None:
@@ -125,14 +124,41 @@ class Operation:
         self.operands[index] = value
         value.uses[self, index] = None
 
+    @property
+    def position(self) -> tuple[float, ...]:
+        """Sorts operations as they are printed: in order, each before those in its regions."""
+        assert self.block is not None
+        self.block.renumber()
+        if not self.parent:
+            return (self.number,)
+        return (*self.parent.position, self.parent.blocks.index(self.block), self.number)
+
+    def verify(self) -> None:
+        """Check its signature, regions and uses, and those of all in it. Raises `Invalid`."""
+        from opweld.ir.verifier import verify_operation  # which is built on this module
+
+        verify_operation(self)
+
     def clone(self, values: dict[Value, Value]) -> Operation:
-        """A copy, without regions, whose operands `values` gives. Its results are added to them."""
-        operands = [values[operand] for operand in self.operands]
+        """A deep copy whose operands `values` replaces. Its own results are added to them."""
+        operands = [values.get(operand, operand) for operand in self.operands]
         twin = Operation(self.definition, operands, dict(self.attributes), self.location)
         twin.results = tuple(Value(result.type, twin, result.name) for result in self.results)
-        twin.requirements = self.requirements
+        twin.requirements, twin.defines, twin.made_by = (
+            self.requirements,
+            self.defines,
+            self.made_by,
+        )
+        twin.adopt(Region([block.clone(values) for block in r.blocks]) for r in self.regions)
         values.update(zip(self.results, twin.results, strict=True))
         return twin
+
+    def adopt(self, regions: Iterable[Region]) -> None:
+        self.regions = tuple(regions)
+        for region in self.regions:
+            region.owner = self
+            for block in region.blocks:
+                block.parent = self
 
     def detach(self) -> None:
         """Take the operation out of its block, keeping its operands."""
@@ -158,6 +184,7 @@ class Block:
         self.parent: Operation | None = None
         self.first: Operation | None = None
         self.last: Operation | None = None
+        self._in_order = True
 
     def __iter__(self) -> Iterator[Operation]:
         """The operations present now, less any that leave the block in the meantime."""
@@ -188,6 +215,24 @@ class Block:
         op.block = self
         self.link(before.previous if before else self.last, op)
         self.link(op, before)
+        low = op.previous.number if op.previous else -1.0
+        high = before.number if before else low + 2
+        op.number = (low + high) / 2
+        self._in_order &= low < op.number < high
+
+    def renumber(self) -> None:
+        if not self._in_order:
+            for number, op in enumerate(self):
+                op.number = number
+            self._in_order = True
+
+    def clone(self, values: dict[Value, Value]) -> Block:
+        twin = Block((argument.type for argument in self.arguments), self.defines)
+        for argument, copy in zip(self.arguments, twin.arguments, strict=True):
+            values[argument], copy.name = copy, argument.name
+        for op in self:
+            twin.insert(op.clone(values))
+        return twin
 
     def link(self, earlier: Operation | None, later: Operation | None) -> None:
         if earlier:
@@ -204,12 +249,19 @@ class Block:
             op.erase()
 
 
-@dataclass
+@dataclass(eq=False)
 class Region:
+    """The blocks of one of an operation's regions. It may start empty, and be filled later."""
+
     blocks: list[Block] = field(default_factory=list)
+    owner: Operation | None = None
+
+    def append(self, block: Block) -> None:
+        block.parent = self.owner
+        self.blocks.append(block)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Module:
     """A whole program. The body's arguments are its inputs, and define its first symbols."""
 
@@ -223,3 +275,20 @@ class Module:
     @property
     def outputs(self) -> list[Value]:
         return self.body.yielded
+
+    def __str__(self) -> str:
+        from opweld.ir.printer import format_module  # which is built on this module
+
+        return format_module(self)
+
+    def walk(self) -> Iterator[Operation]:
+        return self.body.walk()
+
+    def clone(self) -> Module:
+        return Module(self.body.clone({}), self.output_names)
+
+    def verify(self) -> None:
+        """Raise `Invalid` for the first operation that breaks a rule."""
+        from opweld.ir.verifier import verify_module
+
+        verify_module(self)

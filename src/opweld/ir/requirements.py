@@ -4,17 +4,21 @@ A demand that the sizes already decide passes or fails at once. Any other stays 
 and the compiled program checks it before the operation runs.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TypeVar
 
 from opweld.errors import Error
 from opweld.ir.sizes import Shape, Size, at_most, bounds, broadcast, greatest, least
 
+T = TypeVar("T")
+
 
 class Invalid(Error):
     """An operation breaks its definition's rules."""
+
+    operation: object = None  # the one at fault, where the verifier found it
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,11 @@ class Requirement:
 _collected: ContextVar[list[Requirement]] = ContextVar("requirements")
 
 
-@contextmanager
-def collecting() -> Iterator[list[Requirement]]:
-    token = _collected.set([])
+def collecting(rule: Callable[[], T]) -> tuple[T, tuple[Requirement, ...]]:
+    """What a type rule returns, and what it required."""
+    token = _collected.set(found := list[Requirement]())
     try:
-        yield _collected.get()
+        return rule(), tuple(dict.fromkeys(found))
     finally:
         _collected.reset(token)
 
@@ -67,6 +71,9 @@ def require_stretches(size: Size, target: Size) -> None:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's broadcasting. Sizes that are not known to be equal may stretch at run time."""
+    longest = max(shapes, key=len)
+    if all(shape == longest[len(longest) - len(shape) :] for shape in shapes):
+        return longest
     result: list[Size] = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis)

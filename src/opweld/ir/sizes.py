@@ -11,11 +11,16 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
+
+from opweld.dtypes import DType
 
 _Monomial: TypeAlias = "tuple[Symbolic, ...]"
 _Bounds: TypeAlias = tuple[float, float]
+
+# Words that mean something else in the text form, so that a symbol of that name is quoted.
+RESERVED = {"True", "False", "inf", "nan", *DType.__members__}
 
 _serials = itertools.count(1)
 
@@ -37,14 +42,14 @@ class Symbolic:
         return isinstance(other, Symbolic) and self.text == other.text
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Symbolic):
+        if not isinstance(other, (int, Symbolic)):
             return NotImplemented
-        return _polynomial([*terms(self), *terms(other)])
+        return _add(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Symbolic):
+        if not isinstance(other, (int, Symbolic)):
             return NotImplemented
-        return _polynomial((m + n, c * d) for m, c in terms(self) for n, d in terms(other))
+        return _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -59,7 +64,7 @@ class Symbolic:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return floor_div(self, other) if isinstance(other, int | Symbolic) else NotImplemented
+        return floor_div(self, other) if isinstance(other, (int, Symbolic)) else NotImplemented
 
     def __rfloordiv__(self, other: Size) -> Size:
         return floor_div(other, self)
@@ -74,8 +79,10 @@ class Symbol(Symbolic):
 
     def __init__(self, name: str, *, signed: bool = False, hint: int = 64, serial: int = 0) -> None:
         self.name, self.signed, self.hint, self.serial = name, signed, hint, serial
-        spelling = name if name.isidentifier() else json.dumps(name)
-        self.text = f"{spelling}?{serial}" if serial else spelling
+        plain = name.isascii() and name.isidentifier() and name not in RESERVED
+        self.text = name if plain else f"${json.dumps(name)}"
+        if serial or signed:
+            self.text += f"{'!' if signed else '?'}{serial}"
         self.bounds = (-math.inf if signed else 0, math.inf)
         self.symbols = (self,)
 
@@ -116,6 +123,13 @@ def terms(size: Size) -> list[tuple[_Monomial, int]]:
     return [((size,), 1)] if isinstance(size, Symbolic) else [((), size)]
 
 
+def products(size: Size) -> list[Shape]:
+    """The size as a sum of products, for code that computes it."""
+    return [
+        factors if factors and scale == 1 else (*factors, scale) for factors, scale in terms(size)
+    ]
+
+
 def _polynomial(parts: Iterable[tuple[_Monomial, int]]) -> Size:
     totals: Counter[_Monomial] = Counter()
     for monomial, coefficient in parts:
@@ -131,6 +145,16 @@ def _polynomial(parts: Iterable[tuple[_Monomial, int]]) -> Size:
     return Polynomial(kept)
 
 
+@lru_cache(1 << 14)
+def _add(a: Size, b: Size) -> Size:
+    return _polynomial([*terms(a), *terms(b)])
+
+
+@lru_cache(1 << 14)
+def _multiply(a: Size, b: Size) -> Size:
+    return _polynomial((m + n, c * d) for m, c in terms(a) for n, d in terms(b))
+
+
 def bounds(size: Size) -> _Bounds:
     """The least and greatest value that the size can take."""
     return size.bounds if isinstance(size, Symbolic) else (size, size)
@@ -141,6 +165,7 @@ def _times(a: _Bounds, b: _Bounds) -> _Bounds:
     return min(corners), max(corners)
 
 
+@lru_cache(1 << 14)
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` is provable."""
     if bounds(b - a)[0] >= 0:
@@ -254,9 +279,12 @@ def symbols_in(tree: object) -> tuple[Symbol, ...]:
     """The symbols of a size, or of nested sequences of sizes, in order of appearance."""
     if isinstance(tree, Symbolic):
         return tree.symbols
-    if isinstance(tree, tuple | list):
-        return tuple(dict.fromkeys(symbol for item in tree for symbol in symbols_in(item)))
-    return ()
+    found: tuple[Symbol, ...] = ()
+    if isinstance(tree, (tuple, list)):
+        for item in tree:
+            if type(item) is not int and (more := symbols_in(item)):
+                found = tuple(dict.fromkeys(found + more)) if found and found != more else more
+    return found
 
 
 def substitute(tree: Any, values: Mapping[Symbol, Size]) -> Any:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from opweld.dtypes import DType
 from opweld.ir.sizes import Shape
 
+_MOST_NODES = 64  # or a long chain of rewrites would take quadratic time
 
-@dataclass(frozen=True)
-class TensorType:
+
+class TensorType(NamedTuple):
     dtype: DType
     shape: Shape
 
@@ -20,19 +22,24 @@ class TensorType:
 
 @dataclass(frozen=True)
 class Location:
-    """The nodes of the user's model that an operation came from."""
+    """The nodes of the user's model that an operation came from, or its line in a text."""
 
     nodes: tuple[str, ...] = ()
     file: str = ""
+    line: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.nodes or self.line)
 
     def __str__(self) -> str:
-        if not self.nodes:
+        if not self:
             return ""
         others = f" and {len(self.nodes) - 1} more" if len(self.nodes) > 1 else ""
-        return f'node "{self.nodes[0]}"{others}' + (f" in {self.file}" if self.file else "")
+        place = f'node "{self.nodes[0]}"{others}' if self.nodes else f"line {self.line}"
+        return place + (f" in {self.file}" if self.file else "")
 
     @staticmethod
     def merge(locations: Iterable[Location]) -> Location:
-        known = [location for location in locations if location.nodes]
-        nodes = dict.fromkeys(node for location in known for node in location.nodes)
-        return Location(tuple(nodes), known[0].file if known else "")
+        known = list(filter(None, locations))
+        nodes = tuple(dict.fromkeys(node for location in known for node in location.nodes))
+        return replace(known[0], nodes=nodes[:_MOST_NODES]) if known else Location()

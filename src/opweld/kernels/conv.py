@@ -1,6 +1,5 @@
 """Convolution as a matrix product: a row for each output position, gathered a strip at a time."""
 
-from opweld import opset
 from opweld.dsl.control import loop, vectors
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, Run, merge_axes
@@ -15,6 +14,7 @@ from opweld.kernels.nest import count_of
 from opweld.kernels.product import Extents, Left, Strip, blocked_product
 from opweld.kernels.registry import Form, Format, kernel
 from opweld.kernels.tile import Rows
+from opweld.opset import packed
 from opweld.opset.windows import Ints
 
 
@@ -77,7 +77,7 @@ def _windows(
 
 
 @kernel(
-    opset.packed_conv,
+    packed.packed_conv,
     Form.ANCHOR,
     inputs=(Format.CHANNELS_LAST, Format.ND),
     output=Format.CHANNELS_LAST,

@@ -58,7 +58,7 @@ def cast(x: Val, *, to: DType) -> Val:
     return convert(x, to)
 
 
-@kernel(opset.div, Form.ELEMENT, dtypes=INTEGERS, cost=100, may_fault=True)
+@kernel(opset.div, Form.ELEMENT, dtypes=INTEGERS, cost=100)
 def divide_integers(a: Val, b: Val) -> Val:
     fault_if(b == 0, "integer division by zero")
     if a.dtype.kind == "uint":

@@ -12,7 +12,7 @@ from opweld.ir import Operation, Shape, Value
 from opweld.ir.sizes import product
 from opweld.kernels.registry import Form, Format, form_of, kernel_of
 from opweld.kernels.task import current_task
-from opweld.opset import fused
+from opweld.opset.control import fused
 
 
 def is_scalar_source(op: Operation) -> bool:

@@ -68,7 +68,7 @@ def _describe(group: Group, layouts: Sequence[Layout]) -> tuple[object, ...]:
     number = {value: i for i, value in enumerate(values)}
     steps = (
         (
-            op.name,
+            (op.name, kernel_of(op).serial),  # a user may define an operation anew
             tuple(number[operand] for operand in op.operands),
             tuple(v.tobytes() if isinstance(v, np.ndarray) else v for v in op.attributes.values()),
         )

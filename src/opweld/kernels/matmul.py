@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from opweld import opset
 from opweld.dsl.control import loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import merge_axes
@@ -18,6 +17,7 @@ from opweld.kernels.product import Extents, Left, Strip, blocked_product
 from opweld.kernels.registry import Form, Format, kernel
 from opweld.kernels.task import share
 from opweld.kernels.tile import Rows
+from opweld.opset import packed
 
 
 def pack_panels(b: View, panels: Ptr, first: Int, stop: Int) -> None:
@@ -32,7 +32,7 @@ def pack_panels(b: View, panels: Ptr, first: Int, stop: Int) -> None:
     vectors(columns, width, one, first * width, minimum(stop * width, columns))
 
 
-@kernel(opset.pack, Form.WHOLE, dtypes=NUMBERS, output=Format.ND)
+@kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=Format.ND)
 def pack(out: Formula, b: View, *, width: int) -> None:
     assert width == target().tiling.width(b.dtype), "packed for another target"
     batch = merge_axes(b.shape, range(b.rank - 2), [b.layout])
@@ -74,7 +74,7 @@ def strips_of(a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth
     return in_place_if_adjacent if a.dtype.computed is a.dtype and len(rows) < 2 else gathered
 
 
-@kernel(opset.packed_matmul, Form.ANCHOR, inputs=(Format.ANY, Format.ND), output=Format.ND)
+@kernel(packed.packed_matmul, Form.ANCHOR, inputs=(Format.ANY, Format.ND), output=Format.ND)
 def matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
     *leading, _ = out.shape
     last = len(leading)

@@ -15,6 +15,7 @@ from opweld.kernels.group import Formula
 from opweld.kernels.nest import copy_view
 from opweld.kernels.registry import Form, Format, kernel
 from opweld.kernels.task import fault_if
+from opweld.opset import views
 from opweld.opset.indexing import INDEX_OUT_OF_RANGE
 
 kernel(opset.reshape, Form.VIEW)(Layout.reshaped)
@@ -23,7 +24,7 @@ kernel(opset.broadcast_to, Form.VIEW)(Layout.broadcast)
 kernel(opset.narrow, Form.VIEW)(Layout.narrowed)
 
 
-@kernel(opset.copy, Form.WHOLE)
+@kernel(views.copy, Form.WHOLE)
 def copy(out: Formula, x: View, *, order: tuple[int, ...]) -> None:
     copy_view(x, out.view)
 
@@ -63,7 +64,7 @@ def iota(point: Point, *, count: Size) -> Val:
     return point[0] + lane_numbers(point.lanes)
 
 
-@kernel(opset.gather, Form.POINT, cost=4, may_fault=True)
+@kernel(opset.gather, Form.POINT, cost=4)
 def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
     index_axes, size = range(axis, axis + indices.rank), x.shape[axis]
     source_axis = {i: i for i in range(axis)}

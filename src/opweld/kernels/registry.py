@@ -1,8 +1,9 @@
 """Which kernel computes an operation, and what it accepts: lowering, fusion and layout ask."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, TypeVar
 
@@ -42,7 +43,7 @@ class Kernel:
     inputs: tuple[Format, ...]  # operands past the last take ANY
     output: Format
     cost: int  # rough cycles per vector, for a kernel that a loop nest calls
-    may_fault: bool  # on some data, so it must not run unless the model reaches it
+    serial: int = field(default_factory=itertools.count().__next__)
 
 
 KERNELS: dict[Definition[...], list[Kernel]] = defaultdict(list)
@@ -56,18 +57,17 @@ def kernel(
     inputs: tuple[Format, ...] = (),
     output: Format = Format.ANY,
     cost: int = 1,
-    may_fault: bool = False,
 ) -> Callable[[F], F]:
     def register(emit: F) -> F:
-        KERNELS[definition].append(Kernel(emit, form, dtypes, inputs, output, cost, may_fault))
+        KERNELS[definition].append(Kernel(emit, form, dtypes, inputs, output, cost))
         return emit
 
     return register
 
 
 def find(op: Operation) -> Kernel | None:
-    """The kernel that accepts the operation. Of several, the one for the fewest dtypes wins."""
-    accepting = [k for k in KERNELS.get(op.definition, ()) if op.result.dtype in k.dtypes]
+    """The kernel that accepts the operation. Of several, the last for the fewest dtypes wins."""
+    accepting = [k for k in reversed(KERNELS.get(op.definition, [])) if op.result.dtype in k.dtypes]
     return min(accepting, key=lambda k: len(k.dtypes), default=None)
 
 

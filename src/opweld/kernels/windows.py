@@ -11,6 +11,7 @@ from opweld.dsl.values import Int, Val, Var, ceil_div, fma, maximum, minimum, va
 from opweld.dsl.view import Point, View
 from opweld.ir import Definition, Shape
 from opweld.kernels.registry import Form, Format, kernel
+from opweld.opset import packed
 from opweld.opset.reductions import lowest
 from opweld.opset.windows import Ints
 
@@ -71,7 +72,7 @@ def average_pool(point: Point, x: View, **geometry: Any) -> Val:
     return total / count.to(total.dtype)
 
 
-@_window_kernel(opset.depthwise_conv)
+@_window_kernel(packed.depthwise_conv)
 def depthwise_conv(point: Point, x: View, taps: View, **geometry: Any) -> Val:
     total, channels = Var(val(0, x.dtype.computed, point.lanes)), taps.rank - 1
     with _taps(point, x, taps.shape[:-1], **geometry) as (under, tap):

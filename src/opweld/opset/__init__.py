@@ -1,6 +1,7 @@
 """What each operation means: few primitives, and composites that are written with them."""
 
-from opweld.opset.control import branch, fused, if_, loop, while_
+from opweld.opset import packed  # noqa: F401  (so that its operations are defined too)
+from opweld.opset.control import branch, if_, loop, while_
 from opweld.opset.elementwise import (
     absolute,
     add,
@@ -34,34 +35,39 @@ from opweld.opset.indexing import concat, gather, nonzero, pad, true_indices
 from opweld.opset.layers import (
     attention,
     batch_norm,
+    bias_add,
     gelu,
+    hard_sigmoid,
+    hard_swish,
     layer_norm,
+    linear,
     log_softmax,
     matmul,
     per_channel,
+    prelu,
     relu,
+    rms_norm,
+    rotary,
     sigmoid,
+    silu,
     softmax,
 )
-from opweld.opset.packed import depthwise_conv, filter_matrices, pack, packed_conv, packed_matmul
 from opweld.opset.reductions import mean, reduce_max, reduce_min, reduce_prod, reduce_sum
 from opweld.opset.sources import (
     constant,
     from_sizes,
     iota,
+    is_fixed,
     known_array,
     known_scalar,
-    known_sizes,
     literal,
     name_size,
     read_size,
-    shortened,
     size_of,
     tensor_of,
 )
 from opweld.opset.views import (
     broadcast_to,
-    copy,
     narrow,
     reshape,
     squeeze,
@@ -69,7 +75,7 @@ from opweld.opset.views import (
     transpose,
     unsqueeze,
 )
-from opweld.opset.windows import average_pool, conv, max_pool
+from opweld.opset.windows import average_pool, conv, conv_transpose, max_pool
 
 __all__ = [
     "absolute",
@@ -78,6 +84,7 @@ __all__ = [
     "attention",
     "average_pool",
     "batch_norm",
+    "bias_add",
     "branch",
     "broadcast_to",
     "cast",
@@ -85,27 +92,27 @@ __all__ = [
     "concat",
     "constant",
     "conv",
-    "copy",
+    "conv_transpose",
     "cos",
-    "depthwise_conv",
     "div",
     "equal",
     "erf",
     "exp",
-    "filter_matrices",
     "floor",
     "from_sizes",
-    "fused",
     "gather",
     "gelu",
+    "hard_sigmoid",
+    "hard_swish",
     "if_",
     "iota",
+    "is_fixed",
     "known_array",
     "known_scalar",
-    "known_sizes",
     "layer_norm",
     "less",
     "less_equal",
+    "linear",
     "literal",
     "log",
     "log_softmax",
@@ -123,12 +130,10 @@ __all__ = [
     "narrow",
     "neg",
     "nonzero",
-    "pack",
-    "packed_conv",
-    "packed_matmul",
     "pad",
     "per_channel",
     "power",
+    "prelu",
     "read_size",
     "reduce_max",
     "reduce_min",
@@ -136,8 +141,10 @@ __all__ = [
     "reduce_sum",
     "relu",
     "reshape",
-    "shortened",
+    "rms_norm",
+    "rotary",
     "sigmoid",
+    "silu",
     "sin",
     "size_of",
     "softmax",

@@ -13,6 +13,7 @@ from opweld.ir import (
     Region,
     Symbol,
     TensorType,
+    Trait,
     Value,
     check,
     current_builder,
@@ -41,7 +42,8 @@ def _check_fit(
         check(fits, f"{what} {value.type} where {slot.type} is expected")
     sizes = [size for slot in declared for size in slot.shape]
     for symbol in free:
-        check(sizes.count(symbol) == 1, f"the size {symbol} must stand for exactly one axis")
+        once = sizes.count(symbol) == 1 and not symbol.signed
+        check(once, f"the size {symbol} must stand for exactly one axis")
 
 
 def _check_condition(condition: Value) -> None:
@@ -50,14 +52,14 @@ def _check_condition(condition: Value) -> None:
 
 def _check_branches(op: Operation) -> None:
     check(len(op.regions) == 2, f"has {len(op.regions)} regions, not two")
-    for region, name in zip(op.regions, ("true region", "false region"), strict=True):
+    for region, name in zip(op.regions, op.definition.region_names, strict=True):
         if region.blocks or op.results or region is op.regions[0]:
             block = _only_block(region, name)
-            check(not block.arguments, f"the {name} takes no arguments")
+            check(not block.arguments and not block.defines, f"the {name} takes no arguments")
             _check_fit(block.yielded, op.results, op.defines, f"the {name} yields")
 
 
-@structural(_check_branches)
+@structural(regions=_check_branches, region_names=("true region", "false region"))
 def if_(condition: Value) -> None:
     """Runs one of its two regions, and gives what that yields."""
     _check_condition(condition)
@@ -66,6 +68,10 @@ def if_(condition: Value) -> None:
 def _body(op: Operation) -> Block:
     check(len(op.regions) == 1, f"has {len(op.regions)} regions, not one")
     return _only_block(op.regions[0], "body")
+
+
+def _check_carried(op: Operation) -> None:
+    _check_fit(op.operands[1:], op.results, op.defines, "without a trip, the loop ends with")
 
 
 def _check_loop(op: Operation) -> None:
@@ -77,18 +83,19 @@ def _check_loop(op: Operation) -> None:
     _check_fit(body.arguments, op.results, op.defines, "the loop ends with")
 
 
-@structural(_check_loop)
+@structural(signature=_check_carried, regions=_check_loop, region_names=("body",))
 def while_(condition: Value, *initial: Value) -> None:
     """While the condition holds, runs its body, which yields the next condition and values."""
     _check_condition(condition)
 
 
 def _check_group(op: Operation) -> None:
+    check(not op.defines and not _body(op).defines, "defines no sizes")
     _check_fit(op.operands, _body(op).arguments, (), "is given")
     _check_fit(_body(op).yielded, op.results, (), "the body yields")
 
 
-@structural(_check_group)
+@structural(regions=_check_group, region_names=("body",), traits=Trait.INTERNAL)
 def fused(*operands: Value) -> None:
     """Its body, as one kernel."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from opweld.dtypes import ALL, FLOATS, NUMBERS, Array, DType, boolean
 from opweld.errors import Error, Status
-from opweld.ir import Definition, Operand, TensorType, Trait, Value, check, primitive
+from opweld.ir import Definition, Invalid, Operand, TensorType, Trait, Value, primitive
 from opweld.ir.requirements import broadcast_shapes
 
 _ANY_ORDER = Trait.COMMUTATIVE | Trait.ASSOCIATIVE
@@ -18,8 +18,10 @@ _BOOLEAN = frozenset({boolean})
 def common_dtype(*operands: Value, among: frozenset[DType] = ALL) -> DType:
     dtype = operands[0].dtype
     for other in operands:
-        check(other.dtype is dtype, f"dtypes differ, {dtype} and {other.dtype}")
-    check(dtype in among, f"is not defined for {dtype}")
+        if other.dtype is not dtype:
+            raise Invalid(f"dtypes differ, {dtype} and {other.dtype}")
+    if dtype not in among:
+        raise Invalid(f"is not defined for {dtype}")
     return dtype
 
 

@@ -74,7 +74,9 @@ def _is_small(value: Value) -> bool:
 
 def fold(op: Operation) -> Value | None:
     """Build a `constant` or `from_sizes` that equals the operation's result, if there is one."""
-    if op.definition is constant or op.regions or len(op.results) != 1:
+    if op.definition is constant or op.definition.is_structural:
+        return None
+    if not all(x.producer and x.producer.definition in (constant, from_sizes) for x in op.operands):
         return None
     if op.symbols or not all(map(_is_small, (*op.operands, op.result))):
         return None

@@ -6,7 +6,7 @@ import numpy as np
 
 from opweld.dtypes import Array, boolean, i32, i64
 from opweld.errors import Error, Status
-from opweld.ir import Shape, Size, TensorType, Value, check, primitive
+from opweld.ir import Shape, Size, TensorType, Trait, Value, check, primitive
 from opweld.ir.requirements import require, require_equal
 from opweld.ir.sizes import greatest
 from opweld.opset.elementwise import as_dtype, cast, common_dtype
@@ -24,7 +24,7 @@ def _gather(x: Array, indices: Array, *, axis: int) -> Any:
     return x.take(indices.astype(np.int64), axis)
 
 
-@primitive(_gather)
+@primitive(_gather, Trait.MAY_FAULT)
 def gather(x: Value, indices: Value, *, axis: int) -> TensorType:
     """Slices of `x` along an axis. Negative indices count from its end."""
     common_dtype(indices, among=frozenset({i32, i64}))

@@ -9,7 +9,8 @@ import numpy as np
 
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.ir import Block, Composite, Module, Operation, Size, Symbol, Value, explain
+from opweld.ir import Block, Composite, Module, Operation, Size, Symbol, Value
+from opweld.ir.printer import explain
 from opweld.ir.sizes import substitute
 from opweld.opset.control import fused, if_, while_
 from opweld.opset.sources import name_size, read_size

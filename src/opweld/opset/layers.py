@@ -1,16 +1,32 @@
 """Matrix products, and the layers of neural networks in terms of simpler operations."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import numpy as np
 
-from opweld.dtypes import NUMBERS, Array
-from opweld.ir import TensorType, Value, check, composite, primitive
+from opweld.dtypes import FLOATS, NUMBERS, Array
+from opweld.ir import Composite, TensorType, Trait, Value, check, composite, primitive
 from opweld.ir.requirements import broadcast_shapes, require_equal
-from opweld.opset.elementwise import as_dtype, common_dtype, erf, exp, log, maximum, sqrt, tanh
+from opweld.opset.elementwise import (
+    as_dtype,
+    common_dtype,
+    erf,
+    exp,
+    less,
+    log,
+    maximum,
+    minimum,
+    sqrt,
+    tanh,
+    where,
+)
+from opweld.opset.indexing import concat
 from opweld.opset.reductions import mean, reduce_max, reduce_sum
-from opweld.opset.views import broadcast_to, reshape, swap_last
+from opweld.opset.views import broadcast_to, narrow, reshape, swap_last
+
+P = ParamSpec("P")
 
 
 def _matmul(a: Array, b: Array) -> Any:
@@ -26,17 +42,49 @@ def matmul(a: Value, b: Value) -> TensorType:
     return TensorType(common_dtype(a, b, among=NUMBERS), (*batch, a.shape[-2], b.shape[-1]))
 
 
+def _activation(body: Callable[P, Value]) -> Composite[P]:
+    return Composite(body.__name__, body, traits=Trait.ELEMENTWISE)
+
+
 @composite
+def linear(x: Value, w: Value, b: Value) -> Value:
+    """`x @ w + b`, for one matrix `w` and one element of `b` per column."""
+    check((w.rank, b.rank) == (2, 1), "needs a matrix and a vector")
+    return matmul(x, w) + reshape(b, shape=w.shape[1:])
+
+
+@_activation
 def relu(x: Value) -> Value:
     return maximum(x, 0)
 
 
-@composite
+@_activation
+def prelu(x: Value, slope: Value) -> Value:
+    return where(less(x, 0), x * slope, x)
+
+
+@_activation
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
-@composite
+@_activation
+def silu(x: Value) -> Value:
+    return x / (1 + exp(-x))
+
+
+@_activation
+def hard_sigmoid(x: Value, *, slope: float, offset: float) -> Value:
+    common_dtype(x, among=FLOATS)
+    return minimum(maximum(x * slope + offset, 0), 1)
+
+
+@_activation
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x, slope=1 / 6, offset=0.5)
+
+
+@_activation
 def gelu(x: Value, *, approximate: bool = False) -> Value:
     if approximate:
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
@@ -63,10 +111,23 @@ def layer_norm(x: Value, gain: Value, bias: Value, *, axes: tuple[int, ...], eps
     return as_dtype(centred * scale, x.dtype) * gain + bias
 
 
+@composite
+def rms_norm(x: Value, gain: Value, *, axes: tuple[int, ...], eps: float) -> Value:
+    wide = as_dtype(x, x.dtype.computed)
+    return as_dtype(wide * (1 / sqrt(mean(wide * wide, axes=axes) + eps)), x.dtype) * gain
+
+
 def per_channel(vector: Value, like: Value) -> Value:
     """A vector with one element per channel, shaped to broadcast along axis 1 of `like`."""
     check(like.rank >= 2, f"a tensor of rank {like.rank} has no channels")
     return reshape(vector, shape=(like.shape[1], *(1,) * (like.rank - 2)))
+
+
+@composite
+def bias_add(x: Value, bias: Value) -> Value:
+    """Adds one element of a vector to each channel."""
+    check(bias.rank == 1, "the bias must be a vector")
+    return x + per_channel(bias, x)
 
 
 @composite
@@ -76,6 +137,15 @@ def batch_norm(
     """Inference-time batch normalisation, with one element per channel in each statistic."""
     scale = gain / sqrt(variance + eps)
     return (x - per_channel(average, x)) * per_channel(scale, x) + per_channel(bias, x)
+
+
+@composite
+def rotary(x: Value, cos: Value, sin: Value) -> Value:
+    """Rotary position embedding: the two halves of the last axis are x and y of the points."""
+    check(x.rank, "needs an axis to rotate along")
+    half = x.shape[-1] // 2
+    first, second = (narrow(x, axis=-1, start=start, count=half) for start in (0, half))
+    return x * cos + reshape(concat(-second, first, axis=-1), shape=x.shape) * sin
 
 
 @composite

@@ -1,6 +1,9 @@
 """Products whose weights are arranged the way that their kernels read them."""
 
-from opweld.ir import Shape, Size, Value, composite
+from collections.abc import Callable
+from typing import ParamSpec
+
+from opweld.ir import Composite, Invalid, Shape, Size, Trait, Value, check
 from opweld.ir.sizes import ceil_div, product
 from opweld.opset.elementwise import as_dtype
 from opweld.opset.indexing import pad
@@ -9,14 +12,21 @@ from opweld.opset.sources import literal
 from opweld.opset.views import narrow, reshape, swap_last, transpose
 from opweld.opset.windows import Ints, conv
 
+P = ParamSpec("P")
+
+
+def _internal(body: Callable[P, Value]) -> Composite[P]:
+    return Composite(body.__name__, body, traits=Trait.INTERNAL)
+
 
 def _swap_panels_and_depth(x: Value) -> Value:
     return transpose(x, perm=(*range(x.rank - 3), x.rank - 2, x.rank - 3, x.rank - 1))
 
 
-@composite
+@_internal
 def pack(b: Value, *, width: int) -> Value:
     """[..., depth, columns] as [..., panels, depth, width], in the computed dtype."""
+    check(b.rank >= 2 and width > 0, "needs a matrix and a positive width")
     *outer, columns = b.shape
     panels, none = ceil_div(columns, width), (0,) * len(outer)
     extra = panels * width - columns
@@ -26,12 +36,13 @@ def pack(b: Value, *, width: int) -> Value:
 
 
 def _unpack(panels: Value, columns: Size, like: Value) -> Value:
+    check(panels.rank >= 3, "panels have at least three axes")
     *batch, count, depth, width = panels.shape
     whole = reshape(_swap_panels_and_depth(panels), shape=(*batch, depth, count * width))
     return as_dtype(narrow(whole, axis=-1, start=0, count=columns), like.dtype)
 
 
-@composite
+@_internal
 def packed_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
     return matmul(a, _unpack(panels, columns, a))
 
@@ -43,7 +54,7 @@ def filter_matrices(w: Value, groups: int) -> Value:
     return swap_last(reshape(channels_last, shape=shape))
 
 
-@composite
+@_internal
 def packed_conv(
     x: Value,
     panels: Value,
@@ -56,6 +67,7 @@ def packed_conv(
     groups: int,
 ) -> Value:
     """`conv` with `pack(filter_matrices(w))`, where `filters` is the shape of `w`."""
+    check(len(filters) > 2 and groups > 0, "needs filters with a window, and a group")
     outputs, channels, *window = filters
     rows = swap_last(_unpack(panels, outputs // groups, x))
     w = reshape(rows, shape=(outputs, *window, channels))
@@ -65,13 +77,14 @@ def packed_conv(
     )
 
 
-@composite
+@_internal
 def depthwise_conv(
     x: Value, taps: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape
 ) -> Value:
     """`conv` with one filter for each channel, given as [*window, channels]."""
-    *window, channels = taps.shape
-    assert isinstance(channels, int)
+    *window, channels = taps.shape or (0,)
+    if not isinstance(channels, int):
+        raise Invalid("the number of channels must be static")
     w = transpose(taps, perm=(len(window), *range(len(window))))
     w = reshape(w, shape=(channels, 1, *window))
     return conv(

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from opweld.dtypes import Array, DType, i64
 from opweld.ir import (
+    Operation,
     Shape,
     Size,
     Symbol,
@@ -17,8 +19,9 @@ from opweld.ir import (
     primitive,
     structural,
 )
+from opweld.ir.definition import no_regions
 from opweld.ir.requirements import require
-from opweld.ir.sizes import estimate, product
+from opweld.ir.sizes import estimate, product, symbols_in
 
 _LONGEST_SIZE = 100  # characters
 
@@ -31,6 +34,7 @@ def constant(*, value: Array) -> TensorType:
 @primitive(lambda *, values, shape, dtype: np.reshape(values, shape))
 def from_sizes(*, values: Shape, shape: tuple[int, ...], dtype: DType) -> TensorType:
     """A small tensor whose elements are sizes."""
+    check(min(shape, default=0) >= 0, "a size is negative")
     check(len(values) == product(shape), f"{len(values)} values do not fill the shape {shape}")
     return TensorType(dtype, shape)
 
@@ -42,13 +46,17 @@ def iota(*, count: Size) -> TensorType:
     return TensorType(i64, (count,))
 
 
-@structural(lambda op: check(len(op.defines) == 1, "must define one size"))
+def _defines_one_size(op: Operation) -> None:
+    check(len(op.defines) == 1 and not op.results, "must define one size, and no value")
+
+
+@structural(signature=_defines_one_size, regions=no_regions)
 def read_size(x: Value) -> None:
     """Gives the symbol that it defines the value of an integer scalar."""
     check(x.type == TensorType(i64, ()), f"reads an i64[], not {x.type}")
 
 
-@structural(lambda op: check(len(op.defines) == 1, "must define one size"))
+@structural(signature=_defines_one_size, regions=no_regions)
 def name_size(*, size: Size) -> None:
     """Gives the symbol that it defines the value of a size, which must not be negative."""
     require(size, "the size {} is negative", size)
@@ -96,6 +104,23 @@ def known_scalar(x: Value) -> float | None:
     """The only element of a constant."""
     array = known_array(x)
     return array.item() if array is not None and array.size == 1 else None
+
+
+_fixed: WeakKeyDictionary[Value, bool] = WeakKeyDictionary()
+
+
+def is_fixed(x: Value) -> bool:
+    """Whether it is computed from constants alone, and so once, when weights are prepared."""
+    pending = [x]
+    while pending:
+        op = pending[-1].producer
+        if op is None or op.regions or symbols_in(list(op.attributes.values())):
+            _fixed[pending.pop()] = False
+        elif unknown := [operand for operand in op.operands if operand not in _fixed]:
+            pending += unknown
+        else:
+            _fixed[pending.pop()] = all(_fixed[operand] for operand in op.operands)
+    return _fixed[x]
 
 
 def known_sizes(x: Value) -> Array | None:

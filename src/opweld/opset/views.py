@@ -54,7 +54,7 @@ def narrow(x: Value, *, axis: int, start: Size, count: Size, step: int = 1) -> T
     return TensorType(x.dtype, with_size(x.shape, axis, count))
 
 
-@primitive(lambda x, *, order: x)
+@primitive(lambda x, *, order: x, Trait.INTERNAL)
 def copy(x: Value, *, order: tuple[int, ...]) -> TensorType:
     """The same value in a dense buffer of its own, with its axes in `order`, outermost first."""
     check(sorted(order) == list(range(x.rank)), f"{list(order)} does not permute {x.rank} axes")

@@ -11,10 +11,14 @@ from typing import Any
 import numpy as np
 
 from opweld.dtypes import FLOATS, NUMBERS, Array, DType
-from opweld.ir import Shape, TensorType, Value, check, primitive
+from opweld.ir import Shape, Size, TensorType, Value, check, composite, primitive
 from opweld.ir.requirements import require, require_at_most, require_equal
+from opweld.ir.sizes import greatest
 from opweld.opset.elementwise import common_dtype
+from opweld.opset.indexing import pad
 from opweld.opset.reductions import lowest
+from opweld.opset.sources import literal
+from opweld.opset.views import narrow, reshape, transpose, unsqueeze, with_size
 
 Ints = tuple[int, ...]
 
@@ -73,6 +77,45 @@ def conv(
         outputs // groups * groups - outputs, "{} filters do not make {} groups", outputs, groups
     )
     return TensorType(common_dtype(x, w, among=FLOATS), (x.shape[0], outputs, *space))
+
+
+def _spread(x: Value, axis: int, stride: int, before: Size, after: Size) -> Value:
+    """With `stride - 1` zeros between the elements of an axis, then padded (or cropped)."""
+    zero, size, none = literal(0, x.dtype), x.shape[axis], (0,) * (x.rank + 1)
+    x = pad(
+        unsqueeze(x, [axis + 1]), zero, before=none, after=with_size(none, axis + 1, stride - 1)
+    )
+    x = reshape(x, shape=(*x.shape[:axis], size * stride, *x.shape[axis + 2 :]))
+    low, high = (with_size(none[1:], axis, greatest(n, 0)) for n in (before, after - stride + 1))
+    count = before + (size - 1) * stride + 1 + after
+    padded = pad(x, zero, before=low, after=high)
+    return narrow(padded, axis=axis, start=greatest(-before, 0), count=count)
+
+
+@composite
+def conv_transpose(
+    x: Value, w: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape, groups: int
+) -> Value:
+    """The adjoint of `conv`, with filters [channels, outputs / groups, *window].
+
+    `before` and `after` crop the result. A negative one extends it.
+    """
+    axes = x.rank - 2
+    lengths = {w.rank - 2, *map(len, (strides, dilations, before, after))}
+    check(axes > 0 and lengths == {axes}, "needs the same spatial axes throughout")
+    check(min(groups, *strides, *dilations) > 0, "groups, strides and dilations must be positive")
+    channels, outputs, *window = w.shape
+    w = reshape(w, shape=(groups, channels // groups, outputs, *window))
+    w = transpose(w, perm=(0, 2, 1, *range(3, w.rank)))
+    w = reshape(w, shape=(groups * outputs, channels // groups, *window))
+    for i, taps in enumerate(window):
+        w = narrow(w, axis=i + 2, start=taps - 1, count=taps, step=-1)
+        reach = (taps - 1) * dilations[i]
+        x = _spread(x, i + 2, strides[i], reach - before[i], reach - after[i])
+    none = (0,) * axes
+    return conv(
+        x, w, strides=(1,) * axes, dilations=dilations, before=none, after=none, groups=groups
+    )
 
 
 def _max_pool(x: Array, **geometry: Ints) -> Any:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from opweld.ir import Block, Builder, Location, Module, Operation, Region, Shape, Value
 from opweld.kernels.group import is_scalar_source
 from opweld.kernels.registry import Form, form_of, kernel_of
-from opweld.opset import constant, fused
+from opweld.opset import constant
+from opweld.opset.control import fused
 from opweld.passes.simplify import remove_dead_code
 
 _CHEAP = 10  # cycles per vector

@@ -7,7 +7,8 @@ from opweld.ir import Block, Builder, Module, Operation, Size, Symbol, Value
 from opweld.ir.sizes import estimate, product
 from opweld.kernels.group import Group
 from opweld.kernels.registry import Form, Format, form_of, kernel_of
-from opweld.opset import constant, copy, if_, while_
+from opweld.opset import constant, if_, while_
+from opweld.opset.views import copy
 
 
 class Placement(NamedTuple):

@@ -7,21 +7,24 @@ import opweld.kernels  # noqa: F401  (fills the registry)
 from opweld import opset
 from opweld.dsl.target import Tiling
 from opweld.errors import Unsupported
-from opweld.ir import Composite, Definition, Module, Operation, Value, explain
+from opweld.ir import Composite, Definition, Module, Operation, Trait, Value
+from opweld.ir.printer import explain
 from opweld.kernels.registry import find
+from opweld.opset import packed, views
+from opweld.opset.callbacks import call_python
 from opweld.opset.folding import FoldingBuilder
 
 
 def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
-    return opset.packed_matmul(a, opset.pack(b, width=tiling.width(b.dtype)), columns=b.shape[-1])
+    return packed.packed_matmul(a, packed.pack(b, width=tiling.width(b.dtype)), columns=b.shape[-1])
 
 
 def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
     if groups > 1 and w.shape[:2] == (groups, 1):
         taps = opset.transpose(opset.squeeze(w, [1]), perm=(*range(1, w.rank - 1), 0))
-        return opset.depthwise_conv(x, opset.copy(taps, order=tuple(range(taps.rank))), **geometry)
-    panels = opset.pack(opset.filter_matrices(w, groups), width=tiling.width(w.dtype))
-    return opset.packed_conv(x, panels, filters=w.shape, groups=groups, **geometry)
+        return packed.depthwise_conv(x, views.copy(taps, order=tuple(range(taps.rank))), **geometry)
+    panels = packed.pack(packed.filter_matrices(w, groups), width=tiling.width(w.dtype))
+    return packed.packed_conv(x, panels, filters=w.shape, groups=groups, **geometry)
 
 
 _LOWERINGS: dict[Definition[...], Callable[..., Value]] = {opset.matmul: _matmul, opset.conv: _conv}
@@ -36,12 +39,17 @@ def lower(module: Module, tiling: Tiling) -> None:
 
 
 def _lacks_kernel(op: Operation) -> bool:
-    return bool(op.results) and not op.regions and find(op) is None
+    if op.definition.is_structural and not op.definition.is_built_in:
+        raise Unsupported(explain(op, "has no kernel, so a rule must replace it"))
+    return not op.definition.is_structural and find(op) is None
 
 
 def _replacement(op: Operation, tiling: Tiling) -> Value:
-    if op.definition in _LOWERINGS:
-        return _LOWERINGS[op.definition](tiling, *op.operands, **op.attributes)
-    if isinstance(op.definition, Composite):
-        return op.definition.expand(op.operands, op.attributes)
+    definition = op.definition
+    if definition in _LOWERINGS:
+        return _LOWERINGS[definition](tiling, *op.operands, **op.attributes)
+    if isinstance(definition, Composite):
+        return definition.expand(op.operands, op.attributes)
+    if definition.has(Trait.PYTHON):
+        return call_python(op)
     raise Unsupported(explain(op, f"there is no kernel for {op.result.dtype}"))

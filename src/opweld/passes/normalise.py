@@ -27,6 +27,7 @@ from opweld.rewrite import need, need_scalar, rule
     lambda x, *, axis: concat(x, axis=axis),
     lambda x, fill, *, before, after: pad(x, fill, before=before, after=after),
     lambda x: x * 1,
+    lambda x: x + 0,
 )
 def same_type_same_value(x: Value, **_: object) -> Value:
     return x  # the driver declines where the type would change
@@ -63,6 +64,11 @@ def gather_one(x: Value, index: Value, *, axis: int) -> Value:
     return one if index.rank else squeeze(one, [axis])
 
 
+@rule(lambda x, y, *, shape: x + broadcast_to(y, shape=shape), shared=True)
+def implicit_broadcast(x: Value, y: Value, *, shape: Shape) -> Value:
+    return x + y
+
+
 @rule(lambda x: power(x, 2))
 def square(x: Value) -> Value:
     return x * x
@@ -88,6 +94,7 @@ RULES = [
     merge_transposes,
     idle_transpose,
     gather_one,
+    implicit_broadcast,
     square,
     cube,
     divide_by_constant,

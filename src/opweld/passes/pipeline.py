@@ -1,53 +1,88 @@
-"""The order of the passes."""
+"""The order of the passes, and the driver that verifies the module after each."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from opweld.dsl.target import Tiling
 from opweld.errors import Error, Status
-from opweld.ir import Invalid, Module, verify
-from opweld.passes import normalise, recognise
+from opweld.ir import Invalid, Module
+from opweld.passes import affine, normalise, recognise, transposes
 from opweld.passes.fuse import fuse
+from opweld.passes.hoist import hoist_invariants
 from opweld.passes.lower import lower
 from opweld.passes.simplify import simplify
-from opweld.rewrite import apply_rules
+from opweld.rewrite import Rule
+from opweld.rewrite.driver import apply_rules
+from opweld.rewrite.log import Log
+
+RULES = [*normalise.RULES, *recognise.RULES, *affine.RULES, *transposes.RULES]
 
 
 class Pass(NamedTuple):
     name: str
-    run: Callable[[Module], None]
+    run: Callable[[Module, Log], None]
     optional: bool = True
 
 
-# The portable half: layouts stay logical, and nothing depends on the CPU.
-PORTABLE = [
-    Pass("simplify", simplify),
-    Pass("normalise", partial(apply_rules, rules=normalise.RULES)),
-    Pass("simplify", simplify),
-    Pass("recognise", partial(apply_rules, rules=recognise.RULES + normalise.RULES)),
-]
+def _rewriting(name: str, rules: Sequence[Rule], optional: bool = True) -> Pass:
+    return Pass(name, lambda module, log: apply_rules(module, log, rules), optional)
+
+
+def portable(own_rules: Sequence[Rule] = ()) -> list[Pass]:
+    """The half in which layouts stay logical, and nothing depends on the CPU.
+
+    A user's rules see the model as it was written, and then again as it is tidied. Large patterns
+    go before the small ones that would take their pieces.
+    """
+    return [
+        Pass("simplify", simplify),
+        *([_rewriting("your rules", own_rules, optional=False)] if own_rules else []),
+        _rewriting("normalise", [*own_rules, *normalise.RULES]),
+        Pass("simplify", simplify),
+        _rewriting("recognise", [*own_rules, *normalise.RULES, *recognise.RULES]),
+        _rewriting("combine", [*own_rules, *RULES]),
+        Pass("hoist", hoist_invariants),
+        Pass("simplify", simplify),
+    ]
+
+
+# For a module whose composites have just been expanded.
+TIDYING = [_rewriting("normalise", normalise.RULES), Pass("simplify", simplify)]
 
 
 def lowering(tiling: Tiling) -> list[Pass]:
     """The target half, up to the point where weights are prepared."""
     return [
-        Pass("lower", partial(lower, tiling=tiling), optional=False),
-        Pass("normalise", partial(apply_rules, rules=normalise.RULES)),
-        Pass("simplify", simplify),
+        Pass("lower", lambda module, _: lower(module, tiling), optional=False),
+        Pass("hoist", hoist_invariants),
+        *TIDYING,
     ]
 
 
-FUSION = [Pass("fuse", fuse)]
+FUSION = [Pass("fuse", lambda module, _: fuse(module))]
 
 
-def run_passes(module: Module, passes: Iterable[Pass], *, optimise: bool = True) -> None:
-    for name, run, optional in passes:
-        if optimise or not optional:
-            run(module)
-            try:
-                verify(module)
-            except Invalid as fault:
-                raise Error(
-                    f'the pass "{name}" broke the module: {fault}', Status.INTERNAL
-                ) from None
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Each full collection walks the whole graph, which would make long passes superlinear."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def run_passes(module: Module, passes: Iterable[Pass], log: Log, *, optimise: bool = True) -> None:
+    with collector_paused():
+        for name, run, optional in passes:
+            if optimise or not optional:
+                run(module, log)
+                try:
+                    module.verify()
+                except Invalid as fault:
+                    message = f'the pass "{name}" broke the module: {fault}'
+                    raise Error(message, Status.INTERNAL) from None

@@ -1,55 +1,205 @@
-"""Rules that find layers in the primitives that exporters spell them with, and fold them."""
+"""Rules that find layers in the primitives that exporters spell them with."""
 
 import math
 from typing import Any
 
-from opweld.ir import Shape, Value
+from opweld import opset
+from opweld.ir import Shape, Size, Value
 from opweld.ir.sizes import broadcast
 from opweld.opset import (
     attention,
-    batch_norm,
-    conv,
     erf,
-    gelu,
+    exp,
+    hard_sigmoid,
+    is_fixed,
     layer_norm,
+    less,
+    less_equal,
     literal,
+    maximum,
     mean,
-    per_channel,
-    reshape,
+    minimum,
+    narrow,
+    reduce_max,
+    reduce_sum,
+    relu,
+    rms_norm,
+    sigmoid,
     softmax,
     sqrt,
     swap_last,
     tanh,
+    transpose,
+    where,
 )
 from opweld.rewrite import need, need_scalar, rule
 
 Axes = tuple[int, ...]
 
 
-def _normalised(x: Value, gain: Value, bias: Value, eps: Value, *, axes: Axes) -> Value:
-    centred = x - mean(x, axes=axes)
-    return centred / sqrt(mean(centred * centred, axes=axes) + eps) * gain + bias
+def _number(number: Any) -> Value:
+    """In a pattern, a constant with this one element."""
+    return opset.constant(value=number)
 
 
-@rule(_normalised)
-def find_layer_norm(x: Value, gain: Value, bias: Value, eps: Value, *, axes: Axes) -> Value:
+def _need_floats(x: Value) -> None:
     need(x.dtype.is_float, "the values are integers")
+
+
+def _need_to_fit(operand: Value, shape: Shape, name: str) -> None:
+    pairs = zip(reversed(operand.shape), reversed(shape), strict=False)
+    fits = operand.rank <= len(shape) and all(broadcast(a, b) == b for a, b in pairs)
+    need(fits, f"the {name} enlarges what it is applied to")
+
+
+def _centred(x: Value, axes: Axes) -> Value:
+    return x - mean(x, axes=axes)
+
+
+def _root_mean_square(x: Value, eps: Value, axes: Axes) -> Value:
+    return sqrt(mean(x * x, axes=axes) + eps)
+
+
+@rule(
+    lambda x, eps, *, axes: x / _root_mean_square(x, eps, axes),
+    lambda x, eps, *, axes: x * (1 / _root_mean_square(x, eps, axes)),
+)
+def find_rms_norm(x: Value, eps: Value, *, axes: Axes) -> Value:
+    return rms_norm(x, literal(1, x.dtype), axes=axes, eps=need_scalar(eps))
+
+
+@rule(
+    lambda x, gain, *, axes, eps: rms_norm(_centred(x, axes), gain, axes=axes, eps=eps),
+)
+def find_layer_norm(x: Value, gain: Value, *, axes: Axes, eps: float) -> Value:
+    return layer_norm(x, gain, literal(0, x.dtype), axes=axes, eps=eps)
+
+
+def _as_one_multiply_add(x: Value, gain: Value, bias: Value, eps: Value, *, axes: Axes) -> Value:
+    """TensorFlow's spelling."""
+    scale = 1 / _root_mean_square(_centred(x, axes), eps, axes) * gain
+    return x * scale + (bias - mean(x, axes=axes) * scale)
+
+
+def _from_moments(x: Value, gain: Value, bias: Value, eps: Value, *, axes: Axes) -> Value:
+    """Flax's spelling."""
+    average = mean(x, axes=axes)
+    variance = relu(mean(x * x, axes=axes) - average * average)
+    return (x - average) * (1 / sqrt(variance + eps)) * gain + bias
+
+
+@rule(_as_one_multiply_add, _from_moments)
+def find_expanded_layer_norm(
+    x: Value, gain: Value, bias: Value, eps: Value, *, axes: Axes
+) -> Value:
     return layer_norm(x, gain, bias, axes=axes, eps=need_scalar(eps))
 
 
-@rule(lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))))
+def _need_parameter(parameter: Value, x: Value, axes: Axes) -> None:
+    """It varies only along the normalised axes, as a residual or a mask would not."""
+    _need_to_fit(parameter, x.shape, "parameter")
+    sizes = enumerate(parameter.shape, x.rank - parameter.rank)
+    need(all(size == 1 or axis in axes for axis, size in sizes), "it varies along other axes")
+
+
+@rule(
+    lambda x, gain, *, axes, eps: rms_norm(x, _number(1), axes=axes, eps=eps) * gain,
+)
+def fold_rms_norm_gain(x: Value, gain: Value, *, axes: Axes, eps: float) -> Value:
+    _need_parameter(gain, x, axes)
+    return rms_norm(x, gain, axes=axes, eps=eps)
+
+
+@rule(
+    lambda x, gain, *, axes, eps: layer_norm(x, _number(1), _number(0), axes=axes, eps=eps) * gain,
+    lambda x, gain, bias, *, axes, eps: layer_norm(x, gain, _number(0), axes=axes, eps=eps) + bias,
+)
+def fold_layer_norm_parameters(
+    x: Value, gain: Value, bias: Value | None = None, *, axes: Axes, eps: float
+) -> Value:
+    _need_parameter(bias or gain, x, axes)
+    return layer_norm(x, gain, bias or literal(0, x.dtype), axes=axes, eps=eps)
+
+
+@rule(
+    lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
+    lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))),
+    lambda x: x * (0.5 + 0.5 * erf(x * math.sqrt(0.5))),
+)
 def find_gelu(x: Value) -> Value:
-    return gelu(x)
+    return opset.gelu(x)
 
 
-@rule(lambda x: 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))))
+_GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+@rule(
+    lambda x: 0.5 * x * (1 + tanh(_GELU_SLOPE * (x + _GELU_CUBIC * x * x * x))),
+    lambda x: 0.5 * x * (1 + tanh(_GELU_SLOPE * x * (1 + _GELU_CUBIC * x * x))),
+)
 def find_tanh_gelu(x: Value) -> Value:
-    return gelu(x, approximate=True)
+    return opset.gelu(x, approximate=True)
 
 
-def _stretches_to(shape: Shape, target: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(broadcast(a, b) == b for a, b in pairs)
+@rule(lambda x: maximum(x, 0))
+def find_relu(x: Value) -> Value:
+    _need_floats(x)
+    return relu(x)
+
+
+@rule(lambda x: 1 / (1 + exp(-x)))
+def find_sigmoid(x: Value) -> Value:
+    return sigmoid(x)
+
+
+@rule(lambda x: x * sigmoid(x), lambda x: x / (1 + exp(-x)))
+def find_silu(x: Value) -> Value:
+    return opset.silu(x)
+
+
+@rule(
+    lambda x: x * hard_sigmoid(x, slope=1 / 6, offset=0.5),
+    lambda x: x * minimum(relu(x + 3), 6) * (1 / 6),
+    lambda x: x * minimum(relu(x + 3), 6) / 6,
+)
+def find_hard_swish(x: Value) -> Value:
+    _need_floats(x)
+    return opset.hard_swish(x)
+
+
+@rule(
+    lambda x, slope: where(less(x, 0), x * slope, x),
+    lambda x, slope: where(less_equal(x, 0), x * slope, x),
+    lambda x, slope: where(less(0, x), x, x * slope),
+    lambda x, slope: where(less_equal(0, x), x, x * slope),
+    lambda x, slope: relu(x) + slope * minimum(x, 0),
+    lambda x, slope: relu(x) - slope * relu(-x),
+    lambda x, slope: relu(x) + slope * (x - opset.absolute(x)) * 0.5,
+)
+def find_prelu(x: Value, slope: Value) -> Value:
+    _need_floats(x)
+    need(is_fixed(slope), "the slope is not a weight")
+    return opset.prelu(x, slope)
+
+
+@rule(lambda x, negated: relu(x) + negated * relu(-x))
+def find_negated_prelu(x: Value, negated: Value) -> Value:
+    """Keras's spelling."""
+    _need_floats(x)
+    need(is_fixed(negated), "the slope is not a weight")
+    return opset.prelu(x, -negated)
+
+
+def _shares_of(weights: Value, axes: Axes) -> Value:
+    return weights / reduce_sum(weights, axes=axes)
+
+
+@rule(
+    lambda x, *, axes: _shares_of(exp(x - reduce_max(x, axes=axes)), axes),
+    lambda x, *, axes: _shares_of(exp(x), axes),
+)
+def find_softmax(x: Value, *, axes: Axes) -> Value:
+    return softmax(x, axes=axes)
 
 
 @rule(
@@ -70,7 +220,8 @@ def find_attention(
     scores = (q @ kt).shape
     need(axes == (len(scores) - 1,), "the softmax is not over the keys")
     for name, operand in (("scale", scale), ("mask", mask)):
-        need(not operand or _stretches_to(operand.shape, scores), f"the {name} enlarges the scores")
+        if operand:
+            _need_to_fit(operand, scores, name)
     need(kt.shape[-1] == v.shape[-2], "the keys and values may differ in count")
     factor = need_scalar(scale) if scale else 1.0
     return attention(q, swap_last(kt), v, mask or literal(0, q.dtype), scale=factor)
@@ -79,50 +230,45 @@ def find_attention(
 @rule(
     lambda q, k, v, mask, factor, *, scale: attention(q * factor, k, v, mask, scale=scale),
     lambda q, k, v, mask, factor, *, scale: attention(q, k * factor, v, mask, scale=scale),
+    lambda q, k, v, mask, factor, *, scale, perm: attention(
+        q, transpose(k * factor, perm=perm), v, mask, scale=scale
+    ),
 )
 def fold_attention_scale(
-    q: Value, k: Value, v: Value, mask: Value, factor: Value, *, scale: float
+    q: Value, k: Value, v: Value, mask: Value, factor: Value, *, scale: float, perm: Axes = ()
 ) -> Value:
+    number = need_scalar(factor)
     need(factor.rank <= min(q.rank, k.rank), "the factor adds axes")
-    return attention(q, k, v, mask, scale=scale * need_scalar(factor))
+    return attention(q, transpose(k, perm=perm) if perm else k, v, mask, scale=scale * number)
 
 
-@rule(
-    lambda x, w, shift, gain, bias, average, variance, *, eps, **geometry: batch_norm(
-        conv(x, w, **geometry) + shift, gain, bias, average, variance, eps=eps
-    ),
-    lambda x, w, gain, bias, average, variance, *, eps, **geometry: batch_norm(
-        conv(x, w, **geometry), gain, bias, average, variance, eps=eps
-    ),
-)
-def fold_batch_norm(
-    x: Value,
-    w: Value,
-    gain: Value,
-    bias: Value,
-    average: Value,
-    variance: Value,
-    shift: Value | None = None,
-    *,
-    eps: float,
-    **geometry: Any,
-) -> Value:
-    """Scaling a convolution's channel is scaling its filter, whatever the groups and padding."""
-    outputs, space = w.shape[0], (1,) * (x.rank - 2)
-    need({v.shape for v in (gain, bias, average, variance)} == {(outputs,)}, "the channels differ")
-    if shift:
-        need(shift.shape in ((outputs, *space), (1, outputs, *space)), "the sum is not a bias")
-        average = average - reshape(shift, shape=(outputs,))
-    scale = gain / sqrt(variance + eps)
-    y = conv(x, w * reshape(scale, shape=(outputs, 1, *space)), **geometry)
-    return y + per_channel(bias - average * scale, y)
+def _rotated(x: Value, cos: Value, sin: Value, *, half: Size) -> Value:
+    first, second = (narrow(x, axis=-1, start=at, count=half, step=1) for at in (0, half))
+    return x * cos + opset.concat(-second, first, axis=-1) * sin
+
+
+@rule(_rotated)
+def find_rotary(x: Value, cos: Value, sin: Value, *, half: Size) -> Value:
+    need(x.shape[-1] == 2 * half, "the halves do not make up the axis")
+    return opset.rotary(x, cos, sin)
 
 
 RULES = [
+    find_rms_norm,
     find_layer_norm,
+    find_expanded_layer_norm,
+    fold_rms_norm_gain,
+    fold_layer_norm_parameters,
     find_gelu,
     find_tanh_gelu,
+    find_relu,
+    find_sigmoid,
+    find_silu,
+    find_hard_swish,
+    find_prelu,
+    find_negated_prelu,
+    find_softmax,
     find_attention,
     fold_attention_scale,
-    fold_batch_norm,
+    find_rotary,
 ]

@@ -2,20 +2,22 @@
 
 from collections import ChainMap
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from opweld.ir import Block, Builder, Invalid, Module, Operation, Size, Symbol, Value, explain
+from opweld.ir import Block, Builder, Invalid, Module, Operation, Size, Symbol, TensorType, Value
+from opweld.ir.printer import explain
 from opweld.ir.sizes import substitute
-from opweld.opset import if_, known_scalar, known_sizes, name_size, read_size
+from opweld.opset import if_, known_scalar, name_size, read_size
 from opweld.opset.folding import fold
+from opweld.opset.sources import known_sizes
+from opweld.rewrite.log import Log
 
 _LARGEST_COMPARED = 1024  # bytes; larger constants are the same only if they are one array
 
 
-def simplify(module: Module) -> None:
-    _Simplifier().block(module.body, ChainMap())
+def simplify(module: Module, log: Log) -> None:
+    _Simplifier(log).block(module.body, ChainMap())
     remove_dead_code(module)
 
 
@@ -30,7 +32,8 @@ def _key(attribute: object) -> Hashable:
 class _Simplifier:
     """One sweep forward. A symbol whose definition goes is replaced in all that follows."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: Log) -> None:
+        self.log = log
         self.sizes: dict[Symbol, Size] = {}
 
     def block(self, block: Block, seen: ChainMap[Hashable, Operation]) -> None:
@@ -41,7 +44,9 @@ class _Simplifier:
     def _operation(self, op: Operation, seen: ChainMap[Hashable, Operation]) -> None:
         if self.sizes:
             self._refresh(op)
-        if op.definition is if_ and (condition := known_scalar(op.operands[0])) is not None:
+        condition = known_scalar(op.operands[0]) if op.definition is if_ else None
+        if condition is not None and not self.log.is_full:
+            self.log.add("inline_branch", [op.name], [], op.location)
             self._inline(op, op.regions[0 if condition else 1].blocks, seen)
         elif op.regions:
             for inner in op.blocks:
@@ -88,13 +93,13 @@ class _Simplifier:
 
     def _retype(self, values: Sequence[Value]) -> None:
         for value in values:
-            value.type = replace(value.type, shape=substitute(value.shape, self.sizes))
+            value.type = TensorType(value.dtype, substitute(value.shape, self.sizes))
 
     def _refresh(self, op: Operation) -> None:
         op.attributes = {name: substitute(v, self.sizes) for name, v in op.attributes.items()}
         self._retype(op.results)
         try:
-            inferred, op.requirements = op.definition.infer(op.operands, op.attributes)
+            _, inferred, op.requirements = op.definition.signature(op.operands, op.attributes)
         except Invalid as reason:
             raise Invalid(explain(op, str(reason))) from None
         if inferred:

@@ -1,5 +1,6 @@
 """The pattern matcher and the driver of rewrite rules."""
 
-from opweld.rewrite.rules import Rule, apply_rules, erase_unused, need, need_scalar, rule
+from opweld.rewrite.matcher import Match, match
+from opweld.rewrite.rules import Rule, need, need_scalar, rule
 
-__all__ = ["Rule", "apply_rules", "erase_unused", "need", "need_scalar", "rule"]
+__all__ = ["Match", "Rule", "match", "need", "need_scalar", "rule"]

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from opweld.dtypes import f32
-from opweld.ir import Block, Builder, Definition, Operation, TensorType, Value
+from opweld.ir import Block, Builder, Operation, TensorType, Value, check
 from opweld.opset import constant
 
 _UNTYPED = TensorType(f32, ())  # a pattern's values stand for tensors of any type
 _THE_REST = "**"
+
+PatternFunction = Callable[..., Value | Sequence[Value]]
 
 
 @dataclass(frozen=True)
@@ -21,16 +23,18 @@ class Capture:
 
 
 class _PatternBuilder(Builder):
-    def apply(
-        self, definition: Definition[...], operands: Sequence[Any], attributes: dict[str, Any]
-    ) -> Value:
-        values = [x if isinstance(x, Value) else constant(value=x) for x in operands]
-        if attributes.pop(_THE_REST, None):
-            attributes = {name: Capture(name) for name in definition.defaults} | attributes
-        op = Operation(definition, values, attributes, self.location)
-        op.results = (Value(_UNTYPED, op),)
-        self.block.insert(op)
-        return op.result
+    def lift(self, number: Any, like: Value) -> Value:
+        return constant(value=number)
+
+    def infer(self, op: Operation) -> TensorType | None:
+        definition = op.definition
+        definition.check_names(op.operands, op.attributes.keys() - {_THE_REST})
+        if op.attributes.pop(_THE_REST, None):
+            op.attributes = {name: Capture(name) for name in definition.defaults} | op.attributes
+        return None if definition.is_structural else _UNTYPED
+
+    def check_results(self, op: Operation, inferred: TensorType | None) -> None:
+        pass
 
 
 class Pattern:
@@ -41,16 +45,25 @@ class Pattern:
     that one element. An attribute that is left out may be anything.
     """
 
-    def __init__(self, function: Callable[..., Value]) -> None:
+    def __init__(self, function: PatternFunction) -> None:
         parameters = inspect.signature(function).parameters.values()
         inputs = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
         captures = {p.name: Capture(p.name) for p in parameters if p.kind is p.KEYWORD_ONLY}
         if any(p.kind is p.VAR_KEYWORD for p in parameters):
             captures[_THE_REST] = Capture(_THE_REST)
-        self.block = Block([_UNTYPED] * len(inputs))
-        for argument, name in zip(self.block.arguments, inputs, strict=True):
+        block = Block([_UNTYPED] * len(inputs))
+        self.inputs = dict(zip(inputs, block.arguments, strict=True))
+        for name, argument in self.inputs.items():
             argument.name = name
-        with _PatternBuilder(self.block):
-            root = function(*self.block.arguments, **captures).producer
-        assert root is not None, "a pattern needs at least one operation"
-        self.root: Operation = root
+        _PatternBuilder(block).fill(block, lambda *values: function(*values, **captures))
+        self.outputs = list(block.yielded)
+        self.operations = [
+            op for op in block.walk() if op.results and op.definition is not constant
+        ]
+        producers = [value.producer for value in self.outputs if value.producer]
+        check(0 < len(producers) == len(self.outputs), "a pattern must return operations' results")
+        self.root = max(producers, key=lambda op: op.number)
+        for name, argument in self.inputs.items():
+            check(argument.uses, f"the pattern does not use its input {name}")
+        for op in self.operations:
+            check(any(result.uses for result in op.results), f"the pattern's {op.name} is unused")

@@ -25,7 +25,8 @@ class Word(IntEnum):
     WORKSPACE_SIZE = 3
     FAULT = 4  # which check of a kernel failed, counted from 1
     MESSAGE = 5  # a template for the text of the last failure
-    DETAILS = 6  # the numbers that fill it
+    CALLBACK = 6  # int32_t (*)(void *function, int64_t *tensors)
+    DETAILS = 7  # the numbers that fill it
 
 
 MOST_DETAILS = 4

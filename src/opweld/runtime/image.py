@@ -51,6 +51,7 @@ class Image:
     runtime: Sequence[bytes]  # objects that a process links once, for all programs
     objects: Sequence[bytes]
     weights: Sequence[Array]
+    functions: Sequence[object] = ()  # Python objects that the code calls; no file can hold them
 
     def write(self, file: BinaryIO) -> None:
         parts = [memoryview(code) for code in (*self.runtime, *self.objects)]

@@ -14,7 +14,7 @@ import numpy as np
 from opweld.dsl.linker import Library
 from opweld.dtypes import Array, DType
 from opweld.errors import Error, Status, Unsupported
-from opweld.runtime import abi, process
+from opweld.runtime import abi, callbacks, process
 from opweld.runtime.image import Image, aligned_bytes
 
 _POINTER = ctypes.c_void_p
@@ -61,7 +61,7 @@ class Program:
         self.runtime = process.runtime(image.runtime)
         self._library = Library(image.objects, [abi.PLAN, abi.RUN], self.runtime.exports)
         self.plan, self.run = _PLAN(self._library[abi.PLAN]), _RUN(self._library[abi.RUN])
-        self._weights = image.weights
+        self._image = image  # whose weights and functions the code refers to
         self._weight_table = array.array("q", map(_address, image.weights))
         self.inputs = [(info.name, DType.named(info.dtype).numpy) for info in interface.inputs]
         self.outputs: list[tuple[str, np.dtype[Any], int, slice, bool]] = []
@@ -74,6 +74,7 @@ class Program:
         self.blank_frame[abi.Word.THREADS] = threads
         self.blank_frame[abi.Word.POOL] = self.runtime.pool
         self.blank_frame[abi.Word.WEIGHTS] = self._weight_table.buffer_info()[0]
+        self.blank_frame[abi.Word.CALLBACK] = callbacks.TRAMPOLINE
         self.spare_workspaces: list[tuple[Array, int]] = []
 
     def refuse_names(self, given: Mapping[str, object]) -> Error:
@@ -174,10 +175,18 @@ class Executor:
                         program.runtime.release(frame[data])
         return self.outputs
 
-    def _failure(self, status: int) -> Error:
+    def _failure(self, status: int) -> BaseException:
         text = ctypes.create_string_buffer(4096)
         self._program.runtime.describe(self._address, text, len(text))
-        return Error(text.value.decode(errors="replace"), Status(status))
+        headline, newline, place = text.value.decode(errors="replace").partition("\n")
+        cause = callbacks.take_failure()
+        if cause and not isinstance(cause, Exception):
+            return cause  # such as KeyboardInterrupt
+        error = Error(
+            headline + (f": {cause!r}" if cause else "") + newline + place, Status(status)
+        )
+        error.__cause__ = cause
+        return error
 
 
 def _empty(what: str, shape: Any, dtype: np.dtype[Any]) -> Array:

@@ -18,6 +18,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Erf": opset.erf,
     "Exp": opset.exp,
     "Floor": opset.floor,
+    "HardSwish": opset.hard_swish,
     "Identity": lambda x: x,
     "Log": opset.log,
     "Neg": opset.neg,
@@ -40,7 +41,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "LessOrEqual": opset.less_equal,
     "Mul": opset.mul,
     "Or": opset.logical_or,
-    "PRelu": lambda x, slope: where(opset.less(x, 0), x * slope, x),
+    "PRelu": opset.prelu,
     "Sub": opset.sub,
     "Xor": lambda a, b: opset.logical_not(opset.equal(a, b)),
 }
@@ -128,17 +129,17 @@ def clip(x: Value, min: Value | float | None = None, max: Value | float | None =
 
 @translates("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return where(opset.less(x, 0), x * alpha, x)
+    return opset.prelu(x, opset.literal(alpha, x.dtype))
 
 
 @translates("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return clip(x * alpha + beta, 0, 1)
+    return opset.hard_sigmoid(x, slope=alpha, offset=beta)
 
 
-@translates("HardSwish")
-def hard_swish(x: Value) -> Value:
-    return x * hard_sigmoid(x, alpha=1 / 6)
+@translates("Swish")
+def swish(x: Value, *, alpha: float = 1) -> Value:
+    return opset.silu(x) if alpha == 1 else x * opset.sigmoid(x * alpha)
 
 
 @translates("Gelu")

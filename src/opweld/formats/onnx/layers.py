@@ -90,7 +90,37 @@ def conv(
     **attributes: Any,
 ) -> Value:
     y = opset.conv(x, w, groups=group, **_geometry(x, w.shape[2:], **attributes))
-    return y if bias is None else y + opset.per_channel(bias, y)
+    return y if bias is None else opset.bias_add(y, bias)
+
+
+@translates("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    **attributes: Any,
+) -> Value:
+    geometry = _geometry(x, w.shape[2:], **attributes)
+    axes = x.rank - 2
+    extra, wanted = output_padding or [0] * axes, output_shape[-axes:]
+    check(len(extra) == axes and len(wanted) in (0, axes), f"needs {axes} spatial axes throughout")
+    before, after = list(geometry["before"]), list(geometry["after"])
+    for i, (size, stride) in enumerate(zip(x.shape[2:], geometry["strides"], strict=True)):
+        if wanted or auto_pad.startswith("SAME"):
+            full = (size - 1) * stride + (w.shape[i + 2] - 1) * geometry["dilations"][i] + 1
+            total = full + extra[i] - (wanted[i] if wanted else size * stride)
+            before[i] = greatest(total + (auto_pad != "SAME_UPPER"), 0) // 2
+            after[i] = total - before[i]
+        after[i] -= extra[i]
+    geometry |= {"before": tuple(before), "after": tuple(after)}
+    y = opset.conv_transpose(x, w, groups=group, **geometry)
+    return y if bias is None else opset.bias_add(y, bias)
 
 
 @translates("MaxPool")
@@ -164,6 +194,14 @@ def layer_norm(
             1 / opset.sqrt(mean(centred * centred, axes=axes) + epsilon),
         ]
     return results
+
+
+@translates("RMSNormalization")
+def rms_norm(
+    x: Value, gain: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    axes = tuple(range(count_axis(axis, x.rank), x.rank))
+    return opset.rms_norm(as_dtype(x, gain.dtype), gain, axes=axes, eps=epsilon)
 
 
 @translates("Dropout")

@@ -1,18 +1,22 @@
 """Walking an ONNX graph, and translating it node by node."""
 
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
 
+from opweld.dtypes import Array
 from opweld.errors import Error, Unsupported
+from opweld.formats.imported import Imported, Operators
+from opweld.formats.onnx.nodes import all_nodes
 from opweld.formats.onnx.tensors import TensorReader, input_type
-from opweld.formats.onnx.translation import TRANSLATIONS, Node, Subgraph
-from opweld.ir import Location, Module, TensorType, Value, build_module, check, current_builder
+from opweld.formats.onnx.translation import TRANSLATIONS, Node, Subgraph, Translation
+from opweld.ir import Location, TensorType, Value, build_module, check, current_builder
 from opweld.opset import constant
 from opweld.opset.folding import FoldingBuilder
 
@@ -22,21 +26,17 @@ _OLDEST_OPSET = 7
 Scope = ChainMap[str, Value]
 
 
-class Imported(NamedTuple):
-    module: Module
-    overridable: tuple[str, ...]  # initializers that are graph inputs too
-    files: tuple[str, ...]  # of external data
-    size_names: list[dict[int, str]]  # what the file calls the axes of each output
-
-
-def read(source: Path | bytes, overridden: Collection[str] = ()) -> Imported:
+def read(
+    source: Path | bytes, overridden: Collection[str] = (), operators: Operators = {}
+) -> Imported:
     """Translate a model. The `overridden` initializers become inputs, and the rest constants."""
     file = source.name if isinstance(source, Path) else ""
     model = _parse(source, file or "the model")
     graph = model.graph
-    _refuse_unknown_operators(graph, file or "the model")
+    translations = TRANSLATIONS | {name: Translation(f) for name, f in operators.items()}
+    _refuse_unknown_operators(graph, translations, file or "the model")
     opset = max((o.version for o in model.opset_import if o.domain in _DEFAULT_DOMAIN), default=0)
-    if opset < _OLDEST_OPSET and graph.node:
+    if opset < _OLDEST_OPSET and not TRANSLATIONS.keys().isdisjoint(operator_counts(graph)):
         raise Unsupported(f"the model uses opset {opset}; the oldest supported is {_OLDEST_OPSET}")
     tensors = TensorReader(source.parent if isinstance(source, Path) else None)
     defaults = {tensor.name for tensor in graph.initializer}
@@ -45,18 +45,27 @@ def read(source: Path | bytes, overridden: Collection[str] = ()) -> Imported:
         for info in graph.input
         if info.name not in defaults or info.name in overridden
     }
-    body = partial(_Reader(opset, file, tensors).graph, graph, list(inputs), ChainMap())
+    body = partial(
+        _Reader(opset, file, tensors, translations).graph, graph, list(inputs), ChainMap()
+    )
     module = build_module(inputs, body, [info.name for info in graph.output], FoldingBuilder)
     overridable = tuple(info.name for info in graph.input if info.name in defaults)
-    size_names = [
-        {
-            axis: dim.dim_param
-            for axis, dim in enumerate(info.type.tensor_type.shape.dim)
-            if dim.dim_param
+    size_names = {
+        info.name: {
+            i: d.dim_param for i, d in enumerate(info.type.tensor_type.shape.dim) if d.dim_param
         }
         for info in graph.output
-    ]
-    return Imported(module, overridable, tuple(tensors.files), size_names)
+    }
+    return Imported(module, tuple(tensors.files), overridable, size_names, model)
+
+
+def default_values(
+    model: onnx.ModelProto, names: Collection[str], folder: Path | None
+) -> dict[str, Array]:
+    """Of those of the named inputs that have an initializer."""
+    return {
+        t.name: TensorReader(folder).read(t) for t in model.graph.initializer if t.name in names
+    }
 
 
 def _parse(source: Path | bytes, name: str) -> onnx.ModelProto:
@@ -71,27 +80,27 @@ def _parse(source: Path | bytes, name: str) -> onnx.ModelProto:
     return model
 
 
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _all_nodes(attribute.g)
+def _operator(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in _DEFAULT_DOMAIN else f"{node.domain}.{node.op_type}"
 
 
-def _refuse_unknown_operators(graph: onnx.GraphProto, name: str) -> None:
-    used = Counter(
-        node.op_type if node.domain in _DEFAULT_DOMAIN else f"{node.domain}.{node.op_type}"
-        for node in _all_nodes(graph)
-    )
-    if unknown := sorted(used.keys() - TRANSLATIONS.keys()):
+def operator_counts(graph: onnx.GraphProto) -> Counter[str]:
+    return Counter(map(_operator, all_nodes(graph.node)))
+
+
+def _refuse_unknown_operators(graph: onnx.GraphProto, known: Collection[str], name: str) -> None:
+    used = operator_counts(graph)
+    if unknown := sorted(used.keys() - set(known)):
         listing = "".join(f"\n    {op} ({used[op]} node{'s' * (used[op] > 1)})" for op in unknown)
         raise Unsupported(f"{name} uses operators that opweld does not support:{listing}")
 
 
+@dataclass
 class _Reader:
-    def __init__(self, opset: int, file: str, tensors: TensorReader) -> None:
-        self.opset, self.file, self.tensors = opset, file, tensors
+    opset: int
+    file: str
+    tensors: TensorReader
+    translations: dict[str, Translation]
 
     def graph(
         self, graph: onnx.GraphProto, names: Sequence[str], outer: Scope, *arguments: Value
@@ -109,6 +118,8 @@ class _Reader:
             except Error as error:
                 if "\n" not in str(error):  # or it names its operation and place already
                     error.args = (f"{node.op_type}: {error}\n    from {builder.location}",)
+                elif any(each.type == each.GRAPH for each in node.attribute):
+                    error.args = (f"{error}\n    at or within {node.op_type} {builder.location}",)
                 raise
         builder.location = enclosing
         return [_look_up(scope, info.name) for info in graph.output]
@@ -116,7 +127,7 @@ class _Reader:
     def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
         inputs = [_look_up(scope, name) if name else None for name in node.input]
         attributes = {each.name: self._attribute(each, scope) for each in node.attribute}
-        results = TRANSLATIONS[node.op_type](
+        results = self.translations[_operator(node)](
             Node(self.opset, tuple(node.output)), inputs, attributes
         )
         for name in filter(None, node.output[len(results) :]):

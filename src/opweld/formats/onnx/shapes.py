@@ -1,6 +1,6 @@
 """Operators that make, reshape, slice and join tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from opweld.dtypes import Array, f32, i64
 from opweld.formats.onnx.translation import Integers, Node, sizes_in, static, translates
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, broadcast, ceil_div, clamp, floor_div, greatest, least, product
-from opweld.opset import as_dtype, literal, narrow, reshape, shortened, tensor_of
+from opweld.opset import as_dtype, literal, narrow, reshape, tensor_of
+from opweld.opset.sources import shortened
 from opweld.opset.views import with_size
 
 _ENDLESS = 1 << 60  # exporters write "to the end" as a number past this
@@ -141,6 +142,20 @@ def _from_start(index: Size, size: Size) -> Size:
     return index + size * clamp(-index, 0, 1)
 
 
+def slice_range(
+    size: Size, start: Size, end: Size, step: int, tidy: Callable[[Size], Size] = lambda size: size
+) -> tuple[Size, Size]:
+    """The first index and the count that Slice takes from an axis. `tidy` sees no negative size."""
+    start, end = _from_start(start, size), _from_start(end, size)
+    if step > 0:
+        start = tidy(clamp(start, 0, size))
+        span = clamp(end, 0, size) - start
+    else:
+        start = tidy(clamp(start, 0, size - 1) + 1) - 1
+        span = start - clamp(end, -1, size - 1)
+    return start, tidy(greatest(ceil_div(span, abs(step)), 0))
+
+
 @translates("Slice")
 def slice_of(
     x: Value,
@@ -154,16 +169,9 @@ def slice_of(
     strides = [1] * len(firsts) if steps is None else static(steps, "the steps")
     check(len(firsts) == len(stops) == len(along) == len(strides), "its lists differ in length")
     for axis, start, end, step in zip(along, firsts, stops, strides, strict=True):
-        size, step = x.shape[count_axis(axis, x.rank)], max(min(step, 1 << 40), -(1 << 40))
-        start, end = _from_start(start, size), _from_start(end, size)
-        if step > 0:
-            start = shortened(clamp(start, 0, size))
-            span = clamp(end, 0, size) - start
-        else:
-            start = shortened(clamp(start, 0, size - 1) + 1) - 1
-            span = start - clamp(end, -1, size - 1)
-        count = shortened(greatest(ceil_div(span, abs(step)), 0))
-        x = narrow(x, axis=axis, start=start, count=count, step=step)
+        step = max(min(step, 1 << 40), -(1 << 40))
+        first, count = slice_range(x.shape[count_axis(axis, x.rank)], start, end, step, shortened)
+        x = narrow(x, axis=axis, start=first, count=count, step=step)
     return x
 
 

@@ -1,13 +1,14 @@
 """ONNX's tensors and types, with data that lies in other files."""
 
 import math
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 import onnx
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error, Unsupported
+from opweld.formats.files import beside
 from opweld.ir import Size, Symbol, TensorType
 
 
@@ -64,10 +65,7 @@ class TensorReader:
         what = f'the data of tensor "{tensor.name}" is in "{name}"'
         if self.folder is None:
             raise Error(f"{what}, so the model must be loaded from its path, not from bytes")
-        # Judged by its spelling, not by resolving it: a Hub cache holds these files as symlinks.
-        if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
-            raise Error(f"{what}, which is outside the model's folder")
-        path, offset = self.folder / name, int(fields.get("offset", 0))
+        path, offset = beside(self.folder, name), int(fields.get("offset", 0))
         try:
             if path.stat().st_size < offset + count * dtype.bytes:
                 raise Error(f"{what}, which is too short to hold it")

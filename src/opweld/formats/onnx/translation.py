@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 from opweld.dtypes import i64
 from opweld.errors import Unsupported
-from opweld.ir import Invalid, Size, Value, check
+from opweld.ir import Definition, Invalid, Size, Value, check
 from opweld.ir.sizes import product
-from opweld.opset import as_dtype, known_sizes, narrow, reshape, size_of
+from opweld.opset import as_dtype, narrow, reshape, size_of
+from opweld.opset.sources import known_sizes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,7 +44,10 @@ class Translation:
     """
 
     def __init__(self, function: Callable[..., Value | Sequence[Value]]) -> None:
-        self.function, self.signature = function, inspect.signature(function)
+        self.function = function
+        self.signature = inspect.signature(
+            function.rule if isinstance(function, Definition) else function
+        )
 
     def __call__(
         self, node: Node, inputs: list[Value | None], attributes: dict[str, Any]

@@ -3,21 +3,28 @@
 from collections.abc import Callable, Sequence
 
 from opweld.dtypes import Array
-from opweld.ir import Block, Builder, Module, Operation, Value, yield_
-from opweld.kernels.registry import Form, find, form_of
+from opweld.ir import Block, Builder, Module, Operation, Trait, Value, yield_
 from opweld.opset import constant
+from opweld.opset.effects import may_fault
 from opweld.passes.simplify import remove_dead_code
 
 
-def prepare_weights(module: Module, run: Callable[[Module], Sequence[Array]]) -> None:
-    """Replace each such result with a constant, which `run` computes natively."""
+def prepare_weights(
+    module: Module,
+    run: Callable[[Module], Sequence[Array]],
+    stays: Callable[[Operation], bool] = lambda op: op.definition.has(Trait.VIEW),
+) -> None:
+    """Replace each such result with a constant, which `run` computes.
+
+    An operation that `stays` is applied to that constant in the module, as a view is for free.
+    """
     fixed: dict[Operation, None] = {}
-    for op in module.body.walk():
-        kernel = find(op)
-        safe = kernel and (op.block is module.body or not kernel.may_fault)
-        if safe and not op.symbols and all(operand.producer in fixed for operand in op.operands):
+    for op in module.walk():
+        ready = all(operand.producer in fixed for operand in op.operands)
+        static = ready and not op.definition.is_structural and not op.symbols
+        if static and (op.block is module.body or not may_fault(op)):
             fixed[op] = None
-    wanted = _frontier(fixed)
+    wanted = _frontier(fixed, stays)
     if not wanted:
         return
     body, clones = Block(), dict[Value, Value]()
@@ -32,13 +39,13 @@ def prepare_weights(module: Module, run: Callable[[Module], Sequence[Array]]) ->
     remove_dead_code(module)
 
 
-def _frontier(fixed: dict[Operation, None]) -> list[Operation]:
-    """The fixed operations whose results the rest needs. Views are free, so they stay behind."""
+def _frontier(fixed: dict[Operation, None], stays: Callable[[Operation], bool]) -> list[Operation]:
+    """The fixed operations whose results the rest needs."""
     staying: set[Operation] = set()
     wanted = []
     for op in reversed(fixed):
         if any(user not in fixed or user in staying for user in op.result.users):
-            if form_of(op) is Form.VIEW:
+            if stays(op):
                 staying.add(op)
             elif op.definition is not constant:
                 wanted.append(op)

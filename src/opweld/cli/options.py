@@ -1,0 +1,41 @@
+"""The options that several commands share."""
+
+import runpy
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from opweld.errors import Error
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .opw file.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", metavar="NAME=FILE.npy", help="An input's value. Others are generated."
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="The shape of a generated input."),
+]
+Threads = Annotated[int | None, typer.Option(min=1, help="By default, one for each core.")]
+Rules = Annotated[
+    Path | None,
+    typer.Option(
+        "--rules", metavar="FILE.py", help="Run this file, and use its rules and OPERATORS."
+    ),
+]
+
+
+def extensions(path: Path | None) -> dict[str, Any]:
+    """What a user's Python file adds, as the keyword arguments of `load`."""
+    if path is None:
+        return {"rules": [], "operators": {}}
+    from opweld.rewrite import Rule
+
+    if not path.is_file():
+        raise Error(f"cannot read {path}: No such file")
+    names = runpy.run_path(str(path))
+    rules = [value for value in names.values() if isinstance(value, Rule)]
+    return {"rules": rules, "operators": names.get("OPERATORS", {})}

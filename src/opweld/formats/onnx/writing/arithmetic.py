@@ -1,0 +1,101 @@
+"""Writing element-wise operations, reductions and constants."""
+
+from typing import Any
+
+import numpy as np
+
+from opweld import opset
+from opweld.dtypes import DType, i64
+from opweld.formats.onnx.writing.graph import GraphWriter
+from opweld.formats.onnx.writing.spellings import element_type, sole_use_of, spells
+from opweld.ir import Definition, Operation, Shape, Size, Value
+from opweld.opset.windows import Ints
+
+_PLAIN: dict[Definition[...], str] = {
+    opset.absolute: "Abs",
+    opset.logical_and: "And",
+    opset.logical_not: "Not",
+    opset.logical_or: "Or",
+    opset.less_equal: "LessOrEqual",
+    opset.hard_swish: "HardSwish",
+    opset.matmul: "MatMul",
+}
+_PLAIN |= {
+    definition: definition.name.title()
+    for definition in (
+        *(opset.add, opset.sub, opset.mul, opset.div, opset.power, opset.maximum, opset.neg),
+        *(opset.floor, opset.ceil, opset.sqrt, opset.exp, opset.log, opset.sin, opset.cos),
+        *(opset.tanh, opset.erf, opset.relu, opset.sigmoid, opset.equal, opset.less, opset.where),
+        *(opset.concat, opset.gather, opset.transpose),
+    )
+}
+
+
+@spells(*_PLAIN)
+def plain(w: GraphWriter, op: Operation, *operands: Value, **attributes: Any) -> str:
+    if op.definition is opset.transpose and not op.result.rank:
+        return w.name(operands[0])
+    return w.node(_PLAIN[op.definition], *operands, **attributes)
+
+
+@spells(opset.minimum)
+def minimum(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
+    floor = sole_use_of(a, opset.maximum, opset.relu)
+    if not floor or not a.dtype.is_float or b.rank or any(x.rank for x in floor.operands[1:]):
+        return w.node("Min", a, b)
+    x, *low = floor.operands
+    return w.node("Clip", x, low[0] if low else w.array(np.zeros((), a.dtype.numpy)), b)
+
+
+@spells(opset.cast)
+def cast(w: GraphWriter, op: Operation, x: Value, *, to: DType) -> str:
+    return w.node("Cast", x, to=element_type(to))
+
+
+@spells(opset.constant)
+def constant(w: GraphWriter, op: Operation, *, value: Any) -> str:
+    return w.array(value, op.result.name)
+
+
+@spells(opset.from_sizes)
+def from_sizes(w: GraphWriter, op: Operation, *, values: Shape, shape: Ints, dtype: DType) -> str:
+    flat = w.integers(values)
+    shaped = flat if len(shape) == 1 else w.node("Reshape", flat, w.integers(shape), allowzero=1)
+    return shaped if dtype is i64 else w.node("Cast", shaped, to=element_type(dtype))
+
+
+@spells(opset.iota)
+def iota(w: GraphWriter, op: Operation, *, count: Size) -> str:
+    return w.node("Range", *map(w.scalar, (0, count, 1)))
+
+
+def _counts_its_mask(op: Operation) -> bool:
+    """Whether the count is that of the true elements, as `nonzero` makes it."""
+    values = [op.operands[0]]
+    for definition in (opset.cast, opset.reduce_sum):
+        values = [user.result for x in values for user in x.users if user.definition is definition]
+    values += [user.result for x in values for user in x.users if user.definition is opset.reshape]
+    return any(user.defines == (op.attributes["count"],) for x in values for user in x.users)
+
+
+@spells(opset.true_indices, fits=_counts_its_mask)
+def nonzero(w: GraphWriter, op: Operation, mask: Value, *, count: Size) -> str:
+    return w.node("NonZero", mask)
+
+
+REDUCTIONS: dict[Definition[...], str] = {
+    opset.reduce_sum: "ReduceSum",
+    opset.reduce_prod: "ReduceProd",
+    opset.reduce_max: "ReduceMax",
+    opset.reduce_min: "ReduceMin",
+    opset.mean: "ReduceMean",
+}
+
+
+@spells(*REDUCTIONS)
+def reduction(w: GraphWriter, op: Operation, x: Value, *, axes: Ints, keep: int = 1) -> str:
+    if not axes:  # which ONNX would take for all of them
+        return w.name(x)
+    if w.opset < 18 and op.definition is not opset.reduce_sum:
+        return w.node(REDUCTIONS[op.definition], x, axes=axes, keepdims=keep)
+    return w.node(REDUCTIONS[op.definition], x, w.integers(axes), keepdims=keep)

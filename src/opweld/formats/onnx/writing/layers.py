@@ -1,0 +1,183 @@
+"""Writing layers as the ONNX operators that stand for them."""
+
+from typing import Any
+
+import numpy as np
+
+from opweld import opset
+from opweld.dtypes import f64
+from opweld.formats.onnx.writing.graph import GraphWriter
+from opweld.formats.onnx.writing.spellings import SPELLINGS, need_opset, sole_use_of, spells
+from opweld.ir import Operation, Shape, Value
+from opweld.ir.sizes import symbols_in
+from opweld.opset import known_array, known_scalar
+from opweld.opset.windows import Ints
+
+
+def _is_float(op: Operation) -> bool:
+    return op.result.dtype.is_float
+
+
+@spells(opset.linear, fits=lambda op: op.result.rank == 2 and _is_float(op))
+def gemm(w: GraphWriter, op: Operation, x: Value, weights: Value, bias: Value) -> str:
+    flips = [sole_use_of(each, opset.transpose) for each in (x, weights)]
+    a, b = (flip.operands[0] if flip else y for flip, y in zip(flips, (x, weights), strict=True))
+    return w.node("Gemm", a, b, bias, transA=int(a is not x), transB=int(b is not weights))
+
+
+@spells(opset.gelu, since=20)
+def gelu(w: GraphWriter, op: Operation, x: Value, *, approximate: bool) -> str:
+    return w.node("Gelu", x, approximate="tanh" if approximate else "none")
+
+
+@spells(opset.silu)
+def silu(w: GraphWriter, op: Operation, x: Value) -> str:
+    return w.node("Swish", x) if w.opset >= 24 else w.node("Mul", x, w.node("Sigmoid", x))
+
+
+@spells(opset.hard_sigmoid)
+def hard_sigmoid(w: GraphWriter, op: Operation, x: Value, *, slope: float, offset: float) -> str:
+    return w.node("HardSigmoid", x, alpha=slope, beta=offset)
+
+
+@spells(opset.prelu, fits=lambda op: op.operands[0].type == op.result.type and _is_float(op))
+def prelu(w: GraphWriter, op: Operation, x: Value, slope: Value) -> str:
+    alpha = known_scalar(slope)
+    return (
+        w.node("PRelu", x, slope)
+        if alpha is None or x.dtype is f64
+        else w.node("LeakyRelu", x, alpha=alpha)
+    )
+
+
+@spells(opset.softmax, opset.log_softmax, fits=lambda op: len(op.attributes["axes"]) == 1)
+def softmax(w: GraphWriter, op: Operation, x: Value, *, axes: Ints) -> str:
+    return w.node("Softmax" if op.definition is opset.softmax else "LogSoftmax", x, axis=axes[0])
+
+
+def _normalises_last_axes(op: Operation) -> bool:
+    (x, *parameters), axes = op.operands, op.attributes["axes"]
+    if not axes or axes != tuple(range(axes[0], x.rank)) or x.dtype is f64:
+        return False
+    shape = x.shape[axes[0] :]
+    stretchable = not symbols_in(shape) and op.result.type == x.type
+    return all(
+        p.shape == shape
+        or (stretchable and known_array(p) is not None and set(p.shape[: -len(shape)]) <= {1})
+        for p in parameters
+    )
+
+
+@spells(opset.layer_norm, since=17, fits=_normalises_last_axes)
+@spells(opset.rms_norm, since=23, fits=_normalises_last_axes)
+def norm(
+    w: GraphWriter, op: Operation, x: Value, *parameters: Value, axes: Ints, eps: float
+) -> str:
+    shape: Any = x.shape[axes[0] :]
+
+    def whole(parameter: Value) -> str:
+        array = known_array(parameter)
+        if array is None or array.shape == shape:
+            return w.name(parameter)
+        return w.array(np.broadcast_to(array.reshape(array.shape[-len(shape) :]), shape).copy())
+
+    op_type = "LayerNormalization" if op.definition is opset.layer_norm else "RMSNormalization"
+    return w.node(op_type, x, *map(whole, parameters), axis=axes[0] - x.rank, epsilon=eps)
+
+
+@spells(
+    opset.batch_norm, fits=lambda op: {x.shape for x in op.operands[1:]} == {op.result.shape[1:2]}
+)
+def batch_norm(w: GraphWriter, op: Operation, *operands: Value, eps: float) -> str:
+    return w.node("BatchNormalization", *operands, epsilon=eps)
+
+
+def _has_static_padding(op: Operation) -> bool:
+    return not symbols_in((op.attributes["before"], op.attributes["after"]))
+
+
+@spells(opset.conv, fits=_has_static_padding)
+def conv(
+    w: GraphWriter,
+    op: Operation,
+    *operands: Value,
+    groups: int,
+    before: Shape,
+    after: Shape,
+    **steps: Ints,
+) -> str:
+    return w.node("Conv", *operands, group=groups, pads=before + after, **steps)
+
+
+def _crops_as_onnx_can(op: Operation) -> bool:
+    before, after, strides = (op.attributes[name] for name in ("before", "after", "strides"))
+    extends = (-n >= stride for n, stride in zip(after, strides, strict=True))
+    return _has_static_padding(op) and min(before) >= 0 and not any(extends)
+
+
+@spells(opset.conv_transpose, fits=_crops_as_onnx_can)
+def conv_transpose(
+    w: GraphWriter,
+    op: Operation,
+    *operands: Value,
+    groups: int,
+    before: Ints,
+    after: Ints,
+    **steps: Ints,
+) -> str:
+    pads, extra = before + tuple(max(n, 0) for n in after), [max(-n, 0) for n in after]
+    return w.node(
+        "ConvTranspose", *operands, group=groups, pads=pads, output_padding=extra, **steps
+    )
+
+
+def _follows_convolution(op: Operation) -> bool:
+    x, bias = op.operands
+    inner = sole_use_of(x, opset.conv, opset.conv_transpose)
+    return bool(inner and bias.shape == x.shape[1:2] and SPELLINGS[inner.definition].fits(inner))
+
+
+@spells(opset.bias_add, fits=_follows_convolution)
+def convolution_with_bias(w: GraphWriter, op: Operation, x: Value, bias: Value) -> str:
+    inner = x.producer
+    assert inner is not None
+    return SPELLINGS[inner.definition].write(w, inner, *inner.operands, bias, **inner.attributes)
+
+
+def _pads_within(window: Ints, before: Shape, after: Shape) -> bool:
+    pairs = zip(before + after, window * 2, strict=True)
+    return all(isinstance(width, int) and width < taps for width, taps in pairs)
+
+
+@spells(
+    opset.max_pool,
+    opset.average_pool,
+    fits=lambda op: _pads_within(*(op.attributes[name] for name in ("window", "before", "after"))),
+)
+def pool(
+    w: GraphWriter,
+    op: Operation,
+    x: Value,
+    *,
+    window: Ints,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+) -> str:
+    attributes: dict[str, Any] = {
+        "kernel_shape": window,
+        "strides": strides,
+        "pads": before + after,
+    }
+    if max(dilations) > 1:
+        need_opset(w, op, 19 if op.definition is opset.average_pool else 0)
+        attributes["dilations"] = dilations
+    if op.definition is opset.max_pool:
+        return w.node("MaxPool", x, **attributes)
+    if (padded := sole_use_of(x, opset.pad)) and set(before + after) == {0}:
+        (low, high, mode), (bare, fill) = padded.attributes.values(), padded.operands
+        zeros = mode == "constant" and known_scalar(fill) == 0 and set(low[:2] + high[:2]) == {0}
+        if zeros and _pads_within(window, low[2:], high[2:]):
+            x, attributes = bare, attributes | {"pads": low[2:] + high[2:], "count_include_pad": 1}
+    return w.node("AveragePool", x, **attributes)

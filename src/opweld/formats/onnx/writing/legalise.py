@@ -1,0 +1,59 @@
+"""Rewriting a module until ONNX has a spelling for every operation in it."""
+
+from opweld import opset
+from opweld.errors import Unsupported
+from opweld.formats.onnx.writing.spellings import SPELLINGS
+from opweld.ir import Composite, Module, Operation, Value
+from opweld.ir.printer import explain
+from opweld.opset.folding import FoldingBuilder
+from opweld.opset.interpreter import interpret
+from opweld.opset.reductions import lowest
+from opweld.passes.pipeline import TIDYING, run_passes
+from opweld.passes.prepare import prepare_weights
+from opweld.rewrite.log import Log
+
+
+def legalise(module: Module, version: int) -> None:
+    while True:
+        prepare_weights(
+            module,
+            lambda weights: list(interpret(weights, {}).values()),
+            stays=lambda op: op.definition is opset.broadcast_to and op.result.rank > 1,
+        )
+        pending = [op for op in module.walk() if not _is_writable(op, version)]
+        if not pending:
+            return
+        for op in pending:
+            with FoldingBuilder.at(op):
+                op.result.replace_with(_replacement(op))
+            op.erase()
+        run_passes(module, TIDYING, Log())
+
+
+def _is_writable(op: Operation, version: int) -> bool:
+    if op.definition.is_structural:
+        if not op.definition.is_built_in:
+            raise Unsupported(explain(op, "cannot be written as ONNX"))
+        return True
+    spelling = SPELLINGS.get(op.definition)
+    return bool(spelling and spelling.since <= version and spelling.fits(op))
+
+
+def _replacement(op: Operation) -> Value:
+    definition = op.definition
+    if isinstance(definition, Composite):
+        return definition.expand(op.operands, op.attributes)
+    if definition not in (opset.conv, opset.max_pool, opset.average_pool):
+        raise Unsupported(explain(op, "cannot be written as ONNX"))
+    # Its padding is more than an attribute can say, so it becomes a node of its own.
+    (x, *others), attributes = op.operands, dict(op.attributes)
+    before, after = ((0, 0, *attributes[side]) for side in ("before", "after"))
+    attributes["before"] = attributes["after"] = (0,) * (x.rank - 2)
+    fill = opset.literal(lowest(x.dtype) if definition is opset.max_pool else 0, x.dtype)
+
+    def applied(y: Value) -> Value:
+        return definition(opset.pad(y, fill, before=before, after=after), *others, **attributes)
+
+    if definition is not opset.average_pool:
+        return applied(x)
+    return applied(x) / applied(opset.broadcast_to(fill + 1, shape=(1, 1, *x.shape[2:])))

@@ -1,0 +1,169 @@
+"""Assembling and saving the ONNX model: graphs, control flow, metadata and external data."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+import opweld
+from opweld import opset
+from opweld.dtypes import Array
+from opweld.errors import Error
+from opweld.formats.files import replacing
+from opweld.formats.onnx.nodes import all_nodes, without_dead_nodes
+from opweld.formats.onnx.writing.graph import GraphWriter
+from opweld.formats.onnx.writing.legalise import legalise
+from opweld.formats.onnx.writing.spellings import SPELLINGS, element_type
+from opweld.ir import Block, Module, Operation, Symbol, Value
+
+OLDEST_OPSET = 15
+MOST_INLINE_BYTES = 2**31 - 2**20  # protobuf's limit on a message, with room to spare
+_SMALLEST_EXTERNAL, _PAGE = 1024, 4096
+
+
+def write(
+    module: Module,
+    path: Path,
+    version: int,
+    original: onnx.ModelProto | None = None,
+    defaults: Mapping[str, Array] = {},
+) -> onnx.ModelProto:
+    """Save the module, which this changes, with the metadata of the model that it was read from.
+
+    `defaults` are the values of those inputs that a caller may leave out.
+    """
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= version <= newest:
+        raise Error(f"the opset must be from {OLDEST_OPSET} to {newest}, not {version}")
+    legalise(module, version)
+    input_names = [value.name for value in module.inputs]
+    w = GraphWriter(version, [*input_names, *module.output_names])
+    graph = _graph(w, module.body, input_names, module.output_names, named_sizes=True)
+    imports = [helper.make_opsetid("", version)]
+    model = helper.make_model(
+        graph,
+        opset_imports=imports,
+        ir_version=helper.find_min_ir_version_for(imports),
+        producer_name="opweld",
+        producer_version=opweld.__version__,
+    )
+    if original:
+        _copy_metadata(original, model)
+    used = {name for node in all_nodes(graph.node) for name in node.input}
+    _save(model, {name: a for name, a in w.arrays.items() if name in used} | dict(defaults), path)
+    return model
+
+
+def _info(name: str, value: Value, named_sizes: bool) -> onnx.ValueInfoProto:
+    shape = [
+        size
+        if isinstance(size, int)
+        else size.name
+        if named_sizes and isinstance(size, Symbol) and not size.serial
+        else None
+        for size in value.shape
+    ]
+    return helper.make_tensor_value_info(name, element_type(value.dtype), shape)
+
+
+def _graph(
+    w: GraphWriter,
+    block: Block,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    named_sizes: bool = False,
+) -> onnx.GraphProto:
+    for argument, name in zip(block.arguments, inputs, strict=True):
+        w.define(argument, name)
+    for op in list(block)[:-1]:
+        w.hint = op.results[0].name if op.results else ""
+        for result, name in zip(op.results, _operation(w, op), strict=False):
+            w.define(result, name)
+    w.outputs(block, outputs)
+    info = partial(_info, named_sizes=named_sizes)
+    return helper.make_graph(
+        without_dead_nodes(w.nodes, outputs),
+        w.fresh("graph"),
+        list(map(info, inputs, block.arguments)),
+        list(map(info, outputs, block.yielded)),
+    )
+
+
+def _subgraph(w: GraphWriter, block: Block) -> onnx.GraphProto:
+    with w.subgraph():
+        inputs = [w.fresh(argument.name or "carried") for argument in block.arguments]
+        return _graph(w, block, inputs, [w.fresh("yielded") for _ in block.yielded])
+
+
+def _operation(w: GraphWriter, op: Operation) -> Sequence[str]:
+    definition = op.definition
+    if definition is opset.read_size:
+        w.provide(op.defines[0], lambda: w.node("Reshape", op.operands[0], w.integers([1])))
+    elif definition is opset.name_size:
+        w.provide(op.defines[0], lambda: w.integers([op.attributes["size"]]))
+    elif definition is opset.if_ and op.results:
+        then, otherwise = (_subgraph(w, block) for block in op.blocks)
+        return w.nodes_with(
+            len(op.results), "If", *op.operands, then_branch=then, else_branch=otherwise
+        )
+    elif definition is opset.while_ and op.results:
+        body = _subgraph(w, op.blocks[0])
+        for name, type in (("running", onnx.TensorProto.BOOL), ("trip", onnx.TensorProto.INT64)):
+            body.input.insert(0, helper.make_tensor_value_info(w.fresh(name), type, []))
+        return w.nodes_with(len(op.results), "Loop", None, *op.operands, body=body)
+    elif op.results:
+        return [SPELLINGS[definition].write(w, op, *op.operands, **op.attributes)]
+    return ()
+
+
+def _copy_metadata(original: onnx.ModelProto, model: onnx.ModelProto) -> None:
+    for field in ("doc_string", "domain", "model_version", "producer_name", "producer_version"):
+        if original.HasField(field):
+            setattr(model, field, getattr(original, field))
+    model.metadata_props.extend(original.metadata_props)
+    graph, source = model.graph, original.graph
+    graph.name, graph.doc_string = source.name or graph.name, source.doc_string
+    graph.metadata_props.extend(source.metadata_props)
+    for ours, theirs in ((graph.input, source.input), (graph.output, source.output)):
+        declared = {info.name: info for info in theirs}
+        for info in ours:
+            if _agree(info, declared[info.name]):
+                info.CopyFrom(declared[info.name])
+
+
+def _agree(ours: onnx.ValueInfoProto, theirs: onnx.ValueInfoProto) -> bool:
+    """Whether the file's own declaration is complete and right, as not every file's is."""
+    a, b = ours.type.tensor_type, theirs.type.tensor_type
+    if (
+        a.elem_type != b.elem_type
+        or not b.HasField("shape")
+        or len(a.shape.dim) != len(b.shape.dim)
+    ):
+        return False
+    return all(
+        y.dim_value <= 0 or x.dim_value == y.dim_value
+        for x, y in zip(a.shape.dim, b.shape.dim, strict=True)
+    )
+
+
+def _save(model: onnx.ModelProto, arrays: dict[str, Array], path: Path) -> None:
+    data_path = path.with_name(f"{path.name}.data")
+    size = model.ByteSize() + sum(array.nbytes + len(name) + 100 for name, array in arrays.items())
+    with replacing(data_path, path) as (data_draft, draft):
+        for name, array in arrays.items():
+            if size <= MOST_INLINE_BYTES or array.nbytes < _SMALLEST_EXTERNAL:
+                model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+                continue
+            tensor = model.graph.initializer.add(name=name, dims=array.shape)
+            tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            with data_draft.open("ab") as data:
+                data.write(bytes(-data.tell() % _PAGE))  # so that a runtime can map it
+                place = {"location": data_path.name, "offset": data.tell(), "length": array.nbytes}
+                data.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+        draft.write_bytes(model.SerializeToString())

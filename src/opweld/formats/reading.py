@@ -1,0 +1,27 @@
+"""Reading a model in any format."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from opweld.errors import Error
+from opweld.formats import onnx, text
+from opweld.formats.imported import Imported, Operators
+from opweld.ir import Module, Trait
+from opweld.ir.printer import explain
+
+
+def read_model(
+    source: Path | bytes | Module, operators: Operators, overridden: Collection[str] = ()
+) -> Imported:
+    """A module of the caller's own is copied, so that compiling does not change it."""
+    if isinstance(source, Module):
+        source.verify()
+        imported = Imported(source.clone())
+    elif isinstance(source, Path) and source.suffix.lower() == text.SUFFIX:
+        imported = text.read(source)
+    else:
+        return onnx.read(source, overridden, operators)
+    for op in imported.module.walk():
+        if op.definition.has(Trait.INTERNAL):
+            raise Error(explain(op, "belongs to a late stage of compiling, and cannot be loaded"))
+    return imported

@@ -1,0 +1,60 @@
+"""`.opw` files: the text form, with its large constants in a safetensors file beside it."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from opweld.dtypes import Array
+from opweld.errors import Error
+from opweld.formats.files import beside, replacing
+from opweld.formats.imported import Imported
+from opweld.ir import Module, TensorType, parse
+from opweld.ir.printer import format_with_weights
+
+SUFFIX = ".opw"
+
+
+def read(path: Path, *, without_weights: bool = False) -> Imported:
+    """`without_weights` accepts a text that names no weights file, with zeros in their place."""
+    files: list[str] = []
+
+    @cache
+    def opened(name: str) -> Any:
+        files.append(name)
+        return safetensors.safe_open(beside(path.parent, name), "numpy")
+
+    @cache
+    def resolve(name: str, key: str, type: TensorType) -> Array:
+        dtype, shape = type.dtype.numpy, tuple(map(int, map(str, type.shape)))
+        if not name and without_weights:
+            return np.broadcast_to(np.zeros((), dtype), shape)
+        if not name:
+            raise Error("this text has no weights; `opweld show -o` saves a model with them")
+        try:
+            array: Array = opened(name).get_tensor(key)
+        except (OSError, TypeError, UnicodeError, safetensors.SafetensorError) as error:
+            raise Error(f'cannot read @{key} from "{name}": {error}') from None
+        if (array.dtype, array.shape) != (dtype, shape):
+            raise Error(f'@{key} is {array.dtype}{list(array.shape)} in "{name}", not {type}')
+        return array
+
+    try:
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise Error(f"{path.name} is not UTF-8 text") from None
+    return Imported(parse(text, path.name, resolve), tuple(files))
+
+
+def write(module: Module, path: Path) -> None:
+    weights_path = path.with_name(f"{path.name}.safetensors")
+    text, weights = format_with_weights(module, weights_path.name, locations=True)
+    with replacing(weights_path, path) as (weights_draft, draft):
+        draft.write_text(text, "utf-8")
+        if weights:
+            dense = {key: np.ascontiguousarray(array) for key, array in weights.items()}
+            weights_draft.write_bytes(safetensors.numpy.save(dense))

@@ -1,0 +1,85 @@
+"""Models as graphs: reading, optimising and writing them, without compiling anything."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opweld.errors import Error
+from opweld.formats import text
+from opweld.formats.imported import Imported, Operators
+from opweld.formats.onnx import writing
+from opweld.formats.onnx.reader import default_values, operator_counts
+from opweld.formats.reading import read_model
+from opweld.ir import Module
+from opweld.model import Source, as_source, checked_rules
+from opweld.passes.pipeline import collector_paused, portable, run_passes
+from opweld.rewrite import Rule
+from opweld.rewrite.log import Log, Rewrite
+
+DEFAULT_OPSET = 20
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    """The count of each operator before and after, and the rewrites that made the difference."""
+
+    before: Counter[str]
+    after: Counter[str]
+    rewrites: Sequence[Rewrite]
+
+
+def read(path: Source, *, operators: Operators | None = None) -> Module:
+    """The IR of a model, as it is written. The arguments are those of `load`."""
+    module = read_model(as_source(path), operators or {}).module
+    run_passes(module, portable()[:1], Log())  # only folding and dead code
+    return module
+
+
+def write(module: Module, path: str | os.PathLike[str], *, opset: int = DEFAULT_OPSET) -> None:
+    """Save a module as standard ONNX, or in the text form if the name ends in `.opw`."""
+    _write(read_model(module, {}), Path(path), opset)
+
+
+def optimize(
+    path: Source,
+    output: str | os.PathLike[str],
+    *,
+    opset: int | None = None,
+    rules: Sequence[Rule] = (),
+    operators: Operators | None = None,
+) -> Optimisation:
+    """Fuse and fold a model, and save it as `write` does. The other arguments are those of `load`.
+
+    By default the opset is 20, or the model's own if that is later.
+    """
+    source, destination, log = as_source(path), Path(output), Log()
+    with collector_paused():
+        imported = read_model(source, operators or {})
+        original = imported.original
+        # Before IR version 4 every initializer had to be an input, so it says nothing of intent.
+        if imported.overridable and original.ir_version >= 4 and destination.suffix != text.SUFFIX:
+            imported = read_model(source, operators or {}, imported.overridable)
+        before = operator_counts(original.graph) if original else _operation_counts(imported.module)
+        run_passes(imported.module, portable(checked_rules(rules)), log)
+        own = [o.version for o in original.opset_import if not o.domain] if original else []
+        folder = source.parent if isinstance(source, Path) else None
+        after = _write(imported, destination, opset or max([DEFAULT_OPSET, *own]), folder)
+    return Optimisation(before, after, log.rewrites)
+
+
+def _operation_counts(module: Module) -> Counter[str]:
+    return Counter(op.name for op in module.walk() if op.name not in ("constant", "yield"))
+
+
+def _write(imported: Imported, path: Path, opset: int, folder: Path | None = None) -> Counter[str]:
+    module, original = imported.module, imported.original
+    if path.suffix.lower() == text.SUFFIX:
+        text.write(module, path)
+        return _operation_counts(module)
+    if path.suffix.lower() != ".onnx":
+        raise Error(f"cannot tell the format of {path}: its name must end in .onnx or .opw")
+    names = [value.name for value in module.inputs]
+    defaults = default_values(original, names, folder) if original else {}
+    return operator_counts(writing.write(module, path, opset, original, defaults).graph)

@@ -1,0 +1,138 @@
+"""`opweld optimize` writes standard ONNX that means what the original did."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import opweld
+from benchmarks import workloads
+from benchmarks.optimizer import long_chain
+from opweld.cli.engines import difference, onnx_runtime
+from opweld.formats.onnx.writing import model as writing
+from opweld.opset.interpreter import interpret
+from tests.harness import module_of, onnx_model, random_array
+from tests.random_graphs import TYPES, random_network, random_sizes
+from tests.test_onnx_nodes import CASES, as_array
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+def assert_same_answers(out, source, feeds):
+    onnx.checker.check_model(out, full_check=True)
+    assert difference(*(onnx_runtime(path, 1)(feeds) for path in (out, source))) < 1e-5
+
+
+def test_minilm(out):
+    result = opweld.optimize(workloads.minilm(), out)
+    assert (result.after["LayerNormalization"], result.after["Gelu"]) == (13, 6)
+    for shape in ((1, 7), (3, 40)):
+        assert_same_answers(out, workloads.minilm(), workloads.tokens(*shape))
+    before, after = (onnx.load(path) for path in (workloads.minilm(), out))
+    assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
+    assert after.opset_import[0].version == 20
+
+
+@pytest.mark.parametrize("opset", [15, 20, 23])
+def test_silero_keeps_both_branches(out, opset):
+    assert opweld.optimize(workloads.silero(), out, opset=opset).after["If"] == 1
+    assert onnx.load(out).opset_import[0].version == opset
+    for rate in (8000, 16000):
+        assert_same_answers(out, workloads.silero(), workloads.audio(3, rate))
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_graphs(out, seed):
+    module = module_of(random_network(seed), *TYPES)
+    opweld.optimize(module, out, opset=[19, 20, 24][seed % 3])
+    onnx.checker.check_model(out, full_check=True)
+    sizes, random = random_sizes(seed), np.random.default_rng(seed)
+    feeds = {
+        x.name: random_array(x.dtype, [sizes.get(str(n), n) for n in x.shape], random)
+        for x in module.inputs
+    }
+    ours = interpret(opweld.read(out), feeds).values()
+    for a, b in zip(ours, interpret(module, feeds).values(), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=2e-5, strict=True)
+
+
+def test_onnx_node_tests_survive(out):
+    """Each is optimised and read again. The reader passes the same tests, so it can be trusted."""
+    written = 0
+    for case in (each for each in CASES.values() if len(each.model.graph.node) == 1):
+        ((inputs, expected),) = case.data_sets
+        try:
+            opweld.optimize(case.model.SerializeToString(), out)
+        except opweld.errors.Unsupported:
+            continue
+        onnx.checker.check_model(out)
+        feeds = {
+            x.name: np.asarray(as_array(y))
+            for x, y in zip(case.model.graph.input, inputs, strict=True)
+        }
+        ours = list(interpret(opweld.read(out), feeds).values())
+        assert difference(ours, [np.asarray(as_array(x)) for x in expected]) < 1e-2, case.name
+        written += 1
+    assert written > 400
+
+
+def test_metadata_names_and_overridable_initializers_are_kept(out):
+    graph = "(float[n] x, float[1] w) => (float[n] x, float[n] y, float[n] z) { y = Div(x, w) z = Identity(y) }"
+    model = onnx_model(graph, w=np.float32([2]))
+    model.doc_string, model.model_version, model.graph.input[0].doc_string = "about", 7, "samples"
+    onnx.helper.set_model_props(model, {"labels": "a,b"})
+    opweld.optimize(model.SerializeToString(), out)
+    after = onnx.load(out)
+    assert (after.doc_string, after.model_version, after.metadata_props) == (
+        "about",
+        7,
+        model.metadata_props,
+    )
+    assert (after.graph.input, after.graph.output) == (model.graph.input, model.graph.output)
+    for extra in ({}, {"w": np.float32([5])}):
+        assert_same_answers(out, model.SerializeToString(), {"x": np.float32([1, 2])} | extra)
+
+
+def test_weights_past_the_limit_go_to_external_data(out, monkeypatch):
+    monkeypatch.setattr(writing, "MOST_INLINE_BYTES", 100_000)
+    for source in (workloads.silero(), out):  # the second time, over the files that it reads
+        opweld.optimize(source, out)
+        assert out.stat().st_size < 100_000 < out.with_name("out.onnx.data").stat().st_size
+        assert_same_answers(out, workloads.silero(), workloads.audio())
+
+
+def test_a_refusal_leaves_the_old_file(out):
+    out.write_text("precious")
+    with pytest.raises(opweld.Error, match="the opset must be from 15"):
+        opweld.optimize(workloads.silero(), out, opset=11)
+    with pytest.raises(opweld.Error, match=r"must end in \.onnx or \.opw"):
+        opweld.optimize(workloads.silero(), out.with_suffix(".txt"))
+    assert [path.read_text() for path in out.parent.iterdir()] == ["precious"]
+
+
+def test_a_long_chain_meets_no_recursion_limit(out):
+    after = opweld.optimize(long_chain(5000), out).after
+    assert after == dict.fromkeys(["Gemm", "Gelu", "Relu", "Add", "LayerNormalization"], 250)
+
+
+def test_the_commands(tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-m", "opweld", *arguments]
+        return subprocess.check_output(command, cwd=tmp_path, text=True)
+
+    (tmp_path / "m.onnx").write_bytes(long_chain(40))
+    table = [line.split() for line in run("optimize", "m.onnx", "-o", "out.onnx").splitlines()]
+    assert ["Erf", "2", "0"] in table and ["total", "40", "10"] in table
+    assert 'find_gelu: mul, erf, add, mul, mul -> gelu, at node "h1"' in run(
+        "show", "m.onnx", "--explain"
+    )
+    (tmp_path / "shown.opw").write_text(run("show", "m.onnx"))
+    run("show", "m.onnx", "-o", "saved.opw")
+    for name in ("m.onnx", "shown.opw", "saved.opw"):
+        assert run("verify", name) == f"{name} is well formed\n"
+    assert "agrees with the reference" in run("check", "saved.opw")
