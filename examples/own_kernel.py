@@ -22,7 +22,9 @@ OPERATORS = {"com.example.SoftCap": soft_cap}
 
 if __name__ == "__main__":
     text = """<ir_version: 8, opset_import: ["" : 17, "com.example" : 1]>
-        capped (float[n] x) => (float[n] y) { s = Add(x, x)  y = com.example.SoftCap<limit=30.0>(s) }"""
+        capped (float[n] x) => (float[n] y) {
+            s = Add(x, x)  y = com.example.SoftCap<limit=30.0>(s)
+        }"""
     model = opweld.load(onnx.parser.parse_model(text).SerializeToString(), operators=OPERATORS)
     print(model.run({"x": np.float32([0, 1000])})["y"])
     print(model.report())

@@ -7,7 +7,7 @@ import torch
 from opweld import opset
 from tests.harness import Compiled
 
-MOST_ULPS = {"exp": 1.1, "erf": 7, "tanh": 7}
+MOST_ULPS = {"exp": 1, "erf": 7, "tanh": 6}
 _CHUNK = 1 << 22
 
 

@@ -38,7 +38,7 @@ def test_an_error_shows_the_operation_its_values_and_its_node(tmp_path):
         opweld.load(tmp_path / "encoder.onnx")
     assert str(caught.value).splitlines() == [
         "matmul: inner sizes differ, 768 and 512",
-        "    matmul(%h: f32[n,128,768], %wq: f32[512,768])",
+        "    %q = matmul(%h: f32[n,128,768], %wq: f32[512,768])",
         '    from node "layer3/query" in encoder.onnx',
     ]
 

@@ -82,7 +82,8 @@ def test_onnx_node_tests_survive(out):
 
 
 def test_metadata_names_and_overridable_initializers_are_kept(out):
-    graph = "(float[n] x, float[1] w) => (float[n] x, float[n] y, float[n] z) { y = Div(x, w) z = Identity(y) }"
+    graph = "(float[n] x, float[1] w) => (float[n] x, float[n] y, float[n] z)"
+    graph += "{ y = Div(x, w) z = Identity(y) }"
     model = onnx_model(graph, w=np.float32([2]))
     model.doc_string, model.model_version, model.graph.input[0].doc_string = "about", 7, "samples"
     onnx.helper.set_model_props(model, {"labels": "a,b"})

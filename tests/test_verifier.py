@@ -142,105 +142,95 @@ def test_the_driver_names_the_pass_and_the_path_to_the_fault():
     ]
 
 
-# Each breaks an operation of a valid module, or returns False if it cannot be done to that one.
-def retype_result(op, _):
-    if not op.results or op.results[0].dtype is f64:
-        return False
-    op.results[0].type = TensorType(f64, op.results[0].shape)
+# Each breaks an operation of a valid module, or meets an IndexError if that one lacks the part.
+def retype_result(op):
+    result = op.results[0]
+    result.type = TensorType(f32 if result.dtype is f64 else f64, result.shape)
 
 
-def resize_result(op, _):
-    if not op.results or not op.results[0].rank:
-        return False
-    first, *rest = op.results[0].shape
-    op.results[0].type = TensorType(op.results[0].dtype, (first + 1, *rest))
+def resize_result(op):
+    result = op.results[0]
+    result.type = TensorType(result.dtype, (result.shape[0] + 1, *result.shape[1:]))
 
 
-def use_own_result(op, _):
-    return op.set_operand(0, op.results[0]) if op.operands and op.results else False
+def use_own_result(op):
+    op.set_operand(0, op.results[0])
 
 
-def move_before_operand(op, _):
-    producer = op.operands[0].producer if op.operands else None
-    return producer.block.insert(op, producer) if producer else False
+def move_before_operand(op):
+    producer = [x.producer for x in op.operands if x.producer][-1]
+    producer.block.insert(op, producer)
 
 
-def leak_from_region(op, _):
-    inner = [x for block in op.blocks for each in block for x in each.results]
-    return op.block.terminator.set_operand(0, inner[0]) if inner else False
+def leak_from_region(op):
+    inner = [x for each in op.blocks[0] for x in each.results]
+    op.block.terminator.set_operand(0, inner[0])
 
 
-def detach_used(op, _):
-    return op.detach() if any(x.uses for x in op.results) else False
+def detach_used(op):
+    [op for x in op.results if x.uses][-1].detach()
 
 
-def drop_terminator(op, _):
+def drop_terminator(op):
     op.block.terminator.erase()
 
 
-def early_terminator(op, _):
+def early_terminator(op):
     op.block.insert(op.block.terminator.clone({}), op)
 
 
-def forget_use(op, _):
-    return op.operands[0].uses.pop((op, 0)) if op.operands else False
+def forget_use(op):
+    del op.operands[0].uses[op, 0]
 
 
-def phantom_use(op, other):
-    return op.results[0].uses.update({(other, 99): None}) if op.results else False
+def phantom_use(op):
+    op.results[0].uses[op.block.terminator, 99] = None
 
 
-def drop_operand(op, _):
-    if not op.operands:
-        return False
+def drop_operand(op):
     op.operands.pop()
 
 
-def drop_attribute(op, _):
-    return op.attributes.popitem() if op.attributes else False
+def drop_attribute(op):
+    del op.attributes[list(op.attributes)[-1]]
 
 
-def garble_attribute(op, _):
-    return op.attributes.update({next(iter(op.attributes)): None}) if op.attributes else False
+def garble_attribute(op):
+    op.attributes[list(op.attributes)[-1]] = None
 
 
-def undefine_size(op, _):
-    if not op.defines or not op.results:
-        return False
-    op.defines = ()
+def rename_defined_size(op):
+    op.defines = (Symbol.fresh(op.defines[0].name), *op.defines[1:])
 
 
-def lose_requirement(op, _):
-    if not op.requirements:
-        return False
-    op.requirements = ()
+def lose_requirement(op):
+    lost = op.requirements[0]
+    op.requirements = tuple(each for each in op.requirements if each != lost)
 
 
-def empty_region(op, _):
-    return op.regions[-1].blocks.clear() if op.regions else False
+def empty_region(op):
+    op.regions[-1].blocks.clear()
 
 
-def add_region(op, _):
+def add_region(op):
     op.adopt([*op.regions, Region()])
 
 
-def add_block_argument(op, _):
-    if not op.regions:
-        return False
+def add_block_argument(op):
     op.blocks[0].arguments += Block([TensorType(boolean, ())]).arguments
 
 
 CORRUPTIONS = [
     *(retype_result, resize_result, use_own_result, move_before_operand, leak_from_region),
     *(detach_used, drop_terminator, early_terminator, forget_use, phantom_use, drop_operand),
-    *(drop_attribute, garble_attribute, undefine_size, lose_requirement, empty_region),
+    *(drop_attribute, garble_attribute, rename_defined_size, lose_requirement, empty_region),
     *(add_region, add_block_argument),
 ]
 
 
 @pytest.fixture(scope="module")
 def valid_modules():
-    return [module_of(random_network(seed), *TYPES) for seed in range(150)]
+    return [module_of(random_network(seed), *TYPES) for seed in range(0, 3000, 20)]
 
 
 @pytest.mark.parametrize("corrupt", CORRUPTIONS)
@@ -250,8 +240,13 @@ def test_corruptions_are_caught(valid_modules, corrupt):
         module = valid.clone()
         ops = list(module.walk())
         random.Random(seed).shuffle(ops)
-        if any(corrupt(op, ops[0]) is not False for op in ops):
+        for op in ops:
+            try:
+                corrupt(op)
+            except IndexError:
+                continue
             with pytest.raises(Invalid):
                 module.verify()
             caught += 1
+            break
     assert caught >= 20

@@ -42,7 +42,7 @@ def element_kernel(operation: Definition[...]) -> Callable[[F], F]:
 def python_operation(
     function: Callable[..., Any],
 ) -> Callable[[Callable[P, TensorType]], Definition[P]]:
-    """Define an operation by its type rule, and a pure function of NumPy arrays that computes it."""
+    """Define an operation by its type rule, and the pure function of arrays that computes it."""
     return primitive(function, Trait.PYTHON | Trait.MAY_FAULT)
 
 

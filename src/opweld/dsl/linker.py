@@ -35,9 +35,3 @@ class Library:
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])
-
-    def keep_forever(self) -> None:
-        """For code that other threads may still be running while the interpreter exits."""
-        self._tracker.detach()
-        _jit().detach = lambda: None
-        _jit()._dispose = lambda: None

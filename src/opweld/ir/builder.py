@@ -24,6 +24,7 @@ class Builder:
         self, block: Block, before: Operation | None = None, location: Location | None = None
     ) -> None:
         self.block, self.before, self.location = block, before, location or Location()
+        self.result_name = ""  # what errors call a result that could not be made
 
     @classmethod
     def at(cls, op: Operation) -> Self:
@@ -70,7 +71,7 @@ class Builder:
             op.defines = tuple(defines)
             self.check_results(op, inferred)
         except Invalid as reason:
-            message = explain(op, str(reason))
+            message = explain(op, str(reason), self.result_name)
             op.erase()
             raise Invalid(message) from None
         op.adopt(regions)

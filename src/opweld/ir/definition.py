@@ -70,7 +70,7 @@ class Definition(Generic[P]):
         self.check_signature, self.region_names = check_signature, region_names
         self.name, self.rule, self.reference = name, rule, reference
         self._traits, self.check_regions = traits.value, check_regions
-        self.is_built_in = rule.__module__.startswith("opweld.")
+        self.is_built_in: bool = rule.__module__.startswith("opweld.")
         self.is_structural = structural
         self.__doc__ = rule.__doc__
         parameters = inspect.signature(rule).parameters.values()
@@ -126,7 +126,7 @@ class Definition(Generic[P]):
         return collecting(lambda: rule(*operands, **attributes))
 
     def signature(self, operands: Sequence[Value], given: dict[str, Any]) -> Signature:
-        """`bind` and `infer`. A built-in rule looks only at types, so its answers are remembered."""
+        """`bind` and `infer`. A built-in rule looks only at types, so its answers are kept."""
         key = None
         if self.is_built_in and operands:
             key = (self, repr(given) if given else "", *[x.type for x in operands])

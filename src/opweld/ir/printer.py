@@ -129,14 +129,15 @@ def path(block: Block | None) -> str:
     return lines
 
 
-def describe(op: Operation) -> str:
+def describe(op: Operation, result_name: str = "") -> str:
     """The operation, its operands' types, and where it came from, as indented lines."""
     printer = _Printer()
     results = ", ".join(map(printer.value, op.results))
+    results = results or (result_name and f"%{_quoted(result_name)}")
     text = "\n    " + (f"{results} = " if results else "")
     text += printer.call(op, printer.typed(op.operands))
     return text + (f"\n    from {op.location}" if op.location else "") + path(op.block)
 
 
-def explain(op: Operation, problem: str) -> str:
-    return f"{op.name}: {problem}{describe(op)}"
+def explain(op: Operation, problem: str, result_name: str = "") -> str:
+    return f"{op.name}: {problem}{describe(op, result_name)}"

@@ -45,10 +45,8 @@ class Tokens:
         column, line = at.start - begin, self.source[begin:].partition("\n")[0].rstrip("\r")
         skipped = max(column - 60, 0)
         headline, newline, details = message.partition("\n")
-        return Invalid(
-            f"{self.file}:{at.line}:{column + 1}: {headline}\n"
-            f"    {line[skipped : skipped + 120]}\n    {' ' * (column - skipped)}^{newline}{details}"
-        )
+        excerpt = f"\n    {line[skipped : skipped + 120]}\n    {' ' * (column - skipped)}^"
+        return Invalid(f"{self.file}:{at.line}:{column + 1}: {headline}{excerpt}{newline}{details}")
 
     def unexpected(self, wanted: str) -> Invalid:
         found = "the end of the text" if self.next.kind == "end" else repr(self.next.text[:40])

@@ -135,6 +135,7 @@ def batch_norm(
     x: Value, gain: Value, bias: Value, average: Value, variance: Value, *, eps: float
 ) -> Value:
     """Inference-time batch normalisation, with one element per channel in each statistic."""
+    check({v.rank for v in (gain, bias, average, variance)} == {1}, "statistics must be vectors")
     scale = gain / sqrt(variance + eps)
     return (x - per_channel(average, x)) * per_channel(scale, x) + per_channel(bias, x)
 

@@ -13,8 +13,8 @@ _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
 
 class Runtime:
     def __init__(self, objects: Sequence[bytes]) -> None:
-        library = Library(objects, [abi.PARALLEL, abi.DESCRIBE, abi.RELEASE], {})
-        library.keep_forever()
+        # Workers run this code until the process ends. llvmlite unloads nothing during shutdown.
+        self._library = library = Library(objects, [abi.PARALLEL, abi.DESCRIBE, abi.RELEASE], {})
         self.exports = {abi.PARALLEL: library[abi.PARALLEL]}
         self.describe = ctypes.PYFUNCTYPE(None, _POINTER, _POINTER, _WORD)(library[abi.DESCRIBE])
         self.release = ctypes.PYFUNCTYPE(None, _POINTER)(library[abi.RELEASE])

@@ -27,13 +27,13 @@ Scope = ChainMap[str, Value]
 
 
 def read(
-    source: Path | bytes, overridden: Collection[str] = (), operators: Operators = {}
+    source: Path | bytes, overridden: Collection[str] = (), operators: Operators | None = None
 ) -> Imported:
     """Translate a model. The `overridden` initializers become inputs, and the rest constants."""
     file = source.name if isinstance(source, Path) else ""
     model = _parse(source, file or "the model")
     graph = model.graph
-    translations = TRANSLATIONS | {name: Translation(f) for name, f in operators.items()}
+    translations = TRANSLATIONS | {name: Translation(f) for name, f in (operators or {}).items()}
     _refuse_unknown_operators(graph, translations, file or "the model")
     opset = max((o.version for o in model.opset_import if o.domain in _DEFAULT_DOMAIN), default=0)
     if opset < _OLDEST_OPSET and not TRANSLATIONS.keys().isdisjoint(operator_counts(graph)):
@@ -113,6 +113,7 @@ class _Reader:
         enclosing = builder.location
         for node in graph.node:
             builder.location = Location((node.name or next(iter(node.output), ""),), self.file)
+            builder.result_name = next(iter(node.output), "")
             try:
                 self._node(node, scope)
             except Error as error:

@@ -1,0 +1,47 @@
+"""The manual's examples run, and its lists are the real ones."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from opweld.formats.onnx.translation import TRANSLATIONS
+from opweld.ir import parse
+from tests.harness import onnx_model
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
+    graph = "(float[n,8] x) => (float[n,8] y) { m = ReduceMean<axes=[1]>(x) y = Sub(x, m) }"
+    (tmp_path / "model.onnx").write_bytes(onnx_model(graph).SerializeToString())
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(page, "python")), {"__name__": "example"})
+    assert capsys.readouterr().out
+
+
+def test_the_text_form_example_parses():
+    example = blocks(ROOT / "docs/text-form.md", "text")[0]
+    assert parse(example.replace("@w0", ",".join("0" * 20))).output_names == ("y",)
+
+
+def test_the_listed_operators_are_the_translated_ones():
+    section = (ROOT / "docs/onnx.md").read_text("utf-8").split("## Operators")[1].split("\n\n")[1]
+    assert re.findall(r"\w+", section) == sorted(TRANSLATIONS)
+    assert f"reads {len(TRANSLATIONS)} ONNX operators" in PAGES[0].read_text("utf-8")
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert blocks(PAGES[0], "sh")[1].strip() in (ROOT / ".ci/run").read_text()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
