@@ -212,6 +212,10 @@ def test_faulty_rules_are_named():
     def ill_typed(x):
         return x @ literal([[1]], f32)
 
+    with pytest.raises(opweld.Error, match="must take its pattern's parameters"):
+        rule(lambda x: exp(x))(lambda y: y)
+    with pytest.raises(opweld.Error, match="must return 1 values"):
+        applied([rule(lambda x: exp(x))(lambda x: [0])], exp)
     with pytest.raises(opweld.Error, match=r"never finish.*back, there"):
         applied([there, back], exp)
     with pytest.raises(opweld.Error, match="the rule ill_typed failed: matmul: inner sizes differ"):

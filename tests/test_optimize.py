@@ -137,3 +137,81 @@ def test_the_commands(tmp_path):
     for name in ("m.onnx", "shown.opw", "saved.opw"):
         assert run("verify", name) == f"{name} is well formed\n"
     assert "agrees with the reference" in run("check", "saved.opw")
+
+
+F32 = np.float32
+CORNERS = {
+    "an exact quotient": (
+        "(float[3] x) => (float[3] y) { q = Div(x, c) y = Floor(q) }",
+        {"c": F32(41)},
+        F32([41, 82, 164]),
+    ),
+    "a range that ends on a step": (
+        "(float x) => (float[n] y) { y = Range(a, x, c) }",
+        {"a": F32(0), "c": F32(7)},
+        F32(21),
+    ),
+    "an empty backward slice": (
+        "(float[n] x) => (float[m] y) { y = Slice(x, a, b, c, d) }",
+        {"a": [2], "b": [7], "c": [0], "d": [-2]},
+        F32([1, 2, 3]),
+    ),
+    "a loop without a first condition": (
+        """(float x) => (float y) {
+            y = Loop<body = b (int64 i, bool on, float v) => (bool go, float w) {
+                w = Add(v, v)  go = Less(w, c)
+            }>(trips, , x)
+        }""",
+        {"trips": 10, "c": F32(5)},
+        F32(1),
+    ),
+    "a float64 activation": (
+        "(double[2] x) => (double[2] y) { m = Mul(x, c) k = Less(x, z) y = Where(k, m, x) }",
+        {"c": 0.1, "z": 0.0},
+        np.array([-1.0, 2]),
+    ),
+    "nonzero of a large constant": (
+        "(int64 x) => (int64[1,n] y) { k = NonZero(c) y = Add(k, x) }",
+        {"c": np.arange(900) % 3},
+        np.int64(1),
+    ),
+    "a large mean": (
+        "(float[1,2,1] x) => (float[1,2,1] y) { s = Sub(x, a) y = Mul(s, g) }",
+        {"a": F32([[1e6], [2e6]]), "g": F32([[0.319], [0.7]])},
+        F32([[[1e6 + 1], [2e6 + 1]]]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_corners_keep_their_answers(out, name):
+    graph, weights, x = CORNERS[name]
+    source, feeds = onnx_model(graph, **weights).SerializeToString(), {"x": np.asarray(x)}
+    opweld.optimize(source, out)
+    assert_same_answers(out, source, feeds)
+    assert difference([opweld.load(source).run(feeds)["y"]], onnx_runtime(source, 1)(feeds)) < 1e-6
+
+
+def test_a_pool_that_runtimes_disagree_on_is_written_as_it_was(out):
+    pool = "AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>(x)"
+    source = onnx_model(
+        f"(float[1,1,n] x) => (float[1,1,m] y) {{ y = {pool} }}"
+    ).SerializeToString()
+    opweld.optimize(source, out)
+    assert_same_answers(out, source, {"x": np.ones((1, 1, 5), F32)})
+
+
+def test_an_overridable_initializer_that_decides_a_rank_is_frozen_with_a_warning(out):
+    source = onnx_model("(float[3] x, int64[1] a) => (float[1,3] y) { y = Unsqueeze(x, a) }", a=[0])
+    with pytest.warns(UserWarning, match="can no longer be overridden.*'a'"):
+        opweld.optimize(source.SerializeToString(), out)
+    assert_same_answers(out, source.SerializeToString(), {"x": F32([1, 2, 3])})
+
+
+def test_an_idle_transpose_does_not_transpose_a_gemm(out):
+    def network(x, b):
+        return opweld.opset.linear(opweld.opset.transpose(x, perm=(0, 1)), x, b)
+
+    opweld.write(module_of(network, "f32[2,2]", "f32[2]"), out)
+    x = F32([[1, 2], [3, 4]])
+    np.testing.assert_array_equal(onnx_runtime(out, 1)({"x0": x, "x1": x[0]})[0], x @ x + x[0])

@@ -132,3 +132,18 @@ def test_the_transposes_of_a_channels_last_export_cancel():
     left = optimised(network, "f32[n,5,4,6]")
     del left["mul"]  # of weights
     assert left == {"transpose": 2, "conv": 3, "bias_add": 3, "relu": 2, "add": 1}
+
+
+def test_an_invariant_branch_leaves_a_loop():
+    def network(trips, flag, x):
+        def step(y):
+            return [y + opset.branch(flag, lambda: [opset.exp(x)], lambda: [x])[0]]
+
+        return counted(trips, [x], step)
+
+    module = module_of(network, "i64[]", "bool[]", "f32[4]")
+    run_passes(module, portable(), Log())
+    assert [op.name for op in module.body if op.regions] == ["if", "while"]
+    Compiled(network, "i64[]", "bool[]", "f32[4]").check(
+        np.int64(2), True, np.float32([1, 2, 3, 4])
+    )

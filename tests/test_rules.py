@@ -160,6 +160,8 @@ CASES = {
         [lambda x: x / 3],
         [
             lambda x: 3 / x,
+            lambda x: opset.floor(-opset.swap_last(x / 41)),
+            lambda x: opset.cast(x / 41 + 1, to=i64),
             lambda x: x / 0,
             lambda x: opset.cast(x, to=i64) / 3,
             lambda x: opset.cast(x, to=f16) / 3,
@@ -294,6 +296,7 @@ CASES = {
             lambda x: norm(x) * weight(4),
             lambda x: used_twice(convolved(x), lambda y: y * 3),
             lambda x: x @ x * 3,
+            lambda x: dense(x) * np.inf,
         ],
     ),
     "fold_batch_norm": (
@@ -328,6 +331,7 @@ CASES = {
             lambda x: relu(flipped(x)),
             lambda x: flipped(x) * weight(5, 1),
             lambda x: flipped(x) - flipped(exp(x)),
+            lambda x: (y := flipped(x)) + relu(y),
         ],
         [
             lambda x: flipped(x) + x,

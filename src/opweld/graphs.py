@@ -1,12 +1,15 @@
 """Models as graphs: reading, optimising and writing them, without compiling anything."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opweld.errors import Error
+from onnx import TensorProto
+
+from opweld.errors import Error, Unsupported
 from opweld.formats import text
 from opweld.formats.imported import Imported, Operators
 from opweld.formats.onnx import writing
@@ -39,6 +42,8 @@ def read(path: Source, *, operators: Operators | None = None) -> Module:
 
 def write(module: Module, path: str | os.PathLike[str], *, opset: int = DEFAULT_OPSET) -> None:
     """Save a module as standard ONNX, or in the text form if the name ends in `.opw`."""
+    if not isinstance(module, Module):
+        raise Error(f"write takes a Module, such as read gives, not a {type(module).__name__}")
     _write(read_model(module, {}), Path(path), opset)
 
 
@@ -59,8 +64,8 @@ def optimize(
         imported = read_model(source, operators or {})
         original = imported.original
         # Before IR version 4 every initializer had to be an input, so it says nothing of intent.
-        if imported.overridable and original.ir_version >= 4 and destination.suffix != text.SUFFIX:
-            imported = read_model(source, operators or {}, imported.overridable)
+        if imported.overridable and original.ir_version >= 4 and not _is_text(destination):
+            imported = _with_overridable_inputs(source, operators or {}, imported)
         before = operator_counts(original.graph) if original else _operation_counts(imported.module)
         run_passes(imported.module, portable(checked_rules(rules)), log)
         own = [o.version for o in original.opset_import if not o.domain] if original else []
@@ -69,13 +74,33 @@ def optimize(
     return Optimisation(before, after, log.rewrites)
 
 
+def _with_overridable_inputs(
+    source: Path | bytes | Module, operators: Operators, frozen: Imported
+) -> Imported:
+    try:
+        return read_model(source, operators, frozen.overridable)
+    except Unsupported:
+        integers = [
+            t.name for t in frozen.original.graph.initializer if t.data_type == TensorProto.INT64
+        ]
+        fixed = [name for name in frozen.overridable if name in integers]
+        warnings.warn(
+            f"these can no longer be overridden, as ranks depend on them: {fixed}", stacklevel=3
+        )
+        return read_model(source, operators, set(frozen.overridable) - set(fixed))
+
+
+def _is_text(path: Path) -> bool:
+    return path.suffix.lower() == text.SUFFIX
+
+
 def _operation_counts(module: Module) -> Counter[str]:
     return Counter(op.name for op in module.walk() if op.name not in ("constant", "yield"))
 
 
 def _write(imported: Imported, path: Path, opset: int, folder: Path | None = None) -> Counter[str]:
     module, original = imported.module, imported.original
-    if path.suffix.lower() == text.SUFFIX:
+    if _is_text(path):
         text.write(module, path)
         return _operation_counts(module)
     if path.suffix.lower() != ".onnx":

@@ -1,6 +1,6 @@
 """The files beside a model, and writing a model without risking the one that it replaces."""
 
-import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
@@ -18,7 +18,7 @@ def beside(folder: Path, name: str) -> Path:
 @contextmanager
 def replacing(*paths: Path) -> Iterator[list[Path]]:
     """Drafts to write. Those that exist afterwards take the places of `paths`, if all went well."""
-    drafts = [path.with_name(f".{path.name}.{os.getpid()}.partial") for path in paths]
+    drafts = [path.with_name(f".{uuid.uuid4().hex}.partial") for path in paths]
     try:
         yield drafts
         for draft, path in zip(drafts, paths, strict=True):

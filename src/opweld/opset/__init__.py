@@ -75,7 +75,7 @@ from opweld.opset.views import (
     transpose,
     unsqueeze,
 )
-from opweld.opset.windows import average_pool, conv, conv_transpose, max_pool
+from opweld.opset.windows import average_pool, conv, conv_transpose, max_pool, padded_average_pool
 
 __all__ = [
     "absolute",
@@ -131,6 +131,7 @@ __all__ = [
     "neg",
     "nonzero",
     "pad",
+    "padded_average_pool",
     "per_channel",
     "power",
     "prelu",

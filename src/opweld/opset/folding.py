@@ -18,6 +18,7 @@ from opweld.opset.indexing import concat, gather
 from opweld.opset.interpreter import Interpreter
 from opweld.opset.reductions import reduce_prod
 from opweld.opset.sources import constant, from_sizes, known_array, known_sizes, tensor_of
+from opweld.opset.views import broadcast_to, reshape
 
 _LARGEST = 256  # elements
 
@@ -78,6 +79,8 @@ def fold(op: Operation) -> Value | None:
         return None
     if not all(x.producer and x.producer.definition in (constant, from_sizes) for x in op.operands):
         return None
+    if op.definition is broadcast_to and op.result.dtype.is_float and op.result.rank > 1:
+        return None  # rules would no longer see the number that it repeats
     if op.symbols or not all(map(_is_small, (*op.operands, op.result))):
         return None
     arrays = [known_array(operand) for operand in op.operands]
@@ -115,7 +118,8 @@ class FoldingBuilder(Builder):
     ) -> Value:
         value = super().apply(definition, operands, attributes)
         assert value.producer is not None
-        folded = fold(value.producer)
+        idle = definition in (reshape, broadcast_to) and operands[0].type == value.type
+        folded = operands[0] if idle else fold(value.producer)
         if folded is None:
             return value
         value.producer.erase()

@@ -13,7 +13,7 @@ import numpy as np
 from opweld.dtypes import FLOATS, NUMBERS, Array, DType
 from opweld.ir import Shape, Size, TensorType, Value, check, composite, primitive
 from opweld.ir.requirements import require, require_at_most, require_equal
-from opweld.ir.sizes import greatest
+from opweld.ir.sizes import ceil_div, greatest, least
 from opweld.opset.elementwise import common_dtype
 from opweld.opset.indexing import pad
 from opweld.opset.reductions import lowest
@@ -130,6 +130,12 @@ def max_pool(
     return TensorType(common_dtype(x, among=NUMBERS), (*x.shape[:2], *space))
 
 
+def padding_for_ceil(size: Size, reach: Size, stride: int, before: Size, after: Size) -> Size:
+    """The `after` that admits a last, overhanging window, unless it would start in the padding."""
+    last = least(ceil_div(before + size + after - reach, stride), (before + size - 1) // stride)
+    return greatest(last * stride + reach - size - before, 0)
+
+
 def _average_pool(x: Array, **geometry: Ints) -> Any:
     total, count = (
         sum(under for _, under in _taps(y, 0, **geometry)) for y in (x, np.ones_like(x))
@@ -141,6 +147,32 @@ def _average_pool(x: Array, **geometry: Ints) -> Any:
 def average_pool(
     x: Value, *, window: Ints, strides: Ints, dilations: Ints, before: Shape, after: Shape
 ) -> TensorType:
-    """Padding does not count toward the average; `pad` first where it should."""
+    """Padding does not count toward the average."""
     space = _slide(x, window, strides, dilations, before, after)
     return TensorType(common_dtype(x, among=FLOATS), (*x.shape[:2], *space))
+
+
+@composite
+def padded_average_pool(
+    x: Value,
+    *,
+    window: Ints,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+    ceil: bool = False,
+) -> Value:
+    """Padding counts, as zeros. With `ceil`, a last window may overhang it, and that counts too."""
+    lengths = {x.rank - 2, *map(len, (window, strides, dilations, before, after))}
+    check(len(lengths) == 1 and min(strides, default=0) > 0, "its attributes do not fit the input")
+    if ceil:
+        reaches = ((taps - 1) * gap + 1 for taps, gap in zip(window, dilations, strict=True))
+        after = tuple(map(padding_for_ceil, x.shape[2:], reaches, strides, before, after))
+    x, none = (
+        pad(x, literal(0, x.dtype), before=(0, 0, *before), after=(0, 0, *after)),
+        (0,) * len(window),
+    )
+    return average_pool(
+        x, window=window, strides=strides, dilations=dilations, before=none, after=none
+    )

@@ -13,6 +13,7 @@ from opweld.opset import (
     conv,
     conv_transpose,
     is_fixed,
+    known_array,
     linear,
     literal,
     matmul,
@@ -20,6 +21,7 @@ from opweld.opset import (
     reshape,
     sqrt,
 )
+from opweld.passes.rounding import need_inexact_use
 from opweld.rewrite import need, rule
 
 
@@ -31,6 +33,11 @@ def _vector(weight: Value, like: Value, axis: int) -> Value:
     need(along and isinstance(like.shape[axis], int), "the operand is not one value per channel")
     flat = reshape(weight, shape=(product(weight.shape),))
     return broadcast_to(flat, shape=(like.shape[axis],))
+
+
+def _need_below(weight: Value, limit: float, otherwise: str) -> None:
+    array = known_array(weight)
+    need(array is None or (abs(array) < limit).all(), otherwise)
 
 
 def _channel_axis(y: Value) -> int:
@@ -90,7 +97,9 @@ def fold_shift(y: Value, shift: Value) -> Value:
 
 @rule(lambda y, scale: y * scale)
 def fold_scale(y: Value, scale: Value) -> Value:
-    return _scaled(y, _vector(scale, y, _channel_axis(y)))
+    axis = _channel_axis(y)
+    _need_below(scale, 1e18, "the scale could overflow the weights")
+    return _scaled(y, _vector(scale, y, axis))
 
 
 @rule(
@@ -116,6 +125,10 @@ def find_batch_norm(x: Value, **weights: Value) -> Value:
     need(x.rank > 2 and x.dtype in (f32, f64) and not is_fixed(x), "it is not applied to an image")
     need(any(product(w.shape) != 1 for w in weights.values()), "no operand varies by channel")
     given = {name: _vector(weight, x, 1) for name, weight in weights.items()}
+    if "deviation" in weights:
+        need_inexact_use(weights["deviation"])
+    if "average" in weights:  # other runtimes compute x * gain - average * gain
+        _need_below(weights["average"], 1e3, "the average is so large that it could cancel")
     zero, one = (broadcast_to(literal(n, x.dtype), shape=x.shape[1:2]) for n in (0, 1))
     gain = 1 / given["deviation"] if "deviation" in given else given["gain"]
     return batch_norm(x, gain, given.get("bias", zero), given.get("average", zero), one, eps=0)

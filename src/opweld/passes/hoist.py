@@ -1,7 +1,7 @@
 """Moving work that no trip changes out of loops."""
 
 from opweld.ir import Module, Operation, Symbol, Value
-from opweld.opset import constant, known_scalar, while_
+from opweld.opset import constant, if_, known_scalar, while_
 from opweld.opset.effects import may_fault
 from opweld.rewrite.log import Log
 
@@ -13,8 +13,9 @@ def hoist_invariants(module: Module, log: Log) -> None:
         varying: set[Value | Symbol] = {*body.arguments, *body.defines}
         always_runs = known_scalar(loop.operands[0])
         for op in list(body)[:-1]:
-            invariant = not op.regions and varying.isdisjoint((*op.operands, *op.symbols))
-            if invariant and (always_runs or _cannot_fail(op)) and not log.is_full:
+            whole = [op, *(inner for block in op.blocks for inner in block.walk())]
+            invariant = all(varying.isdisjoint((*each.operands, *each.symbols)) for each in whole)
+            if invariant and (always_runs or all(map(_cannot_fail, whole))) and not log.is_full:
                 loop.block.insert(op, loop)
                 if op.definition is not constant:
                     log.add("hoist_invariant", [op.name], [op.name], op.location)
@@ -24,4 +25,4 @@ def hoist_invariants(module: Module, log: Log) -> None:
 
 def _cannot_fail(op: Operation) -> bool:
     """For a loop that may make no trip, and so must not meet the checks of its body."""
-    return not op.requirements and not may_fault(op)
+    return not op.requirements and (op.definition is if_ or not may_fault(op))

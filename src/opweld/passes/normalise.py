@@ -1,5 +1,7 @@
 """Rules that drop needless operations, and give one spelling to what exporters write many ways."""
 
+import math
+
 import numpy as np
 
 from opweld.dtypes import DType
@@ -17,6 +19,7 @@ from opweld.opset import (
     squeeze,
     transpose,
 )
+from opweld.passes.rounding import need_inexact_use
 from opweld.rewrite import need, need_scalar, rule
 
 
@@ -84,6 +87,8 @@ def divide_by_constant(x: Value, divisor: Value) -> Value:
     need(x.dtype in (DType.f32, DType.f64), "the dtype cannot hold a reciprocal closely")
     number = need_scalar(divisor)
     need(1e-30 < abs(number) < 1e30, "the reciprocal is out of range")
+    if abs(math.frexp(number)[0]) != 0.5:  # a power of two has an exact reciprocal
+        need_inexact_use(x)
     return x * literal(np.full([1] * divisor.rank, 1 / number), x.dtype)
 
 

@@ -13,8 +13,8 @@ def prepare_weights(
     module: Module,
     run: Callable[[Module], Sequence[Array]],
     stays: Callable[[Operation], bool] = lambda op: op.definition.has(Trait.VIEW),
-) -> None:
-    """Replace each such result with a constant, which `run` computes.
+) -> bool:
+    """Replace each such result with a constant, which `run` computes. Says if there were any.
 
     An operation that `stays` is applied to that constant in the module, as a view is for free.
     """
@@ -26,7 +26,7 @@ def prepare_weights(
             fixed[op] = None
     wanted = _frontier(fixed, stays)
     if not wanted:
-        return
+        return False
     body, clones = Block(), dict[Value, Value]()
     for op in fixed:
         body.insert(op.clone(clones))
@@ -37,6 +37,7 @@ def prepare_weights(
         with Builder.at(op):
             op.result.replace_with(constant(value=array))
     remove_dead_code(module)
+    return True
 
 
 def _frontier(fixed: dict[Operation, None], stays: Callable[[Operation], bool]) -> list[Operation]:

@@ -238,6 +238,7 @@ def fold_attention_scale(
     q: Value, k: Value, v: Value, mask: Value, factor: Value, *, scale: float, perm: Axes = ()
 ) -> Value:
     number = need_scalar(factor)
+    need(q.dtype.computed is q.dtype, "unscaled scores could overflow a half type")
     need(factor.rank <= min(q.rank, k.rank), "the factor adds axes")
     return attention(q, transpose(k, perm=perm) if perm else k, v, mask, scale=scale * number)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opweld.ir import Definition, Trait, Value
+from opweld.ir import Definition, Operation, Trait, Value
 from opweld.ir.context import DEFINITIONS
 from opweld.opset import is_fixed, reshape, transpose
 from opweld.rewrite import Rule, need, rule
@@ -19,6 +19,14 @@ def _sinking_past(definition: Definition[...], position: int) -> Rule:
     def sink_transpose(*, perm: tuple[int, ...], **bindings: Any) -> Value:
         operands = [bindings.pop(name) for name in names]
         need(not is_fixed(operands[position]), "a weight's transpose is free")
+        transposes = (op for op in operands[position].users if op.definition is transpose)
+        users = [
+            (u, op.result)
+            for op in transposes
+            if op.attributes["perm"] == perm
+            for u in op.result.users
+        ]
+        need(all(_will_follow(*use) for use in users), "the transpose would have to stay as well")
         inner = [x if i == position else _untransposed(x, perm) for i, x in enumerate(operands)]
         return transpose(definition(*inner, **bindings), perm=perm)
 
@@ -27,7 +35,19 @@ def _sinking_past(definition: Definition[...], position: int) -> Rule:
         lambda a, b, *, perm, **attributes: pattern([a, b], perm, attributes),
         lambda a, b, c, *, perm, **attributes: pattern([a, b, c], perm, attributes),
     )
-    return rule(by_arity[len(names) - 1])(sink_transpose)
+    return rule(by_arity[len(names) - 1], shared=True)(sink_transpose)
+
+
+def _will_follow(user: Operation, transposed: Value) -> bool:
+    """Whether the transpose is likely to get past this user too."""
+
+    def is_passable(op: Operation | None) -> bool:
+        return op is not None and (
+            op.definition is transpose or op.definition.has(Trait.ELEMENTWISE)
+        )
+
+    others = (x for x in user.operands if x is not transposed and not is_fixed(x))
+    return is_passable(user) and all(is_passable(x.producer) for x in others)
 
 
 def _untransposed(x: Value, perm: tuple[int, ...]) -> Value:

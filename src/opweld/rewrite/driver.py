@@ -74,7 +74,8 @@ def _draft(rule: Rule, match: Match) -> _Draft:
         with FoldingBuilder(block, location=last.location):
             built = rule.build(**match.bindings)
         results = [built] if isinstance(built, Value) else built
-        if not isinstance(results, list | tuple) or len(results) != len(match.results):
+        values = isinstance(results, list | tuple) and all(isinstance(x, Value) for x in results)
+        if not values or len(results) != len(match.results):
             raise Error(f"it must return {len(match.results)} values, as its pattern does")
         for old, new in zip(match.results, results, strict=True):
             if new.type != old.type:

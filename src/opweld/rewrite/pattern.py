@@ -60,6 +60,11 @@ class Pattern:
         self.operations = [
             op for op in block.walk() if op.results and op.definition is not constant
         ]
+        attributes = (value for op in block.walk() for value in op.attributes.values())
+        self.parameters = [
+            *inputs,
+            *(each.name for each in attributes if isinstance(each, Capture)),
+        ]
         producers = [value.producer for value in self.outputs if value.producer]
         check(0 < len(producers) == len(self.outputs), "a pattern must return operations' results")
         self.root = max(producers, key=lambda op: op.number)

@@ -1,8 +1,10 @@
 """Rules: patterns, and a function that builds their replacement or says why it will not."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from opweld.errors import Error
 from opweld.ir import Value, check
 from opweld.opset import known_scalar
 from opweld.rewrite.matcher import Kind, Matcher
@@ -47,4 +49,16 @@ def rule(
     """
     check(patterns, "a rule needs a pattern")
     matchers = tuple(Matcher(Pattern(pattern), kind) for pattern in patterns)
-    return lambda build: Rule(build.__name__, matchers, build, shared)
+
+    def decorate(build: Replacement) -> Rule:
+        signature = inspect.signature(build)
+        for matcher in matchers:
+            try:
+                signature.bind(**dict.fromkeys(matcher.pattern.parameters))
+            except TypeError as error:
+                raise Error(
+                    f"the rule {build.__name__} must take its pattern's parameters: {error}"
+                ) from None
+        return Rule(build.__name__, matchers, build, shared)
+
+    return decorate

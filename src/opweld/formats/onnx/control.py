@@ -26,7 +26,7 @@ def loop(
     scanned: list[Value] = []
 
     def goes_on(trip: Value, still: Value | None) -> Value:
-        going = reshape(still, shape=()) if still and condition else literal(True, boolean)
+        going = reshape(still, shape=()) if still else literal(True, boolean)
         return logical_and(going, opset.less(trip, reshape(trips, shape=()))) if trips else going
 
     def step(trip: Value, *carried: Value) -> list[Value]:

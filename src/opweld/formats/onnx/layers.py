@@ -9,8 +9,9 @@ from opweld.errors import Unsupported
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Shape, Size, Value, check, count_axis
-from opweld.ir.sizes import ceil_div, greatest, least
+from opweld.ir.sizes import ceil_div, greatest
 from opweld.opset import as_dtype, literal, mean, swap_last
+from opweld.opset.windows import padding_for_ceil
 
 
 @translates("MatMul")
@@ -68,9 +69,7 @@ def _geometry(
             before[i] = (total + (auto_pad == "SAME_LOWER")) // 2
             after[i] = total - before[i]
         elif ceil_mode and auto_pad == "NOTSET":
-            last = ceil_div(before[i] + size + after[i] - reach, stride)
-            last = least(last, (before[i] + size - 1) // stride)  # none starts in the end's padding
-            after[i] = greatest(last * stride + reach - size - before[i], 0)
+            after[i] = padding_for_ceil(size, reach, stride, before[i], after[i])
     return {
         "strides": strides,
         "dilations": dilations,
@@ -136,12 +135,12 @@ def average_pool(
     x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any
 ) -> Value:
     window = tuple(kernel_shape)
-    geometry = _geometry(x, window, **attributes)
-    if count_include_pad:
-        before, after = ((0, 0, *geometry[side]) for side in ("before", "after"))
-        x = opset.pad(x, literal(0, x.dtype), before=before, after=after)
-        geometry["before"] = geometry["after"] = (0,) * len(window)
-    return opset.average_pool(x, window=window, **geometry)
+    if not count_include_pad:
+        return opset.average_pool(x, window=window, **_geometry(x, window, **attributes))
+    ceil = bool(attributes.pop("ceil_mode", 0)) and attributes.get("auto_pad", "NOTSET") == "NOTSET"
+    return opset.padded_average_pool(
+        x, window=window, ceil=ceil, **_geometry(x, window, **attributes)
+    )
 
 
 @translates("GlobalAveragePool")

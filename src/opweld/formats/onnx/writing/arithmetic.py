@@ -17,7 +17,6 @@ _PLAIN: dict[Definition[...], str] = {
     opset.logical_not: "Not",
     opset.logical_or: "Or",
     opset.less_equal: "LessOrEqual",
-    opset.hard_swish: "HardSwish",
     opset.matmul: "MatMul",
 }
 _PLAIN |= {

@@ -18,14 +18,22 @@ def _is_float(op: Operation) -> bool:
     return op.result.dtype.is_float
 
 
+def _is_short_float(op: Operation) -> bool:
+    """Runtimes lack most activations in float64, whose attributes have only 32 bits anyway."""
+    return _is_float(op) and op.result.dtype is not f64
+
+
 @spells(opset.linear, fits=lambda op: op.result.rank == 2 and _is_float(op))
 def gemm(w: GraphWriter, op: Operation, x: Value, weights: Value, bias: Value) -> str:
-    flips = [sole_use_of(each, opset.transpose) for each in (x, weights)]
-    a, b = (flip.operands[0] if flip else y for flip, y in zip(flips, (x, weights), strict=True))
+    def untransposed(y: Value) -> Value:
+        flip = sole_use_of(y, opset.transpose)
+        return flip.operands[0] if flip and flip.attributes["perm"] == (1, 0) else y
+
+    a, b = untransposed(x), untransposed(weights)
     return w.node("Gemm", a, b, bias, transA=int(a is not x), transB=int(b is not weights))
 
 
-@spells(opset.gelu, since=20)
+@spells(opset.gelu, since=20, fits=_is_short_float)
 def gelu(w: GraphWriter, op: Operation, x: Value, *, approximate: bool) -> str:
     return w.node("Gelu", x, approximate="tanh" if approximate else "none")
 
@@ -35,19 +43,20 @@ def silu(w: GraphWriter, op: Operation, x: Value) -> str:
     return w.node("Swish", x) if w.opset >= 24 else w.node("Mul", x, w.node("Sigmoid", x))
 
 
-@spells(opset.hard_sigmoid)
+@spells(opset.hard_swish, fits=_is_short_float)
+def hard_swish(w: GraphWriter, op: Operation, x: Value) -> str:
+    return w.node("HardSwish", x)
+
+
+@spells(opset.hard_sigmoid, fits=_is_short_float)
 def hard_sigmoid(w: GraphWriter, op: Operation, x: Value, *, slope: float, offset: float) -> str:
     return w.node("HardSigmoid", x, alpha=slope, beta=offset)
 
 
-@spells(opset.prelu, fits=lambda op: op.operands[0].type == op.result.type and _is_float(op))
+@spells(opset.prelu, fits=lambda op: op.operands[0].type == op.result.type and _is_short_float(op))
 def prelu(w: GraphWriter, op: Operation, x: Value, slope: Value) -> str:
     alpha = known_scalar(slope)
-    return (
-        w.node("PRelu", x, slope)
-        if alpha is None or x.dtype is f64
-        else w.node("LeakyRelu", x, alpha=alpha)
-    )
+    return w.node("PRelu", x, slope) if alpha is None else w.node("LeakyRelu", x, alpha=alpha)
 
 
 @spells(opset.softmax, opset.log_softmax, fits=lambda op: len(op.attributes["axes"]) == 1)
@@ -144,40 +153,24 @@ def convolution_with_bias(w: GraphWriter, op: Operation, x: Value, bias: Value) 
     return SPELLINGS[inner.definition].write(w, inner, *inner.operands, bias, **inner.attributes)
 
 
-def _pads_within(window: Ints, before: Shape, after: Shape) -> bool:
-    pairs = zip(before + after, window * 2, strict=True)
-    return all(isinstance(width, int) and width < taps for width, taps in pairs)
+def _pads_within_window(op: Operation) -> bool:
+    widths, window = op.attributes["before"] + op.attributes["after"], op.attributes["window"]
+    return all(isinstance(n, int) and n < taps for n, taps in zip(widths, window * 2, strict=True))
 
 
-@spells(
-    opset.max_pool,
-    opset.average_pool,
-    fits=lambda op: _pads_within(*(op.attributes[name] for name in ("window", "before", "after"))),
-)
+@spells(opset.max_pool, opset.average_pool, opset.padded_average_pool, fits=_pads_within_window)
 def pool(
-    w: GraphWriter,
-    op: Operation,
-    x: Value,
-    *,
-    window: Ints,
-    strides: Ints,
-    dilations: Ints,
-    before: Shape,
-    after: Shape,
+    w: GraphWriter, op: Operation, x: Value, *, dilations: Ints, ceil: bool = False, **given: Ints
 ) -> str:
+    op_type = "MaxPool" if op.definition is opset.max_pool else "AveragePool"
     attributes: dict[str, Any] = {
-        "kernel_shape": window,
-        "strides": strides,
-        "pads": before + after,
+        "kernel_shape": given["window"],
+        "strides": given["strides"],
+        "pads": given["before"] + given["after"],
     }
     if max(dilations) > 1:
-        need_opset(w, op, 19 if op.definition is opset.average_pool else 0)
+        need_opset(w, op, 19 if op_type == "AveragePool" else 0)
         attributes["dilations"] = dilations
-    if op.definition is opset.max_pool:
-        return w.node("MaxPool", x, **attributes)
-    if (padded := sole_use_of(x, opset.pad)) and set(before + after) == {0}:
-        (low, high, mode), (bare, fill) = padded.attributes.values(), padded.operands
-        zeros = mode == "constant" and known_scalar(fill) == 0 and set(low[:2] + high[:2]) == {0}
-        if zeros and _pads_within(window, low[2:], high[2:]):
-            x, attributes = bare, attributes | {"pads": low[2:] + high[2:], "count_include_pad": 1}
-    return w.node("AveragePool", x, **attributes)
+    if op.definition is opset.padded_average_pool:
+        attributes |= {"count_include_pad": 1, "ceil_mode": int(ceil)}
+    return w.node(op_type, x, **attributes)

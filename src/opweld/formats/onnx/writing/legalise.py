@@ -15,11 +15,9 @@ from opweld.rewrite.log import Log
 
 def legalise(module: Module, version: int) -> None:
     while True:
-        prepare_weights(
-            module,
-            lambda weights: list(interpret(weights, {}).values()),
-            stays=lambda op: op.definition is opset.broadcast_to and op.result.rank > 1,
-        )
+        if _fold_weights(module) and any(op.definition is opset.read_size for op in module.walk()):
+            run_passes(module, TIDYING, Log())  # sizes may have become known
+            continue
         pending = [op for op in module.walk() if not _is_writable(op, version)]
         if not pending:
             return
@@ -28,6 +26,14 @@ def legalise(module: Module, version: int) -> None:
                 op.result.replace_with(_replacement(op))
             op.erase()
         run_passes(module, TIDYING, Log())
+
+
+def _fold_weights(module: Module) -> bool:
+    return prepare_weights(
+        module,
+        lambda weights: list(interpret(weights, {}).values()),
+        stays=lambda op: op.definition is opset.broadcast_to and op.result.rank > 1,
+    )
 
 
 def _is_writable(op: Operation, version: int) -> bool:

@@ -36,8 +36,8 @@ def write(
     `defaults` are the values of those inputs that a caller may leave out.
     """
     newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= version <= newest:
-        raise Error(f"the opset must be from {OLDEST_OPSET} to {newest}, not {version}")
+    if version not in range(OLDEST_OPSET, newest + 1):
+        raise Error(f"the opset must be from {OLDEST_OPSET} to {newest}, not {version!r}")
     legalise(module, version)
     input_names = [value.name for value in module.inputs]
     w = GraphWriter(version, [*input_names, *module.output_names])

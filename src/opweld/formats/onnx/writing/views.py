@@ -6,7 +6,7 @@ from opweld.formats.onnx.writing.arithmetic import REDUCTIONS, reduction
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import need_opset, sole_use_of, spells
 from opweld.ir import Operation, Shape, Size, Value
-from opweld.ir.sizes import at_most, substitute, symbols_in
+from opweld.ir.sizes import at_most, greatest, substitute, symbols_in
 from opweld.opset.windows import Ints
 
 _ENDLESS = 2**63 - 1
@@ -66,7 +66,7 @@ def expand(w: GraphWriter, op: Operation, x: Value, *, shape: Shape) -> str:
 
 def _bounds(op: Operation) -> tuple[Size, Size] | None:
     """Constant bounds that Slice would clamp to this range. They are guessed, then proved."""
-    axis, start, count, step = op.attributes.values()
+    axis, start, count, step = (op.attributes[k] for k in ("axis", "start", "count", "step"))
     size = op.operands[0].shape[axis]
     large = dict.fromkeys(symbols_in((size, start, count)), 1 << 40)
     length, first, taken = substitute((size, start, count), large)
@@ -106,7 +106,8 @@ def narrow(
     if name := w.names.get(op.result) or _split(w, op):
         return name
     # Going backward, an end of -1 would mean the last element; counting from the end avoids it.
-    end = start + count * step if step > 0 else start + (count - 1) * step - 1 - x.shape[axis]
+    size = x.shape[axis]
+    end = start + count * step if step > 0 else greatest(start + count * step, -1) - size
     rows = [(*(_bounds(op) or (start, end)), axis, step)]
     while (inner := sole_use_of(x, opset.narrow)) and (bounds := _bounds(inner)):
         if inner.attributes["axis"] in [row[2] for row in rows]:
