@@ -86,6 +86,10 @@ class _Generator:
     def make_quotient(self, x):
         return x / self.random.choice([3, 1, opset.absolute(self.partner(x)) + 1])
 
+    def make_size_scaling(self, x):
+        size = self.random.choice(self.random.choice(self.values).shape)
+        return x / opset.sqrt(opset.tensor_of(size, f32))
+
     def make_reduction(self, x):
         axes = tuple({self.axis(x), self.axis(x)})
         y = self.random.choice([opset.mean, opset.reduce_max, opset.reduce_min])(x, axes=axes)

@@ -8,7 +8,7 @@ import pytest
 
 import opweld
 from opweld import opset
-from opweld.dtypes import f32, i64
+from opweld.dtypes import boolean, f32, i64
 from tests.harness import Compiled, load_text
 
 BASE = np.random.default_rng(0).standard_normal((600, 900), np.float32)
@@ -153,3 +153,39 @@ def test_sizes_not_known_to_be_equal_broadcast_at_run_time(n, m):
         "f32[m,2,m]" if n == m else "f32[m,2,n]",
     ).check(n=n, m=m)
     Compiled(lambda a, b: a * 2 + b, "f32[3,n]", "f32[m]").check(n=n, m=m)
+
+
+def test_a_scalar_made_from_sizes_is_used_inside_a_region():
+    def network(trips, x):
+        root = opset.sqrt(opset.tensor_of(x.shape[0], f32))
+        return counted(trips, [x], lambda y: [y / root])
+
+    Compiled(network, "i64[]", "f32[n]").check(np.int64(2), BASE[0, :9])
+
+
+@pytest.mark.parametrize("source", [lambda s: s, lambda s: s * 2 - s], ids=["planned", "computed"])
+def test_a_negative_number_is_never_taken_for_a_size(source):
+    def network(s, x):
+        return opset.concat(opset.iota(count=opset.size_of(source(s), signed=False)), x, axis=0)
+
+    compiled = Compiled(network, "i64[]", "i64[2]")
+    with pytest.raises(opweld.Error, match="the size -2 is negative"):
+        compiled(-2, [5, 6])
+    assert compiled.check(2, [5, 6])[0].tolist() == [0, 1, 5, 6]
+
+
+def test_a_shape_whose_product_wraps_around_is_refused():
+    model = load_text(
+        "(float[4] x, int64[2] s) => (float y) { r = Reshape(x, s) y = ReduceSum(r) }"
+    )
+    with pytest.raises(opweld.Error, match="too many elements"):
+        model.run({"x": [1, 2, 3, 4], "s": [2**62 + 1, 4]})
+
+
+def test_sizes_learnt_late_still_fit_the_regions_that_declared_them():
+    def network(flag, x, y):
+        (known,) = opset.branch(opset.literal(True, boolean), lambda: [y], lambda: [x])
+        first, second = (lambda z=z: [opset.concat(x, z, axis=0)] for z in (known, x))
+        return opset.branch(flag, first, second)
+
+    Compiled(network, "bool[]", "f32[2,n]", "f32[2,5]").check(True, BASE[:2, :5], BASE[2:4, :5])

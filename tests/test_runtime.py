@@ -127,12 +127,14 @@ def test_plan_reads_small_inputs_that_decide_shapes():
         model.plan({"x": x, "s": [-1, 4]})
 
 
-@pytest.mark.parametrize("size", [2**31, 2**32, 2**62])
+@pytest.mark.parametrize(
+    ("size", "message"), [(2**30, "bytes"), (2**32, "too many"), (2**62, "too many")]
+)
 @pytest.mark.parametrize("source", ["Identity", "Abs"], ids=["planned", "allocated"])
-def test_an_impossible_size_is_an_error(size, source):
+def test_an_impossible_size_is_an_error(size, message, source):
     body = f"t = {source}(s) c = ConstantOfShape(t) e = Exp(c) m = ReduceSum(e) y = Add(e, m)"
     model = load_text(f"(int64[2] s) => (float[a,b] y) {{ {body} }}")
-    with pytest.raises(opweld.Error, match="bytes"):
+    with pytest.raises(opweld.Error, match=message):
         model.run({"s": [size, size]})
     assert model.run({"s": [1, 2]})["y"].tolist() == [[3, 3]]
 

@@ -95,6 +95,16 @@ def test_the_rules_of_while(scene):
             builder.create(opset.while_, [c, x], types=[x.type], regions=regions).verify()
 
 
+def test_a_loops_result_varies_only_where_its_argument_does(scene):
+    builder, c, x, _ = scene
+    regions = [Region([filled(builder, lambda v: [c, v], "f32[2]")])]
+    op = builder.create(
+        opset.while_, [c, x], types=[type_of("f32[k]")], regions=regions, defines=[Symbol("k")]
+    )
+    with pytest.raises(Invalid, match="must vary in the same axes"):
+        op.verify()
+
+
 def test_a_users_operation_registers_both_checks(scene):
     builder, _, x, _ = scene
 

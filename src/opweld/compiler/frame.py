@@ -1,5 +1,6 @@
 """The host program's side of a call's frame: its arguments, its sizes, and how it fails."""
 
+from collections.abc import Callable
 from functools import reduce
 
 from opweld.compiler.memory import MemoryPlan, Slot
@@ -10,10 +11,11 @@ from opweld.dsl.memory import Ptr, text
 from opweld.dsl.values import Int, Val, bind, maximum, val, where
 from opweld.dtypes import f64
 from opweld.errors import Status
-from opweld.ir import Operation, Shape, Symbol, Value
+from opweld.ir import Operation, Shape, Symbol, Trait, Value
 from opweld.ir.printer import describe
-from opweld.ir.sizes import product, round_up
+from opweld.ir.sizes import product, round_up, symbols_in
 from opweld.opset.control import fused
+from opweld.opset.sources import NEGATIVE_SIZE
 from opweld.runtime import abi
 
 NUMBER, DTYPE = abi.NUMBER_MARK, abi.DTYPE_MARK
@@ -45,12 +47,16 @@ def _input_behind(value: Value) -> Value | None:
             return None if op or holder else value
 
 
+def _rough_product(factors: Shape) -> Val:
+    return reduce(Val.__mul__, (val(factor).to(f64) for factor in factors))
+
+
 def byte_count(factors: Shape) -> Int:
     """Their product, rounded up to the alignment. It saturates, where it could wrap to little."""
     total = product(factors)
     if isinstance(total, int):
         return min(max(total, 0) + -total % abi.ALIGNMENT, _TOO_MANY_BYTES)
-    rough = reduce(Val.__mul__, (val(factor).to(f64) for factor in factors))
+    rough = _rough_product(factors)
     return where(
         rough < _TOO_MANY_BYTES, maximum(round_up(total, abi.ALIGNMENT), 0), _TOO_MANY_BYTES
     )
@@ -121,17 +127,40 @@ class Frame:
                 )
                 self.fail_if(given != size, Status.INVALID_ARGUMENT, message, given, size)
 
+    def _by_plan(self, op: Operation, sizes: object) -> bool:
+        return not op.parent and self.schedule.is_planned(sizes)
+
     def check_requirements(self, op: Operation, *, planned: bool) -> None:
         """Those of the operation's that plan can check, or else those that it cannot."""
         checked = current().known
+        if op.definition.has(Trait.VIEW) and planned == self._by_plan(op, op.result.shape):
+            self._check_view_count(op)
         for each in op.blocks[0] if op.definition is fused else [op]:
             for requirement in each.requirements:
                 margin, sizes = requirement.margin, requirement.sizes
-                by_plan = not op.parent and self.schedule.is_planned((margin, sizes))
-                if by_plan == planned and ("checked", margin) not in checked:
+                if (
+                    planned == self._by_plan(op, (margin, sizes))
+                    and ("checked", margin) not in checked
+                ):
                     checked["checked", margin] = failed = val(margin) < 0
                     message = template(each, requirement.message)
                     self.fail_if(failed, Status.INVALID_ARGUMENT, message, *sizes)
+
+    def _check_view_count(self, op: Operation) -> None:
+        """No allocation vouches for a view's sizes, whose product could wrap to one that fits."""
+        shape = op.result.shape
+        if not set(symbols_in(shape)) <= set(self.schedule.module.body.defines):
+            message = template(op, "its shape has too many elements")
+            self.fail_if(_rough_product(shape) >= 2.0**62, Status.INVALID_ARGUMENT, message)
+
+    def define_size(self, op: Operation, pointer: Callable[[Value], Ptr]) -> Val:
+        """Emit a `read_size` or a `name_size`."""
+        (symbol,) = op.defines
+        size = pointer(op.operands[0]).load() if op.operands else val(op.attributes["size"])
+        if op.operands and not symbol.signed:
+            self.fail_if(size < 0, Status.INVALID_ARGUMENT, template(op, NEGATIVE_SIZE), size)
+        bind(symbol, size)
+        return size
 
     def pointer(self, value: Value, buffer: Ptr) -> Ptr:
         return buffer.of(value.dtype) + self.schedule.placed[value].layout.offset

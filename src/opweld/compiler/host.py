@@ -53,19 +53,16 @@ def host_routines(schedule: Schedule, memory: MemoryPlan) -> list[Routine]:
 
 def _plan(frame: Frame, memory: MemoryPlan) -> None:
     schedule = frame.schedule
+
+    def input_pointer(value: Value) -> Ptr:
+        return frame.pointer(value, Ptr.at(frame.inputs[schedule.placed[value].root][0]))
+
     frame.check_types()
     frame.check_sizes(frame.bind_inputs())
     for op in schedule.module.body:
         frame.check_requirements(op, planned=True)
         if op in frame.planned_sizes:
-            if op.definition is name_size:
-                size = val(op.attributes["size"])
-            else:
-                (source,) = op.operands
-                data = Ptr.at(frame.inputs[schedule.placed[source].root][0])
-                size = frame.pointer(source, data).load()
-            frame.planned_sizes[op][0] = size
-            bind(op.defines[0], size)
+            frame.planned_sizes[op][0] = frame.define_size(op, input_pointer)
     for value, record in zip(schedule.module.outputs, frame.outputs, strict=True):
         if not memory.is_allocated(value):
             for axis, extent in enumerate(value.shape):
@@ -122,12 +119,8 @@ class _Run:
             self.frame.check_requirements(op, planned=False)
             if op.definition is constant:
                 self.buffers[op.result] = Ptr.at(self.weights[self.weight_number[op]])
-            elif op in self.frame.planned_sizes:
-                pass
-            elif op.definition is name_size:
-                bind(op.defines[0], val(op.attributes["size"]))
-            elif op.definition is read_size:
-                bind(op.defines[0], self._pointer(op.operands[0]).load())
+            elif op.definition in (read_size, name_size) and op not in self.frame.planned_sizes:
+                self.frame.define_size(op, self._pointer)
             elif op.definition is if_:
                 self._branch(op)
             elif op.definition is while_:

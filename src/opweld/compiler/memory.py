@@ -58,6 +58,12 @@ class MemoryPlan:
                 self._cell(root)
             else:
                 self._borrowed.add(root)
+        for loop in (op for op in block if op.definition is while_):
+            for carried in zip(
+                loop.operands[1:], loop.blocks[0].arguments, loop.results, strict=True
+            ):
+                for value in carried if self.is_allocated(carried[1]) else ():
+                    self._cell(value)
         self._find_deaths(block)
         for op in block:
             if op.definition is while_:
@@ -88,11 +94,6 @@ class MemoryPlan:
             self.dying[op].append(root)
 
     def _kernel(self, op: Operation) -> None:
-        user = next(op.result.users, None)
-        if user and user.definition is while_ and op.result in user.operands[1:]:
-            carried = user.blocks[0].arguments[user.operands[1:].index(op.result)]
-            if self.is_allocated(carried):
-                self._cell(op.result)
         self._house(op.result)
         scratch = self.schedule.launch(op).scratch
         if self.schedule.is_planned(scratch):
@@ -102,10 +103,7 @@ class MemoryPlan:
 
     def _loop(self, op: Operation) -> None:
         (body,) = op.blocks
-        for argument, result in zip(body.arguments, op.results, strict=True):
-            if self.is_allocated(argument):
-                self._cell(argument)
-                self._cell(result)
+        for result in op.results:
             self._house(result)
         self._block(body, body.yielded[1:], body.arguments)
 

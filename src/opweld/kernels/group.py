@@ -17,7 +17,7 @@ from opweld.opset.control import fused
 
 def is_scalar_source(op: Operation) -> bool:
     """Whether it is one number, which any kernel that uses it can make for itself."""
-    return not op.operands and len(op.results) == 1 and product(op.result.shape) == 1
+    return not op.operands and form_of(op) is Form.POINT and product(op.result.shape) == 1
 
 
 class Group:

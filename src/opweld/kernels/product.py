@@ -63,7 +63,9 @@ def blocked_product(
     deepest = t.l1_bytes // 2 // (t.rows * dtype.bytes) // width * width
     chunks = greatest(ceil_div(depth, deepest), 1)
     chunk = greatest(round_up(ceil_div(depth, chunks), width), width)
-    widest = clamp(t.l2_bytes // 3 // (chunk * panel_row), 1, least(panels, _MOST_PANELS))
+    # Wide blocks read a tall left operand fewer times. With few rows, narrow ones start sooner.
+    budget = t.l2_bytes // (2 * _MOST_STRIPS) * clamp(strips, _MOST_STRIPS * 2 // 3, _MOST_STRIPS)
+    widest = clamp(budget // (chunk * panel_row), 1, least(panels, _MOST_PANELS))
     tall = ceil_div(strips, ceil_div(strips, _MOST_STRIPS))
     # There may be more than the cache asks for, so that a few rows can still be shared out.
     to_go_round = values.ceil_div(threads(), greatest(batches * strips, 1))

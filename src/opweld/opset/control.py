@@ -81,6 +81,10 @@ def _check_loop(op: Operation) -> None:
     _check_fit(op.operands[1:], body.arguments, body.defines, "the loop starts with")
     _check_fit(body.yielded[1:], body.arguments, body.defines, "the body carries")
     _check_fit(body.arguments, op.results, op.defines, "the loop ends with")
+    for argument, result in zip(body.arguments, op.results, strict=True):
+        varying = [size in body.defines for size in argument.shape]
+        alike = varying == [size in op.defines for size in result.shape]
+        check(alike, f"{result.type} and {argument.type} must vary in the same axes")
 
 
 @structural(signature=_check_carried, regions=_check_loop, region_names=("body",))

@@ -21,7 +21,7 @@ from opweld.ir import (
 )
 from opweld.ir.definition import no_regions
 from opweld.ir.requirements import require
-from opweld.ir.sizes import estimate, product, symbols_in
+from opweld.ir.sizes import at_most, estimate, product, symbols_in
 
 _LONGEST_SIZE = 100  # characters
 
@@ -46,20 +46,26 @@ def iota(*, count: Size) -> TensorType:
     return TensorType(i64, (count,))
 
 
+NEGATIVE_SIZE = "the size {} is negative"
+
+
 def _defines_one_size(op: Operation) -> None:
     check(len(op.defines) == 1 and not op.results, "must define one size, and no value")
 
 
 @structural(signature=_defines_one_size, regions=no_regions)
 def read_size(x: Value) -> None:
-    """Gives the symbol that it defines the value of an integer scalar."""
+    """Gives the symbol that it defines the value of an integer scalar.
+
+    A negative one is an error, unless the symbol is signed.
+    """
     check(x.type == TensorType(i64, ()), f"reads an i64[], not {x.type}")
 
 
 @structural(signature=_defines_one_size, regions=no_regions)
 def name_size(*, size: Size) -> None:
     """Gives the symbol that it defines the value of a size, which must not be negative."""
-    require(size, "the size {} is negative", size)
+    require(size, NEGATIVE_SIZE, size)
 
 
 def shortened(size: Size) -> Size:
@@ -88,7 +94,8 @@ def size_of(x: Value, *, signed: bool = True) -> Size:
     items = known_sizes(x)
     if items is not None:
         size: Size = items.item()
-        return size
+        if signed or at_most(0, size):
+            return size
     symbol = Symbol.fresh(signed=signed)
     current_builder().create(read_size, [x], defines=[symbol])
     return symbol

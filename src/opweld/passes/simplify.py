@@ -7,8 +7,8 @@ import numpy as np
 
 from opweld.ir import Block, Builder, Invalid, Module, Operation, Size, Symbol, TensorType, Value
 from opweld.ir.printer import explain
-from opweld.ir.sizes import substitute
-from opweld.opset import if_, known_scalar, name_size, read_size
+from opweld.ir.sizes import at_most, substitute
+from opweld.opset import if_, known_scalar, name_size, read_size, reshape
 from opweld.opset.folding import fold
 from opweld.opset.sources import known_sizes
 from opweld.rewrite.log import Log
@@ -27,6 +27,16 @@ def _key(attribute: object) -> Hashable:
     if attribute.nbytes > _LARGEST_COMPARED:
         return id(attribute)
     return attribute.dtype, attribute.shape, attribute.tobytes()
+
+
+def _known_size(op: Operation) -> Size | None:
+    """The value that an operation gives its symbol, if that can stand in the symbol's place."""
+    size: Size | None = None
+    if op.definition is read_size and (known := known_sizes(op.operands[0])) is not None:
+        size = known.item()
+    elif op.definition is name_size and isinstance(op.attributes["size"], int):
+        size = op.attributes["size"]
+    return size if size is not None and (op.defines[0].signed or at_most(0, size)) else None
 
 
 class _Simplifier:
@@ -51,11 +61,8 @@ class _Simplifier:
         elif op.regions:
             for inner in op.blocks:
                 self.block(inner, seen.new_child())
-        elif op.definition is read_size and (known := known_sizes(op.operands[0])) is not None:
-            self.sizes[op.defines[0]] = known.item()
-            op.erase()
-        elif op.definition is name_size and isinstance(op.attributes["size"], int):
-            self.sizes[op.defines[0]] = op.attributes["size"]
+        elif op.defines and (size := _known_size(op)) is not None:
+            self.sizes[op.defines[0]] = size
             op.erase()
         elif op.results or op.defines:
             self._fold_or_share(op, seen)
@@ -102,8 +109,15 @@ class _Simplifier:
             _, inferred, op.requirements = op.definition.signature(op.operands, op.attributes)
         except Invalid as reason:
             raise Invalid(explain(op, str(reason))) from None
-        if inferred:
+        if inferred and inferred != op.result.type:
+            # Equal sizes may now be spelled apart, and enclosing regions have declared the old way.
+            uses, shape = list(op.result.uses), op.result.shape
             op.result.type = inferred
+            assert op.next is not None
+            with Builder.at(op.next):
+                restored = reshape(op.result, shape=shape)
+            for user, index in uses:
+                user.set_operand(index, restored)
 
 
 def remove_dead_code(module: Module) -> None:

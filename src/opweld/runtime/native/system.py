@@ -25,19 +25,16 @@ def free(address: Val) -> None:
     _call("free", address, result=None)
 
 
-def start_thread(entry: Routine, argument: Ptr) -> Val:
-    """Whether a detached thread now runs `entry(argument)`."""
+def start_thread(entry: Routine, argument: Ptr) -> None:
+    """Run `entry(argument)` on a detached thread, unless the system refuses one."""
     if target().is_windows:
         handle = _call("CreateThread", 0, 0, entry.address, argument, val(0, i32), 0, result=i64)
-        started = handle != 0
-        with when(started):
+        with when(handle != 0):
             _call("CloseHandle", handle)
-        return started
+        return
     thread = stack(i64, 1)
-    started = _call("pthread_create", thread, 0, entry.address, argument) == 0
-    with when(started):
+    with when(_call("pthread_create", thread, 0, entry.address, argument) == 0):
         _call("pthread_detach", thread[0])
-    return started
 
 
 def yield_core() -> None:
