@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import opweld
 from benchmarks.optimizer import node_counts, optimizer_scaling
-from benchmarks.peak import peak_call
+from benchmarks.peak import peak_meter
 from benchmarks.workloads import WORKLOADS, minilm, noise, tokens
 from opweld.cli.engines import difference, installed_peers, onnx_runtime
 from opweld.cli.timing import alternate
@@ -49,8 +49,7 @@ def models(workloads, threads, rounds):
 
 def matmul(threads, rounds, size=2048):
     a, b, right = noise(size, size), noise(size, size, seed=1), True
-    spin, spin_flops = peak_call(threads)
-    calls = {"peak": spin}
+    calls = {}
     for name, feeds in {"fixed weights": {"a": a}, "two inputs": {"a": a, "b": b}}.items():
         declared = [
             helper.make_tensor_value_info(n, TensorProto.FLOAT, [size, size]) for n in feeds
@@ -62,12 +61,21 @@ def matmul(threads, rounds, size=2048):
         model = opweld.load(helper.make_model(graph).SerializeToString(), threads)
         right &= difference([model.run(feeds)["c"]], [a.astype(np.float64) @ b]) <= TOLERANCE
         calls[name] = partial(model.run, feeds)
-    times = alternate(calls, rounds)
-    peak = spin_flops / times.pop("peak").median / 1e9
-    print(f"FMA peak: {peak:.1f} GFLOP/s")
-    for name, timing in times.items():
-        rate = 2 * size**3 / timing.median / 1e9
-        print(f"matmul {size}^3, {name:14}{timing}  {rate:.1f} GFLOP/s, {rate / peak:.0%} of peak")
+    # The peak drifts, so each call is held against the peak measured just before it.
+    measure_peak, peaks, shares = peak_meter(threads), [], {name: [] for name in calls}
+    for _ in range(5 * rounds):
+        time.sleep(0.01)
+        peaks.append(measure_peak())
+        for name, call in calls.items():
+            began = time.perf_counter()
+            call()
+            shares[name].append(2 * size**3 / (time.perf_counter() - began) / peaks[-1])
+    print(f"FMA peak: {statistics.median(peaks) / 1e9:.1f} GFLOP/s")
+    for name, measured in shares.items():
+        low, middle, high = statistics.quantiles(measured)
+        print(
+            f"matmul {size}^3, {name:14}{middle:.1%} of peak (quartiles {low:.0%} and {high:.0%})"
+        )
     return right
 
 

@@ -1,6 +1,7 @@
 """This machine's FMA peak, measured with the same threads and compiler as the models."""
 
 import ctypes
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +14,7 @@ from opweld.dsl.values import Var, fma
 from opweld.dtypes import f32, i64
 
 CHAINS = 12  # independent, and enough to fill every FMA unit's pipeline
-TRIPS = 20_000_000
+TRIPS = 50_000_000
 
 
 @routine(PointerTo(f32), i64)
@@ -28,14 +29,16 @@ def fma_chains(data, trips):
         (data + i * lanes).store(total.get())
 
 
-def peak_call(threads):
-    """A call that does nothing but FMAs on each thread, and its count of operations."""
+def peak_meter(threads):
+    """A function that does nothing but FMAs on each thread, and sums their FLOP/s."""
     library = Library([u.compile() for u in units_of([fma_chains], host())], [fma_chains.name], {})
     lanes, pool = host().tiling.lanes(f32), ThreadPoolExecutor(threads)
 
-    def spin(_):
+    def rate(_):
         data = np.ones((CHAINS + 2) * lanes, np.float32)
         native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library[fma_chains.name])
+        began = time.perf_counter()
         native(data.ctypes.data, TRIPS)
+        return 2 * lanes * CHAINS * TRIPS / (time.perf_counter() - began)
 
-    return lambda: list(pool.map(spin, range(threads))), 2 * lanes * CHAINS * TRIPS * threads
+    return lambda: sum(pool.map(rate, range(threads)))

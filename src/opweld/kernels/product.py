@@ -19,7 +19,7 @@ from opweld.ir import Size
 from opweld.ir.sizes import ceil_div, clamp, greatest, least, round_up
 from opweld.kernels.group import Formula
 from opweld.kernels.task import scratch, share, threads
-from opweld.kernels.tile import UNROLL, Lookahead, Rows, multiply, rows_between
+from opweld.kernels.tile import PREFETCH_EVERY, Lookahead, Rows, multiply, rows_between
 
 _MOST_STRIPS = 32  # in a block
 _MOST_PANELS = 32
@@ -63,9 +63,7 @@ def blocked_product(
     deepest = t.l1_bytes // 2 // (t.rows * dtype.bytes) // width * width
     chunks = greatest(ceil_div(depth, deepest), 1)
     chunk = greatest(round_up(ceil_div(depth, chunks), width), width)
-    # Wide blocks read a tall left operand fewer times. With few rows, narrow ones start sooner.
-    budget = t.l2_bytes // (2 * _MOST_STRIPS) * clamp(strips, _MOST_STRIPS * 2 // 3, _MOST_STRIPS)
-    widest = clamp(budget // (chunk * panel_row), 1, least(panels, _MOST_PANELS))
+    widest = clamp(t.l2_bytes // 3 // (chunk * panel_row), 1, least(panels, _MOST_PANELS))
     tall = ceil_div(strips, ceil_div(strips, _MOST_STRIPS))
     # There may be more than the cache asks for, so that a few rows can still be shared out.
     to_go_round = values.ceil_div(threads(), greatest(batches * strips, 1))
@@ -104,12 +102,12 @@ def blocked_product(
             b = Rows(right(batch) + (first_panel * depth + start) * width, depth * width)
             # While the strips pass, each fetches its part of the block that comes next.
             following = where(is_last, panel_count * depth - start, deep) * panel_row
-            step = values.ceil_div(UNROLL * panel_row, count)
+            step = values.ceil_div(PREFETCH_EVERY * panel_row, count)
             with loop(count) as s:
                 row = (first_strip + s) * t.rows
                 part = Strip(batch, row, minimum(rows - row, t.rows), start, deep)
                 c = sums if chunks == 1 else Rows(sums.row(s * t.rows), pitch)
-                ahead = Lookahead(following + s * step * (deep // UNROLL), step)
+                ahead = Lookahead(following + s * step * (deep // PREFETCH_EVERY), step)
                 a, touched = left(part, spare), epilogue_rows(part)
                 with loop(panel_count) as p:
                     with when(is_last):

@@ -11,7 +11,8 @@ from opweld.dsl.target import Tiling
 from opweld.dsl.values import Int, Val, Var, fma, val
 from opweld.dtypes import DType, boolean, i64
 
-UNROLL = 4
+PREFETCH_EVERY = 4  # rows of a panel
+_UNROLL = 8
 _CACHE_LINE = 64
 
 
@@ -38,7 +39,7 @@ def rows_between(first: Ptr, second: Ptr) -> Rows:
 
 
 class Lookahead(NamedTuple):
-    """What to prefetch: from `distance` bytes past each panel, `step` further each UNROLL rows."""
+    """What to prefetch: from `distance` bytes past each panel, and `step` further each time."""
 
     distance: Int = 0
     step: Int = 0
@@ -62,12 +63,13 @@ def tile(
             for j in columns:
                 totals[i, j].set(fma(left, right[j], totals[i, j]))
 
-    unrolled = depth - depth % UNROLL
+    unrolled = depth - depth % _UNROLL
     fetch = Var(panel.address + ahead.distance)
-    with loop(0, unrolled, UNROLL) as k:
-        Ptr.at(fetch).prefetch()
-        fetch.set(fetch + ahead.step)
-        for offset in range(UNROLL):
+    with loop(0, unrolled, _UNROLL) as k:
+        for offset in range(_UNROLL):
+            if offset % PREFETCH_EVERY == 0:
+                Ptr.at(fetch).prefetch()
+                fetch.set(fetch + ahead.step)
             step(k + offset)
     with loop(unrolled, depth) as k:
         step(k)
