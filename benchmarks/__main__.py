@@ -73,9 +73,7 @@ def matmul(threads, rounds, size=2048):
     print(f"FMA peak: {statistics.median(peaks) / 1e9:.1f} GFLOP/s")
     for name, measured in shares.items():
         low, middle, high = statistics.quantiles(measured)
-        print(
-            f"matmul {size}^3, {name:14}{middle:.1%} of peak (quartiles {low:.0%} and {high:.0%})"
-        )
+        print(f"matmul {size}^3, {name:14}{middle:.1%} of peak (quartiles {low:.0%}, {high:.0%})")
     return right
 
 
