@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from opweld import Error, opset
+from opweld import Error, extend, opset
 from opweld.dsl.target import TILINGS, host
 from opweld.dtypes import DType, f32
 from opweld.ir import Invalid, Trait
@@ -37,6 +37,11 @@ def conv(groups=1, **options):
 
 def pad(mode):
     return lambda x, fill: opset.pad(x, fill, before=(2, 21), after=(0, 3), mode=mode)
+
+
+@extend.python_operation(partial(np.cumsum, axis=1))
+def running_sum(x):
+    return x.type
 
 
 def attention(q, k, v, mask):
@@ -120,6 +125,7 @@ CASES = {
     "broadcast": (lambda x, y: opset.broadcast_to(x, shape=y.shape), "bool[n,1]", "f32[2,n,m]"),
     "iota": (lambda x: opset.iota(count=x.shape[0]) * x, "i64[n]"),
     "sizes": (lambda x: opset.tensor_of([[1, x.shape[0]], [2 * x.shape[1], 4]]), "f32[n,m]"),
+    "callback": (running_sum, "f32[n,m]"),
     "nonzero": (opset.nonzero, "bool[n,m]"),
 }
 
@@ -142,7 +148,7 @@ def test_every_kernel_has_a_case():
     seen = set()
     for case in CASES.values():
         seen |= operations(Compiled(*case, optimise=False).module).keys()
-    assert {d.name for d in KERNELS if d not in covered} <= seen
+    assert {d.name for d in KERNELS if d.is_built_in and d not in covered} <= seen
 
 
 def _applications(definitions, dtype, apply):

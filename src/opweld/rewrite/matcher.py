@@ -92,10 +92,7 @@ class Matcher:
         for op, terms in self._terms.items():
             fits = len(terms) <= _MOST_TERMS or not op.definition.has(Trait.ASSOCIATIVE)
             check(fits, f"a sum or product in a pattern has at most {_MOST_TERMS} terms")
-        self._sources = {
-            op: {x.producer.definition for x in terms if x.producer}
-            for op, terms in self._terms.items()
-        }
+        self._sources = {op: _makers(terms) for op, terms in self._terms.items()}
 
     def may_match(self, sources: set[Definition[...]]) -> bool:
         """A quick test, given `sources_of` an operation, that rules most patterns out."""
@@ -131,24 +128,20 @@ class Matcher:
             return
         results = dict(zip(wanted.results, op.results, strict=True))
         state = _State(state.values | results, state.pairs | {wanted: op}, *state[2:])
-        for agreed in (
-            _attributes(list(wanted.attributes.items()), op, state)
-            if wanted.attributes
-            else [state]
-        ):
+        for agreed in _attributes(list(wanted.attributes.items()), op, state):
             if definition is constant:
                 yield agreed
-                continue
-            terms, commutes = self._terms[wanted], definition.has(Trait.COMMUTATIVE)
-            for operands, opened in _bracketings(op.operands, len(terms), definition):
-                if not self._sources[wanted] <= {
-                    x.producer.definition for x in operands if x.producer
-                }:
-                    continue  # in no order could they match
-                found = agreed.covering(op, *opened)
+            else:
+                for joined in self._operands(wanted, op, agreed):
+                    yield from self._regions(wanted, op, joined) if op.regions else [joined]
+
+    def _operands(self, wanted: Operation, op: Operation, state: _State) -> Iterator[_State]:
+        terms, commutes = self._terms[wanted], op.definition.has(Trait.COMMUTATIVE)
+        for operands, opened in _bracketings(op.operands, len(terms), op.definition):
+            if self._sources[wanted] <= _makers(operands):  # or no order of them could match
+                found = state.covering(op, *opened)
                 for order in itertools.permutations(operands) if commutes else [operands]:
-                    for joined in self._all(terms, order, found):
-                        yield from self._regions(wanted, op, joined) if op.regions else [joined]
+                    yield from self._all(terms, order, found)
 
     def _all(
         self, wanted: Sequence[Value], values: Sequence[Value], state: _State
@@ -248,6 +241,10 @@ def _is_number(scalar: Any, number: float) -> bool:
             return False
     step = np.nextafter(*np.array([1, 2], scalar.dtype)) - 1
     return math.isclose(actual, number, rel_tol=2 * float(step))
+
+
+def _makers(values: Sequence[Value]) -> set[Definition[...]]:
+    return {x.producer.definition for x in values if x.producer}
 
 
 def sources_of(op: Operation) -> set[Definition[...]]:
