@@ -53,6 +53,13 @@ CASES = {
     "matmul": (opset.matmul, "f32[n,m]", "f32[m,n]"),
     "matmul static": (opset.matmul, "f32[13,67]", "f32[67,35]"),
     "matmul deep and wide": (opset.matmul, "f32[n,1500]", "f32[1500,300]"),
+    "matmul broad panels": (lambda a, b, c: a @ b + c, "f32[n,700]", "f32[700,477]", "f32[n,477]"),
+    "matmul broad integers": (
+        lambda a, b, c: a @ b / (c * c + 1),
+        "i64[n,m]",
+        "i64[m,239]",
+        "i64[239]",
+    ),
     "matmul tall": (opset.matmul, "f32[7,n,700]", "f32[700,9]"),
     "matmul batches broadcast": (opset.matmul, "f32[2,1,n,5]", "f32[3,5,m]"),
     "matmul left transposed": (lambda a, b: opset.swap_last(a) @ b, "f32[m,n]", "f32[m,20]"),

@@ -18,6 +18,7 @@ class Tiling:
     vectors: int
     l1_bytes: int
     l2_bytes: int
+    broad_vectors: int = 0  # of a second tile, with as many accumulators but fewer loads
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.computed.bytes, 4)
@@ -26,12 +27,22 @@ class Tiling:
         """The columns of a register tile, and so of a packed panel."""
         return self.lanes(dtype) * self.vectors
 
+    def width_for(self, dtype: DType, columns: int) -> int:
+        """The broad tile's width, where a matrix is wide enough to leave little of it unused."""
+        broad = self.lanes(dtype) * self.broad_vectors
+        fills = broad and columns > 8 * broad and -columns % broad * 50 < columns
+        return broad if fills else self.width(dtype)
+
+    def with_width(self, dtype: DType, width: int) -> "Tiling":
+        vectors = width // self.lanes(dtype)
+        return replace(self, rows=self.rows * self.vectors // vectors, vectors=vectors)
+
 
 TILINGS = {
     tiling.name: tiling
     for tiling in (
         Tiling("sse", 16, 4, 2, 32 << 10, 256 << 10),
-        Tiling("avx2", 32, 6, 2, 32 << 10, 512 << 10),
+        Tiling("avx2", 32, 6, 2, 32 << 10, 512 << 10, broad_vectors=3),
         Tiling("avx512", 64, 8, 2, 32 << 10, 1 << 20),
         Tiling("neon", 16, 6, 4, 64 << 10, 1 << 20),
     )

@@ -77,15 +77,15 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
         with when((unit == first) | (row == 0)):
             these = k.matrix(index)
             transposed = View(these.origin, these.layout.transposed((1, 0)))
-            pack_panels(transposed, packed_keys.first, 0, key_panels)
-            pack_panels(v.matrix(index), packed_values.first, 0, value_panels)
+            pack_panels(transposed, packed_keys.first, width, 0, key_panels)
+            pack_panels(v.matrix(index), packed_values.first, width, 0, value_panels)
         part = queries_of(Strip(head, row, rows, val(0), val(depth)), spare)
         with loop(key_panels) as p:
-            multiply(rows, part, packed_keys.row(p), depth, scores.from_column(p * width))
+            multiply(t, rows, part, packed_keys.row(p), depth, scores.from_column(p * width))
         with loop(rows) as i:
             totals[i] = _exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
         with loop(value_panels) as p:
-            multiply(rows, scores, packed_values.row(p), keys, mixed.from_column(p * width))
+            multiply(t, rows, scores, packed_values.row(p), keys, mixed.from_column(p * width))
         with loop(rows) as i:
             origin, factor = Point(index | {query_axis: row + i}), 1 / totals[i]
 

@@ -104,7 +104,7 @@ def conv(
     blocked_product(
         out,
         Extents(groups, count_of(rows), product(filters[1:]), outputs),
-        panels.dtype,
+        panels,
         left,
         lambda group: panels.pointer({0: group}),
         lambda group, row: Point(unravel(row, rows) | {1: group * outputs}, 1),

@@ -20,9 +20,9 @@ from opweld.kernels.tile import Rows
 from opweld.opset import packed
 
 
-def pack_panels(b: View, panels: Ptr, first: Int, stop: Int) -> None:
+def pack_panels(b: View, panels: Ptr, width: int, first: Int, stop: Int) -> None:
     """Write panels `first` to `stop` of a matrix. Columns past its last are zeros."""
-    (depth, columns), width = b.shape, target().tiling.width(panels.dtype)
+    depth, columns = b.shape
 
     def one(column: Val, count: Int) -> None:
         with loop(depth) as k:
@@ -34,13 +34,12 @@ def pack_panels(b: View, panels: Ptr, first: Int, stop: Int) -> None:
 
 @kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=Format.ND)
 def pack(out: Formula, b: View, *, width: int) -> None:
-    assert width == target().tiling.width(b.dtype), "packed for another target"
     batch = merge_axes(b.shape, range(b.rank - 2), [b.layout])
     count = out.shape[-3]
     with loop(*share(count_of(batch) * count, cycles=product(out.shape))) as unit:
         matrix, panel = unit // count, unit % count
         panels = out.view.origin + matrix * product(out.shape[-3:])
-        pack_panels(b.matrix(unravel(matrix, batch)), panels, panel, panel + 1)
+        pack_panels(b.matrix(unravel(matrix, batch)), panels, width, panel, panel + 1)
 
 
 def strips_of(a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth_axis: int) -> Left:
@@ -88,7 +87,7 @@ def matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
     blocked_product(
         out,
         Extents(count_of(batch), count_of(rows), a.shape[-1], columns),
-        panels.dtype,
+        panels,
         strips_of(a, batch_axes, row_axes, last),
         lambda which: panels.pointer(unravel(which, matrices)),
         lambda which, row: Point(unravel(which, batch) | unravel(row, rows), last),

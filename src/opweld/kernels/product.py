@@ -13,10 +13,9 @@ from opweld.dsl.control import loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Int, Val, Var, maximum, minimum, val, where
-from opweld.dsl.view import Point
-from opweld.dtypes import DType
+from opweld.dsl.view import Point, View
 from opweld.ir import Size
-from opweld.ir.sizes import ceil_div, clamp, greatest, least, round_up
+from opweld.ir.sizes import ceil_div, clamp, estimate, greatest, least, round_up
 from opweld.kernels.group import Formula
 from opweld.kernels.task import scratch, share, threads
 from opweld.kernels.tile import PREFETCH_EVERY, Lookahead, Rows, multiply, rows_between
@@ -49,15 +48,16 @@ class Extents(NamedTuple):
 def blocked_product(
     out: Formula,
     extents: Extents,
-    dtype: DType,
+    packed: View,
     left: Left,
     right: Callable[[Val], Ptr],
     locate: Callable[[Val, Val], Point],
 ) -> None:
-    """`right(batch)` gives the panels, and `locate(batch, row)` the row's first point in `out`."""
-    t = target().tiling
+    """`right(batch)` points into `packed`, and `locate(batch, row)` is a row's start in `out`."""
+    dtype, width = packed.dtype, estimate(packed.shape[-1])
+    t = target().tiling.with_width(dtype, width)
     batches, rows, depth, columns = extents
-    width, panel_row = t.width(dtype), t.width(dtype) * dtype.bytes
+    panel_row, lanes = width * dtype.bytes, width & -width  # the epilogue needs a power of two
     strips, panels = ceil_div(rows, t.rows), ceil_div(columns, width)
 
     deepest = t.l1_bytes // 2 // (t.rows * dtype.bytes) // width * width
@@ -91,10 +91,10 @@ def blocked_product(
             assert axis is not None
 
             def store(column: Val, count: Int) -> None:
-                point = origin.along(axis, origin[axis] + column, width, count)
-                out.store(point, (row + (column - first)).load(width))
+                point = origin.along(axis, origin[axis] + column, lanes, count)
+                out.store(point, (row + (column - first)).load(lanes))
 
-            vectors(columns, width, store, first, stop)
+            vectors(columns, lanes, store, first, stop)
 
     def block(batch: Val, first_strip: Val, count: Val, first_panel: Val, panel_count: Val) -> None:
         with loop(0, greatest(depth, 1), chunk) as start:
@@ -114,7 +114,7 @@ def blocked_product(
                         for each in touched:
                             each.from_column((first_panel + p) * width).prefetch(t.rows, width)
                     multiply(
-                        part.rows, a, b.row(p), deep, c.from_column(p * width), start > 0, ahead
+                        t, part.rows, a, b.row(p), deep, c.from_column(p * width), start > 0, ahead
                     )
                 with when(is_last):
                     stop = minimum((first_panel + panel_count) * width, columns)

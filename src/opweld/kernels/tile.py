@@ -4,7 +4,6 @@ from functools import cache
 from typing import NamedTuple
 
 from opweld.dsl.control import leave, loop, when
-from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.target import Tiling
@@ -77,7 +76,7 @@ def tile(
 
 
 @cache
-def _tile_routine(dtype: DType) -> Routine:
+def _tile_routine(dtype: DType, t: Tiling) -> Routine:
     """The tile at every height. It is compiled once, however many kernels use it."""
 
     def body(
@@ -92,7 +91,6 @@ def _tile_routine(dtype: DType) -> Routine:
         distance: Val,
         step: Val,
     ) -> None:
-        t = target().tiling
         for height in range(t.rows, 0, -1):
             with when(rows == height):
                 left = [a + a_pitch * i for i in range(height)]
@@ -107,10 +105,11 @@ def _tile_routine(dtype: DType) -> Routine:
 
     matrix = (PointerTo(dtype), i64)
     parameters: list[Parameter] = [i64, *matrix, *matrix, *matrix, boolean, i64, i64]
-    return Routine(f"opweld_tile_{dtype}", parameters, body=body)
+    return Routine(f"opweld_tile_{dtype}_{t.rows}x{t.vectors}", parameters, body=body)
 
 
 def multiply(
+    t: Tiling,
     rows: Int,
     a: Rows,
     panel: Ptr,
@@ -120,4 +119,4 @@ def multiply(
     ahead: Lookahead = _NO_LOOKAHEAD,
 ) -> None:
     """`c = a @ panel`, or `+=`, for at most one tile's rows."""
-    _tile_routine(panel.dtype)(rows, *a, panel, depth, *c, accumulate, *ahead)
+    _tile_routine(panel.dtype, t)(rows, *a, panel, depth, *c, accumulate, *ahead)

@@ -16,7 +16,9 @@ from opweld.opset.folding import FoldingBuilder
 
 
 def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
-    return packed.packed_matmul(a, packed.pack(b, width=tiling.width(b.dtype)), columns=b.shape[-1])
+    columns = b.shape[-1]
+    width = tiling.width_for(b.dtype, columns if isinstance(columns, int) else 0)
+    return packed.packed_matmul(a, packed.pack(b, width=width), columns=columns)
 
 
 def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
