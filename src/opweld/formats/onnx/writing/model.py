@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper
 
-import opweld
 from opweld import opset
 from opweld.dtypes import Array
 from opweld.errors import Error
@@ -48,7 +48,7 @@ def write(
         opset_imports=imports,
         ir_version=helper.find_min_ir_version_for(imports),
         producer_name="opweld",
-        producer_version=opweld.__version__,
+        producer_version=metadata.version("opweld"),
     )
     if original:
         _copy_metadata(original, model)
