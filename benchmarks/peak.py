@@ -1,4 +1,4 @@
-"""This machine's FMA peak, measured with the same threads and compiler as the models."""
+"""This machine's FMA peak and memory bandwidth, measured with the compiler that the kernels use."""
 
 import ctypes
 import time
@@ -15,6 +15,7 @@ from opweld.dtypes import f32, i64
 
 CHAINS = 12  # independent, and enough to fill every FMA unit's pipeline
 TRIPS = 50_000_000
+STREAMS = 4  # of memory, read side by side
 
 
 @routine(PointerTo(f32), i64)
@@ -42,3 +43,28 @@ def peak_meter(threads):
         return 2 * lanes * CHAINS * TRIPS / (time.perf_counter() - began)
 
     return lambda: sum(pool.map(rate, range(threads)))
+
+
+@routine(PointerTo(f32), i64)
+def read_streams(data, length):
+    lanes = 2 * host().tiling.lanes(f32)
+    totals = [Var(data.load(lanes)) for _ in range(STREAMS)]
+    with loop(0, length, lanes) as position:
+        for i, total in enumerate(totals):
+            total.set(total + (data + length * i + position).load(lanes))
+    data.store(sum(totals[1:], totals[0].get()))
+
+
+def read_meter(threads):
+    """A function that reads far more than any cache holds on each thread, and gives bytes/s."""
+    library = Library([u.compile() for u in units_of([read_streams], host())], [read_streams.name], {})
+    arrays = [np.full((STREAMS, 1 << 24), 0.0, np.float32) for _ in range(threads)]
+    pool = ThreadPoolExecutor(threads)
+
+    def rate(data):
+        native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library[read_streams.name])
+        began = time.perf_counter()
+        native(data.ctypes.data, data.shape[1])
+        return data.nbytes / (time.perf_counter() - began)
+
+    return lambda: sum(pool.map(rate, arrays))

@@ -16,9 +16,11 @@ from opweld.dsl.target import host
 from opweld.dtypes import DType
 from opweld.ir import Symbol, TensorType, build_module
 from opweld.opset.interpreter import interpret
-from opweld.runtime import program
+from opweld.runtime import program, tensors
+from opweld.runtime.executor import Executor
 
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5, "float64": 1e-12}
+TOLERANCES |= {"complex64": 1e-5, "complex128": 1e-12}
 _CANARY = 0xFF  # a NaN in every float type
 
 
@@ -34,6 +36,8 @@ def module_of(function, *types):
 
 
 def random_array(dtype, shape, random):
+    if dtype.is_complex:
+        return np.asarray(random.standard_normal((*shape, 2)) @ [1, 1j]).astype(dtype.numpy)
     if dtype.is_float:
         return np.asarray(random.standard_normal(shape)).astype(dtype.numpy)
     low, high = {"bool": (0, 2), "uint": (1, 12), "int": (-9, 10)}[dtype.kind]
@@ -73,8 +77,8 @@ class Compiled:
             if array.flags.c_contiguous:
                 feeds[f"x{i}"] = fenced("", array.shape, array.dtype)
                 feeds[f"x{i}"][...] = array
-        with mock.patch.object(program, "_empty", fenced):
-            executor = program.Executor(self.program, feeds)
+        with mock.patch.object(tensors, "empty", fenced):
+            executor = Executor(self.program, feeds)
         outputs = executor.run(fenced("", [executor.workspace_size], np.uint8))
         assert all((margin == _CANARY).all() for margin in margins), "wrote before a buffer"
         for before, after in zip(arrays, feeds.values(), strict=True):
@@ -110,7 +114,8 @@ def assert_all_close(actual, expected, looser=1):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         if ours.dtype.name in TOLERANCES:
             tolerance = TOLERANCES[ours.dtype.name] * looser
-            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+            wide = np.complex128 if ours.dtype.kind == "c" else np.float64
+            ours, theirs = ours.astype(wide), theirs.astype(wide)
             largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * largest)
         else:

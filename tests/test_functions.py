@@ -1,4 +1,4 @@
-"""The error of the float32 exp, erf and tanh. `--exhaustive -s` tries and prints every input."""
+"""The error of the float32 exp, log, erf and tanh. `--exhaustive -s` tries and prints every input."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import torch
 from opweld import opset
 from tests.harness import Compiled
 
-MOST_ULPS = {"exp": 1, "erf": 7, "tanh": 6}
+MOST_ULPS = {"exp": 1, "log": 1, "erf": 7, "tanh": 6}
 _CHUNK = 1 << 22
 
 

@@ -16,6 +16,7 @@ from opweld.opset import views
 from tests.harness import Compiled, assert_all_close, module_of, operations
 
 SIZES = (0, 1, 15, 16, 17, 67)
+REALS = [dtype for dtype in DType if not dtype.is_complex]
 ELEMENTWISE = [d for d in KERNELS if d.has(Trait.ELEMENTWISE) and d is not opset.cast]
 REDUCTIONS = [d for d in KERNELS if d.has(Trait.REDUCTION)]
 
@@ -46,6 +47,10 @@ def running_sum(x):
 
 def attention(q, k, v, mask):
     return opset.attention(q, k, v, mask, scale=0.3)
+
+
+def cdist_gradient(p):
+    return lambda g, x1, x2: opset.cdist_backward(g, x1, x2, opset.cdist(x1, x2, p=p), p=p)
 
 
 # Each is a function and its operands' types. n and m take every pair of SIZES that is valid.
@@ -132,6 +137,29 @@ CASES = {
     "broadcast": (lambda x, y: opset.broadcast_to(x, shape=y.shape), "bool[n,1]", "f32[2,n,m]"),
     "iota": (lambda x: opset.iota(count=x.shape[0]) * x, "i64[n]"),
     "sizes": (lambda x: opset.tensor_of([[1, x.shape[0]], [2 * x.shape[1], 4]]), "f32[n,m]"),
+    **{f"mv {t}": (opset.mv, f"{t}[n,m]", f"{t}[m]") for t in ("f32", "bf16", "c64", "c128")},
+    **{
+        f"mv transposed {t}": (
+            lambda a, x: opset.mv(opset.swap_last(a + a), x),
+            f"{t}[m,n]",
+            f"{t}[m]",
+        )
+        for t in ("f16", "f64")
+    },
+    "mv long": (opset.mv, "f32[n,40000]", "f32[40000]"),
+    "bias gradient": (opset.bias_add_grad, "f32[70,n,m]"),
+    "bias gradient static": (lambda x: opset.bias_add_grad(x + x), "i32[n,40,19]"),
+    "bias gradient NCHW": (partial(opset.bias_add_grad, data_format="NCHW"), "f64[3,n,2,m]"),
+    **{
+        f"cdist {p}": (partial(opset.cdist, p=p), "f32[2,1,n,m]", "f32[3,37,m]")
+        for p in (0, 0.5, 1, 1.5, 2, 3, np.inf)
+    },
+    "cdist wide": (opset.cdist, "f64[m,300]", "f64[n,300]"),
+    **{
+        f"cdist gradient {p}": (cdist_gradient(p), "f32[2,n,130]", "f32[n,m]", "f32[2,130,m]")
+        for p in (0, 0.5, 1, 1.5, 2, 3, np.inf)
+    },
+    "cdist gradient f16": (cdist_gradient(np.inf), "f32[n,m]", "f16[n,19]", "f16[m,19]"),
     "callback": (running_sum, "f32[n,m]"),
     "nonzero": (opset.nonzero, "bool[n,m]"),
 }
@@ -205,10 +233,10 @@ BASELINE = replace(host(), cpu="generic", features="", tiling=TILINGS["sse"])
 
 
 @pytest.mark.parametrize("target", [host(), BASELINE], ids=["host", "baseline"])
-@pytest.mark.parametrize("source", DType, ids=str)
+@pytest.mark.parametrize("source", REALS, ids=str)
 def test_casts(source, target):
     compiled = Compiled(
-        lambda x: [opset.cast(x, to=to) for to in DType], f"{source}[n]", target=target
+        lambda x: [opset.cast(x, to=to) for to in REALS], f"{source}[n]", target=target
     )
     edges = [0, 1, -1, 2.5, -2.5, 127, 128, 255, 256, 65504, 65520, 3e9, -3e9, 1e19, 1e-7, 6e-8]
     with np.errstate(all="ignore"):

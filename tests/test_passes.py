@@ -7,7 +7,7 @@ from opweld import opset
 from opweld.dtypes import i64
 from opweld.passes.pipeline import portable, run_passes
 from opweld.rewrite.log import Log
-from opweld.runtime.program import Executor
+from opweld.runtime.executor import Executor
 from tests.harness import Compiled, module_of, onnx_model, operations
 from tests.test_foundations import counted
 from tests.test_rules import IMAGE, ROWS, SAME, conv_then_norm, gelu, layer_norm, optimised, weight

@@ -31,8 +31,15 @@ def odd(function):
     return lambda square: function(np.sqrt(square)) / np.sqrt(square)
 
 
+def log_remainder(r):
+    """(log(1 + r) - r) / r², by its series, which does not cancel near 0."""
+    return sum(-((-r) ** k) / (k + 2) for k in range(60))
+
+
 if __name__ == "__main__":
     half = math.log(2) / 2 * 1.01
     print("(exp(r) - 1) / r", *fit(lambda r: np.expm1(r) / r, -half, half, 5))
+    edges = (math.sqrt(0.5) - 1, math.sqrt(2) - 1)
+    print("(log(1 + r) - r) / r²", *fit(log_remainder, *edges, 8))
     print("tanh", *fit(odd(np.tanh), 0, 9.1**2, 4, 4))
     print("erf", *fit(odd(np.vectorize(math.erf)), 0, 3.95**2, 5, 5))

@@ -9,15 +9,18 @@ if TYPE_CHECKING:
     from opweld.graphs import optimize, read, write
     from opweld.model import Executor, Model, load
     from opweld.rewrite import Match, Rule, match, need, need_scalar, rule
+    from opweld.runtime.streams import Event, Stream
 
 __version__ = "0.1.0"
 __all__ = [
     "Error",
+    "Event",
     "Executor",
     "Match",
     "Model",
     "Rule",
     "Status",
+    "Stream",
     "__version__",
     "load",
     "match",
@@ -33,6 +36,7 @@ _HOMES = {
     "model": ("Executor", "Model", "load"),
     "graphs": ("optimize", "read", "write"),
     "rewrite": ("Match", "Rule", "match", "need", "need_scalar", "rule"),
+    "runtime.streams": ("Event", "Stream"),
 }
 
 

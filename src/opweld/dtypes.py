@@ -12,7 +12,7 @@ import numpy as np
 from opweld.errors import Unsupported
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Kind: TypeAlias = Literal["bool", "int", "uint", "float"]
+Kind: TypeAlias = Literal["bool", "int", "uint", "float", "complex"]
 
 
 class DType(Enum):
@@ -31,6 +31,8 @@ class DType(Enum):
     bf16 = (11, "bfloat16", "float", 16)
     f32 = (12, "float32", "float", 32)
     f64 = (13, "float64", "float", 64)
+    c64 = (14, "complex64", "complex", 64)
+    c128 = (15, "complex128", "complex", 128)
 
     def __init__(self, code: int, full_name: str, kind: Kind, bits: int) -> None:
         self.code = code
@@ -39,6 +41,7 @@ class DType(Enum):
         self.bits = bits
         self.bytes = bits // 8
         self.is_float = kind == "float"
+        self.is_complex = kind == "complex"
         self.is_integer = kind in ("int", "uint")
 
     def __repr__(self) -> str:
@@ -51,6 +54,11 @@ class DType(Enum):
     def computed(self) -> DType:
         """The type that arithmetic on this one is done in."""
         return DType.f32 if self.is_float and self.bits < 32 else self
+
+    @property
+    def part(self) -> DType:
+        """The type of a complex number's real and imaginary parts. Any other is its own."""
+        return {DType.c64: DType.f32, DType.c128: DType.f64}.get(self, self)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -75,7 +83,8 @@ boolean, i32, i64 = DType.bool, DType.i32, DType.i64
 u8, u16, u32, u64 = DType.u8, DType.u16, DType.u32, DType.u64
 f16, bf16, f32, f64 = DType.f16, DType.bf16, DType.f32, DType.f64
 
-ALL = frozenset(DType)
+COMPLEX = frozenset(dtype for dtype in DType if dtype.is_complex)
+REAL = frozenset(DType) - COMPLEX  # all that a model's constants and attributes can hold
 FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
 INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
 NUMBERS = FLOATS | INTEGERS

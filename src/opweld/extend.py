@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 from opweld.dsl.functions import erf, exp, tanh
 from opweld.dsl.values import Val, fma, intrinsic, maximum, minimum, where
 from opweld.ir import Definition, TensorType, Trait, check, composite, primitive, structural
-from opweld.kernels.registry import Form, kernel
+from opweld.kernels.registry import ANY_DTYPE, Form, kernel
 
 __all__ = [
     "Val",
@@ -36,7 +36,8 @@ def element_kernel(operation: Definition[...]) -> Callable[[F], F]:
     """
     check(not operation.is_built_in, f"{operation} is built in, and has its own kernel")
     check(operation.has(Trait.ELEMENTWISE), f"{operation} must have Trait.ELEMENTWISE")
-    return kernel(operation, Form.ELEMENT, cost=8)
+    operands = [ANY_DTYPE] * (len(operation.operand_names) + 1)
+    return kernel(operation, Form.ELEMENT, inputs=operands, cost=8)
 
 
 def python_operation(

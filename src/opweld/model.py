@@ -13,8 +13,9 @@ from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.runtime import cache
+from opweld.runtime.executor import Executor
 from opweld.runtime.image import Image, TensorInfo
-from opweld.runtime.program import Executor, Program
+from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
 
 if TYPE_CHECKING:

@@ -17,7 +17,8 @@ from opweld.opset.interpreter import Interpreter, interpret
 from opweld.passes.pipeline import Pass, lowering, portable, run_passes
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log
-from opweld.runtime.program import Executor, Program
+from opweld.runtime.executor import Executor
+from opweld.runtime.program import Program
 
 
 @dataclass

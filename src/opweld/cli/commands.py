@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 import opweld
-from opweld.cli import engines, graph_commands, timing
+from opweld.cli import engines, graph_commands, kernels, timing
 from opweld.cli.inputs import gather_inputs, spell
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
 from opweld.dsl.target import host
@@ -134,3 +134,4 @@ for command in (
     graph_commands.optimize,
 ):
     app.command()(command)
+app.add_typer(kernels.app, name="kernels")

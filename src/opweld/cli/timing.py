@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 Call = Callable[[], object]
 
-_TURN = 0.25  # seconds
-_PAUSE = 0.15  # for the last engine's threads to stop spinning
 
 
 class Timing(NamedTuple):
@@ -26,23 +24,23 @@ def spell_time(seconds: float) -> str:
     return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
 
 
-def _turn(call: Call) -> float:
-    time.sleep(_PAUSE)
+def _turn(call: Call, seconds: float) -> float:
+    time.sleep(0.6 * seconds)  # for the last engine's threads to stop spinning
     call()
     times: list[float] = []
-    deadline = time.perf_counter() + _TURN
+    deadline = time.perf_counter() + seconds
     while (started := time.perf_counter()) < deadline:
         call()
         times.append(time.perf_counter() - started)
     return statistics.median(times)
 
 
-def alternate(calls: Mapping[str, Call], rounds: int) -> dict[str, Timing]:
-    """Give each call many short turns, so that all of them meet the same drift."""
-    turns = [{name: _turn(call) for name, call in calls.items()} for _ in range(rounds)]
+def alternate(calls: Mapping[str, Call], rounds: int, turn: float = 0.25) -> dict[str, Timing]:
+    """Give each call many turns of `turn` seconds, so that all of them meet the same drift."""
+    turns = [{name: _turn(call, turn) for name, call in calls.items()} for _ in range(rounds)]
     timings = {}
     for name in calls:
-        medians = [turn[name] for turn in turns]
+        medians = [each[name] for each in turns]
         middle = statistics.median(medians)
         timings[name] = Timing(middle, (max(medians) - min(medians)) / 2 / middle)
     return timings

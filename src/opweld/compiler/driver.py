@@ -18,12 +18,14 @@ from opweld.ir import Module, Size, Symbol, Value
 from opweld.ir.sizes import symbols_in
 from opweld.opset.callbacks import callback
 from opweld.passes import pipeline
+from opweld.passes.layout import ANY_STRIDES, Calling
 from opweld.passes.prepare import prepare_weights
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log
+from opweld.runtime.executor import Executor
 from opweld.runtime.image import Image, Interface, TensorInfo, carve
 from opweld.runtime.native.library import ROUTINES
-from opweld.runtime.program import Executor, Program
+from opweld.runtime.program import Program
 
 
 class Compilation:
@@ -40,9 +42,10 @@ class Compilation:
         *,
         optimise: bool = True,
         rules: Sequence[Rule] = (),
+        calling: Calling = ANY_STRIDES,
     ) -> None:
         self.module, self.target, self.threads, self.optimise = module, target, threads, optimise
-        self.rules, self.log = rules, Log()
+        self.rules, self.calling, self.log = rules, calling, Log()
         self._progress = Progress()
         self._layers: Counter[str] = Counter()
 
@@ -68,7 +71,7 @@ class Compilation:
 
     def finish(self) -> Image:
         """The image of a module that is through all the stages."""
-        image = self._emit(Schedule(self.module, self.target), "compiling")
+        image = self._emit(Schedule(self.module, self.target, self.calling), "compiling")
         gathered = carve([array.nbytes for array in image.weights])
         for place, array in zip(gathered, image.weights, strict=True):
             place[:] = array.reshape(-1).view(np.uint8)

@@ -109,11 +109,26 @@ class Frame:
                 if isinstance(size, Symbol) and size not in origins:
                     origins[size] = value
                     bind(size, record[3 + axis])
-                if isinstance(stride, Symbol):
-                    bind(
-                        stride, record[3 + value.rank + axis] >> value.dtype.bytes.bit_length() - 1
-                    )
+                if isinstance(stride, Symbol) and stride.signed:
+                    bind(stride, self._stride(value, axis))
         return origins
+
+    def _stride(self, value: Value, axis: int) -> Val:
+        return self.inputs[value][3 + value.rank + axis] >> value.dtype.bytes.bit_length() - 1
+
+    def check_strides(self) -> None:
+        """Those that the program was compiled for. One that moves to no element can be any."""
+        for value in self.inputs:
+            for axis, stride in enumerate(self.schedule.placed[value].layout.strides):
+                if value.shape[axis] != 1 and not (isinstance(stride, Symbol) and stride.signed):
+                    given = self._stride(value, axis)
+                    moves = (val(value.shape[axis]) > 1) & (val(product(value.shape)) > 0)
+                    message = (
+                        f'input "{plain(value.name)}" has the stride {NUMBER} on axis {axis}, '
+                        f"but the model takes {NUMBER}"
+                    )
+                    wrong = moves & (given != stride)
+                    self.fail_if(wrong, Status.INVALID_ARGUMENT, message, given, stride)
 
     def check_sizes(self, origins: dict[Symbol, Value]) -> None:
         for value, record in self.inputs.items():

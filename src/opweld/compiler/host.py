@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opweld.compiler.frame import NUMBER, Frame, byte_count, slot_offsets, template
 from opweld.compiler.memory import MemoryPlan, byte_factors
-from opweld.compiler.schedule import THREADS, Schedule
+from opweld.compiler.schedule import Schedule
 from opweld.dsl.control import leave, loop, repeat_while, when
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import BYTES, WORDS, Routine
@@ -12,6 +12,7 @@ from opweld.dsl.values import Val, Var, bind, maximum, val, where
 from opweld.dtypes import i32, i64
 from opweld.errors import Status
 from opweld.ir import Block, Operation, Shape, Symbol, Value
+from opweld.kernels.launch import COMMON, FIRST_OPERAND, FRAME, PHASE
 from opweld.opset import constant, if_, name_size, read_size, while_
 from opweld.runtime import abi
 from opweld.runtime.native import pool, system
@@ -59,6 +60,7 @@ def _plan(frame: Frame, memory: MemoryPlan) -> None:
 
     frame.check_types()
     frame.check_sizes(frame.bind_inputs())
+    frame.check_strides()
     for op in schedule.module.body:
         frame.check_requirements(op, planned=True)
         if op in frame.planned_sizes:
@@ -88,8 +90,8 @@ class _Run:
         self.weight_number = {op: i for i, op in enumerate(self.schedule.constants)}
         launches = [(op, self.schedule.launch(op)) for op in self.schedule.kernel_ops]
         longest = max((len(op.operands) + len(x.symbols) for op, x in launches), default=0)
-        self.arguments = stack(i64, longest + 2)
-        self.arguments[0] = frame.words.address
+        self.arguments = stack(i64, FIRST_OPERAND + longest + 1)
+        self.arguments[FRAME] = frame.words.address
 
     def emit(self) -> None:
         module = self.schedule.module
@@ -155,13 +157,19 @@ class _Run:
         if op.result in self.cells:
             self._allocate(op.result, byte_factors(op.result), op)
         own_scratch = op in self.cells
-        scratch = self._allocate(op, (launch.scratch, THREADS), op) if own_scratch else self.scratch
+        factors = self.schedule.scratch_factors(op)
+        scratch = self._allocate(op, factors, op) if own_scratch else self.scratch
+        if launch.common != 0:
+            self.arguments[COMMON], scratch = scratch.address, scratch + launch.common
         pointers = [self._pointer(value).address for value in (*op.operands, op.result)]
-        for i, word in enumerate([*pointers, *map(val, launch.symbols)], 1):
+        for i, word in enumerate([*pointers, *map(val, launch.symbols)], FIRST_OPERAND):
             self.arguments[i] = word
-        _PARALLEL(
-            words, launch.routine.address, self.arguments, launch.cycles, scratch, launch.scratch
-        )
+        for phase, cycles in enumerate(launch.cycles):
+            if len(launch.cycles) > 1:
+                self.arguments[PHASE] = phase
+            _PARALLEL(
+                words, launch.routine.address, self.arguments, cycles, scratch, launch.scratch
+            )
         if own_scratch:
             self._release(op)
         for number, (culprit, message) in enumerate(launch.faults, 1):

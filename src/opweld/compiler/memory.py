@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from opweld.compiler.schedule import THREADS, Schedule
+from opweld.compiler.schedule import Schedule
 from opweld.ir import Block, Operation, Shape, Value
 from opweld.ir.sizes import estimate, product
 from opweld.opset import if_, while_
@@ -32,15 +32,11 @@ class Slot:
 class MemoryPlan:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.scratch = (
-            Slot()
-        )  # shared by all kernels, so that each thread's part stays in its cache
+        self.scratch = Slot()  # one for all kernels, so that a thread's part stays in its cache
         self.slots = [self.scratch]
         self.slot_of: dict[Value, Slot] = {}
         self.cell_of: dict[Value | Operation, int] = {}  # an operation's cell is for its scratch
-        self.dying: dict[Operation, list[Value]] = defaultdict(
-            list
-        )  # buffers, after their last use
+        self.dying: dict[Operation, list[Value]] = defaultdict(list)  # buffers, at their last use
         self._vacant: list[Slot] = []
         self._borrowed: set[Value] = set()
         self._block(schedule.module.body, schedule.module.outputs, schedule.module.outputs)
@@ -94,10 +90,11 @@ class MemoryPlan:
             self.dying[op].append(root)
 
     def _kernel(self, op: Operation) -> None:
-        self._house(op.result)
-        scratch = self.schedule.launch(op).scratch
+        if self.schedule.placed[op.result].root is op.result:  # else it is written into an input
+            self._house(op.result)
+        scratch = self.schedule.scratch_factors(op)
         if self.schedule.is_planned(scratch):
-            self.scratch.tenants[scratch, THREADS] = None
+            self.scratch.tenants[scratch] = None
         else:
             self._cell(op)
 

@@ -3,21 +3,21 @@
 from functools import cached_property
 
 from opweld.dsl.target import Target
-from opweld.ir import Module, Operation, Symbol, Value
+from opweld.ir import Module, Operation, Shape, Symbol, Value
 from opweld.ir.sizes import symbols_in
 from opweld.kernels.launch import Launch, launch_of
 from opweld.kernels.registry import Form, form_of
 from opweld.opset import constant, name_size, read_size
 from opweld.opset.control import fused
-from opweld.passes.layout import assign_layouts
+from opweld.passes.layout import ANY_STRIDES, Calling, assign_layouts
 
 THREADS = Symbol.fresh("threads", hint=4)
 
 
 class Schedule:
-    def __init__(self, module: Module, target: Target) -> None:
+    def __init__(self, module: Module, target: Target, calling: Calling = ANY_STRIDES) -> None:
         self.module, self.target = module, target
-        self.placed = assign_layouts(module)
+        self.placed = assign_layouts(module, calling)
         self.ops = [
             op for op in module.body.walk() if not op.parent or op.parent.definition is not fused
         ]
@@ -52,6 +52,13 @@ class Schedule:
             if op.definition is fused
             or (form_of(op) not in (None, Form.VIEW) and op.definition is not constant)
         )
+
+    def scratch_factors(self, op: Operation) -> Shape:
+        """Of the bytes that a kernel works in: its common memory, then each thread's own."""
+        launch = self.launch(op)
+        if launch.common == 0:
+            return (launch.scratch, THREADS)
+        return (launch.common + launch.scratch * THREADS,)
 
     def launch(self, op: Operation) -> Launch:
         if op not in self._launches:

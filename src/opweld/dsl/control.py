@@ -22,6 +22,19 @@ def when(condition: Val) -> Iterator[None]:
     builder.position_at_end(after)
 
 
+def choose(
+    condition: Val | bool, if_true: Callable[[], None], if_false: Callable[[], None]
+) -> None:
+    """An if and its else. A condition that is known now emits only one of them."""
+    if isinstance(condition, bool):
+        (if_true if condition else if_false)()
+        return
+    with when(condition):
+        if_true()
+    with when(~condition):
+        if_false()
+
+
 def either(condition: Val, if_true: Callable[[], Val], if_false: Callable[[], Val]) -> Val:
     """Like `where`, but only the chosen function runs. Both give one type."""
     function = current()
@@ -82,9 +95,9 @@ def vectors(
 
 
 def leave(status: Number | None = None) -> None:
-    """Return from the routine, with an i32 if it has a result."""
+    """Return from the routine, with its result if it has one. A plain number is an i32."""
     builder = current().builder
     if status is None:
         builder.ret_void()
     else:
-        builder.ret(val(status, i32).llvm)
+        builder.ret((status if isinstance(status, Val) else val(status, i32)).llvm)

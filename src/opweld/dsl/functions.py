@@ -1,4 +1,4 @@
-"""Vector exp, erf and tanh. docs/accuracy.md has their measured error.
+"""Vector exp, log, powers, erf and tanh. docs/accuracy.md has their measured error.
 
 The float32 coefficients come from tools/fit_approximations.py. float64 calls the C library.
 """
@@ -20,6 +20,10 @@ _ERF = (
     (1.12837923, 0.176393, 0.0509182671, 0.00317868277, 0.000274107163, 2.18414785e-06),
     (1.0, 0.489658835, 0.108339667, 0.0137817918, 0.00102536786, 3.89297266e-05),
 )
+_LOG = (
+    *(-0.5, 0.333333281, -0.250005636, 0.200013595, -0.166318797),
+    *(0.142035379, -0.130829013, 0.127222559, -0.0778679176),
+)
 _LN2_HIGH = 355 / 512  # short enough that its product with any exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
@@ -29,11 +33,12 @@ def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     return reduce(lambda total, c: fma(total, x, c), reversed(lower), val(highest, x.dtype))
 
 
-def _in_c(name: str, x: Val) -> Val:
-    function = Routine(name, [f64], f64)
+def _in_c(name: str, x: Val, *others: Val) -> Val:
+    function = Routine(name, [f64] * (1 + len(others)), f64)
+    results = [function(*(each[lane] for each in (x, *others))) for lane in range(x.lanes)]
     if x.lanes == 1:
-        return function(x)
-    return reduce(lambda y, lane: y.with_lane(lane, function(x[lane])), range(x.lanes), x)
+        return results[0]
+    return reduce(lambda y, lane: y.with_lane(lane, results[lane]), range(x.lanes), x)
 
 
 def _split_exp(x: Val) -> tuple[Val, Val]:
@@ -48,12 +53,15 @@ def _two_to(n: Val) -> Val:
     return ((n + 127) << 23).bitcast(f32)
 
 
+def _scaled(mantissa: Val, n: Val) -> Val:
+    half = n >> 1  # in two steps, to reach the subnormals and infinity
+    return mantissa * _two_to(half) * _two_to(n - half)
+
+
 def exp(x: Val) -> Val:
     if x.dtype is f64:
         return _in_c("exp", x)
-    mantissa, n = _split_exp(clamp(x, -104.0, 89.0))
-    half = n >> 1  # in two steps, to reach the subnormals and infinity
-    return mantissa * _two_to(half) * _two_to(n - half)
+    return _scaled(*_split_exp(clamp(x, -104.0, 89.0)))
 
 
 def exp_weight(x: Val) -> Val:
@@ -62,6 +70,37 @@ def exp_weight(x: Val) -> Val:
         return exp(x)
     mantissa, n = _split_exp(maximum(x, -86.0))
     return where(x < -86.0, 0, mantissa * _two_to(n))
+
+
+def _split_log(x: Val) -> tuple[Val, Val]:
+    """(l, n) with log(x) = l + n · log(2), for a positive and finite x."""
+    subnormal = x < 2.0**-126
+    bits = where(subnormal, x * 2.0**23, x).bitcast(i32)
+    n = (bits - val(math.sqrt(0.5), f32).bitcast(i32)) >> 23
+    rest = (bits - (n << 23)).bitcast(f32) - 1
+    exponent = n.to(f32) - where(subnormal, val(23, f32), 0)
+    return fma(rest * rest, _polynomial(rest, _LOG), rest), exponent
+
+
+def log(x: Val) -> Val:
+    if x.dtype is f64:
+        return _in_c("log", x)
+    rest, n = _split_log(x)
+    finite = fma(n, _LN2_HIGH, fma(n, math.log(2) - _LN2_HIGH, rest))
+    edge = where(x == 0, -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), finite, edge)
+
+
+def positive_power(x: Val, y: Val) -> Val:
+    """xʸ for a positive and finite x. Any other x gives some value."""
+    if x.dtype is f64:
+        return _in_c("pow", x, y)
+    rest, n = _split_log(x)
+    shifted = clamp(y * fma(rest, 1 / math.log(2), n), -160.0, 160.0) + _ROUNDER
+    # y · n may be large, so the whole part leaves it before anything is rounded.
+    fraction = fma(y, rest, fma(y, n, _ROUNDER - shifted) * math.log(2))
+    whole = shifted.bitcast(i32) - val(_ROUNDER, f32).bitcast(i32)
+    return _scaled(_polynomial(clamp(fraction, -1.0, 1.0), _EXP), whole)
 
 
 def _saturating(x: Val, limit: float, coefficients: Sequence[Sequence[float]]) -> Val:

@@ -1,20 +1,34 @@
-"""Typed pointers. Loads give a dtype's computed type, and stores round it back."""
+"""Typed pointers. Loads give a dtype's computed type, and stores round it back.
+
+A vector of complex numbers is a vector of their parts, real and imaginary by turns.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from opweld.dsl.control import either, loop, when
+from opweld.dsl.control import choose, either, loop, when
 from opweld.dsl.function import POINTER, current, llvm_type, mangled, target
 from opweld.dsl.storage import from_stored, stored_type, to_stored
-from opweld.dsl.values import Int, Number, Val, first_lanes, minimum, val
+from opweld.dsl.values import Int, Number, Val, first_lanes, is_one, minimum, val
 from opweld.dtypes import DType, i32, i64, u8
 
 
 def _is(number: Int, constant: int) -> bool:
     return isinstance(number, int) and number == constant
+
+
+class Apart(Val):
+    """A run-time stride that is known not to be 1."""
+
+
+def by_stride(stride: Int, body: Callable[[Int], None]) -> None:
+    """Emit `body` for adjacent elements and again for others, so that no load in it need ask."""
+    other = stride if isinstance(stride, int) else Apart(val(stride).llvm, i64)
+    choose(is_one(stride), lambda: body(1), lambda: body(other))
 
 
 class Ptr:
@@ -35,7 +49,7 @@ class Ptr:
     def __add__(self, elements: Int) -> Ptr:
         if _is(elements, 0):
             return self
-        element = llvm_type(self._stored)
+        element = llvm_type(self._stored, 1 + self.dtype.is_complex)
         moved = current().builder.gep(self.llvm, [val(elements).llvm], source_etype=element)
         return Ptr(moved, self.dtype)
 
@@ -50,7 +64,7 @@ class Ptr:
         count = lanes if count is None else count
         if lanes == 1 or _is(stride, 1):
             bits = self._load_adjacent(lanes, count)
-        elif isinstance(stride, int):
+        elif isinstance(stride, int | Apart):
             bits = self._load_apart(lanes, count, stride)
         else:
             bits = either(
@@ -58,10 +72,12 @@ class Ptr:
                 lambda: self._load_adjacent(lanes, count),
                 lambda: self._load_apart(lanes, count, stride),
             )
-        return from_stored(bits, self.dtype)
+        return from_stored(bits, self.dtype.part)
 
     def _load_adjacent(self, lanes: int, count: Int) -> Val:
         function = current()
+        if self.dtype.is_complex:
+            return self.of(self._stored)._load_adjacent(2 * lanes, 2 * count)
         if isinstance(count, int):
             type = llvm_type(self._stored, count)
             loaded = function.builder.load(self.llvm, align=self.dtype.bytes, typ=type)
@@ -72,10 +88,13 @@ class Ptr:
         return zeros.like(function.call(f"llvm.masked.load.{mangled(type)}.p0", type, arguments))
 
     def _load_apart(self, lanes: int, count: Int, stride: Int) -> Val:
-        bits = val(0, self._stored, lanes)
+        parts = 1 + self.dtype.is_complex
+        bits = val(0, self._stored, lanes * parts)
         for lane in range(count if isinstance(count, int) else lanes):
             source = val(lane) if isinstance(count, int) else minimum(count - 1, lane)
-            bits = bits.with_lane(lane, self.of(self._stored)[source * stride])
+            element = (self + source * stride).of(self._stored)
+            for part in range(parts):
+                bits = bits.with_lane(lane * parts + part, element[part])
         return bits
 
     def _alignment_and_mask(self, lanes: int, count: Int) -> list[Any]:
@@ -83,15 +102,17 @@ class Ptr:
 
     def store(self, value: Val, count: Int | None = None, stride: Int = 1) -> None:
         """Write the first `count` lanes."""
-        bits = to_stored(val(value, self.dtype.computed), self.dtype)
-        count = bits.lanes if count is None else count
-        if bits.lanes == 1 or _is(stride, 1):
-            self._store_adjacent(bits, count)
+        real, parts = self.of(self.dtype.part), 1 + self.dtype.is_complex
+        bits = to_stored(val(value, real.dtype.computed), real.dtype)
+        count = bits.lanes // parts if count is None else count
+        if bits.lanes == parts or _is(stride, 1):
+            real._store_adjacent(bits, count * parts)
             return
         with when(val(stride) == 1):
-            self._store_adjacent(bits, count)
+            real._store_adjacent(bits, count * parts)
         with when(val(stride) != 1), loop(count) as lane:
-            self.of(self._stored)[lane * stride] = bits[lane]
+            for part in range(parts):
+                (self + lane * stride).of(self._stored)[part] = bits[lane * parts + part]
 
     def _store_adjacent(self, bits: Val, count: Int) -> None:
         if isinstance(count, int):

@@ -10,7 +10,7 @@ from opweld.dtypes import DType, bf16, boolean, f16, f32, f64, u8, u16, u32
 
 
 def stored_type(dtype: DType) -> DType:
-    return {boolean: u8, f16: u16, bf16: u16}.get(dtype, dtype)
+    return {boolean: u8, f16: u16, bf16: u16}.get(dtype, dtype.part)
 
 
 def _converts_halves() -> bool:

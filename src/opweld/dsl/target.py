@@ -1,11 +1,12 @@
 """What code is compiled for. A new kind of CPU is a new row of `TILINGS`."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
 from opweld.dtypes import DType
+from opweld.errors import Error
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,13 @@ class Target:
     def is_windows(self) -> bool:
         return "windows" in self.triple
 
+    @cached_property
+    def needs(self) -> frozenset[str]:
+        """The features that its code may use."""
+        return frozenset(each[1:] for each in self.features.split(",") if each.startswith("+"))
+
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return feature in self.needs
 
     def tiled_as(self, name: str) -> "Target":
         """The same machine with another's tiling. LLVM splits vectors that are too wide for it."""
@@ -85,6 +91,25 @@ def host() -> Target:
     if target.has("avx512f"):
         return target.tiled_as("avx512")
     return target.tiled_as("avx2") if target.has("avx2") else target
+
+
+_X86_LEVELS = {
+    "x86-64-v2": ("sse", "cx16 popcnt sse2 sse3 ssse3 sse4.1 sse4.2"),
+    "x86-64-v3": ("avx2", "avx avx2 bmi bmi2 f16c fma lzcnt movbe"),
+    "x86-64-v4": ("avx512", "avx512f avx512bw avx512cd avx512dq avx512vl"),
+}
+
+
+def x86_level(name: str) -> Target:
+    """This system on any CPU of one of the x86-64 levels."""
+    if not host().is_x86:
+        raise Error(f"this machine is {host().triple}, so it cannot build for {name}")
+    features: list[str] = []
+    for level, (tiling, added) in _X86_LEVELS.items():
+        features += (f"+{feature}" for feature in added.split())
+        if level == name:
+            return Target(host().triple, name, ",".join(features), TILINGS[tiling])
+    raise Error(f"the CPU must be one of {', '.join(_X86_LEVELS)}, not {name}")
 
 
 def llvm_version() -> tuple[int, ...]:

@@ -12,8 +12,8 @@ from typing import Any, NoReturn, TypeAlias
 from llvmlite import ir
 
 from opweld.dsl.function import current, llvm_type, mangled
-from opweld.dtypes import DType, boolean, i32, i64
-from opweld.ir.sizes import Call, Size, Symbol, Symbolic, bounds, products
+from opweld.dtypes import DType, boolean, f64, i32, i64
+from opweld.ir.sizes import Call, RunTimeFloat, Size, Symbol, Symbolic, bounds, products
 
 _Operator: TypeAlias = "Callable[[Val, Number], Val]"
 
@@ -61,6 +61,7 @@ class Val:
     __mod__, __rmod__ = _arithmetic("", "urem")
     __and__, __rand__ = _arithmetic("", "and_")
     __or__, __ror__ = _arithmetic("", "or_")
+    __xor__, __rxor__ = _arithmetic("", "xor")
     __lshift__, __rlshift__ = _arithmetic("", "shl")
     __rshift__, __rrshift__ = _arithmetic("", "ashr", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
@@ -92,11 +93,20 @@ class Val:
         """The vector of these lanes, where any past the last are zero."""
         if self.lanes == 1 or len(lanes) == 1:
             return self[lanes[0]].splat(len(lanes))
-        picks = ir.Constant(llvm_type(i32, len(lanes)), [min(i, self.lanes) for i in lanes])
-        zeros = ir.Constant(llvm_type(self.dtype, self.lanes), None)
-        return Val(
-            current().builder.shuffle_vector(self.llvm, zeros, picks), self.dtype, len(lanes)
-        )
+        zeros = self.like(ir.Constant(llvm_type(self.dtype, self.lanes), None))
+        return self.interleaved(zeros, [min(i, self.lanes) for i in lanes])
+
+    def interleaved(self, other: Val, picks: Sequence[int]) -> Val:
+        """These lanes of the two vectors, where the other's are numbered after this one's."""
+        numbers = ir.Constant(llvm_type(i32, len(picks)), list(picks))
+        mixed = current().builder.shuffle_vector(self.llvm, other.llvm, numbers)
+        return Val(mixed, self.dtype, len(picks))
+
+    def repeated(self, lanes: int) -> Val:
+        """Its lanes over and over, to make `lanes`."""
+        if self.lanes in (1, lanes):
+            return self.splat(lanes)
+        return self.shuffled([i % self.lanes for i in range(lanes)])
 
     def splat(self, lanes: int) -> Val:
         if self.lanes == lanes:
@@ -134,10 +144,10 @@ class Val:
             name = "sext" if source.kind == "int" else "zext"
         return Val(getattr(current().builder, name)(self.llvm, type), dtype, self.lanes)
 
-    def fold(self, combine: Callable[[Val, Val], Val]) -> Val:
-        """All lanes combined into a scalar, pairwise."""
+    def fold(self, combine: Callable[[Val, Val], Val], lanes: int = 1) -> Val:
+        """Its halves combined, until `lanes` are left."""
         value = self
-        while value.lanes > 1:
+        while value.lanes > lanes:
             half = value.lanes // 2
             value = combine(value.shuffled(range(half)), value.shuffled(range(half, 2 * half)))
         return value
@@ -171,7 +181,9 @@ class Var(Val):
 
 def val(x: Number, dtype: DType | None = None, lanes: int = 0) -> Val:
     """Any number as a run-time value: by default an i64 scalar."""
-    if isinstance(x, Symbolic):
+    if isinstance(x, RunTimeFloat):
+        x = _evaluate(x.symbols[0]).bitcast(f64).to(dtype or f64)
+    elif isinstance(x, Symbolic):
         x = _evaluate(x).to(dtype or i64)
     elif not isinstance(x, Val):
         dtype = dtype or i64
@@ -186,15 +198,37 @@ def unify(*numbers: Number) -> list[Val]:
     return [val(x, typed[0].dtype if typed else i64, lanes) for x in numbers]
 
 
+def vector_of(numbers: Sequence[float], dtype: DType) -> Val:
+    if len(numbers) == 1:
+        return val(numbers[0], dtype)
+    items = [val(number, dtype).llvm for number in numbers]
+    return Val(ir.Constant(llvm_type(dtype, len(items)), items), dtype, len(items))
+
+
 def lane_numbers(lanes: int, dtype: DType = i64) -> Val:
-    if lanes == 1:
-        return val(0, dtype)
-    return Val(ir.Constant(llvm_type(dtype, lanes), list(range(lanes))), dtype, lanes)
+    return vector_of(range(lanes), dtype)
+
+
+def transposed(rows: Sequence[Val]) -> list[Val]:
+    """The columns of a square of vectors. Each round exchanges blocks twice as wide as the last."""
+    rows, lanes = list(rows), len(rows)
+    for width in (1 << i for i in range(lanes.bit_length() - 1)):
+        low = [j - width + lanes if j & width else j for j in range(lanes)]
+        high = [j + width for j in low]
+        for i in (i for i in range(lanes) if not i & width):
+            a, b = rows[i], rows[i + width]
+            rows[i], rows[i + width] = a.interleaved(b, low), a.interleaved(b, high)
+    return rows
 
 
 def first_lanes(count: Int, lanes: int) -> Val:
     """The mask that selects the first `count` lanes."""
     return lane_numbers(lanes, i32) < val(count).to(i32)
+
+
+def any_lane(mask: Val) -> Val:
+    builder, bits = current().builder, ir.IntType(mask.lanes)
+    return Val(builder.icmp_unsigned("!=", builder.bitcast(mask.llvm, bits), bits(0)), boolean)
 
 
 def intrinsic(name: str, *numbers: Number) -> Val:
@@ -234,6 +268,10 @@ def minimum(a: Number, b: Number) -> Val:
 
 def clamp(x: Number, low: Number, high: Number) -> Val:
     return minimum(maximum(x, low), high)
+
+
+def is_one(number: Int) -> Val | bool:
+    return number == 1 if isinstance(number, int) else val(number) == 1
 
 
 def ceil_div(a: Int, b: Int) -> Val:

@@ -80,6 +80,9 @@ class View:
     def broadcast(self, shape: Shape) -> View:
         return View(self.origin, self.layout.broadcast(shape))
 
+    def transposed(self, perm: Sequence[int]) -> View:
+        return View(self.origin, self.layout.transposed(perm))
+
     def pointer(self, index: Mapping[int, Int]) -> Ptr:
         pointer = self.origin
         for axis, position in sorted(index.items()):
@@ -100,4 +103,5 @@ class View:
 
     def store(self, point: Point, value: Val) -> None:
         stride = 1 if point.axis is None else self.strides[point.axis]
-        self.pointer(point.index).store(value.splat(point.lanes), point.count, stride)
+        filled = value.repeated(point.lanes * (1 + self.dtype.is_complex))
+        self.pointer(point.index).store(filled, point.count, stride)

@@ -12,6 +12,7 @@ from opweld.errors import Error
 from opweld.formats.files import beside, replacing
 from opweld.formats.imported import Imported
 from opweld.ir import Module, TensorType, parse
+from opweld.ir.context import USERS_OWN
 from opweld.ir.printer import format_with_weights
 
 SUFFIX = ".opw"
@@ -51,6 +52,9 @@ def read(path: Path, *, without_weights: bool = False) -> Imported:
 
 
 def write(module: Module, path: Path) -> None:
+    for op in module.walk():
+        if op.definition.is_built_in and op.name in USERS_OWN:
+            raise Error(f"{op.name} would be read back as your own operation of that name")
     weights_path = path.with_name(f"{path.name}.safetensors")
     text, weights = format_with_weights(module, weights_path.name, locations=True)
     with replacing(weights_path, path) as (weights_draft, draft):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opweld.ir.requirements import Invalid
+from opweld.ir.sizes import RunTimeFloat
 
 _LARGEST = 1 << 62
 
@@ -29,6 +30,8 @@ def canonical(value: Any, annotation: Any, name: str) -> Any:
         raise Invalid(f"the attribute {name} is too large")
     if annotation is float and type(value) is int:
         return float(value)
+    if annotation is float and isinstance(value, RunTimeFloat):
+        return value
     kinds = arguments if origin is types.UnionType else (origin or annotation,)
     if type(value) in kinds or not all(isinstance(k, type) and k is not Any for k in kinds):
         return value

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from opweld.ir.context import DEFINITIONS, active_builder
+from opweld.ir.context import BUILT_IN, active_builder
 from opweld.ir.definition import Definition, yield_
 from opweld.ir.graph import Block, Module, Operation, Region, Value
 from opweld.ir.printer import explain
 from opweld.ir.requirements import Invalid, check
-from opweld.ir.sizes import Symbol, symbols_in
+from opweld.ir.sizes import RunTimeFloat, Symbol, symbols_in
 from opweld.ir.types import Location, TensorType
 
 
@@ -47,10 +47,12 @@ class Builder:
         values = [x if isinstance(x, Value) else self.lift(x, tensors[-1]) for x in operands]
         return self.create(definition, values, attributes).result
 
-    def lift(self, number: float, like: Value) -> Value:
+    def lift(self, number: float | RunTimeFloat, like: Value) -> Value:
+        if isinstance(number, RunTimeFloat):
+            return BUILT_IN["from_sizes"](values=(number,), shape=(), dtype=like.dtype)
         whole = like.dtype.is_float or number % 1 == 0
         check(whole, f"{number} cannot be an operand beside {like.type}")
-        return DEFINITIONS["constant"](value=np.array(number, like.dtype.numpy))
+        return BUILT_IN["constant"](value=np.array(number, like.dtype.numpy))
 
     def create(
         self,

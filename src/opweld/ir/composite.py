@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from opweld.ir.builder import Builder
-from opweld.ir.definition import Definition
+from opweld.ir.definition import Definition, Trait
 from opweld.ir.graph import Block, Value
 from opweld.ir.requirements import Invalid, Requirement, check
 from opweld.ir.types import TensorType
@@ -35,6 +35,10 @@ class Composite(Definition[P]):
         check(not any(op.defines for op in block), "a composite's sizes cannot depend on data")
         requirements = dict.fromkeys(r for op in block for r in op.requirements)
         return block.yielded[0].type, tuple(requirements)
+
+
+def composite_with(traits: Trait) -> Callable[[Callable[P, Value]], Composite[P]]:
+    return lambda body: Composite(body.__name__, body, traits=traits)
 
 
 def composite(body: Callable[P, Value]) -> Composite[P]:

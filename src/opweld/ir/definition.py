@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Generic, NamedTuple, ParamSpec
 
 from opweld.ir.attributes import canonical
-from opweld.ir.context import DEFINITIONS, current_builder
+from opweld.ir.context import BUILT_IN, RESERVED_NAMES, USERS_OWN, current_builder
 from opweld.ir.graph import Operation, Value
 from opweld.ir.requirements import Invalid, Requirement, check, collecting
 from opweld.ir.types import TensorType
@@ -65,19 +65,19 @@ class Definition(Generic[P]):
         structural: bool = False,
     ) -> None:
         check(name.isascii() and name.isidentifier(), f"{name!r} cannot name an operation")
-        taken = name in DEFINITIONS and DEFINITIONS[name].is_built_in
+        self.is_built_in: bool = rule.__module__.startswith("opweld.")
+        taken = name in (BUILT_IN if self.is_built_in else RESERVED_NAMES)
         check(not taken, f"{name} is the name of a built-in operation")
         self.check_signature, self.region_names = check_signature, region_names
         self.name, self.rule, self.reference = name, rule, reference
         self._traits, self.check_regions = traits.value, check_regions
-        self.is_built_in: bool = rule.__module__.startswith("opweld.")
         self.is_structural = structural
         self.__doc__ = rule.__doc__
         parameters = inspect.signature(rule).parameters.values()
         self.operand_names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
-        self.variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        self.variadic = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
         self.defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-        DEFINITIONS[name] = self
+        (BUILT_IN if self.is_built_in else USERS_OWN)[name] = self
 
     def __repr__(self) -> str:
         return self.name
@@ -86,7 +86,7 @@ class Definition(Generic[P]):
         return current_builder().apply(self, operands, attributes)
 
     @cached_property
-    def _annotations(self) -> dict[str, Any]:
+    def annotations(self) -> dict[str, Any]:
         return inspect.get_annotations(self.rule, eval_str=True)
 
     def has(self, trait: Trait) -> bool:
@@ -96,7 +96,7 @@ class Definition(Generic[P]):
         wanted = len(self.operand_names)
         if len(operands) < wanted or (len(operands) > wanted and not self.variadic):
             raise Invalid(
-                f"takes {wanted}{' or more' * self.variadic} operands, not {len(operands)}"
+                f"takes {wanted}{' or more' * bool(self.variadic)} operands, not {len(operands)}"
             )
         for name in attributes:
             if name not in self.defaults:
@@ -109,7 +109,7 @@ class Definition(Generic[P]):
         for name, default in self.defaults.items():
             value = given.get(name, default)
             check(value is not inspect.Parameter.empty, f"needs the attribute {name}")
-            value = canonical(value, self._annotations.get(name), name)
+            value = canonical(value, self.annotations.get(name), name)
             if name == "axis" and operands:
                 value = count_axis(value, operands[0].rank)
             elif name == "axes" and operands:

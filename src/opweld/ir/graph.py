@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opweld.dtypes import DType
-from opweld.ir.context import DEFINITIONS
+from opweld.ir.context import BUILT_IN
 from opweld.ir.requirements import Requirement
 from opweld.ir.sizes import Shape, Symbol, symbols_in
 from opweld.ir.types import Location, TensorType
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
-    return lambda a, b: DEFINITIONS[name](b, a) if swapped else DEFINITIONS[name](a, b)
+    return lambda a, b: BUILT_IN[name](b, a) if swapped else BUILT_IN[name](a, b)
 
 
 class Value:
@@ -63,7 +63,7 @@ class Value:
     __matmul__ = _operator("matmul")
 
     def __neg__(self) -> Value:
-        return DEFINITIONS["neg"](self)
+        return BUILT_IN["neg"](self)
 
 
 Operand: TypeAlias = Value | float
@@ -86,6 +86,7 @@ class Operation:
         self.defines: tuple[Symbol, ...] = ()
         self.requirements: tuple[Requirement, ...] = ()
         self.made_by: object = None  # the rule, if one built it
+        self.kernel: object = None  # where layout assignment chose among several
         self.block: Block | None = None
         self.number = 0.0  # increases along the block, while that is in order
         self.previous: Operation | None = None

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import Array, DType
+from opweld.dtypes import REAL, Array, DType
 from opweld.errors import Error
 from opweld.ir.builder import Builder
-from opweld.ir.context import DEFINITIONS
+from opweld.ir.context import definition_named
 from opweld.ir.graph import Block, Module, Region, Value
 from opweld.ir.printer import VERSION
 from opweld.ir.sizes import FUNCTIONS, RESERVED, Size, Symbol, symbols_in
@@ -119,7 +119,7 @@ class _Parser:
                 results.append(self._declaration())
             tokens.expect("=")
         name = tokens.take("word", "an operation or '}'")
-        if name.text not in DEFINITIONS:
+        if (definition := definition_named(name.text)) is None:
             raise tokens.error(f"there is no operation named {name.text}", name)
         operands: list[Value] = []
         attributes: dict[str, Any] = {}
@@ -132,9 +132,7 @@ class _Parser:
         types = [type for _, type in results]
         with self._blaming(name):
             builder = Builder(block, location=location)
-            op = builder.create(
-                DEFINITIONS[name.text], operands, attributes, types=types, defines=defines
-            )
+            op = builder.create(definition, operands, attributes, types=types, defines=defines)
         if len(op.results) != len(results):
             raise tokens.error(f"the result of {name.text} needs a name and a type", name)
         self.starts[op] = name
@@ -164,7 +162,7 @@ class _Parser:
                 return tuple(tokens.items("[]", self._attribute))
         if tokens.next.kind == "string":
             return tokens.string()
-        if tokens.next.text in DType.__members__:
+        if DType.__members__.get(tokens.next.text) in REAL:
             dtype = self._dtype()
             return self._array(self._type(dtype)) if tokens.next.text == "[" else dtype
         return self._number()

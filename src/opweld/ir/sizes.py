@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
-from opweld.dtypes import DType
+from opweld.dtypes import REAL
 
 _Monomial: TypeAlias = "tuple[Symbolic, ...]"
 _Bounds: TypeAlias = tuple[float, float]
 
 # Words that mean something else in the text form, so that a symbol of that name is quoted.
-RESERVED = {"True", "False", "inf", "nan", *DType.__members__}
+RESERVED = {"True", "False", "inf", "nan", *map(str, REAL)}
 
 _serials = itertools.count(1)
 
@@ -90,6 +90,13 @@ class Symbol(Symbolic):
     def fresh(name: str = "n", *, signed: bool = False, hint: int = 64) -> Symbol:
         """A symbol that equals no other."""
         return Symbol(name, signed=signed, hint=hint, serial=next(_serials))
+
+
+class RunTimeFloat(Symbolic):
+    """Stands for a float attribute whose value is the float64 with the bits of a symbol."""
+
+    def __init__(self, bits: Symbol) -> None:
+        self.text, self.symbols, self.bounds = f"float({bits})", (bits,), bits.bounds
 
 
 class Call(Symbolic):

@@ -1,5 +1,27 @@
 """The kernels, and the registry that importing them fills."""
 
-from opweld.kernels import attention, callbacks, conv, elements, matmul, movement, windows
+from opweld.kernels import (
+    attention,
+    callbacks,
+    conv,
+    distance_gradients,
+    distances,
+    elements,
+    matmul,
+    movement,
+    sums,
+    windows,
+)
 
-__all__ = ["attention", "callbacks", "conv", "elements", "matmul", "movement", "windows"]
+__all__ = [
+    "attention",
+    "callbacks",
+    "conv",
+    "distance_gradients",
+    "distances",
+    "elements",
+    "matmul",
+    "movement",
+    "sums",
+    "windows",
+]

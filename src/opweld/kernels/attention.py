@@ -75,8 +75,7 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
         head, row = unit // strips, unit % strips * t.rows
         index, rows = unravel(head, heads), minimum(queries - row, t.rows)
         with when((unit == first) | (row == 0)):
-            these = k.matrix(index)
-            transposed = View(these.origin, these.layout.transposed((1, 0)))
+            transposed = k.matrix(index).transposed((1, 0))
             pack_panels(transposed, packed_keys.first, width, 0, key_panels)
             pack_panels(v.matrix(index), packed_values.first, width, 0, value_panels)
         part = queries_of(Strip(head, row, rows, val(0), val(depth)), spare)

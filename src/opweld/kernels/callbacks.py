@@ -5,16 +5,17 @@ from opweld.dsl.routine import WORDS, Routine
 from opweld.dsl.values import Int
 from opweld.dsl.view import View
 from opweld.dtypes import i32, i64
+from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
-from opweld.kernels.registry import Form, Format, kernel
+from opweld.kernels.registry import ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.task import current_task, fault_if
 from opweld.opset.callbacks import PythonFunction, callback
 from opweld.runtime import abi
 
-_TRAMPOLINE = Routine("trampoline", [i64, WORDS], i32)
+_TRAMPOLINE = Routine("trampoline", [i64, WORDS, WORDS], i32)
 
 
-@kernel(callback, Form.WHOLE, output=Format.ND)
+@kernel(callback, Form.WHOLE, inputs=[ANY_DTYPE], output=Takes(Format.ND))
 def call_python(out: Formula, *operands: View, function: PythonFunction, **_: object) -> None:
     """It asks for no share of work, so it runs once, on the caller's thread."""
     words: list[Int] = [len(operands) + 1]
@@ -24,5 +25,6 @@ def call_python(out: Formula, *operands: View, function: PythonFunction, **_: ob
     record = stack(i64, len(words))
     for i, word in enumerate(words):
         record[i] = word
-    status = _TRAMPOLINE.call_at(current_task().frame[abi.Word.CALLBACK], id(function), record)
+    frame = current_task().frame
+    status = _TRAMPOLINE.call_at(frame[abi.Word.CALLBACK], id(function), record, frame)
     fault_if(status != 0, f"the Python function of {function.name} failed")

@@ -6,13 +6,15 @@ from opweld.dsl.layout import Layout, Run, merge_axes
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Val, ceil_div, clamp, maximum, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import FLOATS
 from opweld.ir import Shape
 from opweld.ir.sizes import greatest, product
+from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
-from opweld.kernels.matmul import strips_of
+from opweld.kernels.matmul import PANELS, strips_of
 from opweld.kernels.nest import count_of
 from opweld.kernels.product import Extents, Left, Strip, blocked_product
-from opweld.kernels.registry import Form, Format, kernel
+from opweld.kernels.registry import Form, Takes, kernel
 from opweld.kernels.tile import Rows
 from opweld.opset import packed
 from opweld.opset.windows import Ints
@@ -79,8 +81,9 @@ def _windows(
 @kernel(
     packed.packed_conv,
     Form.ANCHOR,
-    inputs=(Format.CHANNELS_LAST, Format.ND),
-    output=Format.CHANNELS_LAST,
+    dtypes=FLOATS,
+    inputs=[Takes(Format.NHWC), PANELS],
+    output=Takes(Format.NHWC),
 )
 def conv(
     out: Formula,
@@ -94,7 +97,7 @@ def conv(
     after: Shape,
     groups: int,
 ) -> None:
-    x = View(x.origin, Layout.dense(x.shape, Format.CHANNELS_LAST.order(x.rank)))
+    x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(x.rank)))
     row_axes = [0, *range(2, x.rank)]
     if groups == 1 and {*filters[2:], *strides} == {1} and {*before, *after} == {0}:
         left = strips_of(x, [], row_axes, 1)

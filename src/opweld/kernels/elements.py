@@ -1,61 +1,74 @@
 """Kernels for element-wise operations and for the step of each reduction."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import NamedTuple
 
 from opweld import opset
 from opweld.dsl import functions
 from opweld.dsl.storage import convert
-from opweld.dsl.values import Val, intrinsic, maximum, minimum, where
-from opweld.dtypes import FLOATS, INTEGERS, DType
+from opweld.dsl.values import Val, intrinsic, maximum, minimum, vector_of, where
+from opweld.dtypes import COMPLEX, FLOATS, INTEGERS, NUMBERS, REAL, DType, boolean
 from opweld.ir import Definition
-from opweld.kernels.registry import Form, kernel
+from opweld.kernels.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.task import fault_if
+from opweld.opset.elementwise import conj
 from opweld.opset.reductions import MONOIDS
 
-_CHEAP: dict[Definition[...], Callable[..., Val]] = {
-    opset.neg: operator.neg,
-    opset.absolute: abs,
-    opset.floor: partial(intrinsic, "floor"),
-    opset.ceil: partial(intrinsic, "ceil"),
-    opset.logical_not: operator.invert,
-    opset.add: operator.add,
-    opset.sub: operator.sub,
-    opset.mul: operator.mul,
-    opset.maximum: maximum,
-    opset.minimum: minimum,
-    opset.logical_and: operator.and_,
-    opset.logical_or: operator.or_,
-    opset.equal: operator.eq,
-    opset.less: operator.lt,
-    opset.less_equal: operator.le,
-    opset.where: where,
-}
-_COSTLY: dict[Definition[...], tuple[Callable[..., Val], int]] = {
-    opset.div: (operator.truediv, 4),
-    opset.sqrt: (partial(intrinsic, "sqrt"), 5),
-    opset.exp: (functions.exp, 10),
-    opset.erf: (functions.erf, 12),
-    opset.tanh: (functions.tanh, 12),
+_BOOLEAN = Takes(dtype=boolean)
+
+
+class _Element(NamedTuple):
+    emit: Callable[..., Val]
+    dtypes: Iterable[DType] = NUMBERS
+    cost: int = 1
+    output: Takes = AGNOSTIC
+
+
+_ELEMENTS: dict[Definition[...], _Element] = {
+    opset.neg: _Element(operator.neg, NUMBERS | COMPLEX),
+    opset.absolute: _Element(abs),
+    opset.floor: _Element(partial(intrinsic, "floor"), FLOATS),
+    opset.ceil: _Element(partial(intrinsic, "ceil"), FLOATS),
+    opset.logical_not: _Element(operator.invert, [boolean]),
+    opset.add: _Element(operator.add),
+    opset.sub: _Element(operator.sub),
+    opset.mul: _Element(operator.mul),
+    opset.maximum: _Element(maximum),
+    opset.minimum: _Element(minimum),
+    opset.logical_and: _Element(operator.and_, [boolean]),
+    opset.logical_or: _Element(operator.or_, [boolean]),
+    opset.equal: _Element(operator.eq, REAL, output=_BOOLEAN),
+    opset.less: _Element(operator.lt, output=_BOOLEAN),
+    opset.less_equal: _Element(operator.le, output=_BOOLEAN),
+    opset.div: _Element(operator.truediv, FLOATS, 4),
+    opset.sqrt: _Element(partial(intrinsic, "sqrt"), FLOATS, 5),
+    opset.exp: _Element(functions.exp, FLOATS, 10),
+    opset.log: _Element(functions.log, FLOATS, 14),
+    opset.erf: _Element(functions.erf, FLOATS, 12),
+    opset.tanh: _Element(functions.tanh, FLOATS, 12),
     # LLVM turns these into a call to the C library for each lane.
-    opset.log: (partial(intrinsic, "log"), 150),
-    opset.sin: (partial(intrinsic, "sin"), 150),
-    opset.cos: (partial(intrinsic, "cos"), 150),
-    opset.power: (partial(intrinsic, "pow"), 250),
+    opset.sin: _Element(partial(intrinsic, "sin"), FLOATS, 150),
+    opset.cos: _Element(partial(intrinsic, "cos"), FLOATS, 150),
+    opset.power: _Element(partial(intrinsic, "pow"), FLOATS, 250),
 }
 
-for _definition, _emit in _CHEAP.items():
-    kernel(_definition, Form.ELEMENT)(_emit)
-for _definition, (_emit, _cost) in _COSTLY.items():
-    kernel(_definition, Form.ELEMENT, dtypes=FLOATS, cost=_cost)(_emit)
+for _definition, (_emit, _dtypes, _cost, _output) in _ELEMENTS.items():
+    kernel(_definition, Form.ELEMENT, dtypes=_dtypes, output=_output, cost=_cost)(_emit)
 for _definition, (_combine, _) in MONOIDS.items():
-    kernel(_definition, Form.REDUCTION)(_CHEAP[_combine])
+    kernel(_definition, Form.REDUCTION, dtypes=NUMBERS)(_ELEMENTS[_combine].emit)
+kernel(opset.where, Form.ELEMENT, inputs=[_BOOLEAN])(where)
 
 
-@kernel(opset.cast, Form.ELEMENT)
+@kernel(opset.cast, Form.ELEMENT, inputs=[ANY_DTYPE])
 def cast(x: Val, *, to: DType) -> Val:
     return convert(x, to)
+
+
+@kernel(conj, Form.ELEMENT, dtypes=COMPLEX)
+def conjugate(z: Val) -> Val:
+    return z * vector_of([1, -1] * (z.lanes // 2), z.dtype)
 
 
 @kernel(opset.div, Form.ELEMENT, dtypes=INTEGERS, cost=100)

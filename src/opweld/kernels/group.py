@@ -10,7 +10,8 @@ from opweld.dsl.values import Val
 from opweld.dsl.view import Point, View
 from opweld.ir import Operation, Shape, Value
 from opweld.ir.sizes import product
-from opweld.kernels.registry import Form, Format, form_of, kernel_of
+from opweld.kernels.formats import Format
+from opweld.kernels.registry import Form, form_of, kernel_of
 from opweld.kernels.task import current_task
 from opweld.opset.control import fused
 
@@ -51,19 +52,22 @@ class Group:
         return [leaf for leaf in self.leaves if any(leaf in op.operands for op in users)]
 
     @property
-    def input_formats(self) -> list[Format]:
+    def input_formats(self) -> list[Format | None]:
+        """For each leaf, the format that a kernel of the group insists on, if one does."""
         declared = {
-            operand: format
+            operand: port.format
             for op in self.ops
-            for operand, format in zip(op.operands, kernel_of(op).inputs, strict=False)
-            if format is not Format.ANY
+            for operand, port in zip(
+                op.operands, kernel_of(op).declaration.input_ports(len(op.operands)), strict=True
+            )
+            if not port.agnostic
         }
-        return [declared.get(leaf, Format.ANY) for leaf in self.leaves]
+        return [declared.get(leaf) for leaf in self.leaves]
 
     @property
-    def output_format(self) -> Format:
-        declared = (kernel_of(op).output for op in self.ops)
-        return next((format for format in declared if format is not Format.ANY), Format.ANY)
+    def output_format(self) -> Format | None:
+        ports = (kernel_of(op).declaration.output for op in self.ops)
+        return next((port.format for port in ports if not port.agnostic), None)
 
 
 class Formula:

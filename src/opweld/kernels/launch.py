@@ -22,17 +22,22 @@ from opweld.kernels.registry import kernel_of
 from opweld.kernels.task import Needs, Task
 from opweld.runtime.native.pool import KERNEL
 
+FRAME, PHASE, COMMON, FIRST_OPERAND = range(4)
 _MOST_REMEMBERED = 2048
 
 
 @dataclass(frozen=True)
 class Launch:
-    """How to call a kernel. Its arguments are the frame, operands, result and `symbols`."""
+    """How to call a kernel, once for each of `cycles`.
+
+    Its arguments are the frame, the phase, the common memory, operands, result and `symbols`.
+    """
 
     routine: Routine
     symbols: tuple[Symbol, ...]
-    cycles: Size
+    cycles: tuple[Size, ...]
     scratch: Size
+    common: Size
     faults: tuple[tuple[Operation, str], ...]
 
 
@@ -55,11 +60,10 @@ def launch_of(op: Operation, layouts: Sequence[Layout], target: Target) -> Launc
                 del _emitted[next(iter(_emitted))]
             _emitted[key] = _emit(key, group, layouts, symbols, target)
         routine, originals, needs = _emitted[key]
-    cycles, scratch = substitute(
-        (needs.cycles, needs.scratch), dict(zip(originals, symbols, strict=True))
-    )
+    amounts = (tuple(needs.cycles or [0]), needs.scratch, needs.common)
+    cycles, scratch, common = substitute(amounts, dict(zip(originals, symbols, strict=True)))
     faults = tuple((group.ops[place], message) for place, message in needs.faults)
-    return Launch(routine, symbols, cycles, scratch, faults)
+    return Launch(routine, symbols, cycles, scratch, common, faults)
 
 
 def _describe(group: Group, layouts: Sequence[Layout]) -> tuple[object, ...]:
@@ -85,13 +89,14 @@ def _emit(
 
     def body(arguments: Ptr, first: Val, stop: Val, count: Val, scratch: Ptr) -> None:
         for i, symbol in enumerate(symbols):
-            bind(symbol, arguments[1 + len(layouts) + i])
+            bind(symbol, arguments[FIRST_OPERAND + len(layouts) + i])
         *views, result = (
-            View(Ptr.at(arguments[1 + i], value.dtype), layouts[i])
+            View(Ptr.at(arguments[FIRST_OPERAND + i], value.dtype), layouts[i])
             for i, value in enumerate((*group.leaves, group.result))
         )
         formula = Formula(group, dict(zip(group.leaves, views, strict=True)), result)
-        with Task(Ptr.at(arguments[0], i64), first, stop, count, scratch, needs).emitting():
+        frame, common = Ptr.at(arguments[FRAME], i64), Ptr.at(arguments[COMMON])
+        with Task(frame, arguments[PHASE], common, first, stop, count, scratch, needs).emitting():
             if anchor := group.anchor:
                 operands = (formula.views[operand] for operand in anchor.operands)
                 kernel_of(anchor).emit(formula, *operands, **anchor.attributes)

@@ -2,37 +2,54 @@
 
 from collections.abc import Sequence
 
-from opweld.dsl.control import loop, vectors, when
+from opweld.dsl.control import choose, loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import merge_axes
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, is_one, minimum, transposed, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import NUMBERS
 from opweld.ir import Size
 from opweld.ir.sizes import product
+from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
 from opweld.kernels.nest import count_of
 from opweld.kernels.product import Extents, Left, Strip, blocked_product
-from opweld.kernels.registry import Form, Format, kernel
+from opweld.kernels.registry import AGNOSTIC, Form, Takes, kernel
 from opweld.kernels.task import share
 from opweld.kernels.tile import Rows
 from opweld.opset import packed
+
+_LARGEST_SQUARE = 8  # that is transposed in registers
+PANELS = Takes(Format.PANELS, dtype="any")  # they hold the computed type
 
 
 def pack_panels(b: View, panels: Ptr, width: int, first: Int, stop: Int) -> None:
     """Write panels `first` to `stop` of a matrix. Columns past its last are zeros."""
     depth, columns = b.shape
+    lanes = min(target().tiling.lanes(b.dtype), _LARGEST_SQUARE)
 
     def one(column: Val, count: Int) -> None:
-        with loop(depth) as k:
+        panel, done = panels + column * depth, Var(0)
+
+        def by_squares() -> None:
+            done.set(depth // lanes * lanes)
+            with loop(0, done, lanes) as k, loop(0, width, lanes) as j:
+                corner = b.pointer({0: k, 1: column + j})
+                square = [(corner + i * b.strides[1]).load(lanes) for i in range(lanes)]
+                for i, row in enumerate(transposed(square)):
+                    (panel + (k + i) * width + j).store(row)
+
+        if count is width:
+            choose(is_one(b.strides[0]), by_squares, lambda: None)
+        with loop(done, depth) as k:
             point = Point({0: k}).along(1, column, width, count)
-            (panels + column * depth + k * width).store(where(point.mask, b.load(point), 0))
+            (panel + k * width).store(where(point.mask, b.load(point), 0))
 
     vectors(columns, width, one, first * width, minimum(stop * width, columns))
 
 
-@kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=Format.ND)
+@kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=PANELS)
 def pack(out: Formula, b: View, *, width: int) -> None:
     batch = merge_axes(b.shape, range(b.rank - 2), [b.layout])
     count = out.shape[-3]
@@ -73,7 +90,12 @@ def strips_of(a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth
     return in_place_if_adjacent if a.dtype.computed is a.dtype and len(rows) < 2 else gathered
 
 
-@kernel(packed.packed_matmul, Form.ANCHOR, inputs=(Format.ANY, Format.ND), output=Format.ND)
+@kernel(
+    packed.packed_matmul,
+    Form.ANCHOR,
+    dtypes=NUMBERS,
+    inputs=[AGNOSTIC, PANELS],
+)
 def matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
     *leading, _ = out.shape
     last = len(leading)

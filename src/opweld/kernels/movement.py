@@ -11,20 +11,21 @@ from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import Array, DType, boolean, i64
 from opweld.ir import Shape, Size
 from opweld.ir.sizes import product
+from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
 from opweld.kernels.nest import copy_view
-from opweld.kernels.registry import Form, Format, kernel
+from opweld.kernels.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.task import fault_if
 from opweld.opset import views
 from opweld.opset.indexing import INDEX_OUT_OF_RANGE
 
-kernel(opset.reshape, Form.VIEW)(Layout.reshaped)
-kernel(opset.transpose, Form.VIEW)(Layout.transposed)
-kernel(opset.broadcast_to, Form.VIEW)(Layout.broadcast)
-kernel(opset.narrow, Form.VIEW)(Layout.narrowed)
+kernel(opset.reshape, Form.VIEW, dtypes=DType)(Layout.reshaped)
+kernel(opset.transpose, Form.VIEW, dtypes=DType)(Layout.transposed)
+kernel(opset.broadcast_to, Form.VIEW, dtypes=DType)(Layout.broadcast)
+kernel(opset.narrow, Form.VIEW, dtypes=DType)(Layout.narrowed)
 
 
-@kernel(views.copy, Form.WHOLE)
+@kernel(views.copy, Form.WHOLE, dtypes=DType)
 def copy(out: Formula, x: View, *, order: tuple[int, ...]) -> None:
     copy_view(x, out.view)
 
@@ -57,14 +58,14 @@ def from_sizes(point: Point, *, values: Shape, shape: tuple[int, ...], dtype: DT
     )
 
 
-@kernel(opset.iota, Form.POINT)
+@kernel(opset.iota, Form.POINT, dtypes=[i64])
 def iota(point: Point, *, count: Size) -> Val:
     if count == 1:
         return val(0)
     return point[0] + lane_numbers(point.lanes)
 
 
-@kernel(opset.gather, Form.POINT, cost=4)
+@kernel(opset.gather, Form.POINT, inputs=[AGNOSTIC, ANY_DTYPE], cost=4)
 def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
     index_axes, size = range(axis, axis + indices.rank), x.shape[axis]
     source_axis = {i: i for i in range(axis)}
@@ -122,7 +123,13 @@ def pad(point: Point, x: View, fill: View, *, before: Shape, after: Shape, mode:
     return either(interior, lambda: read(point), lambda: point.lane_by_lane(x.dtype, read))
 
 
-@kernel(opset.true_indices, Form.WHOLE, output=Format.ND)
+@kernel(
+    opset.true_indices,
+    Form.WHOLE,
+    dtypes=[i64],
+    inputs=[Takes(dtype=boolean)],
+    output=Takes(Format.ND),
+)
 def true_indices(out: Formula, mask: View, *, count: Size) -> None:
     runs = [Run(*each) for each in enumerate(mask.shape)]
     found = Var(0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 
 from opweld.dsl.control import when
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, minimum
+from opweld.dsl.values import Int, Val, any_lane, minimum
 from opweld.dsl.view import Point
 from opweld.dtypes import DType
 from opweld.ir.sizes import Size, round_up
@@ -21,8 +20,9 @@ from opweld.runtime import abi
 class Needs:
     """What emitting a kernel found that its caller must provide."""
 
-    cycles: Size = 0  # a rough total, which decides how many tasks there are
+    cycles: list[Size] = field(default_factory=list)  # of each phase: they decide the task count
     scratch: Size = 0  # bytes per thread
+    common: Size = 0  # bytes that all threads share
     faults: list[tuple[int, str]] = field(default_factory=list)  # (place in the group, message)
 
 
@@ -31,6 +31,8 @@ class Task:
     """One call of a kernel, which does parts `first` to `stop` of `count` equal ones."""
 
     frame: Ptr
+    phase: Val
+    common: Ptr
     first: Val
     stop: Val
     count: Val
@@ -61,8 +63,18 @@ def share(units: Int, *, cycles: Size) -> tuple[Val, Val]:
     A kernel that never asks for a share runs as one task.
     """
     task = current_task()
-    task.needs.cycles += cycles
+    *earlier, current = task.needs.cycles or [0]
+    task.needs.cycles = [*earlier, current + cycles]
     return task.first * units // task.count, task.stop * units // task.count
+
+
+@contextmanager
+def phase() -> Iterator[None]:
+    """A part of the kernel that every task finishes before any starts the next."""
+    task = current_task()
+    task.needs.cycles.append(0)
+    with when(task.phase == len(task.needs.cycles) - 1):
+        yield
 
 
 def threads() -> Val:
@@ -79,12 +91,20 @@ def scratch(dtype: DType, count: Size) -> Ptr:
     return pointer
 
 
+def common(dtype: DType, count: Size) -> Ptr:
+    """Aligned memory that all threads share, and that lasts from one phase to the next."""
+    task = current_task()
+    pointer = (task.common + task.needs.common).of(dtype)
+    task.needs.common += round_up(count * dtype.bytes, abi.ALIGNMENT)
+    return pointer
+
+
 def fault_if(failed: Val, message: str, *details: Int) -> None:
     """Make the call fail, with `details` for each `{}`. The kernel goes on, and must stay safe."""
     task = current_task()
     task.needs.faults.append((task.place, message))
     if failed.lanes > 1:
-        failed = (failed & task.point.mask).fold(operator.or_)
+        failed = any_lane(failed & task.point.mask)
     with when(failed), when((task.frame + abi.Word.FAULT).replace_if(0, len(task.needs.faults))):
         for i, detail in enumerate(details):
             task.frame[abi.Word.DETAILS + i] = detail

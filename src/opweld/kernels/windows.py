@@ -9,8 +9,10 @@ from opweld import opset
 from opweld.dsl.control import loop
 from opweld.dsl.values import Int, Val, Var, ceil_div, fma, maximum, minimum, val
 from opweld.dsl.view import Point, View
+from opweld.dtypes import FLOATS, NUMBERS, DType
 from opweld.ir import Definition, Shape
-from opweld.kernels.registry import Form, Format, kernel
+from opweld.kernels.formats import Format
+from opweld.kernels.registry import Form, Takes, kernel
 from opweld.opset import packed
 from opweld.opset.reductions import lowest
 from opweld.opset.windows import Ints
@@ -18,7 +20,9 @@ from opweld.opset.windows import Ints
 _Kernel = Callable[..., Val]
 
 
-def _window_kernel(definition: Definition[...]) -> Callable[[_Kernel], _Kernel]:
+def _window_kernel(
+    definition: Definition[...], dtypes: frozenset[DType]
+) -> Callable[[_Kernel], _Kernel]:
     def register(emit: _Kernel) -> _Kernel:
         @wraps(emit)
         def on_any_axis(point: Point, x: View, *others: View, **geometry: Any) -> Val:
@@ -26,8 +30,11 @@ def _window_kernel(definition: Definition[...]) -> Callable[[_Kernel], _Kernel]:
                 return emit(point, x, *others, **geometry)
             return point.lane_by_lane(x.dtype, lambda one: emit(one, x, *others, **geometry))
 
-        last = Format.CHANNELS_LAST
-        return kernel(definition, Form.POINT, inputs=(last,), output=last, cost=30)(on_any_axis)
+        last = Takes(Format.NHWC)
+        declared = kernel(
+            definition, Form.POINT, dtypes=dtypes, inputs=[last], output=last, cost=30
+        )
+        return declared(on_any_axis)
 
     return register
 
@@ -55,7 +62,7 @@ def _taps(
         yield point.moved(under), tap
 
 
-@_window_kernel(opset.max_pool)
+@_window_kernel(opset.max_pool, NUMBERS)
 def max_pool(point: Point, x: View, **geometry: Any) -> Val:
     best = Var(val(lowest(x.dtype), x.dtype.computed, point.lanes))
     with _taps(point, x, **geometry) as (under, _):
@@ -63,7 +70,7 @@ def max_pool(point: Point, x: View, **geometry: Any) -> Val:
     return best.get()
 
 
-@_window_kernel(opset.average_pool)
+@_window_kernel(opset.average_pool, FLOATS)
 def average_pool(point: Point, x: View, **geometry: Any) -> Val:
     total, count = Var(val(0, x.dtype.computed, point.lanes)), Var(0)
     with _taps(point, x, **geometry) as (under, _):
@@ -72,7 +79,7 @@ def average_pool(point: Point, x: View, **geometry: Any) -> Val:
     return total / count.to(total.dtype)
 
 
-@_window_kernel(packed.depthwise_conv)
+@_window_kernel(packed.depthwise_conv, FLOATS)
 def depthwise_conv(point: Point, x: View, taps: View, **geometry: Any) -> Val:
     total, channels = Var(val(0, x.dtype.computed, point.lanes)), taps.rank - 1
     with _taps(point, x, taps.shape[:-1], **geometry) as (under, tap):

@@ -2,6 +2,7 @@
 
 from opweld.opset import packed  # noqa: F401  (so that its operations are defined too)
 from opweld.opset.control import branch, if_, loop, while_
+from opweld.opset.distances import cdist, cdist_backward
 from opweld.opset.elementwise import (
     absolute,
     add,
@@ -36,6 +37,7 @@ from opweld.opset.layers import (
     attention,
     batch_norm,
     bias_add,
+    bias_add_grad,
     gelu,
     hard_sigmoid,
     hard_swish,
@@ -43,6 +45,7 @@ from opweld.opset.layers import (
     linear,
     log_softmax,
     matmul,
+    mv,
     per_channel,
     prelu,
     relu,
@@ -85,9 +88,12 @@ __all__ = [
     "average_pool",
     "batch_norm",
     "bias_add",
+    "bias_add_grad",
     "branch",
     "broadcast_to",
     "cast",
+    "cdist",
+    "cdist_backward",
     "ceil",
     "concat",
     "constant",
@@ -126,6 +132,7 @@ __all__ = [
     "mean",
     "minimum",
     "mul",
+    "mv",
     "name_size",
     "narrow",
     "neg",

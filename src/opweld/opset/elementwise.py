@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import ALL, FLOATS, NUMBERS, Array, DType, boolean
+from opweld.dtypes import COMPLEX, FLOATS, NUMBERS, REAL, Array, DType, boolean
 from opweld.errors import Error, Status
-from opweld.ir import Definition, Invalid, Operand, TensorType, Trait, Value, primitive
+from opweld.ir import Definition, Invalid, Operand, TensorType, Trait, Value, check, primitive
 from opweld.ir.requirements import broadcast_shapes
 
 _ANY_ORDER = Trait.COMMUTATIVE | Trait.ASSOCIATIVE
 _BOOLEAN = frozenset({boolean})
 
 
-def common_dtype(*operands: Value, among: frozenset[DType] = ALL) -> DType:
+def common_dtype(*operands: Value, among: frozenset[DType] = REAL) -> DType:
     dtype = operands[0].dtype
     for other in operands:
         if other.dtype is not dtype:
@@ -66,7 +66,8 @@ def _cast(x: Array, *, to: DType) -> Any:
     return np.where(x >= limits.max, np.array(limits.max, to.numpy), inside)
 
 
-neg = _unary("neg", np.negative, NUMBERS)
+neg = _unary("neg", np.negative, NUMBERS | COMPLEX)
+conj = _unary("conj", np.conjugate, COMPLEX)
 absolute = _unary("abs", np.abs, NUMBERS)
 floor = _unary("floor", np.floor, FLOATS)
 ceil = _unary("ceil", np.ceil, FLOATS)
@@ -88,7 +89,7 @@ maximum = _binary("max", np.maximum, traits=_ANY_ORDER)
 minimum = _binary("min", np.minimum, traits=_ANY_ORDER)
 logical_and = _binary("and", np.logical_and, _BOOLEAN, _ANY_ORDER)
 logical_or = _binary("or", np.logical_or, _BOOLEAN, _ANY_ORDER)
-equal = _binary("equal", np.equal, ALL, Trait.COMMUTATIVE, boolean)
+equal = _binary("equal", np.equal, REAL, Trait.COMMUTATIVE, boolean)
 less = _binary("less", np.less, result=boolean)
 less_equal = _binary("less_equal", np.less_equal, result=boolean)
 
@@ -102,6 +103,7 @@ def where(condition: Value, a: Value, b: Value) -> TensorType:
 @primitive(_cast, Trait.ELEMENTWISE)
 def cast(x: Value, *, to: DType) -> TensorType:
     """Floats become integers by rounding toward zero and saturating; NaN becomes 0."""
+    check({x.dtype, to} <= REAL, "is not defined for complex numbers")
     return TensorType(to, x.shape)
 
 

@@ -1,13 +1,13 @@
 """Matrix products, and the layers of neural networks in terms of simpler operations."""
 
 import math
-from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import FLOATS, NUMBERS, Array
-from opweld.ir import Composite, TensorType, Trait, Value, check, composite, primitive
+from opweld.dtypes import COMPLEX, FLOATS, NUMBERS, Array
+from opweld.ir import TensorType, Trait, Value, check, composite, primitive
+from opweld.ir.composite import composite_with
 from opweld.ir.requirements import broadcast_shapes, require_equal
 from opweld.opset.elementwise import (
     as_dtype,
@@ -26,8 +26,6 @@ from opweld.opset.indexing import concat
 from opweld.opset.reductions import mean, reduce_max, reduce_sum
 from opweld.opset.views import broadcast_to, narrow, reshape, swap_last
 
-P = ParamSpec("P")
-
 
 def _matmul(a: Array, b: Array) -> Any:
     return a.astype(np.float64) @ b if a.dtype.kind == "f" else a @ b
@@ -42,8 +40,16 @@ def matmul(a: Value, b: Value) -> TensorType:
     return TensorType(common_dtype(a, b, among=NUMBERS), (*batch, a.shape[-2], b.shape[-1]))
 
 
-def _activation(body: Callable[P, Value]) -> Composite[P]:
-    return Composite(body.__name__, body, traits=Trait.ELEMENTWISE)
+def _mv(a: Array, x: Array) -> Any:
+    return a.astype(np.result_type(a, np.float64)) @ x
+
+
+@primitive(_mv)
+def mv(a: Value, x: Value) -> TensorType:
+    """A matrix times a vector."""
+    check((a.rank, x.rank) == (2, 1), f"needs ranks 2 and 1, not {a.rank} and {x.rank}")
+    require_equal(a.shape[1], x.shape[0], "the matrix has {} columns, the vector has length {}")
+    return TensorType(common_dtype(a, x, among=FLOATS | COMPLEX), a.shape[:1])
 
 
 @composite
@@ -53,38 +59,38 @@ def linear(x: Value, w: Value, b: Value) -> Value:
     return matmul(x, w) + reshape(b, shape=w.shape[1:])
 
 
-@_activation
+@composite_with(Trait.ELEMENTWISE)
 def relu(x: Value) -> Value:
     return maximum(x, 0)
 
 
-@_activation
+@composite_with(Trait.ELEMENTWISE)
 def prelu(x: Value, slope: Value) -> Value:
     return where(less(x, 0), x * slope, x)
 
 
-@_activation
+@composite_with(Trait.ELEMENTWISE)
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
-@_activation
+@composite_with(Trait.ELEMENTWISE)
 def silu(x: Value) -> Value:
     return x / (1 + exp(-x))
 
 
-@_activation
+@composite_with(Trait.ELEMENTWISE)
 def hard_sigmoid(x: Value, *, slope: float, offset: float) -> Value:
     common_dtype(x, among=FLOATS)
     return minimum(maximum(x * slope + offset, 0), 1)
 
 
-@_activation
+@composite_with(Trait.ELEMENTWISE)
 def hard_swish(x: Value) -> Value:
     return x * hard_sigmoid(x, slope=1 / 6, offset=0.5)
 
 
-@_activation
+@composite_with(Trait.ELEMENTWISE)
 def gelu(x: Value, *, approximate: bool = False) -> Value:
     if approximate:
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
@@ -128,6 +134,20 @@ def bias_add(x: Value, bias: Value) -> Value:
     """Adds one element of a vector to each channel."""
     check(bias.rank == 1, "the bias must be a vector")
     return x + per_channel(bias, x)
+
+
+def channel_axis(data_format: str, rank: int) -> int:
+    check(data_format in ("NHWC", "NCHW"), f'data_format is {data_format!r}, not "NHWC" or "NCHW"')
+    check(rank >= 2, f"a tensor of rank {rank} has no channels")
+    return 1 if data_format == "NCHW" else rank - 1
+
+
+@composite
+def bias_add_grad(grad: Value, *, data_format: str = "NHWC") -> Value:
+    """The sum over every axis but the channels: the last for "NHWC", and axis 1 for "NCHW"."""
+    channels = channel_axis(data_format, grad.rank)
+    others = tuple(axis for axis in range(grad.rank) if axis != channels)
+    return reshape(reduce_sum(grad, axes=others), shape=(grad.shape[channels],))
 
 
 @composite

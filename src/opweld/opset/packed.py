@@ -1,9 +1,7 @@
 """Products whose weights are arranged the way that their kernels read them."""
 
-from collections.abc import Callable
-from typing import ParamSpec
-
-from opweld.ir import Composite, Invalid, Shape, Size, Trait, Value, check
+from opweld.ir import Invalid, Shape, Size, Trait, Value, check
+from opweld.ir.composite import composite_with
 from opweld.ir.sizes import ceil_div, product
 from opweld.opset.elementwise import as_dtype
 from opweld.opset.indexing import pad
@@ -12,18 +10,12 @@ from opweld.opset.sources import literal
 from opweld.opset.views import narrow, reshape, swap_last, transpose
 from opweld.opset.windows import Ints, conv
 
-P = ParamSpec("P")
-
-
-def _internal(body: Callable[P, Value]) -> Composite[P]:
-    return Composite(body.__name__, body, traits=Trait.INTERNAL)
-
 
 def _swap_panels_and_depth(x: Value) -> Value:
     return transpose(x, perm=(*range(x.rank - 3), x.rank - 2, x.rank - 3, x.rank - 1))
 
 
-@_internal
+@composite_with(Trait.INTERNAL)
 def pack(b: Value, *, width: int) -> Value:
     """[..., depth, columns] as [..., panels, depth, width], in the computed dtype."""
     check(b.rank >= 2 and width > 0, "needs a matrix and a positive width")
@@ -42,7 +34,7 @@ def _unpack(panels: Value, columns: Size, like: Value) -> Value:
     return as_dtype(narrow(whole, axis=-1, start=0, count=columns), like.dtype)
 
 
-@_internal
+@composite_with(Trait.INTERNAL)
 def packed_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
     return matmul(a, _unpack(panels, columns, a))
 
@@ -54,7 +46,7 @@ def filter_matrices(w: Value, groups: int) -> Value:
     return swap_last(reshape(channels_last, shape=shape))
 
 
-@_internal
+@composite_with(Trait.INTERNAL)
 def packed_conv(
     x: Value,
     panels: Value,
@@ -77,7 +69,7 @@ def packed_conv(
     )
 
 
-@_internal
+@composite_with(Trait.INTERNAL)
 def depthwise_conv(
     x: Value, taps: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape
 ) -> Value:

@@ -28,7 +28,9 @@ _LONGEST_SIZE = 100  # characters
 
 @primitive(lambda *, value: value)
 def constant(*, value: Array) -> TensorType:
-    return TensorType(DType.of(value.dtype), value.shape)
+    dtype = DType.of(value.dtype)
+    check(not dtype.is_complex, "cannot be complex")
+    return TensorType(dtype, value.shape)
 
 
 @primitive(lambda *, values, shape, dtype: np.reshape(values, shape))

@@ -1,12 +1,15 @@
 """Giving every value a buffer and a layout, and copying where a kernel refuses what it is given."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from opweld.dsl.layout import Layout
-from opweld.ir import Block, Builder, Module, Operation, Size, Symbol, Value
+from opweld.ir import Block, Builder, Module, Operation, Shape, Symbol, Value, yield_
 from opweld.ir.sizes import estimate, product
+from opweld.kernels.formats import Format
 from opweld.kernels.group import Group
-from opweld.kernels.registry import Form, Format, form_of, kernel_of
+from opweld.kernels.registry import Form, form_of, kernel_of, settle
 from opweld.opset import constant, if_, while_
 from opweld.opset.views import copy
 
@@ -21,17 +24,38 @@ class Placement(NamedTuple):
 Placements = dict[Value, Placement]
 
 
-def assign_layouts(module: Module) -> Placements:
-    """Inputs have run-time strides. Whatever crosses a block's edge is dense and row-major."""
+class Calling(NamedTuple):
+    """How a caller hands tensors over, by the places of the module's inputs and outputs.
+
+    An output with a destination is written into that input, and is an output no more.
+    """
+
+    layouts: Mapping[int, Layout] = {}  # an input without one may have any strides
+    destinations: Mapping[int, int] = {}
+
+
+ANY_STRIDES = Calling()
+
+
+def any_strides(shape: Shape, order: Sequence[int] | None = None) -> Layout:
+    """A layout with run-time strides. Code for it is fastest if they follow `order`."""
+    strides = (
+        0 if size == 1 else Symbol.fresh("stride", signed=True, hint=estimate(stride))
+        for size, stride in zip(shape, Layout.dense(shape, order).strides, strict=True)
+    )
+    return Layout(shape, tuple(strides))
+
+
+def assign_layouts(module: Module, calling: Calling = ANY_STRIDES) -> Placements:
+    """Whatever crosses a block's edge is dense and row-major."""
     assigner = _Assigner()
-    for value in module.inputs:
-        typical = Layout.dense(value.shape).strides
-        strides: list[Size] = [
-            0 if size == 1 else Symbol.fresh("stride", signed=True, hint=estimate(stride))
-            for size, stride in zip(value.shape, typical, strict=True)
-        ]
-        assigner.placed[value] = Placement(value, Layout(value.shape, tuple(strides)))
-    assigner.block(module.body)
+    for i, value in enumerate(module.inputs):
+        layout = calling.layouts.get(i) or any_strides(value.shape)
+        assigner.placed[value] = Placement(value, layout)
+    assigner.operations(module.body)
+    if calling.destinations:
+        assigner.deliver(module, calling.destinations)
+    assigner.hand_over(module.body)
     return assigner.placed
 
 
@@ -40,11 +64,9 @@ class _Assigner:
         self.placed: Placements = {}
         self.free_order: set[Value] = set()  # results that their kernel would write in any order
 
-    def block(self, block: Block) -> None:
-        for op in block:
-            if op is block.last:
-                self._hand_over(op, block)
-            elif op.definition in (if_, while_):
+    def operations(self, block: Block) -> None:
+        for op in list(block)[:-1]:
+            if op.definition in (if_, while_):
                 self._control(op)
             elif op.definition is constant:
                 self._own(op.result)
@@ -65,7 +87,7 @@ class _Assigner:
     def _conform(self, op: Operation, index: int, format: Format) -> None:
         value = op.operands[index]
         order = format.order(value.rank)
-        if format is Format.ANY or self.placed[value].layout.is_dense(order):
+        if self.placed[value].layout.is_dense(order):
             return
         if value in self.free_order and len(value.uses) == 1:
             self._own(value, order)
@@ -81,14 +103,21 @@ class _Assigner:
 
     def _kernel(self, op: Operation) -> None:
         group = Group(op)
+        operands = dict(zip(group.leaves, op.operands, strict=True))
+        for each in group.having(Form.POINT, Form.ANCHOR, Form.WHOLE):
+            settle(each, [Format.of(self.placed[operands[x]].layout) for x in each.operands])
         for index, format in enumerate(group.input_formats):
-            self._conform(op, index, format)
+            if format:
+                self._conform(op, index, format)
         if op.definition is copy:
             self._own(op.result, op.attributes["order"])
-        elif group.output_format is not Format.ANY:
+        elif group.output_format:
             self._own(op.result, group.output_format.order(op.result.rank))
         else:
             peers = [self.placed[x].layout for x in op.operands if x.rank == op.result.rank]
+            if group.having(Form.ANCHOR):  # whose vectors run along the last axis
+                last = (op.result.rank - 1,)
+                peers = [x for x in peers if x.shape == op.result.shape and x.order[-1:] == last]
             model = max(peers, key=lambda layout: len(layout.moving_axes), default=None)
             self._own(op.result, model.order if model else None)
             self.free_order.add(op.result)
@@ -99,16 +128,41 @@ class _Assigner:
         for block in op.blocks:
             for argument in block.arguments:
                 self._own(argument)
-            self.block(block)
+            self.operations(block)
+            self.hand_over(block)
         for result in op.results:
             self._own(result)
 
-    def _hand_over(self, terminator: Operation, block: Block) -> None:
+    def deliver(self, module: Module, destinations: Mapping[int, int]) -> None:
+        terminator = module.body.terminator
+        for index, place in destinations.items():
+            value, destination = terminator.operands[index], module.inputs[place]
+            layout = replace(self.placed[destination].layout, shape=value.shape)
+            if len(value.uses) > 1 or not self._can_lie(value, layout):
+                self._copy(terminator, index, layout.order)
+            self.placed[terminator.operands[index]] = Placement(destination, layout)
+        kept = [i for i in range(len(module.outputs)) if i not in destinations]
+        Builder(module.body).create(yield_, [terminator.operands[i] for i in kept])
+        terminator.erase()
+        module.output_names = tuple(module.output_names[i] for i in kept)
+
+    def _can_lie(self, value: Value, layout: Layout) -> bool:
+        """Whether the kernel that makes a value can write it so."""
+        op = value.producer
+        if (
+            not op
+            or self.placed[value].root is not value
+            or op.definition in (constant, if_, while_)
+        ):
+            return False
+        return value in self.free_order or layout.is_dense(self.placed[value].layout.order)
+
+    def hand_over(self, block: Block) -> None:
         """Make each yielded value the whole of a buffer that this block fills, and yields once.
 
         That buffer can then be the receiver's own.
         """
-        given: set[Value] = set()
+        terminator, given = block.terminator, set[Value]()
         conditions = 1 if block.parent and block.parent.definition is while_ else 0
         for index in range(conditions, len(terminator.operands)):
             self._conform(terminator, index, Format.ND)

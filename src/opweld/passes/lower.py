@@ -9,7 +9,8 @@ from opweld.dsl.target import Tiling
 from opweld.errors import Unsupported
 from opweld.ir import Composite, Definition, Module, Operation, Trait, Value
 from opweld.ir.printer import explain
-from opweld.kernels.registry import find
+from opweld.kernels.declaration import verdicts
+from opweld.kernels.registry import KERNELS, find, request_of
 from opweld.opset import packed, views
 from opweld.opset.callbacks import call_python
 from opweld.opset.folding import FoldingBuilder
@@ -54,4 +55,6 @@ def _replacement(op: Operation, tiling: Tiling) -> Value:
         return definition.expand(op.operands, op.attributes)
     if definition.has(Trait.PYTHON):
         return call_python(op)
-    raise Unsupported(explain(op, f"there is no kernel for {op.result.dtype}"))
+    candidates = [each.declaration for each in KERNELS.get(definition, [])]
+    reasons = f"\n{verdicts(candidates, request_of(op))}" if candidates else ""
+    raise Unsupported(explain(op, f"there is no kernel for {op.result.dtype}") + reasons)

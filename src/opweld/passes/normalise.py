@@ -12,6 +12,7 @@ from opweld.opset import (
     concat,
     gather,
     literal,
+    mv,
     narrow,
     pad,
     power,
@@ -19,6 +20,7 @@ from opweld.opset import (
     squeeze,
     transpose,
 )
+from opweld.opset.elementwise import conj
 from opweld.passes.rounding import need_inexact_use
 from opweld.rewrite import need, need_scalar, rule
 
@@ -92,6 +94,11 @@ def divide_by_constant(x: Value, divisor: Value) -> Value:
     return x * literal(np.full([1] * divisor.rank, 1 / number), x.dtype)
 
 
+@rule(lambda a, x: mv(conj(a), x))
+def conjugate_the_vector(a: Value, x: Value) -> Value:
+    return conj(mv(a, conj(x)))
+
+
 RULES = [
     same_type_same_value,
     whole_slice,
@@ -103,4 +110,5 @@ RULES = [
     square,
     cube,
     divide_by_constant,
+    conjugate_the_vector,
 ]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opweld.ir import Definition, Operation, Trait, Value
-from opweld.ir.context import DEFINITIONS
+from opweld.ir.context import BUILT_IN
 from opweld.opset import is_fixed, reshape, transpose
 from opweld.rewrite import Rule, need, rule
 
@@ -64,7 +64,7 @@ def _untransposed(x: Value, perm: tuple[int, ...]) -> Value:
 
 RULES = [
     _sinking_past(definition, position)
-    for definition in list(DEFINITIONS.values())
-    if definition.has(Trait.ELEMENTWISE) and definition.is_built_in
+    for definition in BUILT_IN.values()
+    if definition.has(Trait.ELEMENTWISE)
     for position in range(1 if definition.has(Trait.COMMUTATIVE) else len(definition.operand_names))
 ]

@@ -16,6 +16,8 @@ from enum import IntEnum
 
 PLAN, RUN = "opweld_plan", "opweld_run"
 PARALLEL, DESCRIBE, RELEASE = "opweld_parallel", "opweld_describe", "opweld_release"
+SUBMIT, SERVE, PROGRESS = "opweld_submit", "opweld_serve", "opweld_progress"
+FOLLOW = "opweld_follow"
 
 
 class Word(IntEnum):
@@ -29,6 +31,26 @@ class Word(IntEnum):
     DETAILS = 7  # the numbers that fill it
 
 
+class Queue(IntEnum):
+    """The words of a stream's queue, which start as zeros."""
+
+    READY = 0
+    SERVED = 1
+    DONE = 2
+    FIRST = 3
+    LAST = 4
+    SIGNAL = 8
+
+
+class Job(IntEnum):
+    NEXT = 0
+    STATUS = 1
+    FUNCTION = 2
+    ARGUMENTS = 3
+
+
+SIGNAL_WORDS = 16  # a mutex and a condition variable: each fits 64 bytes on every system
+QUEUE_WORDS = Queue.SIGNAL + SIGNAL_WORDS
 MOST_DETAILS = 4
 HEADER_WORDS = Word.DETAILS + MOST_DETAILS
 NUMBER_MARK, DTYPE_MARK = "\x01", "\x02"  # in a template, where the next detail goes

@@ -15,6 +15,7 @@ import platformdirs
 from opweld.dsl.target import Target, llvm_version
 from opweld.runtime.image import Image
 
+PRIVATE, SHARED = 0o700, 0o755
 _SETTLED_NS = 2 * 10**9  # a file younger than this can change again without its times changing
 
 
@@ -27,22 +28,29 @@ def _digest(*parts: object) -> str:
 
 
 @cache
-def _compiler_identity() -> str:
+def compiler_identity() -> str:
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return _digest(llvm_version(), hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest())
 
 
+def write_whole(path: Path, write: Callable[[BinaryIO], object], mode: int = PRIVATE) -> None:
+    """Create a file, whole or not at all."""
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir(mode, exist_ok=True)
+    handle, draft = tempfile.mkstemp(".partial", dir=path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            write(file)
+        Path(draft).chmod(mode & 0o666)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
 def _store(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """Create a file that only this user can read, whole or not at all."""
     with contextlib.suppress(OSError):
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(".partial", dir=path.parent)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                write(file)
-            Path(draft).replace(path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        write_whole(path, write)
 
 
 def content_hash(source: Path | bytes) -> str:
@@ -74,7 +82,7 @@ class Entry:
     def __init__(self, source: Path | bytes, target: Target, options: object) -> None:
         self._source, self._opened = source, time.time_ns()
         name = source.name if isinstance(source, Path) else ""  # error messages quote it
-        self._key = _digest(_compiler_identity(), target, options, name, content_hash(source))
+        self._key = _digest(compiler_identity(), target, options, name, content_hash(source))
         self._listing = directory() / f"{self._key}.files"
 
     def _paths(self, files: Iterable[str]) -> list[Path]:

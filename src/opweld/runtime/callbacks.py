@@ -1,19 +1,14 @@
 """Running a user's Python function for a compiled program."""
 
 import ctypes
-import threading
 from typing import Any
 
 import numpy as np
 
 from opweld.dtypes import Array, DType
+from opweld.runtime.tensors import array_over
 
-_failure = threading.local()
-
-
-class _Memory:
-    def __init__(self, interface: dict[str, Any]) -> None:
-        self.__array_interface__ = interface | {"version": 3}
+_failures: dict[int, BaseException] = {}  # by the address of the call's frame
 
 
 def _tensors(words: Any) -> list[Array]:
@@ -23,12 +18,11 @@ def _tensors(words: Any) -> list[Array]:
         address, code, rank = words[at : at + 3]
         sizes, at = tuple(words[at + 3 : at + 3 + 2 * rank]), at + 3 + 2 * rank
         dtype = next(dtype for dtype in DType if dtype.code == code)
-        layout = {"shape": sizes[:rank], "strides": sizes[rank:], "typestr": f"|V{dtype.bytes}"}
-        tensors.append(np.asarray(_Memory(layout | {"data": (address, False)})).view(dtype.numpy))
+        tensors.append(array_over(address, dtype, sizes[:rank], sizes[rank:]))
     return tensors
 
 
-def _call(function: Any, words: Any) -> int:
+def _call(function: Any, words: Any, frame: int) -> int:
     try:
         *operands, out = _tensors(words)
         # Copies, because the function may keep or change them, and the workspace is reused.
@@ -37,18 +31,16 @@ def _call(function: Any, words: Any) -> int:
             raise ValueError(f"it returned the shape {result.shape}, not {out.shape}")
         np.copyto(out, result, casting="same_kind")
     except BaseException as error:  # nothing may unwind through native frames
-        _failure.error = error
+        _failures[frame] = error
         return 1
     return 0
 
 
-_trampoline = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object, ctypes.POINTER(ctypes.c_int64))(
-    _call
-)
+_WORDS = ctypes.POINTER(ctypes.c_int64)
+_trampoline = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object, _WORDS, ctypes.c_void_p)(_call)
 TRAMPOLINE = ctypes.cast(_trampoline, ctypes.c_void_p).value or 0
 
 
-def take_failure() -> BaseException | None:
-    """What the last function that this thread called raised, if anything."""
-    error: BaseException | None = vars(_failure).pop("error", None)
-    return error
+def take_failure(frame: int) -> BaseException | None:
+    """What a function raised in the run of this frame, if anything."""
+    return _failures.pop(frame, None)

@@ -9,13 +9,17 @@ from opweld.dsl.linker import Library
 from opweld.runtime import abi
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
+_NAMES = (abi.PARALLEL, abi.DESCRIBE, abi.RELEASE, abi.SUBMIT, abi.SERVE, abi.PROGRESS, abi.FOLLOW)
 
 
 class Runtime:
     def __init__(self, objects: Sequence[bytes]) -> None:
         # Workers run this code until the process ends. llvmlite unloads nothing during shutdown.
-        self._library = library = Library(objects, [abi.PARALLEL, abi.DESCRIBE, abi.RELEASE], {})
-        self.exports = {abi.PARALLEL: library[abi.PARALLEL]}
+        self._library = library = Library(objects, _NAMES, {})
+        self.exports, self.follow = {abi.PARALLEL: library[abi.PARALLEL]}, library[abi.FOLLOW]
+        self.submit = ctypes.PYFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER)(library[abi.SUBMIT])
+        self.serve = ctypes.CFUNCTYPE(None, _POINTER, _WORD)(library[abi.SERVE])
+        self.progress = ctypes.CFUNCTYPE(_WORD, _POINTER, _WORD, _WORD)(library[abi.PROGRESS])
         self.describe = ctypes.PYFUNCTYPE(None, _POINTER, _POINTER, _WORD)(library[abi.DESCRIBE])
         self.release = ctypes.PYFUNCTYPE(None, _POINTER)(library[abi.RELEASE])
         # Never freed, since the workers outlive every Python object.
@@ -35,3 +39,9 @@ def runtime(objects: Sequence[bytes]) -> Runtime:
     with _lock:
         _runtime = _runtime or Runtime(objects)
         return _runtime
+
+
+def current() -> Runtime:
+    """For code that runs only once a program is loaded."""
+    assert _runtime is not None
+    return _runtime

@@ -1,24 +1,25 @@
 """ONNX's tensors and types, with data that lies in other files."""
 
+import contextlib
 import math
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from opweld.dtypes import Array, DType
+from opweld.dtypes import REAL, Array, DType
 from opweld.errors import Error, Unsupported
 from opweld.formats.files import beside
 from opweld.ir import Size, Symbol, TensorType
 
 
 def dtype_of(element_type: int) -> DType:
-    try:
-        return DType.of(onnx.helper.tensor_dtype_to_np_dtype(element_type))
-    except (KeyError, Unsupported):
-        known = element_type in onnx.TensorProto.DataType.values()
-        name = onnx.TensorProto.DataType.Name(element_type) if known else element_type
-        raise Unsupported(f"the element type {name} is not supported") from None
+    with contextlib.suppress(KeyError, Unsupported):
+        if (dtype := DType.of(onnx.helper.tensor_dtype_to_np_dtype(element_type))) in REAL:
+            return dtype
+    known = element_type in onnx.TensorProto.DataType.values()
+    name = onnx.TensorProto.DataType.Name(element_type) if known else element_type
+    raise Unsupported(f"the element type {name} is not supported")
 
 
 def input_type(info: onnx.ValueInfoProto) -> TensorType:

@@ -1,4 +1,4 @@
-"""The routines that every program shares: status text, freeing results, and the pool."""
+"""The routines that every program shares: status text, freeing results, the pool and streams."""
 
 from opweld.dsl.control import repeat_while, when
 from opweld.dsl.memory import Ptr, text
@@ -6,7 +6,7 @@ from opweld.dsl.routine import BYTES, WORDS, routine
 from opweld.dsl.values import Number, Val, Var
 from opweld.dtypes import DType, i64, u8, u64
 from opweld.runtime import abi
-from opweld.runtime.native import system
+from opweld.runtime.native import queue, system
 from opweld.runtime.native.pool import parallel
 
 
@@ -57,4 +57,4 @@ def release(address: Val) -> None:
     system.free(address)
 
 
-ROUTINES = (parallel, describe, release)
+ROUTINES = (parallel, describe, release, queue.submit, queue.serve, queue.progress, queue.follow)

@@ -6,8 +6,7 @@ from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import BYTES, Routine
 from opweld.dsl.values import Int, Val, val
 from opweld.dtypes import DType, i32, i64
-
-SIGNAL_WORDS = 16  # a mutex and a condition variable: each fits 64 bytes on every system
+from opweld.runtime.abi import SIGNAL_WORDS
 
 
 def _call(name: str, *arguments: Int | Ptr, result: DType | None = i32) -> Val:
@@ -59,12 +58,18 @@ class Signal:
     def __exit__(self, *_: object) -> None:
         _call("ReleaseSRWLockExclusive" if self.windows else "pthread_mutex_unlock", self.mutex)
 
-    def wait(self) -> None:
+    def wait(self, milliseconds: Val | None = None) -> None:
         if self.windows:
-            forever, exclusive = val(-1, i32), val(0, i32)
-            _call("SleepConditionVariableSRW", self.condition, self.mutex, forever, exclusive)
-        else:
+            limit, exclusive = val(-1 if milliseconds is None else milliseconds).to(i32), val(0, i32)
+            _call("SleepConditionVariableSRW", self.condition, self.mutex, limit, exclusive)
+        elif milliseconds is None:
             _call("pthread_cond_wait", self.condition, self.mutex)
+        else:
+            deadline, wall_clock = stack(i64, 2), val(0, i32)
+            _call("clock_gettime", wall_clock, deadline)
+            nanoseconds = deadline[1] + milliseconds * 10**6
+            deadline[0], deadline[1] = deadline[0] + nanoseconds // 10**9, nanoseconds % 10**9
+            _call("pthread_cond_timedwait", self.condition, self.mutex, deadline)
 
     def wake(self) -> None:
-        _call("WakeConditionVariable" if self.windows else "pthread_cond_signal", self.condition)
+        _call("WakeAllConditionVariable" if self.windows else "pthread_cond_broadcast", self.condition)

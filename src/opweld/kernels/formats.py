@@ -1,0 +1,42 @@
+"""Formats: how a tensor's logical axes lie in memory."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+from opweld.dsl.layout import Layout
+
+
+class Format(StrEnum):
+    """Formats with the same order of axes match, so NHWC also stands for its kin at other ranks."""
+
+    ND = "ND"  # dense and row-major
+    NCW = "NCW"
+    NCHW = "NCHW"
+    NCDHW = "NCDHW"
+    NWC = "NWC"
+    NHWC = "NHWC"
+    NDHWC = "NDHWC"
+    PANELS = "PANELS"  # a matrix in blocks of columns, the last of them padded
+    STRIDED = "STRIDED"  # none of the others
+
+    @property
+    def is_blocked(self) -> bool:
+        return self is Format.PANELS
+
+    def order(self, rank: int) -> tuple[int, ...]:
+        """The axes, outermost first."""
+        channels_last = self.endswith("C") and rank > 2
+        return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
+
+    def fits(self, declared: Format, rank: int) -> bool:
+        return self is not Format.STRIDED and self.order(rank) == declared.order(rank)
+
+    @staticmethod
+    def of(layout: Layout) -> Format:
+        rank = len(layout.shape)
+        if layout.is_dense():
+            return Format.ND
+        if layout.is_dense(Format.NHWC.order(rank)):
+            return {3: Format.NWC, 5: Format.NDHWC}.get(rank, Format.NHWC)
+        return Format.STRIDED

@@ -1,0 +1,12 @@
+"""Operators on NumPy, PyTorch and other DLPack tensors. docs/operators.md describes them.
+
+`__init__.pyi` has their signatures. tools/generate_operator_files.py writes it.
+"""
+
+from opweld.ops.catalogue import CATALOGUE
+from opweld.ops.operator import Executor, Operator
+from opweld.ops.store import STORE
+
+use_pack = STORE.use_pack
+globals().update({name: Operator(spec) for name, spec in CATALOGUE.items()})
+__all__ = ["Executor", "Operator", "use_pack", *CATALOGUE]

@@ -1,0 +1,117 @@
+"""Reading callers' tensors quickly, and making results of the same kind."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opweld.dtypes import DType
+from opweld.errors import Error, Unsupported
+from opweld.ops.arrangement import Ints, Strided
+from opweld.ops.graph import Twist
+from opweld.runtime import tensors
+from opweld.runtime.tensors import address_of
+
+# What holds a tensor's memory, its address, and a key that is equal for equal descriptions.
+Located = tuple[Any, int, Hashable]
+
+
+def locate(x: Any, name: str) -> Located:
+    """This is on the path of every call, so it leaves checks to `describe`."""
+    if type(x) is not np.ndarray:
+        if tensors.is_torch(x):
+            try:
+                address = x.data_ptr()
+                usable = x.is_cpu and address > 0 and address % x.itemsize == 0
+                return x, address, (x.dtype, x.shape, x.stride(), x.is_neg(), x.is_conj(), usable)
+            except RuntimeError as error:
+                raise Error(f"{name} cannot be read in place: {error}") from None
+        if isinstance(x, int | float):
+            return x, 0, "number"
+        x = tensors.as_array(x, name)
+    return x, address_of(x), (x.dtype, x.shape, x.strides, x.flags.aligned)
+
+
+class Description(NamedTuple):
+    dtype: DType
+    strided: Strided
+    twist: Twist = Twist()
+
+    def __str__(self) -> str:
+        return f"{self.dtype.full_name}{list(self.strided.shape)}"
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The bytes that it may touch, from its address."""
+        shape, strides = self.strided
+        if 0 in shape:
+            return 0, 0
+        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+        low, high = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + 1
+        return low * self.dtype.bytes, high * self.dtype.bytes
+
+    @property
+    def repeats_elements(self) -> bool:
+        """Whether two indices may lead to one element."""
+        covered = 1
+        for stride, size in sorted((abs(s), n) for n, s in zip(*self.strided, strict=True) if n > 1):
+            if stride < covered:
+                return 0 not in self.strided.shape
+            covered += stride * (size - 1)
+        return False
+
+
+def describe(holder: Any, name: str) -> Description:
+    """Strides that lead to no other element are 0, so that alike tensors are described alike."""
+    try:
+        array = tensors.as_array(holder, name)
+        dtype = DType.of(array.dtype)
+    except Unsupported as error:
+        raise Unsupported(f"{name}: {error}") from None
+    if not array.dtype.isnative:
+        raise Error(f"{name} has the other byte order; convert it with astype")
+    moving = zip(array.shape, array.strides, strict=True)
+    strides = [stride if size > 1 and array.size else 0 for size, stride in moving]
+    if not array.flags.aligned or any(stride % dtype.bytes for stride in strides):
+        raise Error(f"{name} is not aligned to its elements of {dtype.bytes} bytes; copy it")
+    twist = Twist(holder.is_neg(), holder.is_conj()) if tensors.is_torch(holder) else Twist()
+    return Description(dtype, Strided(array.shape, tuple(s // dtype.bytes for s in strides)), twist)
+
+
+def scalar(number: float, dtype: DType, name: str) -> Located:
+    try:
+        with np.errstate(all="ignore"):
+            array = np.array(number, dtype.numpy)
+        if dtype.is_float or dtype.is_complex or array == number:
+            return array, address_of(array), "number"
+    except (OverflowError, ValueError):
+        pass
+    raise Error(f"{name} is {number}, which {dtype.full_name} cannot hold")
+
+
+def maker(result: Description, order: Ints, *, torch: bool) -> Callable[[], tuple[Any, int]]:
+    """A function that gives a new result and its address."""
+    dtype, (shape, _) = result.dtype, result.strided
+    stored, back = [shape[axis] for axis in order], tuple(map(order.index, range(len(order))))
+    is_plain = back == tuple(range(len(back)))
+
+    def new_array() -> tuple[Any, int]:
+        array = tensors.empty("the result", stored, dtype.numpy)
+        return array if is_plain else array.transpose(back), address_of(array)
+
+    def new_tensor() -> tuple[Any, int]:
+        try:
+            tensor = library.empty(stored, dtype=torch_dtype, device="cpu")
+        except RuntimeError:
+            raise tensors.too_large("the result", math.prod(shape) * dtype.bytes) from None
+        return tensor if is_plain else tensor.permute(back), tensor.data_ptr()
+
+    if not torch:
+        return new_array
+    library = sys.modules["torch"]
+    torch_dtype = getattr(library, dtype.full_name)
+    return new_tensor

@@ -1,0 +1,59 @@
+"""Building packs: folders of compiled operators that a deployment loads without compiling."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from opweld.dsl.layout import Layout
+from opweld.dsl.target import Target
+from opweld.errors import Error
+from opweld.ops import planning
+from opweld.ops.arrangement import Strided
+from opweld.ops.graph import Graph
+from opweld.ops.operands import Description
+from opweld.ops.specification import Specification
+from opweld.ops.store import Folder
+from opweld.runtime import cache
+
+Wanted = dict[Graph, dict[str, Any]]  # each with its declaration
+_ANY_FLOAT = 1.25
+
+
+def usual_graphs(spec: Specification, dtypes: Collection[str] = ()) -> Wanted:
+    """Those that serve the operator's variants, for tensors of the usual ranks."""
+    return {choice.graph: choice.interface for choice in _choices(spec, dtypes)}
+
+
+def _choices(spec: Specification, dtypes: Collection[str]) -> Iterator[planning.Choice]:
+    for variant in spec.variants:
+        dtype = variant.inputs[spec.agreeing[0]].dtype
+        assert dtype is not None
+        if dtypes and dtype.full_name not in dtypes:
+            continue
+        values = {
+            name: (value,) if value is not None else (_ANY_FLOAT,) if type == "float" else (False, True)
+            for name, type, value in variant.attributes
+            if value is not None or type in ("float", "bool")
+        }
+        samples = spec.arrangement.samples(len(spec.operands))
+        for (shapes, given), chosen in itertools.product(samples, itertools.product(*values.values())):
+            strides: list[Any] = [Layout.dense(shape).strides for shape in shapes]
+            inputs = [
+                Description(port.dtype or dtype, Strided(*geometry))
+                for port, *geometry in zip(variant.inputs, shapes, strides, strict=True)
+            ]
+            yield planning.decide(spec, inputs, None, dict(zip(values, chosen, strict=True)) | dict(given))
+
+
+def graphs_in(path: Path) -> Wanted:
+    return {each.graph: each.interface for _, each in Folder(path).manifests()}
+
+
+def build(path: Path, wanted: Wanted, target: Target) -> Iterator[Graph]:
+    """Add these graphs to a pack, and name each when it is done."""
+    if not wanted:
+        raise Error("no kernel fits that choice of operators and dtypes")
+    for graph, interface in wanted.items():
+        Folder(path).add(graph, interface, target, mode=cache.SHARED)
+        yield graph

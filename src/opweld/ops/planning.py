@@ -1,0 +1,160 @@
+"""From descriptions of tensors to a plan: validation, the choice of a variant, and its frame."""
+
+from __future__ import annotations
+
+import array
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from opweld.dsl.layout import Layout
+from opweld.dtypes import DType, i64
+from opweld.errors import Error, Unsupported
+from opweld.ir import Block, Invalid, TensorType
+from opweld.kernels.declaration import Declaration, Request, Tensor, choose, verdicts
+from opweld.kernels.formats import Format
+from opweld.ops import manifest, operands
+from opweld.ops.arrangement import Arranged, Ints, Strided
+from opweld.ops.graph import Graph
+from opweld.ops.operands import Description
+from opweld.ops.specification import MATH_MODES, Specification
+from opweld.ops.store import STORE
+from opweld.runtime.call import planned
+from opweld.runtime.program import Program
+
+
+class Choice(NamedTuple):
+    """All that is decided about a call before anything is compiled."""
+
+    graph: Graph
+    interface: dict[str, Any]
+    arranged: Arranged
+    floats: list[float]
+    result: Description
+    order: Ints  # of a new result's axes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A frame that lacks only the tensors' addresses, which go in its `slots`."""
+
+    program: Program
+    frame: array.array[int]
+    slots: Sequence[int]
+    tensors: Sequence[Description]  # the operands and the result
+    spans: Sequence[tuple[int, int]]
+    new_result: Callable[[], tuple[Any, int]]
+    floats: array.array[int]  # which the frame points into
+
+
+def common_dtype(spec: Specification, given: Sequence[Description | None]) -> DType:
+    """That of the operands that must agree. Numbers, given as None, take it."""
+    named = {spec.operands[i]: x.dtype for i in spec.agreeing if (x := given[i])}
+    if len(set(named.values())) > 1:
+        listed = ", ".join(f"{name} is {dtype.full_name}" for name, dtype in named.items())
+        raise Error(f"dtypes differ: {listed}")
+    if not named:
+        raise Error(f"{' or '.join(spec.operands[i] for i in spec.agreeing)} must be a tensor")
+    return next(iter(named.values()))
+
+
+def _type(
+    spec: Specification, dtypes: Sequence[DType], inputs: Sequence[Strided], given: dict[str, Any]
+) -> tuple[dict[str, Any], TensorType]:
+    values = Block(TensorType(d, x.shape) for d, x in zip(dtypes, inputs, strict=True)).arguments
+    attributes, result, _ = spec.definition.signature(values, given)
+    assert result is not None
+    return dict(attributes), result
+
+
+def _check_math(mode: object) -> None:
+    is_number = type(mode) is not bool and hasattr(mode, "__index__") and mode in (0, 1)
+    if not (is_number or (isinstance(mode, str) and mode in MATH_MODES)):
+        choices = " or ".join(f'"{name}" ({i})' for i, name in enumerate(MATH_MODES))
+        raise Error(f"math is {mode!r}, not {choices}")
+
+
+def decide(
+    spec: Specification,
+    inputs: Sequence[Description],
+    out: Description | None,
+    options: Mapping[str, Any],
+) -> Choice:
+    dtypes, geometry = [x.dtype for x in inputs], [x.strided for x in inputs]
+    _check_math(options.get("math", 0))
+    tensors = [Tensor(x.dtype, x.strided.shape, Format.of(Layout(*x.strided))) for x in inputs]
+    attributes = spec.attributes(options, [x.shape for x in geometry])
+    try:
+        attributes, result = _type(spec, dtypes, geometry, attributes)
+    except Invalid:
+        if dtypes[spec.agreeing[0]] in spec.dtypes:
+            raise
+    request = Request(tensors, None, attributes)
+    if (place := choose(spec.variants, request)) is None:
+        dtype = dtypes[spec.agreeing[0]].full_name
+        raise Unsupported(f"no kernel takes {dtype}\n{verdicts(spec.variants, request)}")
+    if (replaced := spec.arrangement.inputs_for(geometry)) is not geometry:
+        geometry, result = list(replaced), _type(spec, dtypes, replaced, attributes)[1]
+    shape: Any = result.shape
+    order = spec.arrangement.result_order(geometry, shape)
+    strides: Any = Layout.dense(shape, order).strides
+    steps = (step if size > 1 and 0 not in shape else 0 for size, step in zip(shape, strides, strict=True))
+    new = Description(result.dtype, Strided(shape, tuple(steps)))
+    if out and (out.dtype, out.strided.shape) != (new.dtype, shape):
+        raise Error(f"out is {out}, but the result is {new}")
+    if out and out.repeats_elements:
+        raise Error(f"out repeats elements: it is {out} with strides {list(out.strided.strides)}")
+    target = out or new
+    arranged = spec.arrangement.arrange([*geometry, target.strided], attributes)
+    variant = spec.variants[place]
+    floats = [a.name for a in variant.attributes if a.type == "float" and a.value is None]
+    baked = {k: v for k, v in {**attributes, **arranged.attributes}.items() if k not in floats}
+    graph = Graph(
+        spec.name,
+        tuple(dtype.full_name for dtype in dtypes),
+        tuple(arranged.shapes),
+        tuple(x.twist for x in (*inputs, target)),
+        tuple(sorted(baked.items())),
+        tuple(floats),
+        arranged.order,
+        arranged.dense,
+    )
+    interface = manifest.declared(_compiled(variant, dtypes, arranged, baked))
+    return Choice(graph, interface, arranged, [attributes[name] for name in floats], target, order)
+
+
+def _compiled(
+    variant: Declaration, dtypes: Sequence[DType], arranged: Arranged, baked: Mapping[str, Any]
+) -> Declaration:
+    """What the binary serves. It does for itself any conversion that its kernels need."""
+    ports = [
+        replace(port, dtype=dtype, format=Format.ND, agnostic=True)
+        for port, dtype in zip((*variant.inputs, variant.output), (*dtypes, variant.output.dtype), strict=True)
+    ]
+    for i, shape in enumerate(arranged.shapes):
+        if shape and all(isinstance(size, int) for size in shape):
+            ports[i] = replace(ports[i], shape=tuple(map(int, shape)))
+    for i in (0, -1) if arranged.dense else ():
+        ports[i] = replace(ports[i], format=Format.NHWC, agnostic=False)
+    attributes = (
+        each if each.name in arranged.attributes else each._replace(value=baked.get(each.name))
+        for each in variant.attributes
+    )
+    return Declaration(tuple(ports[:-1]), ports[-1], tuple(attributes))
+
+
+def plan(choice: Choice, inputs: Sequence[Description], *, torch: bool) -> Plan:
+    program = STORE.program(choice.graph, choice.interface)
+    floats = array.array("q", struct.pack(f"{len(choice.floats)}d", *choice.floats))
+    frame, slots, tensors = program.blank_frame[:], [], [*inputs, choice.result]
+    for tensor, (shape, strides) in zip(tensors, choice.arranged.tensors, strict=True):
+        if len(slots) == len(inputs):
+            for i in range(len(floats)):
+                frame.extend((floats.buffer_info()[0] + i * i64.bytes, i64.code, 0))
+        slots.append(len(frame))
+        in_bytes = (stride * tensor.dtype.bytes for stride in strides)
+        frame.extend((0, tensor.dtype.code, len(shape), *shape, *in_bytes))
+    new_result = operands.maker(choice.result, choice.order, torch=torch)
+    spans = [tensor.span for tensor in tensors]
+    return Plan(program, planned(program, frame), slots, tensors, spans, new_result, floats)

@@ -1,0 +1,111 @@
+"""What makes an operation of the operation set an operator: its arrangement and its defaults."""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import opweld.kernels  # noqa: F401  (fills the registry)
+from opweld import opset
+from opweld.dtypes import FLOATS, DType
+from opweld.errors import Error, Status
+from opweld.ir import Definition
+from opweld.kernels.declaration import Attribute, Declaration
+from opweld.kernels.registry import KERNELS, declare
+from opweld.ops.arrangement import Arrangement, Ints
+
+MATH_MODES = ("keep_dtype", "allow_fp32_down_precision")
+REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """
+    Attributes:
+        defaults: for attributes, and the numbers that stand in for optional operands. A function
+            gives a default from the operands' shapes, and is asked for by None.
+        positional: the parameters that need no keyword, if they are not just the operands.
+        lowered_dtypes: those of an operation that has no kernel of its own.
+    """
+
+    name: str
+    arrangement: Arrangement
+    summary: str = ""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    positional: Sequence[str] = ()
+    lowered_dtypes: frozenset[DType] = FLOATS
+    has_math: bool = False
+
+    @cached_property
+    def definition(self) -> Definition[...]:
+        definition: Definition[...] = getattr(opset, self.name)
+        return definition
+
+    @cached_property
+    def operands(self) -> list[str]:
+        return self.definition.operand_names
+
+    @cached_property
+    def variants(self) -> list[Declaration]:
+        declared = [kernel.declaration for kernel in KERNELS.get(self.definition, [])]
+        return list(map(self._amended, declared or declare(self.definition, self.lowered_dtypes)))
+
+    def _amended(self, declaration: Declaration) -> Declaration:
+        inputs = (
+            replace(port, param_type="optional") if port.name in self.defaults else port
+            for port in declaration.inputs
+        )
+        math = [Attribute("math", "string")] * self.has_math
+        return Declaration(tuple(inputs), declaration.output, (*declaration.attributes, *math))
+
+    @cached_property
+    def agreeing(self) -> list[int]:
+        """The operands whose dtype picks the variant."""
+        ports = zip(*(variant.inputs for variant in self.variants), strict=True)
+        variety = [len({port.dtype for port in each}) for each in ports]
+        return [i for i, count in enumerate(variety) if count == max(variety)]
+
+    @cached_property
+    def dtypes(self) -> list[DType]:
+        found = {variant.inputs[self.agreeing[0]].dtype for variant in self.variants}
+        return [dtype for dtype in DType if dtype in found]
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        defaults = dict.fromkeys(self.operands, REQUIRED) | self.definition.defaults
+        for name, default in self.defaults.items():
+            defaults[name] = None if name in self.operands or callable(default) else default
+        defaults |= {"out": None} | ({"math": MATH_MODES[0]} if self.has_math else {})
+        first, parameter = list(self.positional or self.operands), inspect.Parameter
+        return inspect.Signature(
+            [
+                parameter(name, kind, default=defaults[name])
+                for names, kind in (
+                    (first, parameter.POSITIONAL_OR_KEYWORD),
+                    ([name for name in defaults if name not in first], parameter.KEYWORD_ONLY),
+                )
+                for name in names
+            ]
+        )
+
+    def takes_tuple(self, attribute: str) -> bool:
+        return typing.get_origin(self.definition.annotations.get(attribute)) is tuple
+
+    def attributes(self, given: Mapping[str, Any], shapes: Sequence[Ints]) -> dict[str, Any]:
+        """With defaults filled in. One number stands for one axis, or for each spatial axis."""
+        attributes = {}
+        for name, own_default in self.definition.defaults.items():
+            default: Callable[..., Any] | Any = self.defaults.get(name, own_default)
+            value = given.get(name)
+            if value is None:
+                value = default(*shapes) if callable(default) else default
+            if value is REQUIRED:
+                raise Error(f"{name} is missing", Status.MISSING_ARGUMENT)
+            if self.takes_tuple(name) and hasattr(value, "__index__"):
+                value = (value,) * (1 if name == "axes" else max(len(shapes[0]) - 2, 0))
+            attributes[name] = value
+        return attributes

@@ -1,0 +1,88 @@
+"""A planned call of a program: what the executors of models and of operators share."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from opweld.errors import Error, Status
+from opweld.runtime import abi, callbacks, streams
+from opweld.runtime.program import Program
+from opweld.runtime.workspace import Workspace
+
+
+class Call:
+    """`tensors` are all that the frame points into."""
+
+    def __init__(self, program: Program, frame: array.array[int], tensors: Sequence[Any]) -> None:
+        self._program, self._lock = program, threading.Lock()
+        self._bind(frame, tensors)
+        self.workspace_size: int = frame[abi.Word.WORKSPACE_SIZE]
+
+    def _bind(self, frame: array.array[int], tensors: Sequence[Any]) -> None:
+        self._frame, self._address, self._tensors = frame, frame.buffer_info()[0], tensors
+        self._checked: tuple[Any, Workspace | None] = (None, None)
+
+    def _execute(self, workspace: Any, stream: streams.Stream | None) -> None:
+        last, given = self._checked
+        if workspace is not last:
+            given = None if workspace is None else Workspace.given(workspace, self._tensors)
+            self._checked = (workspace, given)
+        if stream is not None and not (given and given.size < self.workspace_size):
+            self._enqueue(given, streams.checked(stream))
+        elif given:
+            self._run(given)
+        else:
+            spare = self._program.spare_workspaces
+            try:
+                lent = spare.pop()
+            except IndexError:
+                lent = Workspace.none()
+            try:
+                self._run(lent := lent.at_least(self.workspace_size))
+            finally:
+                spare.append(lent)
+
+    def _run(self, workspace: Workspace) -> None:
+        with self._lock:
+            if status := self._program.run(self._address, workspace.address, workspace.size):
+                raise failure(self._program, self._frame, status)
+            self._collect(self._frame)
+
+    def _enqueue(self, given: Workspace | None, stream: streams.Stream) -> None:
+        with self._lock:
+            frame, tensors = self._frame[:], self._tensors  # a rebinding must not reach this run
+        workspace = given or stream._lend(self.workspace_size)
+
+        def complete(status: int, keep: object = (tensors, workspace)) -> BaseException | None:
+            if status:
+                return failure(self._program, frame, status)
+            self._collect(frame)
+            return None
+
+        arguments = (frame.buffer_info()[0], workspace.address, workspace.size)
+        stream._submit(self._program.run_address, arguments, complete)
+
+    def _collect(self, frame: array.array[int]) -> None:
+        """Take what a run that succeeded has left in its frame."""
+
+
+def planned(program: Program, frame: array.array[int]) -> array.array[int]:
+    if status := program.plan(frame.buffer_info()[0]):
+        raise failure(program, frame, status)
+    return frame
+
+
+def failure(program: Program, frame: array.array[int], status: int) -> BaseException:
+    address, text = frame.buffer_info()[0], ctypes.create_string_buffer(4096)
+    program.runtime.describe(address, text, len(text))
+    headline, newline, place = text.value.decode(errors="replace").partition("\n")
+    cause = callbacks.take_failure(address)
+    if cause and not isinstance(cause, Exception):
+        return cause  # such as KeyboardInterrupt
+    error = Error(headline + (f": {cause!r}" if cause else "") + newline + place, Status(status))
+    error.__cause__ = cause
+    return error

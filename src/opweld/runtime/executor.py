@@ -1,0 +1,157 @@
+"""Calling a model. Python only marshals: validation and planning are native."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opweld.dtypes import Array, DType
+from opweld.errors import Error, Status, Unsupported
+from opweld.runtime import tensors
+from opweld.runtime.call import Call, planned
+from opweld.runtime.program import Program
+from opweld.runtime.streams import Stream
+from opweld.runtime.tensors import address_of
+
+_CODES: dict[np.dtype[Any], int] = {}
+
+
+def _as_tensor(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
+    """An array that native code can read. Lists and Python numbers take the model's dtype."""
+    try:
+        if tensors.is_torch(given):
+            given = tensors.as_array(given.resolve_neg(), f'input "{name}"')
+        elif hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
+            given = tensors.as_array(given, f'input "{name}"')
+        tensor = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f'input "{name}" is not a tensor: {error}') from None
+    if not hasattr(given, "dtype") and tensor.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = tensor.astype(dtype)
+        if DType.of(dtype).is_float or np.array_equal(converted, tensor):
+            tensor = converted
+    try:
+        code = DType.of(tensor.dtype).code
+    except Unsupported:
+        raise Error(
+            f'input "{name}" has dtype {tensor.dtype}, but the model takes {dtype}'
+        ) from None
+    if not (tensor.dtype.isnative and tensor.flags.aligned):
+        tensor = tensor.astype(tensor.dtype.newbyteorder("="))
+    _CODES[tensor.dtype] = code
+    return tensor
+
+
+def _refuse_names(program: Program, given: Mapping[str, object]) -> Error:
+    names = [name for name, _ in program.inputs]
+    missing = [f'input "{name}" is missing' for name in names if name not in given]
+    unknown = [f'there is no input "{name}"' for name in given if name not in names]
+    takes = ", ".join(f'"{name}"' for name in names) or "none"
+    status = Status.MISSING_ARGUMENT if missing else Status.INVALID_ARGUMENT
+    return Error(f"{'; '.join(missing + unknown)} (the model takes {takes})", status)
+
+
+def _plan(program: Program, inputs: Mapping[str, object]) -> tuple[array.array[int], list[Array]]:
+    if len(inputs) != len(program.inputs):
+        raise _refuse_names(program, inputs)
+    frame, arrays = program.blank_frame[:], []
+    for name, dtype in program.inputs:
+        x: Any = inputs.get(name)
+        if x is None:
+            raise _refuse_names(program, {k: v for k, v in inputs.items() if v is not None})
+        if type(x) is not np.ndarray or x.dtype not in _CODES or not x.flags.aligned:
+            x = _as_tensor(name, x, dtype)
+        arrays.append(x)
+        frame.extend((address_of(x), _CODES[x.dtype], x.ndim, *x.shape, *x.strides))
+    return planned(program, frame), arrays
+
+
+class Executor(Call):
+    """A planned call, bound to its inputs and outputs. Each run reads the inputs' contents anew.
+
+    Attributes:
+        workspace_size: the bytes of scratch memory that a run needs.
+        outputs: the arrays that a run writes. One whose size depends on the data is None until
+            then, and each run replaces it.
+    """
+
+    def __init__(self, program: Program, inputs: Mapping[str, object]) -> None:
+        frame, arrays = _plan(program, inputs)
+        self.outputs: dict[str, Any] = {}
+        for name, dtype, data, sizes, allocated in program.outputs:
+            self.outputs[name] = None
+            if not allocated:
+                self.outputs[name] = output = tensors.empty(f'output "{name}"', frame[sizes], dtype)
+                arrays.append(output)
+                frame[data] = address_of(output)
+        super().__init__(program, frame, arrays)
+
+    @property
+    def allocates(self) -> bool:
+        """Whether a run allocates memory beyond the workspace, for sizes that depend on data."""
+        return self._program.interface.allocates
+
+    def run(self, workspace: Any = None, stream: Stream | None = None) -> dict[str, Array]:
+        """Compute and return `outputs`.
+
+        Args:
+            workspace: a writable, contiguous buffer of at least `workspace_size` bytes. By default
+                the model lends one.
+            stream: where to queue the run. The outputs are ready once that is synchronised.
+        """
+        self._execute(workspace, stream)
+        return self.outputs
+
+    def rebind(
+        self, inputs: Mapping[str, object] | None = None, outputs: Mapping[str, Any] | None = None
+    ) -> None:
+        """Use these tensors from now on, in place of others of the same dtype and shape.
+
+        Outputs must be contiguous. Runs that are already queued keep the old tensors.
+        """
+        program, old = self._program, self._frame
+        current = {name: x for (name, _), x in zip(program.inputs, self._tensors, strict=False)}
+        frame, arrays = _plan(program, {**current, **(inputs or {})})
+        for (name, before), after in zip(current.items(), arrays, strict=True):
+            if before.shape != after.shape:
+                raise Error(f'input "{name}" has the shape {after.shape}, not {before.shape}')
+        sizes = slice(len(program.blank_frame) - program.interface.planned_sizes, len(program.blank_frame))
+        if frame[sizes] != old[sizes]:
+            raise Error("the contents of these inputs give other sizes, so they need a new plan")
+        bound = dict(self.outputs)
+        for name, tensor in (outputs or {}).items():
+            bound[name] = self._replacement(name, tensor)
+        for name, _, data, _, allocated in program.outputs:
+            if not allocated:
+                if any(tensors.overlap(bound[name], other) for other in arrays):
+                    raise Error(f'output "{name}" overlaps an input or another output')
+                arrays.append(bound[name])
+                frame[data] = address_of(bound[name])
+        with self._lock:
+            self._bind(frame, arrays)
+            self.outputs = bound
+
+    def _replacement(self, name: str, tensor: Any) -> Array:
+        if not any(output[0] == name and not output[-1] for output in self._program.outputs):
+            raise Error(f'there is no output "{name}" whose size the plan knows')
+        old, new = self.outputs[name], tensors.as_array(tensor, f'output "{name}"')
+        if (new.dtype, new.shape) != (old.dtype, old.shape):
+            given, wanted = (f"{x.dtype}{list(x.shape)}" for x in (new, old))
+            raise Error(f'output "{name}" is {given}, not {wanted}')
+        if not new.flags.carray or (tensors.is_torch(tensor) and tensor.is_neg()):
+            raise Error(f'output "{name}" must be writable, aligned and contiguous')
+        return new
+
+    def _collect(self, frame: array.array[int]) -> None:
+        for name, dtype, data, sizes, allocated in self._program.outputs:
+            if allocated:
+                try:
+                    output = self.outputs[name] = np.empty(frame[sizes], dtype)
+                    ctypes.memmove(address_of(output), frame[data], output.nbytes)
+                finally:
+                    self._program.runtime.release(frame[data])

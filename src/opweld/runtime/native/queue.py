@@ -1,0 +1,73 @@
+"""The queue behind a stream: jobs that one thread runs in order.
+
+A job is a call of `int32_t (*)(int64_t, int64_t, int64_t)`, and is known by its ticket: the count
+of jobs up to and including it. `abi` lays both out. The caller provides their memory and the
+serving thread, and submits from one thread at a time.
+"""
+
+from opweld.dsl.control import leave, repeat_while, when
+from opweld.dsl.memory import Ptr
+from opweld.dsl.routine import WORDS, Routine, routine
+from opweld.dsl.values import Val, val
+from opweld.dtypes import boolean, i32, i64
+from opweld.runtime.abi import Job, Queue
+from opweld.runtime.native.system import Signal
+
+_JOB = Routine("job", [i64, i64, i64], i32)
+
+
+@routine(WORDS, WORDS, result=i32)
+def submit(queue: Ptr, job: Ptr) -> None:
+    """Gives 1 if no thread serves the queue, so that the caller must start one."""
+    signal = Signal(queue + Queue.SIGNAL)
+    with when(queue[Queue.READY] == 0):
+        signal.initialise()
+        queue[Queue.READY] = 1
+    with signal:
+        with when(queue[Queue.FIRST] != 0):
+            Ptr.at(queue[Queue.LAST], i64)[Job.NEXT] = job.address
+        with when(queue[Queue.FIRST] == 0):
+            queue[Queue.FIRST] = job.address
+        unserved = queue[Queue.SERVED] == 0
+        queue[Queue.LAST], queue[Queue.SERVED] = job.address, 1
+        signal.wake()
+    leave(unserved.to(i32))
+
+
+@routine(WORDS, i64)
+def serve(queue: Ptr, patience: Val) -> None:
+    """Run jobs, until none has come for `patience` milliseconds."""
+    signal = Signal(queue + Queue.SIGNAL)
+    with repeat_while(lambda: val(True, boolean)):
+        with signal:
+            with when(queue[Queue.FIRST] == 0):
+                signal.wait(patience)
+            job = Ptr.at(queue[Queue.FIRST], i64)
+            queue[Queue.SERVED] = (job.address != 0).to(i64)
+            with when(job.address != 0):
+                queue[Queue.FIRST] = job[Job.NEXT]
+        with when(job.address == 0):
+            leave()
+        arguments = (job[Job.ARGUMENTS + i] for i in range(3))
+        job[Job.STATUS] = _JOB.call_at(job[Job.FUNCTION], *arguments).to(i64)
+        with signal:
+            queue[Queue.DONE] += 1
+            signal.wake()
+
+
+@routine(WORDS, i64, i64, result=i64)
+def progress(queue: Ptr, ticket: Val, patience: Val) -> None:
+    """How many jobs are done, after waiting up to `patience` milliseconds for one more."""
+    with (signal := Signal(queue + Queue.SIGNAL)):
+        with when((queue[Queue.DONE] < ticket) & (patience > 0)):
+            signal.wait(patience)
+        done = queue[Queue.DONE]
+    leave(done)
+
+
+@routine(WORDS, i64, i64, result=i32)
+def follow(queue: Ptr, ticket: Val, _: Val) -> None:
+    """The job that waits for one of another queue."""
+    with (signal := Signal(queue + Queue.SIGNAL)), repeat_while(lambda: queue[Queue.DONE] < ticket):
+        signal.wait()
+    leave(0)

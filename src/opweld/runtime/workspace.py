@@ -1,0 +1,44 @@
+"""The scratch memory of a run: a caller's, or one that is lent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opweld.dtypes import Array
+from opweld.errors import Error
+from opweld.runtime import tensors
+
+
+class Workspace(NamedTuple):
+    memory: Array
+    address: int
+    size: int
+
+    @staticmethod
+    def none() -> Workspace:
+        return Workspace(np.empty(0, np.uint8), 0, 0)
+
+    def at_least(self, size: int) -> Workspace:
+        if self.size >= size:
+            return self
+        size = max(size, self.size * 3 // 2)
+        memory = tensors.empty("the workspace", [size], np.dtype(np.uint8))
+        return Workspace(memory, tensors.address_of(memory), size)
+
+    @staticmethod
+    def given(buffer: Any, others: Iterable[Any]) -> Workspace:
+        """A caller's buffer or tensor, which must be clear of the `others`."""
+        if hasattr(buffer, "__dlpack__"):
+            buffer = tensors.as_array(buffer, "the workspace")
+        try:
+            memory = np.frombuffer(buffer, np.uint8)
+        except (TypeError, ValueError, BufferError) as error:
+            raise Error(f"the workspace must be a contiguous buffer: {error}") from None
+        if not memory.flags.writeable:
+            raise Error("the workspace is read-only")
+        if any(np.may_share_memory(memory, tensors.as_array(each, "")) for each in others):
+            raise Error("the workspace overlaps an input or an output")
+        return Workspace(memory, tensors.address_of(memory), len(memory))
