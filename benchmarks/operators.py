@@ -51,23 +51,34 @@ class Table:
     """Prints a line for each case, and keeps its ratio to the fastest peer."""
 
     def __init__(self, title, rounds):
-        self.title, self.rounds, self.ratios = title, rounds, []
+        self.rounds, self.ratios = rounds, []
         print(f"\n{title}")
 
-    def case(self, name, ours, peers, exact, note=lambda seconds: ""):
-        result = ours()
+    def case(self, name, operator, arguments, peers, exact, note=lambda seconds: ""):
+        """The one-call form gets the same tensors as the peer that it is held against."""
+        calls = {"planned": operator.plan(*arguments).run, **peers}
+        calls["opweld, PyTorch"] = partial(operator, *arguments)
+        if "NumPy" in peers:
+            arrays = (x.numpy() if isinstance(x, torch.Tensor) else x for x in arguments)
+            calls["opweld, NumPy"] = partial(operator, *arrays)
+        result = operator(*arguments)
         wrong = error(result, exact)
         if not wrong <= TOLERANCES.get(result.dtype, 1e-12):
             sys.exit(f"{name}: the result is off by {wrong:.1e} of the largest")
-        times = alternate({"opweld": ours, **peers}, self.rounds, turn=0.1)
+        times = alternate(calls, self.rounds, turn=0.06)
         best = min(peers, key=lambda peer: times[peer].median)
-        self.ratios.append(times[best].median / times["opweld"].median)
-        columns = f"{times['opweld']}  {best:8}{times[best]}  {self.ratios[-1]:6.2f}x"
-        print(f"{name:50}{columns}  error {wrong:.0e}{note(times['opweld'].median)}", flush=True)
+        ours = times[f"opweld, {best}"]
+        ratios = [times[best].median / each.median for each in (ours, times["planned"])]
+        self.ratios.append(ratios)
+        columns = f"{ours}  {best:8}{times[best]}  {ratios[0]:6.2f}x  planned {ratios[1]:6.2f}x"
+        print(f"{name:44}{columns}  error {wrong:.0e}{note(ours.median)}", flush=True)
 
     def close(self):
-        mean, least = statistics.geometric_mean(self.ratios), min(self.ratios)
-        print(f"{self.title}: geometric mean {mean:.2f}x, least {least:.2f}x")
+        for form, ratios in zip(
+            ("one call", "planned"), zip(*self.ratios, strict=True), strict=True
+        ):
+            mean = statistics.geometric_mean(ratios)
+            print(f"{form}: geometric mean {mean:.2f}x, least {min(ratios):.2f}x")
 
 
 def spelled(*shapes):
@@ -81,7 +92,7 @@ def cdist(rounds, _):
         theirs = partial(torch.cdist, p=p, compute_mode=EXACT)
         exact = theirs(wide(x1), wide(x2))
         peers = {"PyTorch": partial(theirs, x1, x2)}
-        table.case(f"forward  p={p} {spelled(*shapes)}", partial(ops.cdist, x1, x2, p), peers, exact)
+        table.case(f"forward  p={p} {spelled(*shapes)}", ops.cdist, (x1, x2, p), peers, exact)
         arguments = (noise(*exact.shape), x1, x2, p, ops.cdist(x1, x2, p))
         backward = torch.ops.aten._cdist_backward
         # At p = inf, float64 would break ties that float32 has.
@@ -89,8 +100,9 @@ def cdist(rounds, _):
         if p != math.inf:
             exact = backward(*map(wide, arguments[:3]), p, theirs(wide(x1), wide(x2)))
         peers = {"PyTorch": partial(backward, *arguments)}
-        ours = partial(ops.cdist_backward, *arguments)
-        table.case(f"backward p={p} {spelled(*shapes)}", ours, peers, exact)
+        table.case(
+            f"backward p={p} {spelled(*shapes)}", ops.cdist_backward, arguments, peers, exact
+        )
     table.close()
 
 
@@ -108,7 +120,7 @@ def cdist_against_matmul(rounds, _):
         own, other = (((y - exact).abs() / exact).max() for y in (ops.cdist(x1, x2), theirs()))
         note = f"; of one distance {own:.0e}, theirs {other:.0e}"
         name = f"{kind} {spelled(x1.shape, x2.shape)}"
-        table.case(name, partial(ops.cdist, x1, x2), {"PyTorch": theirs}, exact, lambda _, n=note: n)
+        table.case(name, ops.cdist, (x1, x2), {"PyTorch": theirs}, exact, lambda _, n=note: n)
     table.close()
 
 
@@ -118,7 +130,7 @@ def bandwidth_note(tensor, bandwidth):
 
 def mv(rounds, bandwidth):
     table = Table("mv", rounds)
-    dtypes = "float16 bfloat16 float32 float64 complex64 complex128".split()
+    dtypes = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
     layouts = {
         "plain": lambda n, m, dtype: noise(n, m, dtype=dtype),
         "transposed": lambda n, m, dtype: noise(m, n, dtype=dtype).T,
@@ -130,8 +142,8 @@ def mv(rounds, bandwidth):
         peers = {"PyTorch": partial(torch.mv, a, x)}
         if dtype is not torch.bfloat16:
             peers["NumPy"] = partial(np.matmul, a.numpy(), x.numpy())
-        ours, note = partial(ops.mv, a, x), bandwidth_note(a, bandwidth)
-        table.case(f"{name} {layout} {n}x{m}", ours, peers, wide(a) @ wide(x), note)
+        note = bandwidth_note(a, bandwidth)
+        table.case(f"{name} {layout} {n}x{m}", ops.mv, (a, x), peers, wide(a) @ wide(x), note)
     table.close()
 
 
@@ -145,16 +157,21 @@ def bias_add_grad(rounds, bandwidth):
         ("NCHW", (32, 512, 7, 7), False),
         ("NCHW", (32, 64, 28, 28), True),
     ]
-    for name, (data_format, shape, last) in itertools.product(("float32", "bfloat16", "int32"), cases):
+    for name, (data_format, shape, last) in itertools.product(
+        ("float32", "bfloat16", "int32"), cases
+    ):
         grad = noise(*shape, dtype=getattr(torch, name))
         grad = grad.contiguous(memory_format=torch.channels_last) if last else grad
-        axes = tuple(i for i in range(grad.ndim) if i != (1 if data_format == "NCHW" else grad.ndim - 1))
+        axes = tuple(
+            i for i in range(grad.ndim) if i != (1 if data_format == "NCHW" else grad.ndim - 1)
+        )
         peers = {"PyTorch": partial(torch.sum, grad, axes, dtype=grad.dtype)}
         if name != "bfloat16":
             peers["NumPy"] = partial(np.sum, grad.numpy(), axes, name)
         table.case(
             f"{name} {data_format} {spelled(shape)}{' channels-last' * last}",
-            partial(ops.bias_add_grad, grad, data_format),
+            ops.bias_add_grad,
+            (grad, data_format),
             peers,
             wide(grad).sum(axes),
             bandwidth_note(grad, bandwidth),
@@ -172,7 +189,9 @@ def overhead(rounds, _):
         "planned, with a lent workspace": lambda: executor.run(),
         "one call": lambda: ops.mv(a, x),
     }
-    turns = [[timeit.timeit(c, number=5000) / 5000 for c in calls.values()] for _ in range(4 * rounds)]
+    turns = [
+        [timeit.timeit(c, number=5000) / 5000 for c in calls.values()] for _ in range(4 * rounds)
+    ]
     medians = [statistics.median(column) for column in zip(*turns, strict=True)]
     print("\nmv of 16x16")
     for name, seconds in zip(calls, medians, strict=True):

@@ -57,7 +57,9 @@ def read_streams(data, length):
 
 def read_meter(threads):
     """A function that reads far more than any cache holds on each thread, and gives bytes/s."""
-    library = Library([u.compile() for u in units_of([read_streams], host())], [read_streams.name], {})
+    library = Library(
+        [u.compile() for u in units_of([read_streams], host())], [read_streams.name], {}
+    )
     arrays = [np.full((STREAMS, 1 << 24), 0.0, np.float32) for _ in range(threads)]
     pool = ThreadPoolExecutor(threads)
 

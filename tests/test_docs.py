@@ -8,6 +8,7 @@ import pytest
 from opweld.formats.onnx.translation import TRANSLATIONS
 from opweld.ir import parse
 from tests.harness import onnx_model
+from tools import generate_operator_files
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,6 +36,11 @@ def test_the_listed_operators_are_the_translated_ones():
     section = (ROOT / "docs/onnx.md").read_text("utf-8").split("## Operators")[1].split("\n\n")[1]
     assert re.findall(r"\w+", section) == sorted(TRANSLATIONS)
     assert f"reads {len(TRANSLATIONS)} ONNX operators" in PAGES[0].read_text("utf-8")
+
+
+def test_the_operators_stubs_and_table_are_the_generated_ones():
+    for path, text in generate_operator_files.files().items():
+        assert path.read_text("utf-8") == text, "run tools/generate_operator_files.py"
 
 
 def test_ci_runs_the_readmes_test_command():

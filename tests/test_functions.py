@@ -1,4 +1,4 @@
-"""The error of the float32 exp, log, erf and tanh. `--exhaustive -s` tries and prints every input."""
+"""The error of the float32 exp, log, erf and tanh. `--exhaustive -s` tries every input."""
 
 import numpy as np
 import pytest

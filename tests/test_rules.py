@@ -8,6 +8,7 @@ import pytest
 from opweld import opset
 from opweld.dtypes import f16, f32, i64
 from opweld.opset import absolute, exp, less, less_equal, maximum, mean, minimum, relu, sqrt, where
+from opweld.opset.elementwise import conj
 from opweld.opset.interpreter import interpret
 from opweld.passes.pipeline import RULES, portable, run_passes
 from opweld.rewrite.log import Log
@@ -69,6 +70,10 @@ def reshapes(x, middle=lambda y: y):
 
 def transposes(x, middle=lambda y: y):
     return opset.transpose(middle(opset.transpose(x, perm=(1, 2, 0))), perm=(0, 2, 1))
+
+
+def first_row(a):
+    return opset.squeeze(opset.narrow(a, axis=0, start=0, count=1), [0])
 
 
 def take(index):
@@ -155,6 +160,11 @@ CASES = {
     ),
     "square": (ROWS, [lambda x: opset.power(x, 2)], [lambda x: opset.power(x, 2.0000002)]),
     "cube": (ROWS, [lambda x: opset.power(x, 3)], [lambda x: opset.power(3, x)]),
+    "conjugate_the_vector": (
+        "c64[4,4]",
+        [lambda a: opset.mv(conj(a), first_row(a))],
+        [lambda a: opset.mv(a, conj(first_row(a)))],
+    ),
     "divide_by_constant": (
         ROWS,
         [lambda x: x / 3],

@@ -39,7 +39,9 @@ def _known(name: str, table: dict[str, Any]) -> str:
 def list_(
     names: Names = None,
     pack: Annotated[Path | None, typer.Option(help="List what this pack holds.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the declarations as JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the declarations as JSON.")
+    ] = False,
 ) -> None:
     """List each operator's variants."""
     from opweld.dsl.target import host
@@ -48,7 +50,7 @@ def list_(
     if pack:
         for place, each in store.pack_at(pack).values():
             if not names or each.graph.operator in names:
-                print(f"{place.relative_to(pack.absolute())}  {store.misfit(each, host()) or 'usable'}")
+                print(place.relative_to(pack.absolute()), store.misfit(each, host()) or "usable")
         return
     table = _variants()
     chosen = {_known(name, table): table[name] for name in names or table}
@@ -63,7 +65,9 @@ def _operand(text: str) -> "Tensor":
     from opweld.kernels.declaration import Tensor
     from opweld.kernels.formats import Format
 
-    found = re.fullmatch(r"(\w+)\[((?:\d+(?:,\d+)*)?)\](?::(\w+))?", text.replace(" ", ""), re.ASCII)
+    found = re.fullmatch(
+        r"(\w+)\[((?:\d+(?:,\d+)*)?)\](?::(\w+))?", text.replace(" ", ""), re.ASCII
+    )
     if not found or (found[3] or "ND") not in Format.__members__:
         raise typer.BadParameter(
             f"{text!r} is not like float32[8,3] or float32[1,8,4,4]:NHWC; "

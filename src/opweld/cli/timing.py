@@ -8,7 +8,6 @@ from typing import NamedTuple
 Call = Callable[[], object]
 
 
-
 class Timing(NamedTuple):
     """Over the medians of the rounds: their median, and half their range as a share of it."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from opweld.dsl.function import current
-from opweld.dsl.values import Int, Number, Val, Var, val
+from opweld.dsl.values import Int, Number, Val, Var, intrinsic, lane_bits, val
 from opweld.dtypes import i32
 
 
@@ -23,7 +23,7 @@ def when(condition: Val) -> Iterator[None]:
 
 
 def choose(
-    condition: Val | bool, if_true: Callable[[], None], if_false: Callable[[], None]
+    condition: Val | bool, if_true: Callable[[], None], if_false: Callable[[], None] = lambda: None
 ) -> None:
     """An if and its else. A condition that is known now emits only one of them."""
     if isinstance(condition, bool):
@@ -75,6 +75,15 @@ def loop(start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Val]:
     with repeat_while(lambda: counter < limit):
         yield counter.get()
         counter.set(counter + step)
+
+
+@contextmanager
+def each_lane(mask: Val) -> Iterator[Val]:
+    """A loop over the lanes that are true."""
+    left = Var(lane_bits(mask))
+    with repeat_while(lambda: left != 0):
+        yield intrinsic("ctpop", (left & -left) - 1)
+        left.set(left & (left - 1))
 
 
 def vectors(

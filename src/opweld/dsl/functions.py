@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
+from opweld.dsl.function import current, target
 from opweld.dsl.routine import Routine
 from opweld.dsl.values import Val, clamp, fma, intrinsic, maximum, val, where
 from opweld.dtypes import f32, f64, i32
@@ -101,6 +102,15 @@ def positive_power(x: Val, y: Val) -> Val:
     fraction = fma(y, rest, fma(y, n, _ROUNDER - shifted) * math.log(2))
     whole = shifted.bitcast(i32) - val(_ROUNDER, f32).bitcast(i32)
     return _scaled(_polynomial(clamp(fraction, -1.0, 1.0), _EXP), whole)
+
+
+def twice_the_sign(x: Val) -> Val:
+    """2, -2 or 0, for any number but -0."""
+    if x.dtype is f32 and x.lanes == 8 and target().has("avx2"):
+        # One instruction, since negating the bits of 2.0 as an integer gives those of -2.0.
+        bits = [each.bitcast(i32).llvm for each in (val(2, f32, 8), x)]
+        return Val(current().call("llvm.x86.avx2.psign.d", bits[0].type, bits), i32, 8).bitcast(f32)
+    return where(x == 0, 0, intrinsic("copysign", 2.0, x))
 
 
 def _saturating(x: Val, limit: float, coefficients: Sequence[Sequence[float]]) -> Val:

@@ -226,9 +226,12 @@ def first_lanes(count: Int, lanes: int) -> Val:
     return lane_numbers(lanes, i32) < val(count).to(i32)
 
 
-def any_lane(mask: Val) -> Val:
-    builder, bits = current().builder, ir.IntType(mask.lanes)
-    return Val(builder.icmp_unsigned("!=", builder.bitcast(mask.llvm, bits), bits(0)), boolean)
+def lane_bits(mask: Val) -> Val:
+    """An i64 with a bit for each lane."""
+    builder = current().builder
+    return Val(
+        builder.zext(builder.bitcast(mask.llvm, ir.IntType(mask.lanes)), llvm_type(i64)), i64
+    )
 
 
 def intrinsic(name: str, *numbers: Number) -> Val:

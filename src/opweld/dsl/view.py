@@ -94,6 +94,10 @@ class View:
         """The last two axes, at an index into the others."""
         return View(self.pointer(index), Layout(self.shape[-2:], self.strides[-2:]))
 
+    def row(self, index: Mapping[int, Int]) -> View:
+        """The last axis, at an index into the others."""
+        return View(self.pointer(index), Layout(self.shape[-1:], self.strides[-1:]))
+
     def load(self, point: Point) -> Val:
         """A scalar if all lanes would be equal, and otherwise a vector."""
         pointer = self.pointer(point.index)

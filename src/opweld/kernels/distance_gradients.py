@@ -1,26 +1,34 @@
-"""`cdist_backward`, with vectors along the columns.
+"""`cdist_backward`.
 
-A block of rows of `x1` meets `x2` a chunk at a time. What depends only on a pair of rows is worked
-out first, so that the inner loop is a difference and a multiply-add.
+Long rows have vectors along the columns. A block of rows of `x1` meets `x2` a chunk at a time, and
+what depends only on a pair of rows is worked out first. Short rows would leave such vectors mostly
+empty, so theirs run across the rows of `x2`.
 """
 
+from functools import reduce
+
 from opweld import opset
-from opweld.dsl.control import loop, repeat_while, vectors
+from opweld.dsl.control import choose, each_lane, either, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
+from opweld.dsl.functions import twice_the_sign
 from opweld.dsl.layout import Run
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, Var, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, fma, intrinsic, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS
-from opweld.ir.sizes import ceil_div
+from opweld.ir.sizes import ceil_div, round_up
 from opweld.kernels.group import Formula
 from opweld.kernels.nest import count_of
 from opweld.kernels.norms import NORMS, Norm, any_norm, larger_size
 from opweld.kernels.registry import ANY_DTYPE, Form, kernel
 from opweld.kernels.task import scratch, share
 
-_CHUNK = 128  # rows of x2
-_MOST_STRIPS = 8  # in a block
+_CHUNK, _SHORT_CHUNK = 128, 1024  # rows of x2
+_SHORT_ROW = 4  # columns
+_TALLEST = 96  # rows of x1 in a block
+_CLOSE = 0.25  # a distance, as a share of the length of the centred row of x1
+
+Index = dict[int, Int]
 
 
 class _Panels:
@@ -38,107 +46,256 @@ class _Panels:
     def load(self, panel: Val, row: Int) -> Val:
         return self.at(panel, row).load(self.lanes)
 
-    def fill(self, matrix: View, first: Val, count: Val) -> None:
+    def add(self, panel: Val, row: Int, vector: Val) -> None:
+        self.at(panel, row).store(self.load(panel, row) + vector)
+
+    def fill(self, matrix: View, first: Val, count: Val, centre: "_Panels | None" = None) -> Val:
+        """With those rows, less the `centre`, and with 0 for -0. Says if all are finite."""
+        probe = Var(val(0, self.memory.dtype, self.lanes))
         with loop(count) as i:
 
             def move(column: Val, n: Int) -> None:
-                point = Point({0: first + i}).along(1, column, self.lanes, n)
-                self.at(column // self.lanes, i).store(where(point.mask, matrix.load(point), 0))
+                point, panel = (
+                    Point({0: first + i}).along(1, column, self.lanes, n),
+                    column // self.lanes,
+                )
+                vector = where(point.mask, matrix.load(point), 0).splat(self.lanes)
+                self.at(panel, i).store(vector - centre.load(panel, 0) if centre else vector + 0)
+                probe.set(larger_size(probe.get(), vector))
 
             vectors(self.columns, self.lanes, move)
+        return probe.get().fold(larger_size) * 0 == 0
 
 
-def _gradient(out: Formula, grad: View, x1: View, x2: View, dist: View, norm: Norm) -> None:
-    t, dtype = target().tiling, x1.dtype.computed
-    *batch, rows, columns = out.shape
-    others, row_axis, lanes = x2.shape[-2], len(batch), t.lanes(dtype)
-    x1, x2 = (x.broadcast((*batch, *x.shape[-2:])) for x in (x1, x2))
-    batches = [Run(*each) for each in enumerate(batch)]
-    zeros = val(0, dtype, lanes)
-    planes = len(norm.weights(zeros, zeros))
-    height = t.rows * t.vectors // (2 if norm is NORMS[2] else 3 if norm.cost == 1 else 6)
-    tallest, strips = _MOST_STRIPS * height, ceil_div(rows, height)
-    own, totals, theirs = _Panels(x1, tallest), _Panels(x1, tallest), _Panels(x2, _CHUNK)
-    weights = [scratch(dtype, tallest * _CHUNK) for _ in range(planes)]
-    # A stored distance of a half type is rounded, and may then equal no difference.
-    remeasured = norm.add is larger_size and dtype is not x1.dtype
+class _Gradient:
+    def __init__(
+        self, out: Formula, grad: View, x1: View, x2: View, dist: View, norm: Norm
+    ) -> None:
+        self.out, self.grad, self.dist, self.norm = out, grad, dist, norm
+        *batch, self.rows, self.columns = out.shape
+        self.x1, self.x2 = (x.broadcast((*batch, *x.shape[-2:])) for x in (x1, x2))
+        self.batches, self.axis = [Run(*each) for each in enumerate(batch)], len(batch)
+        self.t, self.dtype = t, dtype = target().tiling, x1.dtype.computed
+        self.others, self.lanes = 0 if norm is NORMS[0] else x2.shape[-2], t.lanes(dtype)
+        self.zeros = val(0, dtype, self.lanes)
+        self.height = t.rows * t.vectors // (3 if norm.cost == 1 else 6)
+        self.own, self.totals, self.theirs = (_Panels(x1, n) for n in (_TALLEST, _TALLEST, _CHUNK))
+        planes = len(norm.weights(self.zeros, self.zeros))
+        self.weights = [scratch(dtype, _TALLEST * _CHUNK) for _ in range(planes)]
+        # A stored distance of a half type is rounded, and may then equal no difference.
+        self.remeasures = norm.add is larger_size and dtype is not x1.dtype
 
-    def largest_differences(i: Val, j: Val, n: Int) -> Val:
-        found = Var(zeros)
-        with loop(n) as lane:
-            largest = Var(zeros)
-            with loop(own.count) as panel:
-                difference = own.load(panel, i) - theirs.load(panel, j + lane)
+    def emit(self) -> None:
+        strips, columns = ceil_div(self.rows, self.height), self.columns
+        per_row = (self.others + 1) * round_up(columns, _SHORT_ROW) * self.norm.cost // self.lanes
+        units = count_of(self.batches) * strips
+        first, stop = share(units, cycles=units * self.height * per_row)
+        is_short = columns <= _SHORT_ROW if isinstance(columns, int) else val(columns) <= _SHORT_ROW
+        unit = Var(first)
+        with repeat_while(lambda: unit < stop):
+            index, top = unravel(unit // strips, self.batches), unit % strips * self.height
+            taken = minimum(minimum(strips - unit % strips, stop - unit), _TALLEST // self.height)
+            count = minimum(taken * self.height, self.rows - top)
+            with loop(self.totals.count) as panel, loop(count) as i:
+                self.totals.at(panel, i).store(self.zeros)
+            block = (index, top, count)
+            choose(is_short, lambda: self._short_rows(*block), lambda: self._long_rows(*block))
+            with loop(count) as i:
+                row = Point(index | {self.axis: top + i})
+
+                def store(column: Val, n: Int) -> None:
+                    point = row.along(self.axis + 1, column, self.lanes, n)
+                    self.out.store(point, self.totals.load(column // self.lanes, i))
+
+                vectors(columns, self.lanes, store)
+            unit.set(unit + taken)
+
+    def _pairs(self, index: Index, row: Val, other: Val, count: Int) -> Point:
+        return Point(index | {self.axis: row}).along(self.axis + 1, other, self.lanes, count)
+
+    def _weights(self, pairs: Point, distance: Val) -> list[Val]:
+        g = self.grad.load(pairs).to(self.dtype)
+        return self.norm.weights(g.splat(self.lanes), distance.splat(self.lanes))
+
+    def _short_rows(self, index: Index, top: Val, count: Val) -> None:
+        x1, x2, lanes = self.x1.matrix(index), self.x2.matrix(index), self.lanes
+        columns = [scratch(self.dtype, _SHORT_CHUNK) for _ in range(_SHORT_ROW)]
+
+        def element(matrix: View, row: Val, k: int) -> Val:
+            return either(
+                val(self.columns) > k,
+                lambda: matrix.pointer({0: row, 1: k}).load(),
+                lambda: self.zeros[0],
+            )
+
+        with loop(0, self.others, _SHORT_CHUNK) as start:
+            chunk = minimum(self.others - start, _SHORT_CHUNK)
+            for k, column in enumerate(columns):
+                with loop(chunk) as j:
+                    column[j] = element(x2, start + j, k)
+            with loop(count) as i:
+                left = [element(x1, top + i, k) for k in range(_SHORT_ROW)]
+                sums = [Var(self.zeros) for _ in left]
+
+                def add(j: Val, n: Int) -> None:
+                    pairs = self._pairs(index, top + i, start + j, n)
+                    ds = [a - (b + j).load(lanes) for a, b in zip(left, columns, strict=True)]
+                    largest = reduce(larger_size, ds, self.zeros)
+                    weights = self._weights(
+                        pairs, largest if self.remeasures else self.dist.load(pairs)
+                    )
+                    for total, d in zip(sums, ds, strict=True):
+                        total.set(
+                            where(pairs.mask, self.norm.add_slope(total.get(), d, *weights), total)
+                        )
+
+                vectors(chunk, lanes, add)
+                for k, total in enumerate(sums):
+                    with when(val(self.columns) > k):
+                        place = self.totals.at(val(k // lanes), i) + k % lanes
+                        place[0] += total.get().fold(Val.__add__)
+
+    def _long_rows(self, index: Index, top: Val, count: Val) -> None:
+        own_finite = self.own.fill(self.x1.matrix(index), top, count)
+        with loop(0, self.others, _CHUNK) as start:
+            chunk = minimum(self.others - start, _CHUNK)
+            finite = own_finite & self.theirs.fill(self.x2.matrix(index), start, chunk)
+            with loop(count) as i:
+
+                def weigh(j: Val, n: Int) -> None:
+                    pairs = self._pairs(index, top + i, start + j, n)
+                    distance = self._largest(i, j, n) if self.remeasures else self.dist.load(pairs)
+                    for plane, w in zip(self.weights, self._weights(pairs, distance), strict=True):
+                        (plane + i * _CHUNK + j).store(w)
+
+                vectors(chunk, self.lanes, weigh)
+            whole = where(finite, count - count % self.height, 0)
+            with loop(self.own.count) as panel:
+                with loop(0, whole, self.height) as first:
+                    self._tile(panel, first, self.height, chunk, finite=True)
+                with loop(whole, count) as first:
+                    self._tile(panel, first, 1, chunk, finite=False)
+
+    def _largest(self, i: Val, j: Val, count: Int) -> Val:
+        found = Var(self.zeros)
+        with loop(count) as lane:
+            largest = Var(self.zeros)
+            with loop(self.own.count) as panel:
+                difference = self.own.load(panel, i) - self.theirs.load(panel, j + lane)
                 largest.set(larger_size(largest.get(), difference))
             found.set(found.with_lane(lane, largest.get().fold(larger_size)))
         return found.get()
 
-    def weigh(index: dict[int, Int], top: Val, count: Val, start: Val, chunk: Val) -> None:
-        with loop(count) as i:
-
-            def one(j: Val, n: Int) -> None:
-                point = Point(index | {row_axis: top + i}).along(row_axis + 1, start + j, lanes, n)
-                distance = largest_differences(i, j, n) if remeasured else dist.load(point)
-                g = grad.load(point).to(dtype).splat(lanes)
-                for plane, w in zip(weights, norm.weights(g, distance.splat(lanes)), strict=True):
-                    (plane + i * _CHUNK + j).store(w)
-
-            vectors(chunk, lanes, one)
-
-    def tile(panel: Val, first: Val, count: int, chunk: Val) -> None:
-        left = [own.load(panel, first + i) for i in range(count)]
-        sums = [Var(zeros) for _ in left]
-        factors = [plane + first * _CHUNK for plane in weights]
+    def _tile(self, panel: Val, first: Val, height: int, chunk: Val, *, finite: bool) -> None:
+        doubled = finite and self.norm is NORMS[1]
+        left = [self.own.load(panel, first + i) for i in range(height)]
+        sums = [Var(self.zeros) for _ in left]
+        factors = [plane + first * _CHUNK for plane in self.weights]
         with loop(chunk) as j:
-            right = theirs.load(panel, j)
+            right = self.theirs.load(panel, j)
             for i, total in enumerate(sums):
-                pair = (plane[j + i * _CHUNK] for plane in factors)
-                total.set(norm.add_slope(total.get(), left[i] - right, *pair))
+                d, pair = left[i] - right, [plane[j + i * _CHUNK] for plane in factors]
+                if doubled:
+                    total.set(fma(twice_the_sign(d), pair[0], total))
+                else:
+                    total.set(self.norm.add_slope(total.get(), d, *pair))
         for i, total in enumerate(sums):
-            totals.at(panel, first + i).store(totals.load(panel, first + i) + total)
+            self.totals.add(panel, first + i, total * 0.5 if doubled else total)
 
-    def block(index: dict[int, Int], top: Val, count: Val) -> None:
-        own.fill(x1.matrix(index), top, count)
-        with loop(own.count) as panel, loop(count) as i:
-            totals.at(panel, i).store(zeros)
-        with loop(0, others if planes else 0, _CHUNK) as start:
-            chunk, whole = minimum(others - start, _CHUNK), count - count % height
-            theirs.fill(x2.matrix(index), start, chunk)
-            weigh(index, top, count, start, chunk)
-            with loop(own.count) as panel:
-                with loop(0, whole, height) as first:
-                    tile(panel, first, height, chunk)
-                with loop(whole, count) as first:
-                    tile(panel, first, 1, chunk)
+
+class _EuclideanGradient(_Gradient):
+    """With weights w = g / D, the sum of w · (a - b) is a · Σw less a matrix product.
+
+    Both sides are centred first, and pairs that are still close enough to cancel are left out of
+    the product, and added from their differences.
+    """
+
+    def _long_rows(self, index: Index, top: Val, count: Val) -> None:
+        x1, x2, lanes = self.x1.matrix(index), self.x2.matrix(index), self.lanes
+        (weights,), centre = self.weights, self._centre(x2)
+        near, sums = scratch(self.dtype, _TALLEST), scratch(self.dtype, _TALLEST)
+        self.own.fill(x1, top, count, centre)
         with loop(count) as i:
-            row = Point(index | {row_axis: top + i})
+            square = Var(self.zeros)
+            with loop(self.own.count) as panel:
+                square.set(fma(self.own.load(panel, i), self.own.load(panel, i), square))
+            near[i] = intrinsic("sqrt", square.get().fold(Val.__add__)) * _CLOSE
+        with loop(0, self.others, _CHUNK) as start:
+            chunk = minimum(self.others - start, _CHUNK)
+            self.theirs.fill(x2, start, chunk, centre)
+            with loop(count) as i:
+                total = Var(self.zeros)
 
-            def store(column: Val, n: Int) -> None:
-                out.store(
-                    row.along(row_axis + 1, column, lanes, n), totals.load(column // lanes, i)
-                )
+                def weigh(j: Val, n: Int) -> None:
+                    pairs = self._pairs(index, top + i, start + j, n)
+                    distance = self.dist.load(pairs).splat(lanes)
+                    (w,) = self._weights(pairs, distance)
+                    close = distance < near[i]
+                    far = where(close | ~pairs.mask, 0, w)
+                    (weights + i * _CHUNK + j).store(far)
+                    total.set(total + far)
+                    with each_lane(close & pairs.mask) as lane:
+                        self._add_pair(
+                            x1.row({0: top + i}), x2.row({0: start + j + lane}), i, w[lane]
+                        )
 
-            vectors(columns, lanes, store)
+                vectors(chunk, lanes, weigh)
+                sums[i] = total.get().fold(Val.__add__)
+            tall = 3 * self.height
+            tiers = [
+                (tall, count - count % tall),
+                (self.height, count - count % self.height),
+                (1, count),
+            ]
+            with loop(self.own.count) as panel:
+                done: Int = 0
+                for height, stop in tiers:
+                    with loop(done, stop, height) as first:
+                        self._product(panel, first, height, chunk, sums)
+                    done = stop
 
-    cycles = count_of(batches) * rows * (others + 1) * (own.count * norm.cost + 1)
-    first, stop = share(count_of(batches) * strips, cycles=cycles)
-    unit = Var(first)
-    with repeat_while(lambda: unit < stop):
-        strip = unit % strips
-        taken = minimum(minimum(strips - strip, stop - unit), _MOST_STRIPS)
-        top = strip * height
-        block(unravel(unit // strips, batches), top, minimum(taken * height, rows - top))
-        unit.set(unit + taken)
+    def _centre(self, x2: View) -> _Panels:
+        """The mean of a few rows of `x2`, from all over it."""
+        centre, samples = _Panels(x2, 1), minimum(self.others, 16)
+
+        def average(column: Val, n: Int) -> None:
+            total = Var(self.zeros)
+            with loop(samples) as j:
+                point = Point({0: j * (self.others // samples)}).along(1, column, self.lanes, n)
+                total.set(total + where(point.mask, x2.load(point), 0))
+            centre.at(column // self.lanes, 0).store(total / samples.to(self.dtype))
+
+        vectors(self.columns, self.lanes, average)
+        return centre
+
+    def _add_pair(self, a: View, b: View, i: Val, weight: Val) -> None:
+        def add(column: Val, n: Int) -> None:
+            point = Point().along(0, column, self.lanes, n)
+            self.totals.add(column // self.lanes, i, (a.load(point) - b.load(point)) * weight)
+
+        vectors(self.columns, self.lanes, add)
+
+    def _product(self, panel: Val, first: Val, height: int, chunk: Val, sums: Ptr) -> None:
+        totals, factors = [Var(self.zeros) for _ in range(height)], self.weights[0] + first * _CHUNK
+        with loop(chunk) as j:
+            right = self.theirs.load(panel, j)
+            for i, total in enumerate(totals):
+                total.set(fma(factors[j + i * _CHUNK], right, total))
+        for i, total in enumerate(totals):
+            self.totals.add(
+                panel, first + i, fma(self.own.load(panel, first + i), sums[first + i], -total)
+            )
 
 
 @kernel(opset.cdist_backward, Form.ANCHOR, dtypes=FLOATS, inputs=[ANY_DTYPE])
 def cdist_backward(out: Formula, grad: View, x1: View, x2: View, dist: View, *, p: float) -> None:
-    _gradient(out, grad, x1, x2, dist, any_norm(val(p, x1.dtype.computed)))
+    _Gradient(out, grad, x1, x2, dist, any_norm(val(p, x1.dtype.computed))).emit()
 
 
-def tuned_cdist_backward(out: Formula, *operands: View, p: float) -> None:
-    grad, x1, x2, dist = operands
-    _gradient(out, grad, x1, x2, dist, NORMS[p])
+def tuned_cdist_backward(
+    out: Formula, grad: View, x1: View, x2: View, dist: View, *, p: float
+) -> None:
+    (_EuclideanGradient if p == 2 else _Gradient)(out, grad, x1, x2, dist, NORMS[p]).emit()
 
 
 for _p in NORMS:

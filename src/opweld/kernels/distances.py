@@ -1,6 +1,8 @@
-"""`cdist`, from the differences themselves, so that close points lose nothing to cancellation.
+"""`cdist`. A block of `x2` is packed with its rows across the lanes, and strips of `x1` pass it.
 
-A block of `x2` is packed with its rows across the lanes, and strips of `x1` pass it.
+Distances come from the differences themselves, so that close points lose nothing. Long rows at
+p = 2 are the exception, since a matrix product is twice as fast: both sides are centred on the
+block, and a pair that is still close enough to cancel is measured again from its differences.
 """
 
 import math
@@ -10,13 +12,13 @@ from functools import partial
 import numpy as np
 
 from opweld import opset
-from opweld.dsl.control import loop, vectors, when
+from opweld.dsl.control import choose, each_lane, either, loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, Var, any_lane, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, first_lanes, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS
+from opweld.dtypes import FLOATS, f64
 from opweld.ir.sizes import ceil_div, clamp, greatest, least
 from opweld.kernels.group import Formula
 from opweld.kernels.matmul import pack_panels, strips_of
@@ -25,11 +27,12 @@ from opweld.kernels.norms import NORMS, Norm, any_norm, larger_size
 from opweld.kernels.product import Strip
 from opweld.kernels.registry import Form, kernel
 from opweld.kernels.task import scratch, share
-from opweld.kernels.tile import Rows
+from opweld.kernels.tile import Rows, multiply
 
 _MOST_PANELS = 32
 _LONGEST_RUN = 256  # terms that are added one after another
-_VECTORS = 2
+_LONG_ROW = 24  # columns, from which a matrix product is worth its centring
+_CLOSE = 0.25  # a squared distance, as a share of the two squared lengths
 
 Step = Callable[[Val, Val], Val]
 
@@ -51,88 +54,176 @@ def _fold_tile(
     return [total.get() for total in totals]
 
 
-def _scaled_distances(norm: Norm, row: Ptr, panel: Ptr, depth: Int, width: int) -> Val:
+def _is_in_range(total: Val) -> Val:
+    limits = np.finfo(total.dtype.numpy)
+    return (total > float(limits.tiny / limits.eps)) & (total < math.inf)
+
+
+def _scaled(norm: Norm, fold: Callable[[Step, Step], Val]) -> Val:
     """By way of the largest difference, so that no power overflows or vanishes."""
-    (largest,) = _fold_tile([row], panel, depth, width, larger_size, larger_size)
-    (total,) = _fold_tile(
-        [row], panel, depth, width, lambda total, d: norm.add(total, d / largest), Val.__add__
-    )
+    largest = fold(larger_size, larger_size)
+    total = fold(lambda total, d: norm.add(total, d / largest), Val.__add__)
     return where((largest > 0) & (largest < math.inf), largest * norm.root(total), largest)
 
 
-def _distances(out: Formula, x1: View, x2: View, norm: Norm, *, scaled: bool = False) -> None:
-    t, dtype = target().tiling, x1.dtype.computed
-    *batch, rows, columns = out.shape
-    depth, row_axis, width = x1.shape[-1], len(batch), _VECTORS * t.lanes(dtype)
-    x1, x2 = (x.broadcast((*batch, *x.shape[-2:])) for x in (x1, x2))
-    batches = [Run(*each) for each in enumerate(batch)]
-    height = t.rows * t.vectors // _VECTORS * 5 // 6  # the differences need registers too
-    strips, panels = ceil_div(rows, height), ceil_div(columns, width)
-    panel_bytes = greatest(depth, 1) * width * dtype.bytes
-    widest = clamp(t.l2_bytes // 4 // panel_bytes, 1, least(panels, _MOST_PANELS))
-    blocks = ceil_div(panels, widest)
-    packed = Rows(scratch(dtype, widest * depth * width), depth * width)
-    sums = Rows(scratch(dtype, height * widest * width), widest * width)
-    spare = Rows(scratch(dtype, height * (depth + width)), depth + width)
-    strip_of = strips_of(x1, range(row_axis), [row_axis], row_axis + 1)
-    merge = larger_size if norm.add is larger_size else Val.__add__
+def _one_distance(norm: Norm, a: View, b: View) -> Val:
+    """Between two rows, with vectors along them."""
+    (depth,), width = a.shape, target().tiling.width(a.dtype)
+    zeros = val(0, a.dtype.computed, width)
 
-    def add_up(a: Rows, first: Int, count: int, panel_count: Val) -> None:
-        with loop(panel_count) as j:
-            left = [a.row(first + i) for i in range(count)]
-            for i, total in enumerate(
-                _fold_tile(left, packed.row(j), depth, width, norm.add, merge)
-            ):
-                (sums.row(first + i) + j * width).store(total)
+    def fold(step: Step, merge: Step) -> Val:
+        total = Var(zeros)
+        with loop(0, depth, _LONGEST_RUN * width) as start:
+            run = Var(zeros)
 
-    def finish(a: Rows, i: Val, point: Point, place: Val) -> Val:
-        rescue = partial(
-            _scaled_distances, norm, a.row(i), packed.first + place * depth, depth, width
+            def add(k: Val, count: Int) -> None:
+                point = Point().along(0, k, width, count)
+                run.set(step(run.get(), where(point.mask, a.load(point) - b.load(point), 0)))
+
+            vectors(depth, width, add, start, minimum(start + _LONGEST_RUN * width, depth))
+            total.set(merge(total.get(), run.get()))
+        return total.get().fold(merge)
+
+    plain = fold(norm.add, Val.__add__)
+    return either(_is_in_range(plain), lambda: norm.root(plain), lambda: _scaled(norm, fold))
+
+
+class _Distances:
+    def __init__(self, out: Formula, x1: View, x2: View, norm: Norm) -> None:
+        self.t, self.dtype = t, dtype = target().tiling, x1.dtype.computed
+        self.out, self.norm = out, norm
+        *batch, self.rows, self.columns = out.shape
+        self.depth, self.width = depth, width = x1.shape[-1], t.width(dtype)
+        self.x1, self.x2 = (x.broadcast((*batch, *x.shape[-2:])) for x in (x1, x2))
+        self.batches = [Run(*each) for each in enumerate(batch)]
+        self.panels = ceil_div(self.columns, width)
+        fitting = t.l2_bytes // 2 // (greatest(depth, 1) * width * dtype.bytes)
+        self.widest = widest = clamp(fitting, 1, least(self.panels, _MOST_PANELS))
+        self.packed = Rows(scratch(dtype, widest * depth * width), depth * width)
+        self.sums = Rows(scratch(dtype, t.rows * widest * width), widest * width)
+        self.spare = Rows(scratch(dtype, t.rows * (depth + width)), depth + width)
+        self.by_product: Val | bool = norm is NORMS[2] and (
+            depth >= _LONG_ROW if isinstance(depth, int) else val(depth) >= _LONG_ROW
         )
-        if scaled:
-            return rescue()
-        total = (sums.row(i) + place).load(width)
-        distance = Var(norm.root(total))
-        if norm.may_overflow:
-            limits = np.finfo(dtype.numpy)
-            safe = (total > float(limits.tiny / limits.eps)) & (total < math.inf)
-            with when(any_lane(~safe & point.mask)):
-                distance.set(where(safe, distance, rescue()))
-        return distance.get()
+        self.centre = scratch(dtype, depth + width)
+        self.squares = (scratch(dtype, t.rows), scratch(dtype, widest * width))
 
-    cycles = count_of(batches) * rows * panels * (depth * norm.cost + 10)
-    first, stop = share(count_of(batches) * blocks * strips, cycles=cycles)
-    with loop(first, stop) as unit:
-        which, row = unit // strips // blocks, unit % strips * height
-        index, count = unravel(which, batches), minimum(rows - row, height)
-        low = unit // strips % blocks * widest
-        high = minimum(low + widest, panels)
-        with when((unit == first) | (row == 0)):
-            origin = packed.first + low * -packed.pitch
-            pack_panels(x2.matrix(index).transposed((1, 0)), origin, width, low, high)
-        a = strip_of(Strip(which, row, count, val(0), val(depth)), spare)
-        if not scaled:
-            with when(count == height):
-                add_up(a, 0, height, high - low)
-            with when(count < height), loop(count) as i:
-                add_up(a, i, 1, high - low)
+    def emit(self) -> None:
+        t, axis, width = self.t, len(self.batches), self.width
+        strips, blocks = ceil_div(self.rows, t.rows), ceil_div(self.panels, self.widest)
+        strip_of = strips_of(self.x1, range(axis), [axis], axis + 1)
+        cycles = (
+            count_of(self.batches) * self.rows * self.panels * (self.depth * self.norm.cost + 10)
+        )
+        first, stop = share(count_of(self.batches) * blocks * strips, cycles=cycles)
+        with loop(first, stop) as unit:
+            which, row = unit // strips // blocks, unit % strips * t.rows
+            index, count = unravel(which, self.batches), minimum(self.rows - row, t.rows)
+            low = unit // strips % blocks * self.widest
+            high = minimum(low + self.widest, self.panels)
+            left, right = low * width, minimum(high * width, self.columns)
+            with when((unit == first) | (row == 0)):
+                origin = self.packed.row(-low)
+                pack_panels(self.x2.matrix(index).transposed((1, 0)), origin, width, low, high)
+                choose(self.by_product, lambda: self._centre_block(high - low, right - left))
+            a = strip_of(Strip(which, row, count, val(0), val(self.depth)), self.spare)
+            choose(
+                self.by_product,
+                lambda: self._multiply(a, count, high - low),
+                lambda: self._subtract(a, count, high - low),
+            )
+            with loop(count) as i:
+                start = Point(index | {axis: row + i})
+
+                def store(column: Val, n: Int) -> None:
+                    point = start.along(axis + 1, column, width, n)
+                    self.out.store(point, self._finish(a.row(i), i, point, column - left))
+
+                vectors(self.columns, width, store, left, right)
+
+    def _subtract(self, a: Rows, count: Val, panels: Val) -> None:
+        merge = larger_size if self.norm.add is larger_size else Val.__add__
+
+        def add_up(first: Int, height: int) -> None:
+            with loop(panels) as j:
+                left, panel = [a.row(first + i) for i in range(height)], self.packed.row(j)
+                totals = _fold_tile(left, panel, self.depth, self.width, self.norm.add, merge)
+                for i, total in enumerate(totals):
+                    (self.sums.row(first + i) + j * self.width).store(total)
+
+        if not self.norm.needs_scaling:
+            with when(count == self.t.rows):
+                add_up(0, self.t.rows)
+            with when(count < self.t.rows), loop(count) as i:
+                add_up(i, 1)
+
+    def _centre_block(self, panels: Val, columns: Val) -> None:
+        width = self.width
+        with loop(self.depth) as k:
+            total = Var(val(0, self.dtype, width))
+            with loop(panels) as j:
+                total.set(total + (self.packed.row(j) + k * width).load(width))
+            self.centre[k] = total.get().fold(Val.__add__) / columns.to(self.dtype)
+        with loop(panels) as j:
+            panel = self.packed.row(j)
+            (square,) = _fold_tile(
+                [self.centre], panel, self.depth, width, self.norm.add, Val.__add__
+            )
+            (self.squares[1] + j * width).store(square)
+            with loop(self.depth) as k:
+                (panel + k * width).store((panel + k * width).load(width) - self.centre[k])
+
+    def _multiply(self, a: Rows, count: Val, panels: Val) -> None:
+        width = self.width
         with loop(count) as i:
-            start = Point(index | {row_axis: row + i})
+            square = Var(val(0, f64, width))
 
-            def store(column: Val, n: Int) -> None:
-                point = start.along(row_axis + 1, column, width, n)
-                out.store(point, finish(a, i, point, column - low * width))
+            def centre(k: Val, n: Int) -> None:
+                difference = (a.row(i) + k).load(width, n) - (self.centre + k).load(width)
+                centred = where(first_lanes(n, width), difference, 0)
+                (self.spare.row(i) + k).store(centred)
+                square.set(square + (centred * centred).to(f64))
 
-            vectors(columns, width, store, low * width, minimum(high * width, columns))
+            vectors(self.depth, width, centre)
+            self.squares[0][i] = square.get().fold(Val.__add__).to(self.dtype)
+        with loop(panels) as j, loop(0, self.depth, _LONGEST_RUN) as k:
+            left, right = self.spare.from_column(k), self.packed.row(j) + k * width
+            deep = minimum(self.depth - k, _LONGEST_RUN)
+            multiply(self.t, count, left, right, deep, self.sums.from_column(j * width), k > 0)
+
+    def _finish(self, row: Ptr, i: Val, point: Point, place: Val) -> Val:
+        norm, width, axis = self.norm, self.width, len(self.batches)
+        if norm.needs_scaling:
+            tile = partial(
+                _fold_tile, [row], self.packed.first + place * self.depth, self.depth, width
+            )
+            return _scaled(norm, lambda step, merge: tile(step, merge)[0])
+        total, floor = Var((self.sums.row(i) + place).load(width)), Var(val(0, self.dtype, width))
+
+        def from_product() -> None:
+            squares = self.squares[0][i] + (self.squares[1] + place).load(width)
+            total.set(fma(total, -2, squares))
+            floor.set(squares * _CLOSE)
+
+        choose(self.by_product, from_product)
+        distance = Var(norm.root(total.get()))
+        if norm.may_overflow:
+            doubtful = ~(_is_in_range(total) & (total >= floor)) & point.mask
+            with each_lane(doubtful) as lane:
+                batch = {each: point[each] for each in range(axis)}
+                a = self.x1.row(batch | {axis: point[axis]})
+                b = self.x2.row(batch | {axis: point[axis + 1] + lane})
+                distance.set(distance.with_lane(lane, _one_distance(norm, a, b)))
+        return distance.get()
 
 
 @kernel(opset.cdist, Form.ANCHOR, dtypes=FLOATS)
 def cdist(out: Formula, x1: View, x2: View, *, p: float) -> None:
-    _distances(out, x1, x2, any_norm(val(p, x1.dtype.computed)), scaled=True)
+    _Distances(out, x1, x2, any_norm(val(p, x1.dtype.computed))).emit()
 
 
 def tuned_cdist(out: Formula, x1: View, x2: View, *, p: float) -> None:
-    _distances(out, x1, x2, NORMS[p])
+    _Distances(out, x1, x2, NORMS[p]).emit()
 
 
 for _p in NORMS:

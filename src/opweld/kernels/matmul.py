@@ -41,7 +41,7 @@ def pack_panels(b: View, panels: Ptr, width: int, first: Int, stop: Int) -> None
                     (panel + (k + i) * width + j).store(row)
 
         if count is width:
-            choose(is_one(b.strides[0]), by_squares, lambda: None)
+            choose(is_one(b.strides[0]), by_squares)
         with loop(done, depth) as k:
             point = Point({0: k}).along(1, column, width, count)
             (panel + k * width).store(where(point.mask, b.load(point), 0))

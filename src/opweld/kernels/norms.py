@@ -19,6 +19,7 @@ class Norm(NamedTuple):
         add_slope: (total, d, *weights) to the next total of the gradient.
         cost: rough cycles per vector.
         may_overflow: whether a total can leave the range of floats though D would not.
+        needs_scaling: whether `add` must be given differences that are scaled to at most 1.
     """
 
     add: Callable[[Val, Val], Val]
@@ -27,6 +28,7 @@ class Norm(NamedTuple):
     add_slope: Callable[..., Val]
     cost: int = 1
     may_overflow: bool = False
+    needs_scaling: bool = False
 
 
 def _sqrt(x: Val) -> Val:
@@ -109,7 +111,7 @@ NORMS: dict[float, Norm] = {
 
 
 def any_norm(p: Val) -> Norm:
-    """For a positive and finite p. Its `add` needs differences that are scaled to at most 1."""
+    """For a positive and finite p."""
 
     def add_slope(total: Val, d: Val, g: Val, distance: Val) -> Val:
         ratio = abs(d) / distance
@@ -122,4 +124,5 @@ def any_norm(p: Val) -> Norm:
         lambda g, distance: [_with_nan_of(distance, g), distance],
         add_slope,
         cost=25,
+        needs_scaling=True,
     )

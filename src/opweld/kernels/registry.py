@@ -122,7 +122,7 @@ def kernel(
 
 def request_of(op: Operation, formats: Sequence[Format | None] = ()) -> Request:
     operands = itertools.zip_longest(op.operands, formats)
-    inputs = [Tensor(*operand.type, format) for operand, format in operands]
+    inputs = [Tensor(x.dtype, x.shape, format) for x, format in operands]
     return Request(inputs, Tensor(*op.result.type), op.attributes)
 
 

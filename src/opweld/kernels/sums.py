@@ -1,16 +1,15 @@
 """Sums that run at the speed of memory: `mv`, and `bias_add_grad`, whose weights are all 1.
 
 Vectors run along whichever axis is closest in memory, which may be known only at run time. Terms
-are added in short runs, and the runs in float64. A long sum is cut into parts by its shape alone,
+are added in short runs, and the runs in float64. A long sum is cut into pieces by its shape alone,
 so that threads can share it without changing the result.
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 
 from opweld import opset
-from opweld.dsl.control import choose, loop, repeat_while, vectors
+from opweld.dsl.control import choose, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run, merge_axes
 from opweld.dsl.memory import Ptr, by_stride
@@ -22,13 +21,14 @@ from opweld.dsl.values import (
     clamp,
     first_lanes,
     fma,
+    maximum,
     minimum,
     val,
     vector_of,
     where,
 )
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import COMPLEX, FLOATS, DType, f64, i32, i64
+from opweld.dtypes import COMPLEX, FLOATS, DType, boolean, f64, i32, i64
 from opweld.ir import sizes
 from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
@@ -37,15 +37,15 @@ from opweld.kernels.registry import AGNOSTIC, Form, Takes, kernel
 from opweld.kernels.task import common, phase, scratch, share
 from opweld.opset.layers import channel_axis
 
-_MOST_PARTS = 64
-_SHORTEST_PART = {"across": 256, "along": 16384}  # terms
-_BLOCK = {"across": 2048, "along": 8}  # sums in one unit of work
-_TOGETHER = {"across": 8, "along": 4}  # streams of memory that are read at once
-_LONGEST_RUN = 256  # vectors
+_MOST_PIECES = 64
+_FEWEST_ROWS, _FEWEST_ELEMENTS = 192, 16384  # in a piece
+_WIDEST = 4096  # sums in one unit of work
+_STREAMS_ACROSS, _STREAMS_ALONG = 4, 3  # stretches of memory that are read side by side
+_RUN_ACROSS, _RUN_ALONG = 24, 64  # steps of a loop before its sums go to float64
 
 
 class _Sums:
-    """`out[c]` is the sum over `runs` of `x`, at index `c` of `axis`, each term times its weight."""
+    """`out[c]` sums `x` over `runs`, at index `c` of `axis`, each term times its weight."""
 
     def __init__(self, x: View, axis: int, runs: Sequence[Run], weights: View | None) -> None:
         self.x, self.count, self.stride = x, x.shape[axis], x.strides[axis]
@@ -55,18 +55,23 @@ class _Sums:
         self.narrow = x.dtype.part.computed
         self.wide = f64 if self.narrow.is_float else self.narrow
         self.lanes = 2 * target().tiling.lanes(x.dtype)
-        self.totals = scratch(self.wide, (_BLOCK["across"] + self.lanes) * self.parts)
+        self.totals, self.recent = (
+            scratch(dtype, (_WIDEST + self.lanes) * self.parts)
+            for dtype in (self.wide, self.narrow)
+        )
 
     def emit(self, out: View) -> None:
         across = self._is_across()
 
-        def either(table: dict[str, int]) -> Val:
-            by_name = (table["across"], table["along"])
-            return val(by_name[not across]) if isinstance(across, bool) else where(across, *by_name)
+        def either(if_across: Int, if_along: Int) -> Val:
+            return where(val(across, boolean), if_across, if_along)
 
-        most = sizes.clamp(self.terms // _SHORTEST_PART["across"], 1, _MOST_PARTS)
-        pieces, block = clamp(self.terms // either(_SHORTEST_PART), 1, most), either(_BLOCK)
-        span = ceil_div(ceil_div(self.terms, pieces), 64) * 64
+        most = sizes.clamp(self.terms // _FEWEST_ROWS, 1, _MOST_PIECES)
+        shortest = _FEWEST_ELEMENTS // either(maximum(self.count, 1), 1)
+        fitting = clamp(val(self.terms) // maximum(shortest, _FEWEST_ROWS), 1, most)
+        pieces = where(fitting > 1, fitting & ~1, 1)  # an even number shares out better
+        span = ceil_div(ceil_div(self.terms, pieces), 16) * 16
+        block = either(_WIDEST, clamp(self.count // 128, 1, 16) * _STREAMS_ALONG)
         pitch = sizes.round_up(self.count, self.lanes) * self.parts
         partial = common(self.wide, sizes.least(most - 1, 1) * most * pitch)
 
@@ -119,8 +124,7 @@ class _Sums:
 
     def _block(self, across: Val | bool, first: Val, count: Val, start: Val, stop: Val) -> None:
         """Into `totals`: terms `start` to `stop` of `count` sums from the `first`."""
-        with loop(0, count, self.lanes) as c:
-            (self.totals + c * self.parts).store(self._zeros(self.wide))
+        self._clear(self.totals, count)
         *outer, (axis, length) = self.runs
         term, stop = Var(start), minimum(stop, self.terms)
         with repeat_while(lambda: term < stop):
@@ -139,72 +143,89 @@ class _Sums:
     def _across(
         self, stride: Int, origin: Ptr, weights: Ptr | None, count: Val, terms: Val
     ) -> None:
-        def add(together: int, first: Val) -> None:
-            rows = [origin + (first + i) * self.step for i in range(together)]
-            factors = [weights[first + i] if weights else None for i in range(together)]
+        # Short rows with nothing between them are taken several at a time, as one longer row.
+        joined = val(1)
+        if weights is None and isinstance(stride, int) and stride == 1:
+            joined = where((count == self.step) & (count < 4 * self.lanes), self.lanes, 1)
+        apart = terms // joined // _STREAMS_ACROSS
 
-            def one(c: Val, n: Int) -> None:
-                total = None
-                for row, factor in zip(rows, factors, strict=True):
-                    term = (row + c * stride).load(self.lanes, n, stride)
-                    total = self._multiply_add(term, factor, total)
-                assert total is not None
-                updated = self._vector(self.totals, c) + total.to(self.wide)
-                (self.totals + c * self.parts).store(updated)
+        def add(streams: int, first: Val, stop: Val, rows: Val) -> None:
+            width = count * rows
+            self._clear(self.recent, width)
+            with loop(first, stop) as row:
+                numbers = [row + apart * i for i in range(streams)]
+                starts = [origin + number * rows * self.step for number in numbers]
+                factors = [weights[number] if weights else None for number in numbers]
 
-            vectors(count, self.lanes, one)
+                def one(c: Val, n: Int) -> None:
+                    totals = [Var(self._vector(self.recent, c)), Var(self._zeros(self.narrow))]
+                    for start, factor in zip(starts, factors, strict=True):
+                        self._accumulate(
+                            totals, (start + c * stride).load(self.lanes, n, stride), factor
+                        )
+                    (self.recent + c * self.parts).store(self._joined(totals))
 
-        _in_groups(terms, _TOGETHER["across"], add)
+                vectors(width, self.lanes, one)
+            with loop(0, width, count) as start, loop(0, count, self.lanes) as c:
+                run = self._vector(self.recent, start + c).to(self.wide)
+                (self.totals + c * self.parts).store(self._vector(self.totals, c) + run)
+
+        with loop(0, apart, _RUN_ACROSS) as first:
+            add(_STREAMS_ACROSS, first, minimum(first + _RUN_ACROSS, apart), joined)
+        with when((done := apart * _STREAMS_ACROSS * joined) < terms):
+            add(1, done, terms, val(1))
 
     def _along(self, step: Int, origin: Ptr, weights: Ptr | None, count: Val, terms: Val) -> None:
-        def add(together: int, first: Val) -> None:
-            rows = [origin + (first + i) * self.stride for i in range(together)]
-            with loop(0, terms, _LONGEST_RUN * self.lanes) as start:
-                totals = [Var(self._zeros(self.narrow)) for _ in rows]
+        apart = count // _STREAMS_ALONG
+
+        def add(streams: int, row: Val) -> None:
+            numbers = [row + apart * i for i in range(streams)]
+            starts = [origin + number * self.stride for number in numbers]
+            with loop(0, terms, _RUN_ALONG * self.lanes) as first:
+                totals = [[Var(self._zeros(self.narrow)) for _ in range(2)] for _ in numbers]
 
                 def one(k: Val, n: Int) -> None:
                     factor = self._only(n, (weights + k).load(self.lanes, n)) if weights else None
-                    for row, total in zip(rows, totals, strict=True):
-                        term = self._only(n, (row + k * step).load(self.lanes, n, step))
-                        total.set(self._multiply_add(term, factor, total.get()))
+                    for start, total in zip(starts, totals, strict=True):
+                        term = self._only(n, (start + k * step).load(self.lanes, n, step))
+                        self._accumulate(total, term, factor)
 
-                stop = minimum(start + _LONGEST_RUN * self.lanes, terms)
-                vectors(terms, self.lanes, one, start, stop)
-                for i, total in enumerate(totals):
-                    place = self.totals + (first + i) * self.parts
-                    run = total.get().fold(operator.add, self.parts).to(self.wide)
+                vectors(
+                    terms, self.lanes, one, first, minimum(first + _RUN_ALONG * self.lanes, terms)
+                )
+                for number, total in zip(numbers, totals, strict=True):
+                    place = self.totals + number * self.parts
+                    run = self._joined(total).fold(operator.add, self.parts).to(self.wide)
                     place.store(place.load(self.parts) + run)
 
-        _in_groups(count, _TOGETHER["along"], add)
+        with loop(apart) as row:
+            add(_STREAMS_ALONG, row)
+        with loop(apart * _STREAMS_ALONG, count) as row:
+            add(1, row)
+
+    def _clear(self, numbers: Ptr, count: Val) -> None:
+        with loop(0, count, self.lanes) as c:
+            (numbers + c * self.parts).store(self._zeros(numbers.dtype))
 
     def _only(self, count: Int, vector: Val) -> Val:
         whole = count is self.lanes
         return vector if whole else where(first_lanes(count * self.parts, vector.lanes), vector, 0)
 
-    def _multiply_add(self, term: Val, factor: Val | None, total: Val | None) -> Val:
-        products: list[tuple[Val, Val]] = []
-        if factor is None:
-            return term if total is None else total + term
+    def _accumulate(self, totals: Sequence[Var], term: Val, factor: Val | None) -> None:
+        """Complex products stay in two halves, one for each part of the factor."""
+        if factor is None or self.parts == 1:
+            totals[0].set(totals[0] + term if factor is None else fma(term, factor, totals[0]))
+            return
+        for part, total in enumerate(totals):
+            doubled = factor.shuffled([i % factor.lanes & ~1 | part for i in range(term.lanes)])
+            total.set(fma(term, doubled, total))
+
+    def _joined(self, totals: Sequence[Var]) -> Val:
         if self.parts == 1:
-            products = [(term, factor)]
-        else:
-            lanes = range(term.lanes)
-            factor = factor.repeated(term.lanes)
-            real, imaginary = (factor.shuffled([i & ~1 | part for i in lanes]) for part in (0, 1))
-            signs = vector_of([-1, 1] * self.lanes, term.dtype)
-            products = [(term, real), (term.shuffled([i ^ 1 for i in lanes]), imaginary * signs)]
-        if total is None:
-            total = operator.mul(*products.pop())
-        return reduce(lambda so_far, pair: fma(*pair, so_far), products, total)
-
-
-def _in_groups(count: Val, size: int, body: Callable[[int, Val], None]) -> None:
-    """Call `body(size, first)` for whole groups, and `body(1, first)` for what is left."""
-    whole = count - count % size
-    with loop(0, whole, size) as first:
-        body(size, first)
-    with loop(whole, count) as first:
-        body(1, first)
+            return totals[0].get()
+        by_real, by_imaginary = totals
+        turned = by_imaginary.shuffled([i ^ 1 for i in range(by_real.lanes)])
+        return fma(turned, vector_of([-1, 1] * self.lanes, self.narrow), by_real)
 
 
 @kernel(

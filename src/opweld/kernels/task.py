@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from opweld.dsl.control import when
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, any_lane, minimum
+from opweld.dsl.values import Int, Val, lane_bits, minimum
 from opweld.dsl.view import Point
 from opweld.dtypes import DType
 from opweld.ir.sizes import Size, round_up
@@ -104,7 +104,7 @@ def fault_if(failed: Val, message: str, *details: Int) -> None:
     task = current_task()
     task.needs.faults.append((task.place, message))
     if failed.lanes > 1:
-        failed = any_lane(failed & task.point.mask)
+        failed = lane_bits(failed & task.point.mask) != 0
     with when(failed), when((task.frame + abi.Word.FAULT).replace_if(0, len(task.needs.faults))):
         for i, detail in enumerate(details):
             task.frame[abi.Word.DETAILS + i] = detail

@@ -9,4 +9,4 @@ from opweld.ops.store import STORE
 
 use_pack = STORE.use_pack
 globals().update({name: Operator(spec) for name, spec in CATALOGUE.items()})
-__all__ = ["Executor", "Operator", "use_pack", *CATALOGUE]
+__all__ = ["Executor", "use_pack", *CATALOGUE]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from opweld.dsl.layout import Layout
@@ -33,7 +34,7 @@ class Arranged(NamedTuple):
 
     tensors: Sequence[Strided]
     shapes: Sequence[tuple[int | str, ...]]  # of the inputs; a name is a run-time size
-    attributes: Attributes = {}  # those that the arrangement has changed
+    attributes: Attributes = MappingProxyType({})  # those that the arrangement has changed
     order: Ints = ()  # in memory, of the axes of tensors of this rank
     dense: bool = False  # whether the first input and the result lie in that order with no gaps
 
@@ -79,7 +80,7 @@ def _names(prefix: object, count: int) -> tuple[str, ...]:
 
 
 def _moves_least(axes: Sequence[_Axis], others: Sequence[_Axis]) -> bool:
-    """Whether the last of `axes` is closer in the first tensor's memory than the last of `others`."""
+    """Whether the last of `axes` has a shorter stride than the last of `others`."""
     ours, theirs = axes[-1], others[-1]
     closer = abs(ours.strides[0] or 0) < abs(theirs.strides[0] or 0)
     return ours.size > 1 and (closer or theirs.size == 1)
@@ -174,7 +175,12 @@ class Rows(Arrangement):
         check(self.collapses or result == shape, f"a parameter enlarges {shape} to {result}")
         axes = _axes(shape, tensors)
         kept, row = (
-            _folded([a for i, a in enumerate(axes) if (i in attributes["axes"]) == inside], 2, 0, len(tensors))
+            _folded(
+                [a for i, a in enumerate(axes) if (i in attributes["axes"]) == inside],
+                2,
+                0,
+                len(tensors),
+            )
             for inside in (False, True)
         )
         arranged = [_along(kept + row, i) for i in range(len(tensors))]
@@ -227,7 +233,10 @@ class Windows(Arrangement):
     def arrange(self, tensors: Sequence[Strided], attributes: Attributes) -> Arranged:
         x, *filters, result = tensors
         last = Format.NHWC.order(len(x.shape))
-        shapes = [_names("", len(x.shape)), *(each.shape for each in filters)]
+        shapes: list[tuple[int | str, ...]] = [
+            _names("", len(x.shape)),
+            *(each.shape for each in filters),
+        ]
         if all(Layout(*each).is_dense(last) for each in (x, result)):
             return Arranged(tensors, shapes, order=last, dense=True)
         return Arranged(tensors, shapes)

@@ -47,7 +47,13 @@ CATALOGUE = {
             "The sum over every axis but the channels: the last for NHWC, and axis 1 for NCHW.",
             positional=("grad", "data_format"),
         ),
-        Spec("matmul", _MATRICES, "[..., m, k] times [..., k, n].", lowered_dtypes=NUMBERS, has_math=True),
+        Spec(
+            "matmul",
+            _MATRICES,
+            "[..., m, k] times [..., k, n].",
+            lowered_dtypes=NUMBERS,
+            has_math=True,
+        ),
         Spec(
             "linear",
             a.Batched((1, None, None, 1), count=1),
@@ -78,7 +84,12 @@ CATALOGUE = {
             "Scales to a mean of 0 and a variance of 1 over `axes`, then applies gain and bias.",
             _NORMALISING | {"bias": 0},
         ),
-        Spec("rms_norm", _ROWS, "Scales to a mean square of 1 over `axes`, then by gain.", _NORMALISING),
+        Spec(
+            "rms_norm",
+            _ROWS,
+            "Scales to a mean square of 1 over `axes`, then by gain.",
+            _NORMALISING,
+        ),
         Spec("batch_norm", a.PerChannel(), "Normalises axis 1 by given statistics.", {"eps": 1e-5}),
         Spec("bias_add", a.PerChannel(), "Adds one number to each channel, on axis 1."),
         Spec(

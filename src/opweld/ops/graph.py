@@ -76,12 +76,16 @@ class Graph:
 
     def to_json(self) -> dict[str, Any]:
         attributes = {name: to_json(value) for name, value in self.attributes}
-        return {name: to_json(value) for name, value in vars(self).items()} | {"attributes": attributes}
+        return {name: to_json(value) for name, value in vars(self).items()} | {
+            "attributes": attributes
+        }
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Graph:
         fields = {name: _from_json(value) for name, value in data.items()}
-        fields["attributes"] = tuple(sorted((k, _from_json(v)) for k, v in data["attributes"].items()))
+        fields["attributes"] = tuple(
+            sorted((k, _from_json(v)) for k, v in data["attributes"].items())
+        )
         fields["twists"] = tuple(Twist(*twist) for twist in data["twists"])
         return Graph(**fields)
 

@@ -69,7 +69,9 @@ class Manifest:
             if data.pop("checksum") != digest(data):
                 raise ValueError("its contents do not match its checksum")
             triple, features = binary["target"]["triple"], frozenset(binary["target"]["features"])
-            return Manifest(graph, interface, binary["compiler"], triple, features, binary["sha256"])
+            return Manifest(
+                graph, interface, binary["compiler"], triple, features, binary["sha256"]
+            )
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}") from None
         except KeyError as error:

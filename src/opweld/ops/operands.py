@@ -18,20 +18,28 @@ from opweld.runtime.tensors import address_of
 
 # What holds a tensor's memory, its address, and a key that is equal for equal descriptions.
 Located = tuple[Any, int, Hashable]
+_TORCH_TYPES: set[type] = set()
 
 
 def locate(x: Any, name: str) -> Located:
     """This is on the path of every call, so it leaves checks to `describe`."""
     if type(x) is not np.ndarray:
-        if tensors.is_torch(x):
+        if type(x) in _TORCH_TYPES:
             try:
-                address = x.data_ptr()
-                usable = x.is_cpu and address > 0 and address % x.itemsize == 0
-                return x, address, (x.dtype, x.shape, x.stride(), x.is_neg(), x.is_conj(), usable)
+                address, threads = x.data_ptr(), sys.modules["torch"].get_num_threads
+                place = address > 0 and x.is_cpu and address % 16 + 1  # tells its alignment
+                return (
+                    x,
+                    address,
+                    (x.dtype, x.shape, x.stride(), x.is_neg(), x.is_conj(), place, threads()),
+                )
             except RuntimeError as error:
                 raise Error(f"{name} cannot be read in place: {error}") from None
         if isinstance(x, int | float):
             return x, 0, "number"
+        if tensors.is_torch(x):
+            _TORCH_TYPES.add(type(x))
+            return locate(x, name)
         x = tensors.as_array(x, name)
     return x, address_of(x), (x.dtype, x.shape, x.strides, x.flags.aligned)
 
@@ -58,7 +66,9 @@ class Description(NamedTuple):
     def repeats_elements(self) -> bool:
         """Whether two indices may lead to one element."""
         covered = 1
-        for stride, size in sorted((abs(s), n) for n, s in zip(*self.strided, strict=True) if n > 1):
+        for stride, size in sorted(
+            (abs(s), n) for n, s in zip(*self.strided, strict=True) if n > 1
+        ):
             if stride < covered:
                 return 0 not in self.strided.shape
             covered += stride * (size - 1)
@@ -105,7 +115,7 @@ def maker(result: Description, order: Ints, *, torch: bool) -> Callable[[], tupl
 
     def new_tensor() -> tuple[Any, int]:
         try:
-            tensor = library.empty(stored, dtype=torch_dtype, device="cpu")
+            tensor = model.new_empty(stored)
         except RuntimeError:
             raise tensors.too_large("the result", math.prod(shape) * dtype.bytes) from None
         return tensor if is_plain else tensor.permute(back), tensor.data_ptr()
@@ -113,5 +123,5 @@ def maker(result: Description, order: Ints, *, torch: bool) -> Callable[[], tupl
     if not torch:
         return new_array
     library = sys.modules["torch"]
-    torch_dtype = getattr(library, dtype.full_name)
+    model = library.empty(0, dtype=getattr(library, dtype.full_name), device="cpu")
     return new_tensor

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Hashable, Sequence
+from operator import itemgetter
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from opweld.ops.operands import Description, Located, describe, locate, scalar
 from opweld.ops.planning import Plan
 from opweld.ops.specification import MATH_MODES, Specification
 from opweld.runtime import dlpack, tensors
-from opweld.runtime.call import Call
+from opweld.runtime.call import Call, run_with_lent_workspace
 from opweld.runtime.streams import Stream
 
 T = TypeVar("T")
+_KEY = itemgetter(2)
 _MOST_PLANS = 256  # that an operator remembers
 
 
@@ -29,6 +31,9 @@ class Operator:
     def __init__(self, spec: Specification) -> None:
         self._spec, self._plans = spec, dict[Hashable, Plan]()
         self._names = list(spec.positional or spec.operands)
+        self._operand_names = names = spec.operands
+        lead = self._names[: len(names)] == names and spec.defaults.keys().isdisjoint(names)
+        self._leading = len(names) if lead else sys.maxsize
         self.__name__, self.__signature__ = spec.name, spec.signature
         self.__doc__ = spec.summary
 
@@ -36,28 +41,51 @@ class Operator:
         return f"opweld.ops.{self.__name__}{self.__signature__}"
 
     def __call__(self, *arguments: Any, out: Any = None, **options: Any) -> Any:
-        return self.plan(*arguments, out=out, **options).run()
+        plan, operands, located, target = self._prepare(arguments, out, options)
+        if target or plan.has_numbers or located[0][0] is not operands[0]:
+            return Executor(self, plan, operands, located, out, target).run()
+        # The commonest call needs no executor, which would take longer than a small kernel does.
+        frame, slots = plan.frame[:], plan.slots
+        result, frame[slots[-1]] = plan.new_result()
+        for i, each in enumerate(located):
+            frame[slots[i]] = each[1]
+        run_with_lent_workspace(plan.program, frame)
+        return result
 
     def plan(self, *arguments: Any, out: Any = None, **options: Any) -> Executor[Any]:
         """Validate the arguments and size the workspace. Nothing is written."""
+        plan, operands, located, target = self._prepare(arguments, out, options)
+        return Executor(self, plan, operands, located, out, target)
+
+    def _prepare(
+        self, arguments: Sequence[Any], out: Any, options: dict[str, Any]
+    ) -> tuple[Plan, Sequence[Any], list[Located], Located | None]:
         try:
-            operands = self._operands(arguments, options, self._spec.defaults)
-            located = list(map(locate, operands, self._spec.operands))
+            if self._leading <= len(arguments):  # binding by name can wait for a new plan
+                operands, rest = arguments[: self._leading], arguments[self._leading :]
+                settings = repr((rest, options)) if rest or options else None
+            else:
+                operands, attributes = self._bind(arguments, options)
+                settings = repr(attributes)
+            located = list(map(locate, operands, self._operand_names))
             target = None if out is None else locate(out, "out")
-            settings = repr(options) if options else None
-            key = (settings, target and target[2], *[each[2] for each in located])
-            plan = self._plans.get(key) or self._new_plan(key, located, target, options)
-            return Executor(self, plan, operands, located, out, target)
+            key = settings, target and target[2], *map(_KEY, located)
+            if not (plan := self._plans.get(key)):
+                plan = self._new_plan(key, located, target, self._bind(arguments, options)[1])
+            if target:
+                self._check_out(plan, located, target)
         except Error as error:
             raise self._own(error) from None
+        return plan, operands, located, target
 
     def _own(self, error: Error) -> Error:
         return Error(f"{self.__name__}: {error}", error.status)
 
-    def _operands(
-        self, arguments: Sequence[Any], options: dict[str, Any], defaults: Mapping[str, Any]
-    ) -> list[Any]:
-        """Leaves the attributes in `options`."""
+    def _bind(
+        self, arguments: Sequence[Any], named: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The operands, and the other arguments by name."""
+        options = dict(named)
         if len(arguments) > len(self._names):
             listed = ", ".join(self._names)
             raise Error(f"only {listed} can be given by position, not {len(arguments)} arguments")
@@ -65,10 +93,11 @@ class Operator:
             if name in options:
                 raise Error(f"{name} is given twice")
             options[name] = argument
-        return [
-            defaults.get(name) if (x := options.pop(name, None)) is None else x
+        operands = [
+            self._spec.defaults.get(name) if (x := options.pop(name, None)) is None else x
             for name in self._spec.operands
         ]
+        return operands, options
 
     def _new_plan(
         self, key: Hashable, located: list[Located], out: Located | None, options: dict[str, Any]
@@ -86,8 +115,29 @@ class Operator:
         first = next(holder for holder, _, kind in located if kind != "number")
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        plan = self._plans[key] = planning.plan(choice, inputs, torch=tensors.is_torch(first))
+        plan = self._plans[key] = planning.plan(
+            choice, inputs, torch=tensors.is_torch(first), has_numbers=None in given
+        )
         return plan
+
+    def _check_out(self, plan: Plan, located: list[Located], target: Located) -> None:
+        out, start, _ = target
+        if type(out) is not np.ndarray:
+            if out.requires_grad and sys.modules["torch"].is_grad_enabled():
+                raise Error("out requires a gradient, which writing to it would not record")
+        elif not out.flags.writeable:
+            raise Error(f"out ({plan.tensors[-1]}) is read-only")
+        low, high = plan.spans[-1]
+        for i, ((holder, address, _), (first, last)) in enumerate(
+            zip(located, plan.spans, strict=False)
+        ):
+            if address + first < start + high and start + low < address + last:
+                spec, ours, theirs = self._spec, plan.tensors[-1], plan.tensors[i]
+                in_place = address == start and ours[:2] == theirs[:2]
+                if not (in_place and spec.definition.has(Trait.ELEMENTWISE)) and tensors.overlap(
+                    tensors.as_array(holder, ""), tensors.as_array(out, "")
+                ):
+                    raise Error(f"out ({ours}) overlaps {spec.operands[i]} ({theirs})")
 
 
 class Executor(Call, Generic[T]):
@@ -104,7 +154,7 @@ class Executor(Call, Generic[T]):
         self,
         operator: Operator,
         plan: Plan,
-        operands: list[Any],
+        operands: Sequence[Any],
         located: list[Located],
         out: Any,
         target: Located | None,
@@ -115,11 +165,9 @@ class Executor(Call, Generic[T]):
         super().__init__(plan.program, *self._attach(operands, located, out, target))
 
     def _attach(
-        self, operands: list[Any], located: list[Located], out: Any, target: Located
+        self, operands: Sequence[Any], located: list[Located], out: Any, target: Located
     ) -> tuple[Any, list[Any]]:
         plan, frame, holders, movable = self._plan, self._plan.frame[:], [], []
-        if out is not None:
-            self._check_out(located, target)
         for i, (holder, address, kind) in enumerate((*located, target)):
             if type(holder) is not np.ndarray:
                 if kind == "number":
@@ -132,32 +180,15 @@ class Executor(Call, Generic[T]):
         self._operands, self._out, self._movable = operands, out, movable
         return frame, holders
 
-    def _check_out(self, located: list[Located], target: Located) -> None:
-        plan, (out, start, _) = self._plan, target
-        if type(out) is not np.ndarray:
-            if out.requires_grad and sys.modules["torch"].is_grad_enabled():
-                raise Error("out requires a gradient, which writing to it would not record")
-        elif not out.flags.writeable:
-            raise Error(f"out ({plan.tensors[-1]}) is read-only")
-        low, high = plan.spans[-1]
-        for i, ((holder, address, _), (first, last)) in enumerate(zip(located, plan.spans, strict=False)):
-            if address + first < start + high and start + low < address + last:
-                spec, ours, theirs = self._operator._spec, plan.tensors[-1], plan.tensors[i]
-                in_place = address == start and ours[:2] == theirs[:2]
-                if not (in_place and spec.definition.has(Trait.ELEMENTWISE)) and tensors.overlap(
-                    tensors.as_array(holder, ""), tensors.as_array(out, "")
-                ):
-                    raise Error(f"out ({ours}) overlaps {spec.operands[i]} ({theirs})")
-
     @property
     def out(self) -> T:
         """The result: the tensor that was given, or a new one of the first operand's kind."""
-        result: T = self._tensors[-1] if self._out is None else self._out
+        result = self._tensors[-1] if self._out is None else self._out
         if self._out is None and type(first := self._operands[0]) is not np.ndarray:
             first = next(x for x in self._operands if not isinstance(x, int | float))
             if type(result) is np.ndarray and not isinstance(first, np.ndarray | np.generic):
                 result = dlpack.like(result, first)
-        return result
+        return cast(T, result)
 
     @property
     def outputs(self) -> dict[str, T]:
@@ -174,11 +205,13 @@ class Executor(Call, Generic[T]):
         if self._movable:
             self._mind_torch()
         self._execute(workspace, stream)
-        return self.out if self._out is None else self._out  # type: ignore[no-any-return]
+        return self.out
 
     def _mind_torch(self) -> None:
         if any(tensor.data_ptr() != address for tensor, address in self._movable):
-            raise self._operator._own(Error("a tensor's memory has moved since the plan; rebind it"))
+            raise self._operator._own(
+                Error("a tensor's memory has moved since the plan; rebind it")
+            )
         if self._out is self._movable[-1][0] and not self._out.is_inference():
             sys.modules["torch"].autograd.graph.increment_version(self._out)
 
@@ -196,8 +229,11 @@ class Executor(Call, Generic[T]):
             operands = [given.get(name, x) for name, x in zip(names, self._operands, strict=True)]
             out = self.out if out is None else out
             *located, target = map(locate, (*operands, out), (*names, "out"))
-            for each, name, wanted in zip((*located, target), (*names, "out"), self._plan.tensors, strict=True):
+            for each, name, wanted in zip(
+                (*located, target), (*names, "out"), self._plan.tensors, strict=True
+            ):
                 _check_alike(each, name, wanted)
+            operator._check_out(self._plan, located, target)
             with self._lock:
                 self._bind(*self._attach(operands, located, out, target))
         except Error as error:
@@ -206,10 +242,14 @@ class Executor(Call, Generic[T]):
 
 def _check_alike(located: Located, name: str, wanted: Description) -> None:
     holder, _, kind = located
-    found = Description(wanted.dtype, Strided((), ())) if kind == "number" else describe(holder, name)
+    found = (
+        Description(wanted.dtype, Strided((), ())) if kind == "number" else describe(holder, name)
+    )
     if found != wanted:
         spelled = (
             f"{x} with strides {list(x.strided.strides)}" + ", lazily changed" * any(x.twist)
             for x in (found, wanted)
         )
-        raise Error("{} is {}, but the plan is for {}".format(name, *spelled), Status.INVALID_ARGUMENT)
+        raise Error(
+            "{} is {}, but the plan is for {}".format(name, *spelled), Status.INVALID_ARGUMENT
+        )

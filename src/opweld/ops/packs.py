@@ -32,18 +32,26 @@ def _choices(spec: Specification, dtypes: Collection[str]) -> Iterator[planning.
         if dtypes and dtype.full_name not in dtypes:
             continue
         values = {
-            name: (value,) if value is not None else (_ANY_FLOAT,) if type == "float" else (False, True)
+            name: (value,)
+            if value is not None
+            else (_ANY_FLOAT,)
+            if type == "float"
+            else (False, True)
             for name, type, value in variant.attributes
             if value is not None or type in ("float", "bool")
         }
         samples = spec.arrangement.samples(len(spec.operands))
-        for (shapes, given), chosen in itertools.product(samples, itertools.product(*values.values())):
+        for (shapes, given), chosen in itertools.product(
+            samples, itertools.product(*values.values())
+        ):
             strides: list[Any] = [Layout.dense(shape).strides for shape in shapes]
             inputs = [
                 Description(port.dtype or dtype, Strided(*geometry))
                 for port, *geometry in zip(variant.inputs, shapes, strides, strict=True)
             ]
-            yield planning.decide(spec, inputs, None, dict(zip(values, chosen, strict=True)) | dict(given))
+            yield planning.decide(
+                spec, inputs, None, dict(zip(values, chosen, strict=True)) | dict(given)
+            )
 
 
 def graphs_in(path: Path) -> Wanted:

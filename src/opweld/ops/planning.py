@@ -22,6 +22,7 @@ from opweld.ops.specification import MATH_MODES, Specification
 from opweld.ops.store import STORE
 from opweld.runtime.call import planned
 from opweld.runtime.program import Program
+from opweld.runtime.threads import use_torch_threads
 
 
 class Choice(NamedTuple):
@@ -46,6 +47,7 @@ class Plan:
     spans: Sequence[tuple[int, int]]
     new_result: Callable[[], tuple[Any, int]]
     floats: array.array[int]  # which the frame points into
+    has_numbers: bool  # in place of tensors
 
 
 def common_dtype(spec: Specification, given: Sequence[Description | None]) -> DType:
@@ -99,7 +101,10 @@ def decide(
     shape: Any = result.shape
     order = spec.arrangement.result_order(geometry, shape)
     strides: Any = Layout.dense(shape, order).strides
-    steps = (step if size > 1 and 0 not in shape else 0 for size, step in zip(shape, strides, strict=True))
+    steps = (
+        step if size > 1 and 0 not in shape else 0
+        for size, step in zip(shape, strides, strict=True)
+    )
     new = Description(result.dtype, Strided(shape, tuple(steps)))
     if out and (out.dtype, out.strided.shape) != (new.dtype, shape):
         raise Error(f"out is {out}, but the result is {new}")
@@ -130,7 +135,9 @@ def _compiled(
     """What the binary serves. It does for itself any conversion that its kernels need."""
     ports = [
         replace(port, dtype=dtype, format=Format.ND, agnostic=True)
-        for port, dtype in zip((*variant.inputs, variant.output), (*dtypes, variant.output.dtype), strict=True)
+        for port, dtype in zip(
+            (*variant.inputs, variant.output), (*dtypes, variant.output.dtype), strict=True
+        )
     ]
     for i, shape in enumerate(arranged.shapes):
         if shape and all(isinstance(size, int) for size in shape):
@@ -144,10 +151,12 @@ def _compiled(
     return Declaration(tuple(ports[:-1]), ports[-1], tuple(attributes))
 
 
-def plan(choice: Choice, inputs: Sequence[Description], *, torch: bool) -> Plan:
+def plan(choice: Choice, inputs: Sequence[Description], *, torch: bool, has_numbers: bool) -> Plan:
     program = STORE.program(choice.graph, choice.interface)
     floats = array.array("q", struct.pack(f"{len(choice.floats)}d", *choice.floats))
-    frame, slots, tensors = program.blank_frame[:], [], [*inputs, choice.result]
+    frame, slots, tensors = program.blank_frame[:], list[int](), [*inputs, choice.result]
+    if torch:
+        use_torch_threads(frame)
     for tensor, (shape, strides) in zip(tensors, choice.arranged.tensors, strict=True):
         if len(slots) == len(inputs):
             for i in range(len(floats)):
@@ -157,4 +166,6 @@ def plan(choice: Choice, inputs: Sequence[Description], *, torch: bool) -> Plan:
         frame.extend((0, tensor.dtype.code, len(shape), *shape, *in_bytes))
     new_result = operands.maker(choice.result, choice.order, torch=torch)
     spans = [tensor.span for tensor in tensors]
-    return Plan(program, planned(program, frame), slots, tensors, spans, new_result, floats)
+    return Plan(
+        program, planned(program, frame), slots, tensors, spans, new_result, floats, has_numbers
+    )

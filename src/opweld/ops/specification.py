@@ -102,7 +102,7 @@ class Specification:
             default: Callable[..., Any] | Any = self.defaults.get(name, own_default)
             value = given.get(name)
             if value is None:
-                value = default(*shapes) if callable(default) else default
+                value = default(*shapes) if inspect.isfunction(default) else default
             if value is REQUIRED:
                 raise Error(f"{name} is missing", Status.MISSING_ARGUMENT)
             if self.takes_tuple(name) and hasattr(value, "__index__"):

@@ -39,10 +39,14 @@ class Folder:
         image, binary = graph.compile(target), io.BytesIO()
         image.write(binary)
         sha256 = hashlib.sha256(binary.getbuffer()).hexdigest()
-        manifest = Manifest(graph, interface, cache.compiler_identity(), target.triple, target.needs, sha256)
+        manifest = Manifest(
+            graph, interface, cache.compiler_identity(), target.triple, target.needs, sha256
+        )
         place = self.place_of(graph)
         try:
-            cache.write_whole(place.with_suffix(".bin"), lambda f: f.write(binary.getbuffer()), mode)
+            cache.write_whole(
+                place.with_suffix(".bin"), lambda f: f.write(binary.getbuffer()), mode
+            )
             cache.write_whole(place, lambda file: file.write(manifest.text().encode()), mode)
         except OSError as error:
             raise _Unwritable(f"cannot write {place.parent}: {error.strerror}", image) from None

@@ -28,7 +28,8 @@ class Word(IntEnum):
     FAULT = 4  # which check of a kernel failed, counted from 1
     MESSAGE = 5  # a template for the text of the last failure
     CALLBACK = 6  # int32_t (*)(void *function, int64_t *tensors)
-    DETAILS = 7  # the numbers that fill it
+    TEAM = 7  # an OpenMP runtime's GOMP_parallel, whose threads then serve in place of the pool's
+    DETAILS = 8  # the numbers that fill it
 
 
 class Queue(IntEnum):

@@ -13,6 +13,8 @@ from opweld.runtime import abi, callbacks, streams
 from opweld.runtime.program import Program
 from opweld.runtime.workspace import Workspace
 
+_WORKSPACE_SIZE = int(abi.Word.WORKSPACE_SIZE)
+
 
 class Call:
     """`tensors` are all that the frame points into."""
@@ -20,7 +22,7 @@ class Call:
     def __init__(self, program: Program, frame: array.array[int], tensors: Sequence[Any]) -> None:
         self._program, self._lock = program, threading.Lock()
         self._bind(frame, tensors)
-        self.workspace_size: int = frame[abi.Word.WORKSPACE_SIZE]
+        self.workspace_size: int = frame[_WORKSPACE_SIZE]
 
     def _bind(self, frame: array.array[int], tensors: Sequence[Any]) -> None:
         self._frame, self._address, self._tensors = frame, frame.buffer_info()[0], tensors
@@ -33,22 +35,11 @@ class Call:
             self._checked = (workspace, given)
         if stream is not None and not (given and given.size < self.workspace_size):
             self._enqueue(given, streams.checked(stream))
-        elif given:
-            self._run(given)
-        else:
-            spare = self._program.spare_workspaces
-            try:
-                lent = spare.pop()
-            except IndexError:
-                lent = Workspace.none()
-            try:
-                self._run(lent := lent.at_least(self.workspace_size))
-            finally:
-                spare.append(lent)
-
-    def _run(self, workspace: Workspace) -> None:
+            return
         with self._lock:
-            if status := self._program.run(self._address, workspace.address, workspace.size):
+            if given is None:
+                run_with_lent_workspace(self._program, self._frame)
+            elif status := self._program.run(self._address, given.address, given.size):
                 raise failure(self._program, self._frame, status)
             self._collect(self._frame)
 
@@ -68,6 +59,21 @@ class Call:
 
     def _collect(self, frame: array.array[int]) -> None:
         """Take what a run that succeeded has left in its frame."""
+
+
+def run_with_lent_workspace(program: Program, frame: array.array[int]) -> None:
+    spare = program.spare_workspaces
+    try:
+        lent = spare.pop()
+    except IndexError:
+        lent = Workspace.none()
+    try:
+        if lent.size < frame[_WORKSPACE_SIZE]:
+            lent = lent.at_least(frame[_WORKSPACE_SIZE])
+        if status := program.run(frame.buffer_info()[0], lent.address, lent.size):
+            raise failure(program, frame, status)
+    finally:
+        spare.append(lent)
 
 
 def planned(program: Program, frame: array.array[int]) -> array.array[int]:

@@ -120,7 +120,9 @@ class Executor(Call):
         for (name, before), after in zip(current.items(), arrays, strict=True):
             if before.shape != after.shape:
                 raise Error(f'input "{name}" has the shape {after.shape}, not {before.shape}')
-        sizes = slice(len(program.blank_frame) - program.interface.planned_sizes, len(program.blank_frame))
+        sizes = slice(
+            len(program.blank_frame) - program.interface.planned_sizes, len(program.blank_frame)
+        )
         if frame[sizes] != old[sizes]:
             raise Error("the contents of these inputs give other sizes, so they need a new plan")
         bound = dict(self.outputs)

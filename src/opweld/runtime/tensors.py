@@ -84,6 +84,6 @@ def too_large(what: str, size: int) -> Error:
 def overlap(a: Array, b: Array) -> bool:
     """Whether they share an element, or it would take long to rule that out."""
     try:
-        return np.shares_memory(a, b, max_work=10_000)
+        return np.shares_memory(a, b, max_work=10_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

@@ -1,13 +1,17 @@
 """How many threads a model uses."""
 
+import array
 import contextlib
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from opweld.errors import Error
-from opweld.runtime.abi import MOST_THREADS
+from opweld.runtime.abi import MOST_THREADS, Word
 
 
 def thread_count(requested: int | None) -> int:
@@ -19,6 +23,21 @@ def thread_count(requested: int | None) -> int:
         name = "OPWELD_NUM_THREADS" if requested is None else "threads"
         raise Error(f"{name} must be a whole number from 1 to {MOST_THREADS}, not {setting!r}")
     return int(setting)
+
+
+def use_torch_threads(frame: "array.array[int]") -> None:
+    """Run on PyTorch's OpenMP threads if it has them. Two pools would spin against each other."""
+    frame[Word.THREADS] = min(sys.modules["torch"].get_num_threads(), MOST_THREADS)
+    frame[Word.TEAM] = _torch_team()
+
+
+@cache
+def _torch_team() -> int:
+    try:
+        function = ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
+    except (AttributeError, OSError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _limits() -> Iterator[int]:

@@ -5,7 +5,8 @@ meets the same data from one kernel to the next, and then takes what the others 
 claims half of what remains each time: long runs first, then short ones, to finish together. The
 caller waits only for workers that joined, so one that is asleep delays nobody.
 
-The pool is zeroed memory: a header, then a seat for each thread, with the caller in seat 0.
+The pool is zeroed memory: a header, then a seat for each thread, with the caller in seat 0. A
+process that has OpenMP threads of its own, as PyTorch's does, can lend those in place of workers.
 """
 
 from opweld.dsl.control import leave, loop, repeat_while, when
@@ -18,9 +19,10 @@ from opweld.runtime.native import system
 
 # kernel(arguments, first task, task to stop at, number of tasks, this thread's scratch)
 KERNEL = Routine("kernel", [WORDS, i64, i64, i64, BYTES])
+_TEAM = Routine("GOMP_parallel", [i64, WORDS, i32, i32])
 
 _SEAT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
-_BUSY, _WORKERS = 0, 1  # the header, with words that different threads write on different lines
+_BUSY, _WORKERS, _JOINED = 0, 1, 2  # the header: different threads write on different lines
 _GATE, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _SCRATCH, _SCRATCH_SIZE = range(16, 23)
 _NEXT, _END, _ASLEEP, _NUMBER, _SIGNAL = 0, 1, 16, 17, 24  # a seat
 
@@ -78,6 +80,13 @@ def worker(seat: Ptr) -> None:
     leave(0)
 
 
+@routine(WORDS)
+def team_member(pool: Ptr) -> None:
+    me = (pool + _JOINED).atomic("add", 1)
+    with when(me < pool[_THREADS]):
+        take_tasks(pool, me)
+
+
 def _hire(pool: Ptr, threads: Val) -> None:
     """Start workers up to `threads`. Where the system refuses one, the others take its share."""
     with loop(pool[_WORKERS] + 1, threads) as number:
@@ -97,12 +106,19 @@ def parallel(
     threads = minimum(frame[abi.Word.THREADS], affordable)
     tasks = threads * minimum(affordable // threads, _TASKS_PER_THREAD)
     with when(threads > 1), when((pool + _BUSY).replace_if(0, 1)):
-        _hire(pool, threads)
         pool[_KERNEL], pool[_ARGUMENTS], pool[_TASKS] = kernel, arguments.address, tasks
         pool[_THREADS], pool[_SCRATCH], pool[_SCRATCH_SIZE] = threads, scratch.address, scratch_size
         with loop(threads) as number:
             seat = _seat(pool, number)
             seat[_NEXT], seat[_END] = tasks * number // threads, tasks * (number + 1) // threads
+        with when(frame[abi.Word.TEAM] != 0):
+            pool[_JOINED] = 0
+            # All of the team, since asking for fewer would end the others.
+            everyone = frame[abi.Word.THREADS].to(i32)
+            _TEAM.call_at(frame[abi.Word.TEAM], team_member.address, pool, everyone, 0)
+            (pool + _BUSY).atomic("xchg", 0)
+            leave()
+        _hire(pool, threads)
         gate = pool + _GATE
         gate.atomic("add", _SERIAL + _OPEN)
         with loop(1, threads) as number:

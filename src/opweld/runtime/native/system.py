@@ -60,7 +60,10 @@ class Signal:
 
     def wait(self, milliseconds: Val | None = None) -> None:
         if self.windows:
-            limit, exclusive = val(-1 if milliseconds is None else milliseconds).to(i32), val(0, i32)
+            limit, exclusive = (
+                val(-1 if milliseconds is None else milliseconds).to(i32),
+                val(0, i32),
+            )
             _call("SleepConditionVariableSRW", self.condition, self.mutex, limit, exclusive)
         elif milliseconds is None:
             _call("pthread_cond_wait", self.condition, self.mutex)
@@ -72,4 +75,6 @@ class Signal:
             _call("pthread_cond_timedwait", self.condition, self.mutex, deadline)
 
     def wake(self) -> None:
-        _call("WakeAllConditionVariable" if self.windows else "pthread_cond_broadcast", self.condition)
+        _call(
+            "WakeAllConditionVariable" if self.windows else "pthread_cond_broadcast", self.condition
+        )
