@@ -12,12 +12,14 @@ from opweld.dsl.target import TILINGS, host
 from opweld.dtypes import DType, f32
 from opweld.ir import Invalid, Trait
 from opweld.kernels.registry import KERNELS
-from opweld.opset import views
+from opweld.opset import indexing, ordering, random, views, windows
 from tests.harness import Compiled, assert_all_close, module_of, operations
 
 SIZES = (0, 1, 15, 16, 17, 67)
 REALS = [dtype for dtype in DType if not dtype.is_complex]
-ELEMENTWISE = [d for d in KERNELS if d.has(Trait.ELEMENTWISE) and d is not opset.cast]
+ELEMENTWISE = [
+    d for d in KERNELS if d.has(Trait.ELEMENTWISE) and d not in (opset.cast, indexing.checked_index)
+]
 REDUCTIONS = [d for d in KERNELS if d.has(Trait.REDUCTION)]
 
 
@@ -160,6 +162,40 @@ CASES = {
         for p in (0, 0.5, 1, 1.5, 2, 3, np.inf)
     },
     "cdist gradient f16": (cdist_gradient(np.inf), "f32[n,m]", "f16[n,19]", "f16[m,19]"),
+    "conv transposed dilated": (
+        partial(
+            opset.conv_transpose, groups=1, **geometry(1, stride=3, dilation=2, before=-2, after=4)
+        ),
+        "f32[2,3,n]",
+        "f32[3,m,4]",
+    ),
+    "max pool indices": (
+        partial(windows.max_pool_indices, window=(3, 2), **geometry(stride=2, before=1)),
+        "i8[2,m,n,7]",
+    ),
+    "matmul of one row": (opset.matmul, "f32[1,1,m]", "f32[m,n]"),
+    "transpose in blocks": (lambda x: opset.transpose(x + x, perm=(2, 0, 1)), "f32[n,3,m]"),
+    "tall sum": (lambda x, y: opset.mean(x * y, axes=(0, 2)) + 1, "f32[9,n,40,m]", "f32[m]"),
+    "tall and wide": (partial(opset.reduce_max, axes=(0,)), "i32[300,n,20]"),
+    "long sum": (lambda x: opset.reduce_sum(x * x, axes=(1, 2)), "f32[n,m,1100]"),
+    "checked index": (lambda i: indexing.checked_index(i, size=10), "i32[n]"),
+    "gather elements": (partial(indexing.gather_elements, axis=0), "f16[10,n]", "i64[m,n]"),
+    "scatter": (partial(indexing.scatter, axis=1), "bool[n,10]", "i32[n,m]", "bool[n,m]"),
+    "scatter rows": (
+        partial(indexing.scatter, axis=0, combine="add"),
+        *("f32[10,n]", "i64[m,1]", "f32[m,n]"),
+    ),
+    "scatter lanes": (
+        partial(indexing.scatter, axis=0, combine="max"),
+        *("i16[10,n]", "i64[m,n]", "i16[m,n]"),
+    ),
+    "cumulative": (partial(ordering.cumulative, axis=1, combine="add"), "f32[n,m]"),
+    "cumulative across": (partial(ordering.cumulative, axis=0, combine="min"), "i32[n,m]"),
+    "argsort": (lambda x: ordering.argsort(opset.sqrt(opset.floor(x)), axis=1), "f32[n,m]"),
+    "argsort descending": (partial(ordering.argsort, axis=0, descending=True), "u8[n,m]"),
+    "argmax": (partial(ordering.arg_extreme, axis=1, largest=True), "i32[n,19]"),
+    "random": (lambda key, x: random.uniform(key, x.shape, f32), "i64[]", "f32[n,m]"),
+    "bounded": (partial(views.bounded, axis=0, least=2, most=99), "f32[n]"),
     "callback": (running_sum, "f32[n,m]"),
     "nonzero": (opset.nonzero, "bool[n,m]"),
 }

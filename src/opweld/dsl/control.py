@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from opweld.dsl.function import current
-from opweld.dsl.values import Int, Number, Val, Var, intrinsic, lane_bits, val
+from opweld.dsl.values import Int, Number, Val, Var, lane_bits, lowest_bit, val
 from opweld.dtypes import i32
 
 
@@ -82,7 +82,7 @@ def each_lane(mask: Val) -> Iterator[Val]:
     """A loop over the lanes that are true."""
     left = Var(lane_bits(mask))
     with repeat_while(lambda: left != 0):
-        yield intrinsic("ctpop", (left & -left) - 1)
+        yield lowest_bit(left)
         left.set(left & (left - 1))
 
 

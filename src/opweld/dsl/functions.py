@@ -7,9 +7,10 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
+from opweld.dsl.control import loop
 from opweld.dsl.function import current, target
 from opweld.dsl.routine import Routine
-from opweld.dsl.values import Val, clamp, fma, intrinsic, maximum, val, where
+from opweld.dsl.values import Val, Var, clamp, fma, intrinsic, maximum, unify, val, where
 from opweld.dtypes import f32, f64, i32
 
 _EXP = (1.0, 1.0, 0.49999998, 0.166665387, 0.0416672212, 0.00836718077, 0.00138823973)
@@ -34,12 +35,15 @@ def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     return reduce(lambda total, c: fma(total, x, c), reversed(lower), val(highest, x.dtype))
 
 
-def _in_c(name: str, x: Val, *others: Val) -> Val:
-    function = Routine(name, [f64] * (1 + len(others)), f64)
-    results = [function(*(each[lane] for each in (x, *others))) for lane in range(x.lanes)]
-    if x.lanes == 1:
-        return results[0]
-    return reduce(lambda y, lane: y.with_lane(lane, results[lane]), range(x.lanes), x)
+def in_c(name: str, x: Val, *others: Val) -> Val:
+    """The C library's function, in float64, for each lane."""
+    operands = [each.to(f64) for each in unify(x, *others)]
+    function, result = Routine(name, [f64] * len(operands), f64), Var(operands[0])
+    if result.lanes == 1:
+        return function(*operands).to(x.dtype)
+    with loop(result.lanes) as lane:
+        result.set(result.with_lane(lane, function(*(each[lane] for each in operands))))
+    return result.to(x.dtype)
 
 
 def _split_exp(x: Val) -> tuple[Val, Val]:
@@ -61,7 +65,7 @@ def _scaled(mantissa: Val, n: Val) -> Val:
 
 def exp(x: Val) -> Val:
     if x.dtype is f64:
-        return _in_c("exp", x)
+        return in_c("exp", x)
     return _scaled(*_split_exp(clamp(x, -104.0, 89.0)))
 
 
@@ -85,7 +89,7 @@ def _split_log(x: Val) -> tuple[Val, Val]:
 
 def log(x: Val) -> Val:
     if x.dtype is f64:
-        return _in_c("log", x)
+        return in_c("log", x)
     rest, n = _split_log(x)
     finite = fma(n, _LN2_HIGH, fma(n, math.log(2) - _LN2_HIGH, rest))
     edge = where(x == 0, -math.inf, where(x < 0, math.nan, x))
@@ -95,7 +99,7 @@ def log(x: Val) -> Val:
 def positive_power(x: Val, y: Val) -> Val:
     """xʸ for a positive and finite x. Any other x gives some value."""
     if x.dtype is f64:
-        return _in_c("pow", x, y)
+        return in_c("pow", x, y)
     rest, n = _split_log(x)
     shifted = clamp(y * fma(rest, 1 / math.log(2), n), -160.0, 160.0) + _ROUNDER
     # y · n may be large, so the whole part leaves it before anything is rounded.
@@ -121,8 +125,8 @@ def _saturating(x: Val, limit: float, coefficients: Sequence[Sequence[float]]) -
 
 
 def tanh(x: Val) -> Val:
-    return _in_c("tanh", x) if x.dtype is f64 else _saturating(x, 9.1, _TANH)
+    return in_c("tanh", x) if x.dtype is f64 else _saturating(x, 9.1, _TANH)
 
 
 def erf(x: Val) -> Val:
-    return _in_c("erf", x) if x.dtype is f64 else _saturating(x, 3.95, _ERF)
+    return in_c("erf", x) if x.dtype is f64 else _saturating(x, 3.95, _ERF)

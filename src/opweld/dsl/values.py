@@ -234,6 +234,11 @@ def lane_bits(mask: Val) -> Val:
     )
 
 
+def lowest_bit(bits: Val) -> Val:
+    """The place of the lowest bit that is set."""
+    return intrinsic("ctpop", (bits & -bits) - 1)
+
+
 def intrinsic(name: str, *numbers: Number) -> Val:
     values = unify(*numbers)
     type = llvm_type(values[0].dtype, values[0].lanes)

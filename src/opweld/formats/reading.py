@@ -1,9 +1,11 @@
 """Reading a model in any format."""
 
+import importlib.util
 from collections.abc import Collection
 from pathlib import Path
+from typing import cast
 
-from opweld.errors import Error
+from opweld.errors import Error, Unsupported
 from opweld.formats import onnx, text
 from opweld.formats.imported import Imported, Operators
 from opweld.ir import Module, Trait
@@ -19,6 +21,10 @@ def read_model(
         imported = Imported(source.clone())
     elif isinstance(source, Path) and source.suffix.lower() == text.SUFFIX:
         imported = text.read(source)
+    elif isinstance(source, Path) and source.suffix.lower() == ".pt2":
+        if not importlib.util.find_spec("torch"):
+            raise Unsupported(f"reading {source.name} needs PyTorch: pip install 'opweld[torch]'")
+        return cast(Imported, importlib.import_module("opweld.formats.aten.exported").read(source))
     else:
         return onnx.read(source, overridden, operators)
     for op in imported.module.walk():

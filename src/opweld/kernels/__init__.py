@@ -9,6 +9,7 @@ from opweld.kernels import (
     elements,
     matmul,
     movement,
+    ordering,
     sums,
     windows,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "elements",
     "matmul",
     "movement",
+    "ordering",
     "sums",
     "windows",
 ]

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from opweld import opset
 from opweld.dsl import functions
+from opweld.dsl.control import loop
 from opweld.dsl.storage import convert
-from opweld.dsl.values import Val, intrinsic, maximum, minimum, vector_of, where
+from opweld.dsl.values import Val, Var, intrinsic, maximum, minimum, unify, val, vector_of, where
 from opweld.dtypes import COMPLEX, FLOATS, INTEGERS, NUMBERS, REAL, DType, boolean
 from opweld.ir import Definition
 from opweld.kernels.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.task import fault_if
+from opweld.opset import rare
 from opweld.opset.elementwise import conj
 from opweld.opset.reductions import MONOIDS
 
@@ -26,7 +28,7 @@ class _Element(NamedTuple):
     output: Takes = AGNOSTIC
 
 
-_ELEMENTS: dict[Definition[...], _Element] = {
+ELEMENTS: dict[Definition[...], _Element] = {
     opset.neg: _Element(operator.neg, NUMBERS | COMPLEX),
     opset.absolute: _Element(abs),
     opset.floor: _Element(partial(intrinsic, "floor"), FLOATS),
@@ -48,16 +50,26 @@ _ELEMENTS: dict[Definition[...], _Element] = {
     opset.log: _Element(functions.log, FLOATS, 14),
     opset.erf: _Element(functions.erf, FLOATS, 12),
     opset.tanh: _Element(functions.tanh, FLOATS, 12),
+    rare.round_even: _Element(partial(intrinsic, "rint"), FLOATS),
+    rare.trunc: _Element(partial(intrinsic, "trunc"), FLOATS),
+    rare.copysign: _Element(partial(intrinsic, "copysign"), FLOATS),
+    rare.bit_and: _Element(operator.and_, INTEGERS),
+    rare.bit_or: _Element(operator.or_, INTEGERS),
+    rare.bit_xor: _Element(operator.xor, INTEGERS),
+    **{
+        definition: _Element(partial(functions.in_c, name), FLOATS, 200)
+        for name, definition in (rare.C_FUNCTIONS | {"fmod": rare.fmod}).items()
+    },
     # LLVM turns these into a call to the C library for each lane.
     opset.sin: _Element(partial(intrinsic, "sin"), FLOATS, 150),
     opset.cos: _Element(partial(intrinsic, "cos"), FLOATS, 150),
     opset.power: _Element(partial(intrinsic, "pow"), FLOATS, 250),
 }
 
-for _definition, (_emit, _dtypes, _cost, _output) in _ELEMENTS.items():
+for _definition, (_emit, _dtypes, _cost, _output) in ELEMENTS.items():
     kernel(_definition, Form.ELEMENT, dtypes=_dtypes, output=_output, cost=_cost)(_emit)
 for _definition, (_combine, _) in MONOIDS.items():
-    kernel(_definition, Form.REDUCTION, dtypes=NUMBERS)(_ELEMENTS[_combine].emit)
+    kernel(_definition, Form.REDUCTION, dtypes=NUMBERS)(ELEMENTS[_combine].emit)
 kernel(opset.where, Form.ELEMENT, inputs=[_BOOLEAN])(where)
 
 
@@ -78,3 +90,32 @@ def divide_integers(a: Val, b: Val) -> Val:
         return a / maximum(b, 1)
     # Both 0 and the lowest number divided by -1 would trap.
     return where(b == -1, -a, a / where((b == 0) | (b == -1), 1, b))
+
+
+@kernel(rare.fmod, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+def integer_remainder(a: Val, b: Val) -> Val:
+    return a - divide_integers(a, b) * b
+
+
+def _is_a_count(places: Val) -> Val:
+    return (places >= 0) & (places < places.dtype.bits)
+
+
+@kernel(rare.shift_left, Form.ELEMENT, dtypes=INTEGERS)
+def shift_left(a: Val, places: Val) -> Val:
+    return where(_is_a_count(places), a << places, 0)
+
+
+@kernel(rare.shift_right, Form.ELEMENT, dtypes=INTEGERS)
+def shift_right(a: Val, places: Val) -> Val:
+    return where(_is_a_count(places), a >> places, where(a < 0, val(-1, a.dtype), 0))
+
+
+@kernel(rare.integer_power, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+def integer_power(a: Val, b: Val) -> Val:
+    a, b = unify(a, b)
+    result, square = Var(a * 0 + 1), Var(a)
+    with loop(a.dtype.bits) as place:
+        result.set(where((b >> place.to(a.dtype) & 1) != 0, result * square, result))
+        square.set(square * square)
+    return where((b >= 0) | (abs(a) == 1), result, 0)

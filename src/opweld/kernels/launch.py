@@ -13,12 +13,14 @@ from opweld.dsl.routine import Routine
 from opweld.dsl.target import Target
 from opweld.dsl.values import Val, bind
 from opweld.dsl.view import View
-from opweld.dtypes import i64
+from opweld.dtypes import f32, i64
 from opweld.ir import Operation, Size, Symbol
 from opweld.ir.sizes import substitute, symbols_in
 from opweld.kernels.group import Formula, Group
-from opweld.kernels.nest import emit_nest
-from opweld.kernels.registry import kernel_of
+from opweld.kernels.nest import runs_of, sweep
+from opweld.kernels.registry import Form, kernel_of
+from opweld.kernels.rows import Rows
+from opweld.kernels.tall import Tall, is_tall
 from opweld.kernels.task import Needs, Task
 from opweld.runtime.native.pool import KERNEL
 
@@ -82,6 +84,19 @@ def _describe(group: Group, layouts: Sequence[Layout]) -> tuple[object, ...]:
     return (*types, *steps, *(layout.strides for layout in layouts), number[group.result])
 
 
+def _emit_loops(formula: Formula, lanes: int) -> None:
+    group = formula.group
+    if anchor := group.anchor:
+        operands = (formula.views[operand] for operand in anchor.operands)
+        kernel_of(anchor).emit(formula, *operands, **anchor.attributes)
+    elif group.having(Form.REDUCTION):
+        rows = Rows(formula, 2 * lanes)  # two accumulators hide the latency of an addition
+        (Tall(rows) if is_tall(rows) else rows).emit()
+    else:
+        runs = runs_of(formula, formula.view.layout.order)
+        sweep(runs, lanes, formula.cost, lambda point: formula.finish(point, {}))
+
+
 def _emit(
     key: str, group: Group, layouts: Sequence[Layout], symbols: tuple[Symbol, ...], target: Target
 ) -> tuple[Routine, tuple[Symbol, ...], Needs]:
@@ -97,11 +112,7 @@ def _emit(
         formula = Formula(group, dict(zip(group.leaves, views, strict=True)), result)
         frame, common = Ptr.at(arguments[FRAME], i64), Ptr.at(arguments[COMMON])
         with Task(frame, arguments[PHASE], common, first, stop, count, scratch, needs).emitting():
-            if anchor := group.anchor:
-                operands = (formula.views[operand] for operand in anchor.operands)
-                kernel_of(anchor).emit(formula, *operands, **anchor.attributes)
-            else:
-                emit_nest(formula)
+            _emit_loops(formula, target.tiling.lanes(f32))
 
     name = f"opweld_{(group.anchor or group.ops[-1]).name}_{key}"
     routine = Routine(name, KERNEL.parameters, body=body)

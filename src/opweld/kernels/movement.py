@@ -8,21 +8,22 @@ from opweld.dsl.layout import Layout, Run
 from opweld.dsl.storage import convert
 from opweld.dsl.values import Int, Val, Var, clamp, lane_numbers, maximum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import Array, DType, boolean, i64
+from opweld.dtypes import Array, DType, boolean, i64, u32
 from opweld.ir import Shape, Size
-from opweld.ir.sizes import product
+from opweld.ir.sizes import at_most, product
 from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
 from opweld.kernels.nest import copy_view
 from opweld.kernels.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.task import fault_if
-from opweld.opset import views
+from opweld.opset import indexing, random, views
 from opweld.opset.indexing import INDEX_OUT_OF_RANGE
 
 kernel(opset.reshape, Form.VIEW, dtypes=DType)(Layout.reshaped)
 kernel(opset.transpose, Form.VIEW, dtypes=DType)(Layout.transposed)
 kernel(opset.broadcast_to, Form.VIEW, dtypes=DType)(Layout.broadcast)
 kernel(opset.narrow, Form.VIEW, dtypes=DType)(Layout.narrowed)
+kernel(views.bounded, Form.VIEW)(lambda layout, **_: layout)
 
 
 @kernel(views.copy, Form.WHOLE, dtypes=DType)
@@ -65,6 +66,43 @@ def iota(point: Point, *, count: Size) -> Val:
     return point[0] + lane_numbers(point.lanes)
 
 
+def wrapped_index(index: Val, size: Size, *, wrap: bool = True) -> tuple[Val, Val]:
+    """An index counted from the start, and whether it is out of range, which fails the call."""
+    index = index.to(i64)
+    wrapped = where(index < 0, index + size, index) if wrap else index
+    outside = (wrapped < 0) | (wrapped >= size)
+    fault_if(outside, INDEX_OUT_OF_RANGE, index, size)
+    return wrapped, outside
+
+
+@kernel(indexing.checked_index, Form.ELEMENT, dtypes=[i64], inputs=[ANY_DTYPE], cost=3)
+def checked_index(index: Val, *, size: Size, wrap: bool) -> Val:
+    wrapped, outside = wrapped_index(index, size, wrap=wrap)
+    return where(outside, 0, wrapped)
+
+
+@kernel(indexing.gather_elements, Form.POINT, inputs=[AGNOSTIC, ANY_DTYPE], cost=20)
+def gather_elements(point: Point, x: View, indices: View, *, axis: int) -> Val:
+    def read(point: Point) -> Val:
+        wrapped, outside = wrapped_index(indices.load(point), x.shape[axis])
+        zero = val(0, x.dtype.computed)
+        return either(outside, lambda: zero, lambda: x.load(point.moved({axis: wrapped})))
+
+    return point.lane_by_lane(x.dtype, read)
+
+
+@kernel(random.random_bits, Form.POINT, dtypes=[u32], inputs=[ANY_DTYPE], cost=10)
+def random_bits(point: Point, key: View, *, shape: Shape) -> Val:
+    strides = Layout.dense(shape).strides
+    place = sum((point[axis] * stride for axis, stride in enumerate(strides)), val(0))
+    step = val(0 if point.axis is None else strides[point.axis])
+    places, whole = place + lane_numbers(point.lanes) * step, key.load(Point())
+    high = val(0) if at_most(product(shape), 1 << 32) else places >> 32
+    low = place.to(u32) + lane_numbers(point.lanes, u32) * step.to(u32)
+    bits: Val = random.hashed(low, high.to(u32), whole.to(u32), (whole >> 32).to(u32))
+    return bits
+
+
 @kernel(opset.gather, Form.POINT, inputs=[AGNOSTIC, ANY_DTYPE], cost=4)
 def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
     index_axes, size = range(axis, axis + indices.rank), x.shape[axis]
@@ -72,10 +110,8 @@ def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
     source_axis |= {i - 1 + indices.rank: i for i in range(axis + 1, x.rank)}
 
     def read(point: Point) -> Val:
-        index = indices.load(Point({i - axis: point[i] for i in index_axes})).to(i64)
-        wrapped = where(index < 0, index + size, index)
-        outside = (wrapped < 0) | (wrapped >= size)
-        fault_if(outside, INDEX_OUT_OF_RANGE, index, size)
+        index = indices.load(Point({i - axis: point[i] for i in index_axes}))
+        wrapped, outside = wrapped_index(index, size)
         at = {source: point[i] for i, source in source_axis.items()} | {axis: wrapped}
         along = None if point.axis is None else source_axis[point.axis]
         return either(

@@ -1,23 +1,20 @@
-"""Loop nests for element-wise work and reductions: every kernel that has no loops of its own."""
+"""Loop nests over the points of a tensor, shared out between tasks."""
 
 from collections.abc import Callable, Sequence
 
-from opweld.dsl.control import loop, vectors
+from opweld.dsl.control import choose, loop, vectors
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run, merge_axes
-from opweld.dsl.values import Int, Val, Var, minimum, val, where
+from opweld.dsl.values import Int, minimum, transposed
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import f32, f64
-from opweld.ir import Operation, Size, Value
-from opweld.ir.sizes import at_most, ceil_div, product
+from opweld.ir import Size
+from opweld.ir.sizes import ceil_div, estimate, product
 from opweld.kernels.group import Formula
-from opweld.kernels.registry import Form, form_of, kernel_of
+from opweld.kernels.registry import Form
 from opweld.kernels.task import share
-from opweld.opset import reduce_sum
-from opweld.opset.reductions import MONOIDS
 
 _PIECE = 128  # vectors: the most of one row that is a single unit of work
-_LONGEST_FLOAT32_SUM = 256  # terms per lane; longer sums accumulate in float64
+_SQUARE, _BLOCK = 8, 64  # a transpose goes by blocks, and within them by squares in registers
 
 Body = Callable[[Point], None]
 
@@ -44,89 +41,47 @@ def sweep(runs: Sequence[Run], lanes: int, cost: Size, body: Body, piece: int = 
 def copy_view(source: View, destination: View) -> None:
     layouts = [source.layout, destination.layout]
     runs = merge_axes(source.shape, destination.layout.order, layouts)
+    adjacent = [run for run in runs[:-1] if source.strides[run.axis] == 1]
+    is_crossed = (
+        adjacent and destination.strides[runs[-1].axis] == 1 and not source.dtype.is_complex
+    )
+    if is_crossed and min(estimate(adjacent[0].size), estimate(runs[-1].size)) >= _SQUARE:
+        _transpose(source, destination, runs, adjacent[0])
+        return
     lanes = target().tiling.lanes(source.dtype)
     sweep(runs, lanes, 4, lambda point: destination.store(point, source.load(point)))
 
 
-def _runs(formula: Formula, axes: Sequence[int]) -> list[Run]:
+def _transpose(source: View, destination: View, runs: Sequence[Run], read: Run) -> None:
+    """The source is adjacent along `read`, and the destination along the last of `runs`."""
+    written, lanes = runs[-1], min(target().tiling.lanes(source.dtype), _SQUARE)
+    blocks = [Run(a, ceil_div(n, _BLOCK) if a in (read.axis, written.axis) else n) for a, n in runs]
+    # Neighbouring units then read neighbouring memory, and write next to what they have written.
+    blocks.sort(key=lambda run: run.axis in (read.axis, written.axis))
+    with loop(*share(count_of(blocks), cycles=count_of(runs))) as unit:
+        corner = Point(unravel(unit, blocks))
+        (top, bottom), (left, right) = (
+            (corner[axis] * _BLOCK, minimum((corner[axis] + 1) * _BLOCK, size))
+            for axis, size in (read, written)
+        )
+        with loop(top, bottom, lanes) as i, loop(left, right, lanes) as j:
+
+            def at(down: Int, along: Int) -> Point:
+                return corner.moved({read.axis: i + down, written.axis: j + along})
+
+            def whole() -> None:
+                square = [source.pointer(at(0, k).index).load(lanes) for k in range(lanes)]
+                for k, row in enumerate(transposed(square)):
+                    destination.pointer(at(k, 0).index).store(row)
+
+            def edge() -> None:
+                with loop(minimum(bottom - i, lanes)) as a, loop(minimum(right - j, lanes)) as b:
+                    destination.store(at(a, b), source.load(at(a, b)))
+
+            choose((i + lanes <= bottom) & (j + lanes <= right), whole, edge)
+
+
+def runs_of(formula: Formula, axes: Sequence[int]) -> list[Run]:
     if formula.group.having(Form.POINT):  # these read the index itself
         return [Run(axis, formula.shape[axis]) for axis in axes if formula.shape[axis] != 1]
     return merge_axes(formula.shape, axes, formula.layouts)
-
-
-def emit_nest(formula: Formula) -> None:
-    lanes = target().tiling.lanes(f32)
-    if formula.group.having(Form.REDUCTION):
-        _Rows(formula, 2 * lanes).emit()  # two accumulators hide the latency of an addition
-    else:
-        runs = _runs(formula, formula.view.layout.order)
-        sweep(runs, lanes, formula.cost, lambda point: formula.finish(point, {}))
-
-
-class _Rows:
-    """A group with reductions. A row is all the points that reduce to one, and is passed over once
-    for each reduction, and once more if the result has the full shape.
-
-    Vectors run along the axis that is innermost in memory: within a row, or across rows.
-    """
-
-    def __init__(self, formula: Formula, lanes: int) -> None:
-        self.formula, self.lanes = formula, lanes
-        self.axes = formula.group.having(Form.REDUCTION)[0].attributes["axes"]
-        fullest = max(formula.layouts, key=lambda layout: len(layout.moving_axes))
-        order = [axis for axis in fullest.order if formula.shape[axis] != 1]
-        self.within = bool(order) and order[-1] in self.axes
-        self.kept = _runs(formula, [axis for axis in order if axis not in self.axes])
-        self.reduced = _runs(formula, [axis for axis in order if axis in self.axes])
-        self.steps = ceil_div(count_of(self.reduced), lanes if self.within else 1)
-
-    def emit(self) -> None:
-        cost = self.steps * (2 * self.formula.cost) + 20
-        sweep(self.kept, 1 if self.within else self.lanes, cost, self._row, piece=1)
-
-    def _varies(self, value: Value) -> bool:
-        missing = len(self.formula.shape) - value.rank
-        return any(axis >= missing and value.shape[axis - missing] != 1 for axis in self.axes)
-
-    def _row(self, row: Point) -> None:
-        formula = self.formula
-        known: dict[Value, Val] = {}
-        for op in formula.group.ops:
-            if form_of(op) is Form.REDUCTION:
-                known[op.result] = self._reduce(op, row, known)
-            elif not self._varies(op.result):
-                formula.at(op.result, row, known)
-        if self._varies(formula.group.result):
-            self._each(row, lambda point: formula.finish(point, known))
-        else:
-            formula.finish(row, known)
-
-    def _each(self, row: Point, body: Body) -> None:
-        if not self.within:
-            with loop(count_of(self.reduced)) as position:
-                body(row.moved(unravel(position, self.reduced)))
-            return
-        *outer, (axis, size) = self.reduced
-        with loop(count_of(outer)) as position:
-            line = row.moved(unravel(position, outer))
-
-            def visit(at: Val, count: Int) -> None:
-                body(line.along(axis, at, self.lanes, count))
-
-            vectors(size, self.lanes, visit)
-
-    def _reduce(self, op: Operation, row: Point, known: dict[Value, Val]) -> Val:
-        dtype = wide = op.result.dtype.computed
-        if op.definition is reduce_sum and dtype is f32:
-            wide = f32 if at_most(self.steps, _LONGEST_FLOAT32_SUM) else f64
-        combine, identity = kernel_of(op).emit, MONOIDS[op.definition][1](dtype)
-        total = Var(val(identity, wide, self.lanes if self.within else row.lanes))
-
-        def accumulate(point: Point) -> None:
-            term = self.formula.at(op.operands[0], point, dict(known))
-            if self.within and point.count is not self.lanes:
-                term = where(point.mask, term, identity)
-            total.set(combine(total, term.to(wide)))
-
-        self._each(row, accumulate)
-        return (total.get().fold(combine) if self.within else total.get()).to(dtype)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from opweld.dsl.control import when
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, lane_bits, minimum
+from opweld.dsl.values import Int, Val, lane_bits, lowest_bit, minimum, val
 from opweld.dsl.view import Point
-from opweld.dtypes import DType
+from opweld.dtypes import DType, i64
 from opweld.ir.sizes import Size, round_up
 from opweld.runtime import abi
 
@@ -103,8 +103,10 @@ def fault_if(failed: Val, message: str, *details: Int) -> None:
     """Make the call fail, with `details` for each `{}`. The kernel goes on, and must stay safe."""
     task = current_task()
     task.needs.faults.append((task.place, message))
-    if failed.lanes > 1:
-        failed = lane_bits(failed & task.point.mask) != 0
-    with when(failed), when((task.frame + abi.Word.FAULT).replace_if(0, len(task.needs.faults))):
+    lanes = lane_bits(failed & task.point.mask) if failed.lanes > 1 else failed.to(i64)
+    with (
+        when(lanes != 0),
+        when((task.frame + abi.Word.FAULT).replace_if(0, len(task.needs.faults))),
+    ):
         for i, detail in enumerate(details):
-            task.frame[abi.Word.DETAILS + i] = detail
+            task.frame[abi.Word.DETAILS + i] = val(detail)[lowest_bit(lanes)]

@@ -7,32 +7,34 @@ from typing import Any
 
 from opweld import opset
 from opweld.dsl.control import loop
-from opweld.dsl.values import Int, Val, Var, ceil_div, fma, maximum, minimum, val
+from opweld.dsl.layout import Layout
+from opweld.dsl.values import Int, Val, Var, ceil_div, fma, maximum, minimum, val, where
 from opweld.dsl.view import Point, View
-from opweld.dtypes import FLOATS, NUMBERS, DType
+from opweld.dtypes import FLOATS, NUMBERS, DType, i64
 from opweld.ir import Definition, Shape
 from opweld.kernels.formats import Format
 from opweld.kernels.registry import Form, Takes, kernel
 from opweld.opset import packed
 from opweld.opset.reductions import lowest
-from opweld.opset.windows import Ints
+from opweld.opset.windows import Ints, max_pool_indices
 
 _Kernel = Callable[..., Val]
+_CHANNELS_LAST = Takes(Format.NHWC)
 
 
 def _window_kernel(
-    definition: Definition[...], dtypes: frozenset[DType]
+    definition: Definition[...], dtypes: frozenset[DType], output: Takes = _CHANNELS_LAST
 ) -> Callable[[_Kernel], _Kernel]:
     def register(emit: _Kernel) -> _Kernel:
         @wraps(emit)
         def on_any_axis(point: Point, x: View, *others: View, **geometry: Any) -> Val:
             if point.axis is None or point.axis < 2:
                 return emit(point, x, *others, **geometry)
-            return point.lane_by_lane(x.dtype, lambda one: emit(one, x, *others, **geometry))
+            dtype = output.dtype if isinstance(output.dtype, DType) else x.dtype
+            return point.lane_by_lane(dtype, lambda one: emit(one, x, *others, **geometry))
 
-        last = Takes(Format.NHWC)
         declared = kernel(
-            definition, Form.POINT, dtypes=dtypes, inputs=[last], output=last, cost=30
+            definition, Form.POINT, dtypes=dtypes, inputs=[_CHANNELS_LAST], output=output, cost=30
         )
         return declared(on_any_axis)
 
@@ -68,6 +70,19 @@ def max_pool(point: Point, x: View, **geometry: Any) -> Val:
     with _taps(point, x, **geometry) as (under, _):
         best.set(maximum(best, x.load(under)))
     return best.get()
+
+
+@_window_kernel(max_pool_indices, NUMBERS, Takes(Format.NHWC, dtype=i64))
+def max_pool_places(point: Point, x: View, **geometry: Any) -> Val:
+    best = Var(val(lowest(x.dtype), x.dtype.computed, point.lanes))
+    index, strides = Var(val(-1, i64, point.lanes)), Layout.dense(x.shape).strides
+    with _taps(point, x, **geometry) as (under, _):
+        value = x.load(under)
+        wins = (value > best) | (value != value) | (index < 0)
+        place = sum((under[axis] * strides[axis] for axis in range(2, x.rank)), val(0))
+        best.set(where(wins, value, best))
+        index.set(where(wins, place, index))
+    return index.get()
 
 
 @_window_kernel(opset.average_pool, FLOATS)

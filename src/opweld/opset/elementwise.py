@@ -11,7 +11,7 @@ from opweld.errors import Error, Status
 from opweld.ir import Definition, Invalid, Operand, TensorType, Trait, Value, check, primitive
 from opweld.ir.requirements import broadcast_shapes
 
-_ANY_ORDER = Trait.COMMUTATIVE | Trait.ASSOCIATIVE
+ANY_ORDER = Trait.COMMUTATIVE | Trait.ASSOCIATIVE
 _BOOLEAN = frozenset({boolean})
 
 
@@ -25,16 +25,14 @@ def common_dtype(*operands: Value, among: frozenset[DType] = REAL) -> DType:
     return dtype
 
 
-def _unary(
-    name: str, reference: Callable[..., Any], among: frozenset[DType]
-) -> Definition[[Value]]:
+def unary(name: str, reference: Callable[..., Any], among: frozenset[DType]) -> Definition[[Value]]:
     def rule(x: Value) -> TensorType:
         return TensorType(common_dtype(x, among=among), x.shape)
 
     return Definition(name, rule, reference=reference, traits=Trait.ELEMENTWISE)
 
 
-def _binary(
+def binary(
     name: str,
     reference: Callable[..., Any],
     among: frozenset[DType] = NUMBERS,
@@ -66,32 +64,32 @@ def _cast(x: Array, *, to: DType) -> Any:
     return np.where(x >= limits.max, np.array(limits.max, to.numpy), inside)
 
 
-neg = _unary("neg", np.negative, NUMBERS | COMPLEX)
-conj = _unary("conj", np.conjugate, COMPLEX)
-absolute = _unary("abs", np.abs, NUMBERS)
-floor = _unary("floor", np.floor, FLOATS)
-ceil = _unary("ceil", np.ceil, FLOATS)
-sqrt = _unary("sqrt", np.sqrt, FLOATS)
-exp = _unary("exp", np.exp, FLOATS)
-log = _unary("log", np.log, FLOATS)
-sin = _unary("sin", np.sin, FLOATS)
-cos = _unary("cos", np.cos, FLOATS)
-tanh = _unary("tanh", np.tanh, FLOATS)
-erf = _unary("erf", np.vectorize(math.erf, otypes=[float]), FLOATS)
-logical_not = _unary("not", np.logical_not, _BOOLEAN)
+neg = unary("neg", np.negative, NUMBERS | COMPLEX)
+conj = unary("conj", np.conjugate, COMPLEX)
+absolute = unary("abs", np.abs, NUMBERS)
+floor = unary("floor", np.floor, FLOATS)
+ceil = unary("ceil", np.ceil, FLOATS)
+sqrt = unary("sqrt", np.sqrt, FLOATS)
+exp = unary("exp", np.exp, FLOATS)
+log = unary("log", np.log, FLOATS)
+sin = unary("sin", np.sin, FLOATS)
+cos = unary("cos", np.cos, FLOATS)
+tanh = unary("tanh", np.tanh, FLOATS)
+erf = unary("erf", np.vectorize(math.erf, otypes=[float]), FLOATS)
+logical_not = unary("not", np.logical_not, _BOOLEAN)
 
-add = _binary("add", np.add, traits=_ANY_ORDER)
-sub = _binary("sub", np.subtract)
-mul = _binary("mul", np.multiply, traits=_ANY_ORDER)
-div = _binary("div", _divide)  # integers round toward zero
-power = _binary("pow", np.power, FLOATS)
-maximum = _binary("max", np.maximum, traits=_ANY_ORDER)
-minimum = _binary("min", np.minimum, traits=_ANY_ORDER)
-logical_and = _binary("and", np.logical_and, _BOOLEAN, _ANY_ORDER)
-logical_or = _binary("or", np.logical_or, _BOOLEAN, _ANY_ORDER)
-equal = _binary("equal", np.equal, REAL, Trait.COMMUTATIVE, boolean)
-less = _binary("less", np.less, result=boolean)
-less_equal = _binary("less_equal", np.less_equal, result=boolean)
+add = binary("add", np.add, traits=ANY_ORDER)
+sub = binary("sub", np.subtract)
+mul = binary("mul", np.multiply, traits=ANY_ORDER)
+div = binary("div", _divide)  # integers round toward zero
+power = binary("pow", np.power, FLOATS)
+maximum = binary("max", np.maximum, traits=ANY_ORDER)
+minimum = binary("min", np.minimum, traits=ANY_ORDER)
+logical_and = binary("and", np.logical_and, _BOOLEAN, ANY_ORDER)
+logical_or = binary("or", np.logical_or, _BOOLEAN, ANY_ORDER)
+equal = binary("equal", np.equal, REAL, Trait.COMMUTATIVE, boolean)
+less = binary("less", np.less, result=boolean)
+less_equal = binary("less_equal", np.less_equal, result=boolean)
 
 
 @primitive(np.where, Trait.ELEMENTWISE)

@@ -4,30 +4,97 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import Array, boolean, i32, i64
+from opweld.dtypes import NUMBERS, REAL, Array, boolean, i32, i64
 from opweld.errors import Error, Status
-from opweld.ir import Shape, Size, TensorType, Trait, Value, check, primitive
-from opweld.ir.requirements import require, require_equal
+from opweld.ir import Shape, Size, TensorType, Trait, Value, check, count_axis, primitive
+from opweld.ir.requirements import require, require_at_most, require_equal, require_stretches
 from opweld.ir.sizes import greatest
-from opweld.opset.elementwise import as_dtype, cast, common_dtype
+from opweld.opset.elementwise import add, as_dtype, cast, common_dtype, maximum, minimum, mul
 from opweld.opset.reductions import reduce_sum
-from opweld.opset.sources import size_of
+from opweld.opset.sources import iota, size_of
 from opweld.opset.views import reshape, with_size
 
 INDEX_OUT_OF_RANGE = "index {} is out of range for size {}"
+COMBINERS = {"add": add, "mul": mul, "max": maximum, "min": minimum}
+_INDICES = frozenset({i32, i64})
+
+
+def _checked_index(indices: Array, *, size: int, wrap: bool = True) -> Any:
+    for index in indices[(indices < -size * wrap) | (indices >= size)]:
+        raise Error(INDEX_OUT_OF_RANGE.format(index, size), Status.RUNTIME_FAULT)
+    return np.where(indices < 0, indices.astype(np.int64) + size, indices)
+
+
+@primitive(_checked_index, Trait.ELEMENTWISE | Trait.MAY_FAULT)
+def checked_index(indices: Value, *, size: Size, wrap: bool = True) -> TensorType:
+    """Fails for one outside [0, size). With `wrap`, a negative one first counts from the end."""
+    common_dtype(indices, among=_INDICES)
+    return TensorType(i64, indices.shape)
+
+
+def positions(shape: Shape, axis: int) -> Value:
+    """Each element's index along an axis, in a shape that broadcasts to `shape`."""
+    axis = count_axis(axis, len(shape))
+    return reshape(iota(count=shape[axis]), shape=with_size((1,) * len(shape), axis, shape[axis]))
+
+
+def _places(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    grid = list(np.indices(indices.shape))
+    grid[axis] = _checked_index(indices, size=x.shape[axis])
+    return tuple(grid)
+
+
+def _require_within(inner: Value, x: Value, axis: int) -> None:
+    check(inner.rank == x.rank, f"ranks differ, {x.rank} and {inner.rank}")
+    for i, sizes in enumerate(zip(inner.shape, x.shape, strict=True)):
+        if i != axis:
+            require_at_most(*sizes, f"{{}} places on axis {i} do not fit a size of {{}}")
+
+
+@primitive(lambda x, indices, *, axis: x[_places(x, indices, axis)], Trait.MAY_FAULT)
+def gather_elements(x: Value, indices: Value, *, axis: int) -> TensorType:
+    """For each index, the element at its own place, but at that index along `axis`."""
+    common_dtype(indices, among=_INDICES)
+    _require_within(indices, x, axis)
+    return TensorType(x.dtype, indices.shape)
+
+
+def _scatter(x: Array, indices: Array, updates: Array, *, axis: int, combine: str) -> Any:
+    result, places = x.copy(), _places(x, np.broadcast_to(indices, updates.shape), axis)
+    if combine == "replace":
+        result[places] = updates
+    else:
+        ufunc: Any = COMBINERS[combine].reference
+        ufunc.at(result, places, updates)
+    return result
+
+
+@primitive(_scatter, Trait.MAY_FAULT)
+def scatter(
+    x: Value, indices: Value, updates: Value, *, axis: int, combine: str = "replace"
+) -> TensorType:
+    """`x`, with each update combined, in order, where `gather_elements` would read it from.
+
+    `indices` broadcast to the updates. `combine` may also be "add", "mul", "max" or "min".
+    """
+    check(combine == "replace" or combine in COMBINERS, f"cannot combine by {combine!r}")
+    common_dtype(indices, among=_INDICES)
+    _require_within(updates, x, axis)
+    check(indices.rank == x.rank, f"ranks differ, {x.rank} and {indices.rank}")
+    for sizes in zip(indices.shape, updates.shape, strict=True):
+        require_stretches(*sizes)
+    among = REAL if combine == "replace" else NUMBERS
+    return TensorType(common_dtype(x, updates, among=among), x.shape)
 
 
 def _gather(x: Array, indices: Array, *, axis: int) -> Any:
-    size = x.shape[axis]
-    for index in indices[(indices < -size) | (indices >= size)]:
-        raise Error(INDEX_OUT_OF_RANGE.format(index, size), Status.RUNTIME_FAULT)
-    return x.take(indices.astype(np.int64), axis)
+    return x.take(_checked_index(indices, size=x.shape[axis]).astype(np.int64), axis)
 
 
 @primitive(_gather, Trait.MAY_FAULT)
 def gather(x: Value, indices: Value, *, axis: int) -> TensorType:
     """Slices of `x` along an axis. Negative indices count from its end."""
-    common_dtype(indices, among=frozenset({i32, i64}))
+    common_dtype(indices, among=_INDICES)
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 

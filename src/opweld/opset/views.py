@@ -10,14 +10,14 @@ from opweld.ir.requirements import require, require_equal, require_stretches
 from opweld.ir.sizes import at_most, greatest, least, product
 
 
-def _require_natural(shape: Shape) -> None:
+def require_natural(shape: Shape) -> None:
     for size in shape:
         require(size, "the size {} is negative", size)
 
 
 @primitive(lambda x, *, shape: x.reshape(shape), Trait.VIEW)
 def reshape(x: Value, *, shape: Shape) -> TensorType:
-    _require_natural(shape)
+    require_natural(shape)
     require_equal(product(x.shape), product(shape), "{} elements cannot fill a shape of {}")
     return TensorType(x.dtype, shape)
 
@@ -31,7 +31,7 @@ def transpose(x: Value, *, perm: tuple[int, ...]) -> TensorType:
 @primitive(lambda x, *, shape: np.broadcast_to(x, shape), Trait.VIEW)
 def broadcast_to(x: Value, *, shape: Shape) -> TensorType:
     check(len(shape) >= x.rank, f"rank {x.rank} cannot broadcast to rank {len(shape)}")
-    _require_natural(shape)
+    require_natural(shape)
     for size, target in zip(reversed(x.shape), reversed(shape), strict=False):
         require_stretches(size, target)
     return TensorType(x.dtype, shape)
@@ -45,13 +45,22 @@ def _narrow(x: Array, *, axis: int, start: int, count: int, step: int) -> Array:
 def narrow(x: Value, *, axis: int, start: Size, count: Size, step: int = 1) -> TensorType:
     """`count` elements along an axis, from `start`, `step` apart."""
     check(step != 0, "the step is 0")
-    _require_natural((count,))
+    require_natural((count,))
     size, end = x.shape[axis], start + (count - 1) * step
     low, high = (start, end) if step > 0 else (end, start)
     if not (at_most(0, low) and at_most(high + 1, size)):
         margin = greatest(-count, least(low, size - 1 - high))
         require(margin, "indices {} to {} are out of range for size {}", start, end, size)
     return TensorType(x.dtype, with_size(x.shape, axis, count))
+
+
+@primitive(lambda x, *, axis, least, most: x, Trait.VIEW)
+def bounded(x: Value, *, axis: int, least: int, most: int) -> TensorType:
+    """The same tensor, which must have a size in this range on an axis."""
+    size = x.shape[axis]
+    for margin in (size - least, most - size):
+        require(margin, f"the size {{}} on axis {axis} is not from {least} to {most}", size)
+    return x.type
 
 
 @primitive(lambda x, *, order: x, Trait.INTERNAL)

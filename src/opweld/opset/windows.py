@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import FLOATS, NUMBERS, Array, DType
+from opweld.dtypes import FLOATS, NUMBERS, Array, DType, i64
 from opweld.ir import Shape, Size, TensorType, Value, check, composite, primitive
 from opweld.ir.requirements import require, require_at_most, require_equal
 from opweld.ir.sizes import ceil_div, greatest, least
@@ -79,17 +79,25 @@ def conv(
     return TensorType(common_dtype(x, w, among=FLOATS), (x.shape[0], outputs, *space))
 
 
-def _spread(x: Value, axis: int, stride: int, before: Size, after: Size) -> Value:
-    """With `stride - 1` zeros between the elements of an axis, then padded (or cropped)."""
-    zero, size, none = literal(0, x.dtype), x.shape[axis], (0,) * (x.rank + 1)
-    x = pad(
-        unsqueeze(x, [axis + 1]), zero, before=none, after=with_size(none, axis + 1, stride - 1)
+def _padded_at_end(x: Value, axis: int, count: Size) -> Value:
+    none = (0,) * x.rank
+    return (
+        pad(x, literal(0, x.dtype), before=none, after=with_size(none, axis, count))
+        if count != 0
+        else x
     )
-    x = reshape(x, shape=(*x.shape[:axis], size * stride, *x.shape[axis + 2 :]))
-    low, high = (with_size(none[1:], axis, greatest(n, 0)) for n in (before, after - stride + 1))
-    count = before + (size - 1) * stride + 1 + after
-    padded = pad(x, zero, before=low, after=high)
-    return narrow(padded, axis=axis, start=greatest(-before, 0), count=count)
+
+
+def _in_phases(w: Value, axis: int, stride: int, dilation: int) -> Value:
+    """An axis of filters as two: the taps that meet one input each, reversed, and the phase."""
+    lead, rest = w.shape[:axis], w.shape[axis + 1 :]
+    if dilation > 1:
+        taps, w = w.shape[axis], _padded_at_end(unsqueeze(w, [axis + 1]), axis + 1, dilation - 1)
+        w = reshape(w, shape=(*lead, taps * dilation, *rest))
+    taps = ceil_div(w.shape[axis], stride)
+    w = _padded_at_end(w, axis, taps * stride - w.shape[axis])
+    w = reshape(w, shape=(*lead, taps, stride, *rest))
+    return narrow(w, axis=axis, start=taps - 1, count=taps, step=-1)
 
 
 @composite
@@ -104,18 +112,47 @@ def conv_transpose(
     lengths = {w.rank - 2, *map(len, (strides, dilations, before, after))}
     check(axes > 0 and lengths == {axes}, "needs the same spatial axes throughout")
     check(min(groups, *strides, *dilations) > 0, "groups, strides and dilations must be positive")
+    # Outputs a stride apart meet the same taps. So each such phase is a plain convolution, and
+    # they are computed as extra channels, and then interleaved.
     channels, outputs, *window = w.shape
+    gaps = tuple(gap if stride == 1 else 1 for stride, gap in zip(strides, dilations, strict=True))
     w = reshape(w, shape=(groups, channels // groups, outputs, *window))
-    w = transpose(w, perm=(0, 2, 1, *range(3, w.rank)))
-    w = reshape(w, shape=(groups * outputs, channels // groups, *window))
-    for i, taps in enumerate(window):
-        w = narrow(w, axis=i + 2, start=taps - 1, count=taps, step=-1)
-        reach = (taps - 1) * dilations[i]
-        x = _spread(x, i + 2, strides[i], reach - before[i], reach - after[i])
-    none = (0,) * axes
-    return conv(
-        x, w, strides=(1,) * axes, dilations=dilations, before=none, after=none, groups=groups
+    for i in range(axes):
+        w = _in_phases(w, 3 + 2 * i, strides[i], dilations[i] // gaps[i])
+    taps = w.shape[3::2]
+    w = transpose(w, perm=(0, *range(4, w.rank, 2), 2, 1, *range(3, w.rank, 2)))
+    w = reshape(w, shape=(groups * math.prod(strides) * outputs, channels // groups, *taps))
+    counts, starts, low, high = [], [], [], []
+    for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+        reach = (taps[i] - 1) * gaps[i]
+        counts.append(
+            (size - 1) * stride + (window[i] - 1) * dilations[i] + 1 - before[i] - after[i]
+        )
+        low.append(greatest(reach - before[i] // stride, 0))
+        high.append(
+            greatest(ceil_div(before[i] + counts[i], stride) - size, reach + 1 - size - low[i], 0)
+        )
+        starts.append(before[i] - (reach - low[i]) * stride)
+    y = conv(
+        x,
+        w,
+        strides=(1,) * axes,
+        dilations=gaps,
+        before=tuple(low),
+        after=tuple(high),
+        groups=groups,
     )
+    if max(strides) > 1:
+        batch, _, *space = y.shape
+        y = reshape(y, shape=(batch, groups, *strides, outputs, *space))
+        pairs = (axis for i in range(axes) for axis in (3 + axes + i, 2 + i))
+        y = transpose(y, perm=(0, *pairs, 1, 2 + axes))
+        spread = (size * stride for size, stride in zip(space, strides, strict=True))
+        y = reshape(y, shape=(batch, *spread, groups * outputs))
+        y = transpose(y, perm=(0, axes + 1, *range(1, axes + 1)))
+    for i, (start, count) in enumerate(zip(starts, counts, strict=True)):
+        y = narrow(y, axis=i + 2, start=start, count=count)
+    return y
 
 
 def _max_pool(x: Array, **geometry: Ints) -> Any:
@@ -128,6 +165,26 @@ def max_pool(
 ) -> TensorType:
     space = _slide(x, window, strides, dilations, before, after)
     return TensorType(common_dtype(x, among=NUMBERS), (*x.shape[:2], *space))
+
+
+def _max_pool_indices(x: Array, **geometry: Ints) -> Any:
+    space = x.shape[2:]
+    places = _taps(np.arange(math.prod(space)).reshape(1, 1, *space), -1, **geometry)
+    best: Any = lowest(DType.of(x.dtype))
+    index: Any = -1
+    for (_, under), (_, place) in zip(_taps(x, 0, **geometry), places, strict=True):
+        wins = (place >= 0) & ((under > best) | (under != under) | (index < 0))
+        best, index = np.where(wins, under, best), np.where(wins, place, index)
+    return index
+
+
+@primitive(_max_pool_indices)
+def max_pool_indices(
+    x: Value, *, window: Ints, strides: Ints, dilations: Ints, before: Shape, after: Shape
+) -> TensorType:
+    """Where in its flattened space each maximum is: the last NaN, or else the first of equals."""
+    common_dtype(x, among=NUMBERS)
+    return TensorType(i64, (*x.shape[:2], *_slide(x, window, strides, dilations, before, after)))
 
 
 def padding_for_ceil(size: Size, reach: Size, stride: int, before: Size, after: Size) -> Size:

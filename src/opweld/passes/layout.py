@@ -12,6 +12,9 @@ from opweld.kernels.group import Group
 from opweld.kernels.registry import Form, form_of, kernel_of, settle
 from opweld.opset import constant, if_, while_
 from opweld.opset.views import copy
+from opweld.passes.aliases import readers, source_of, viewed
+
+_ADDRESSING = (Form.POINT, Form.ANCHOR, Form.WHOLE)  # kernels that read where they like
 
 
 class Placement(NamedTuple):
@@ -52,6 +55,10 @@ def assign_layouts(module: Module, calling: Calling = ANY_STRIDES) -> Placements
     for i, value in enumerate(module.inputs):
         layout = calling.layouts.get(i) or any_strides(value.shape)
         assigner.placed[value] = Placement(value, layout)
+    for index, place in calling.destinations.items():
+        destination, layout = assigner.placed[module.inputs[place]]
+        value, layout = source_of(module.outputs[index], layout)
+        assigner.wishes.setdefault(value, Placement(destination, layout))
     assigner.operations(module.body)
     if calling.destinations:
         assigner.deliver(module, calling.destinations)
@@ -59,10 +66,15 @@ def assign_layouts(module: Module, calling: Calling = ANY_STRIDES) -> Placements
     return assigner.placed
 
 
+def _ends_innermost(layout: Layout) -> bool:
+    return layout.order[-1:] == (len(layout.shape) - 1,)
+
+
 class _Assigner:
     def __init__(self) -> None:
         self.placed: Placements = {}
         self.free_order: set[Value] = set()  # results that their kernel would write in any order
+        self.wishes: Placements = {}  # where results would be in their destinations
 
     def operations(self, block: Block) -> None:
         for op in list(block)[:-1]:
@@ -104,7 +116,7 @@ class _Assigner:
     def _kernel(self, op: Operation) -> None:
         group = Group(op)
         operands = dict(zip(group.leaves, op.operands, strict=True))
-        for each in group.having(Form.POINT, Form.ANCHOR, Form.WHOLE):
+        for each in group.having(*_ADDRESSING):
             settle(each, [Format.of(self.placed[operands[x]].layout) for x in each.operands])
         for index, format in enumerate(group.input_formats):
             if format:
@@ -116,11 +128,11 @@ class _Assigner:
         else:
             peers = [self.placed[x].layout for x in op.operands if x.rank == op.result.rank]
             if group.having(Form.ANCHOR):  # whose vectors run along the last axis
-                last = (op.result.rank - 1,)
-                peers = [x for x in peers if x.shape == op.result.shape and x.order[-1:] == last]
+                peers = [x for x in peers if x.shape == op.result.shape and _ends_innermost(x)]
             model = max(peers, key=lambda layout: len(layout.moving_axes), default=None)
             self._own(op.result, model.order if model else None)
             self.free_order.add(op.result)
+        self._claim(op, group)
 
     def _control(self, op: Operation) -> None:
         for index in range(1, len(op.operands)):  # a loop overwrites the values that it carries
@@ -133,29 +145,52 @@ class _Assigner:
         for result in op.results:
             self._own(result)
 
+    def _claim(self, op: Operation, group: Group) -> None:
+        """Have a kernel write straight into the destination of its result, if it can."""
+        if op.result not in self.wishes:
+            return
+        destination, layout = wish = self.wishes[op.result]
+        fixed = op.result not in self.free_order and not layout.is_dense(
+            self.placed[op.result].layout.order
+        )
+        crosswise = (
+            group.having(Form.ANCHOR) and not group.output_format and not _ends_innermost(layout)
+        )
+        if (
+            fixed
+            or crosswise
+            or any(reader.position > op.position for reader in readers(destination))
+        ):
+            return
+        pinned = {x for each in group.having(*_ADDRESSING) for x in each.operands}
+        for leaf, operand in zip(group.leaves, op.operands, strict=True):
+            if self.placed[operand].root is destination and (
+                leaf in pinned or self.placed[operand] != wish
+            ):
+                return
+        self.placed[op.result] = wish
+        self.free_order.discard(op.result)
+
     def deliver(self, module: Module, destinations: Mapping[int, int]) -> None:
-        terminator = module.body.terminator
-        for index, place in destinations.items():
-            value, destination = terminator.operands[index], module.inputs[place]
+        """Copy whatever is not yet in its destination, and take those outputs out of the yield."""
+        terminator, inputs = module.body.terminator, module.inputs
+        overwritten = {inputs[place] for place in destinations.values()}
+        arrived = set()
+        for index, value in enumerate(module.outputs):
+            root = self.placed[value].root
+            if root in overwritten and viewed(value) is root:  # its old contents
+                self._copy(terminator, index, self.placed[value].layout.order)
+            elif index in destinations and root is inputs[destinations[index]]:
+                arrived.add(index)
+        for index in destinations.keys() - arrived:
+            value, destination = terminator.operands[index], inputs[destinations[index]]
             layout = replace(self.placed[destination].layout, shape=value.shape)
-            if len(value.uses) > 1 or not self._can_lie(value, layout):
-                self._copy(terminator, index, layout.order)
+            self._copy(terminator, index, layout.order)
             self.placed[terminator.operands[index]] = Placement(destination, layout)
         kept = [i for i in range(len(module.outputs)) if i not in destinations]
         Builder(module.body).create(yield_, [terminator.operands[i] for i in kept])
         terminator.erase()
         module.output_names = tuple(module.output_names[i] for i in kept)
-
-    def _can_lie(self, value: Value, layout: Layout) -> bool:
-        """Whether the kernel that makes a value can write it so."""
-        op = value.producer
-        if (
-            not op
-            or self.placed[value].root is not value
-            or op.definition in (constant, if_, while_)
-        ):
-            return False
-        return value in self.free_order or layout.is_dense(self.placed[value].layout.order)
 
     def hand_over(self, block: Block) -> None:
         """Make each yielded value the whole of a buffer that this block fills, and yields once.

@@ -9,15 +9,26 @@ from opweld.dsl.target import Tiling
 from opweld.errors import Unsupported
 from opweld.ir import Composite, Definition, Module, Operation, Trait, Value
 from opweld.ir.printer import explain
+from opweld.ir.sizes import estimate
 from opweld.kernels.declaration import verdicts
 from opweld.kernels.registry import KERNELS, find, request_of
 from opweld.opset import packed, views
 from opweld.opset.callbacks import call_python
 from opweld.opset.folding import FoldingBuilder
 
+_NARROW = 16  # columns
+
 
 def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
-    columns = b.shape[-1]
+    columns, rows = b.shape[-1], (*a.shape[:-1], *b.shape[:-2])
+    if set(rows) == {1} and b.dtype.is_float and not opset.is_fixed(b):  # packing would cost more
+        matrix = opset.swap_last(opset.reshape(b, shape=b.shape[-2:]))
+        vector = opset.mv(matrix, opset.reshape(a, shape=a.shape[-1:]))
+        return opset.reshape(vector, shape=(*(1,) * (max(a.rank, b.rank) - 1), columns))
+    if (op := a.producer) and op.definition is opset.transpose:
+        # The tile reads rows. One transpose is cheaper than a gather for each block of columns.
+        is_by_columns = op.attributes["perm"][-1] != a.rank - 1 and estimate(columns) > _NARROW
+        a = views.copy(a, order=tuple(range(a.rank))) if is_by_columns else a
     width = tiling.width_for(b.dtype, columns if isinstance(columns, int) else 0)
     return packed.packed_matmul(a, packed.pack(b, width=width), columns=columns)
 

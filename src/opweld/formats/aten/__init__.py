@@ -1,0 +1,23 @@
+"""PyTorch's ATen graphs to IR. Importing this imports torch, and fills the table of translations."""
+
+from opweld.formats.aten import (
+    control,
+    creation,
+    indexing,
+    layers,
+    pointwise,
+    reductions,
+    views,
+    windows,
+)
+
+__all__ = [
+    "control",
+    "creation",
+    "indexing",
+    "layers",
+    "pointwise",
+    "reductions",
+    "views",
+    "windows",
+]

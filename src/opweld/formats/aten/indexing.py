@@ -1,0 +1,225 @@
+"""Operators that read or write at indices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opweld import opset
+from opweld.dtypes import DType, boolean, i64
+from opweld.formats.aten.table import (
+    Out,
+    Scalar,
+    filled,
+    need,
+    tensor,
+    translates,
+    widened,
+    with_axis,
+)
+from opweld.ir import Shape, Size, Value
+from opweld.ir.sizes import product
+from opweld.opset.indexing import checked_index, gather_elements, positions, scatter
+from opweld.opset.ordering import cumulative
+from opweld.opset.reductions import highest, lowest
+from opweld.opset.views import with_size
+
+Indices = Sequence[Value | None]
+
+
+def _from_zero(index: Value, size: Size) -> Value:
+    """For the operators that take no negative index."""
+    return checked_index(index, size=size, wrap=False)
+
+
+def _flat(x: Value) -> Value:
+    return opset.reshape(x, shape=(product(x.shape),))
+
+
+@translates("embedding")
+def embedding(out: Out, weight: Value, indices: Value, *_: Any) -> Value:
+    return opset.gather(weight, _from_zero(indices, weight.shape[0]), axis=0)
+
+
+@translates("embedding_dense_backward")
+def embedding_backward(
+    out: Out, grad: Value, indices: Value, count: Size, padding: Size, by_frequency: bool
+) -> Value:
+    rows = opset.reshape(_from_zero(indices, count), shape=(product(indices.shape), 1))
+    grad = widened(opset.reshape(grad, shape=(rows.shape[0], out.shape[1])))
+    if by_frequency:
+        ones, none = filled(rows.shape, 1, grad.dtype), filled((count, 1), 0, grad.dtype)
+        grad = grad / gather_elements(
+            scatter(none, rows, ones, axis=0, combine="add"), rows, axis=0
+        )
+    if padding != -1:
+        grad = opset.where(opset.equal(rows, tensor(padding, i64)), tensor(0, grad.dtype), grad)
+    return scatter(filled(out.shape, 0, grad.dtype), rows, grad, axis=0, combine="add")
+
+
+@translates("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    out: Out,
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    factors: Value | None = None,
+    has_last_offset: bool = False,
+    padding: int = -1,
+) -> list[Value | None]:
+    (count,), (bags, width) = indices.shape, out.shape
+    rows = widened(opset.gather(weight, _from_zero(indices, weight.shape[0]), axis=0))
+    rows = rows * tensor(opset.unsqueeze(factors, [1]), rows.dtype) if factors else rows
+    none, ones = filled((count + 1,), 0, i64), filled(offsets.shape, 1, i64)
+    starts = scatter(none, _from_zero(offsets, count + 1), ones, axis=0, combine="add")
+    bag = cumulative(opset.narrow(starts, axis=0, start=0, count=count), axis=0, combine="add") - 1
+    # Padding, and what follows the last offset, go to one more bag, which is dropped.
+    bag = opset.where(opset.equal(tensor(indices, i64), padding), tensor(bags, i64), bag)
+    bag, dtype = opset.unsqueeze(bag, [1]), rows.dtype
+    sizes = scatter(
+        filled((bags + 1, 1), 0, dtype), bag, filled(bag.shape, 1, dtype), axis=0, combine="add"
+    )
+    start = filled((bags + 1, width), lowest(dtype) if mode == 2 else 0, dtype)
+    totals = scatter(start, bag, rows, axis=0, combine="max" if mode == 2 else "add")
+    totals = opset.where(opset.equal(sizes, 0), sizes, totals / sizes if mode == 1 else totals)
+    return [opset.narrow(totals, axis=0, start=0, count=bags), None, None, None]
+
+
+@translates("index_select")
+def index_select(out: Out, x: Value, dim: int, index: Value) -> Value:
+    x, axis = with_axis(x, dim)
+    return opset.gather(x, _from_zero(_flat(index), x.shape[axis]), axis=axis)
+
+
+@translates("gather")
+def gather(out: Out, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    x, axis = with_axis(x, dim)
+    return gather_elements(x, _from_zero(with_axis(index, 0)[0], x.shape[axis]), axis=axis)
+
+
+_COMBINE = {
+    "sum": "add",
+    "mean": "add",
+    "prod": "mul",
+    "multiply": "mul",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+@translates("scatter", "scatter_add", "scatter_reduce")
+def scatter_(
+    out: Out,
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Scalar,
+    reduce: str = "",
+    *,
+    include_self: bool = True,
+) -> Value:
+    if product(index.shape) == 0:
+        return x
+    reduce = "sum" if "scatter_add" in str(out.node.target) else reduce
+    (x, axis), (index, _) = with_axis(widened(x) if reduce else x, dim), with_axis(index, 0)
+    index, updates = _from_zero(index, x.shape[axis]), tensor(source, x.dtype)
+    for each, count in enumerate(index.shape if updates.rank else ()):
+        updates = opset.narrow(updates, axis=each, start=0, count=count)
+    updates, combine = opset.broadcast_to(updates, shape=index.shape), _COMBINE.get(reduce, reduce)
+    if not include_self:
+        identity = {"add": 0, "mul": 1, "max": lowest(x.dtype), "min": highest(x.dtype)}[combine]
+        x = scatter(x, index, filled(index.shape, identity, x.dtype), axis=axis)
+    result = scatter(x, index, updates, axis=axis, combine=combine or "replace")
+    if reduce != "mean":
+        return result
+    need(x.dtype.is_float, "it averages integers")
+    own, ones = filled(x.shape, include_self, x.dtype), filled(index.shape, 1, x.dtype)
+    return result / opset.maximum(scatter(own, index, ones, axis=axis, combine="add"), 1)
+
+
+class _Indexed(NamedTuple):
+    """`flat` is a tensor in `order`, with its indexed axes as one, which `index` indexes."""
+
+    flat: Value
+    axis: int
+    index: Value
+    order: list[int]
+
+
+def _indexed(x: Value, indices: Indices) -> _Indexed:
+    expanded: list[Value | None] = []
+    for index in indices:
+        if index and index.dtype in (boolean, DType.u8):
+            need(index.rank, "it has a mask of rank 0")
+            found = opset.nonzero(index)
+            expanded += (
+                _flat(opset.narrow(found, axis=0, start=i, count=1)) for i in range(index.rank)
+            )
+        else:
+            expanded.append(index)
+    by_axis = {axis: index for axis, index in enumerate(expanded) if index}
+    need(by_axis, "it has no index")
+    axis = min(by_axis) if max(by_axis) - min(by_axis) < len(by_axis) else 0
+    others = [each for each in range(x.rank) if each not in by_axis]
+    order = [*others[:axis], *by_axis, *others[axis:]]
+    linear: Value | None = None
+    for each, index in by_axis.items():
+        place = checked_index(index, size=x.shape[each])
+        linear = linear * tensor(x.shape[each], i64) + place if linear else place
+    assert linear is not None
+    rest = [x.shape[each] for each in others]
+    shape = (*rest[:axis], product(x.shape[each] for each in by_axis), *rest[axis:])
+    return _Indexed(
+        opset.reshape(opset.transpose(x, perm=tuple(order)), shape=shape), axis, linear, order
+    )
+
+
+@translates("index.Tensor", "_unsafe_index")
+def index(out: Out, x: Value, indices: Indices) -> Value:
+    flat, axis, linear, _ = _indexed(x, indices)
+    return opset.gather(flat, linear, axis=axis)
+
+
+@translates("index_put", "_unsafe_index_put")
+def index_put(
+    out: Out, x: Value, indices: Indices, values: Value, accumulate: bool = False
+) -> Value:
+    x = widened(x) if accumulate else x
+    values, (mask, *others) = tensor(values, x.dtype), indices
+    if mask and mask.dtype is boolean and not others and product(values.shape) == 1:
+        mask = opset.reshape(mask, shape=mask.shape + (1,) * (x.rank - mask.rank))
+        value = opset.reshape(values, shape=())
+        return opset.where(mask, x + value if accumulate else value, x)
+    flat, axis, linear, order = _indexed(x, indices)
+    spread: Shape = (*flat.shape[:axis], *linear.shape, *flat.shape[axis + 1 :])
+    values = opset.reshape(values, shape=values.shape[max(values.rank - len(spread), 0) :])
+    count = product(linear.shape)
+    updates = opset.reshape(
+        opset.broadcast_to(values, shape=spread), shape=with_size(flat.shape, axis, count)
+    )
+    linear = opset.reshape(linear, shape=with_size((1,) * flat.rank, axis, count))
+    flat = scatter(flat, linear, updates, axis=axis, combine="add" if accumulate else "replace")
+    ordered = opset.reshape(flat, shape=tuple(x.shape[each] for each in order))
+    return opset.transpose(ordered, perm=tuple(map(order.index, range(x.rank))))
+
+
+@translates("masked_scatter")
+def masked_scatter(out: Out, x: Value, mask: Value, source: Value) -> Value:
+    x, mask = (_flat(opset.broadcast_to(each, shape=out.shape)) for each in (x, mask))
+    if product(source.shape) == 0:
+        return x
+    taken = cumulative(tensor(mask, i64), axis=0, combine="add")
+    return opset.where(mask, opset.gather(_flat(source), opset.maximum(taken - 1, 0), axis=0), x)
+
+
+@translates("nonzero")
+def nonzero(out: Out, x: Value) -> Value:
+    return opset.swap_last(opset.nonzero(x))
+
+
+@translates("tril", "triu")
+def triangle(out: Out, x: Value, diagonal: Size = 0) -> Value:
+    edge, column = positions(x.shape, -2) + tensor(diagonal, i64), positions(x.shape, -1)
+    kept = opset.less_equal(*((column, edge) if "tril" in str(out.node.target) else (edge, column)))
+    return opset.where(kept, x, tensor(0, x.dtype))

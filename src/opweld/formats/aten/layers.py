@@ -1,0 +1,151 @@
+"""Matrix products, normalisation, attention and distances."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opweld import opset
+from opweld.dtypes import i64
+from opweld.formats.aten.table import (
+    Out,
+    Scalar,
+    axes_of,
+    need,
+    number,
+    tensor,
+    translates,
+    widened,
+)
+from opweld.ir import Size, Value
+from opweld.opset.indexing import positions
+
+
+@translates("mm.default", "bmm.default")
+def mm(out: Out, a: Value, b: Value) -> Value:
+    return a @ b
+
+
+@translates("addmm.default", "baddbmm.default")
+def addmm(out: Out, c: Value, a: Value, b: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    if (beta, alpha) == (1, 1) and b.rank == 2 and c.shape == b.shape[1:]:
+        return opset.linear(a, b, c)
+    product = widened(a @ b)
+    product = product * tensor(alpha, product.dtype)
+    return product if beta == 0 else product + widened(c) * tensor(beta, product.dtype)
+
+
+@translates("mv")
+def mv(out: Out, a: Value, x: Value) -> Value:
+    return opset.mv(a, x) if a.dtype.is_float else a @ opset.unsqueeze(x, [1])
+
+
+@translates("_softmax")
+def softmax(out: Out, x: Value, dim: int, half_to_float: bool) -> Value:
+    return opset.softmax(widened(x), axes=axes_of(x, dim))
+
+
+@translates("_log_softmax")
+def log_softmax(out: Out, x: Value, dim: int, half_to_float: bool) -> Value:
+    return opset.log_softmax(widened(x), axes=axes_of(x, dim))
+
+
+def _unless_all_masked(scores: Value, axes: tuple[int, ...], result: Value) -> Value:
+    hidden = opset.equal(opset.reduce_max(scores, axes=axes), -math.inf)
+    return opset.where(hidden, tensor(0, result.dtype), result)
+
+
+@translates("_safe_softmax")
+def safe_softmax(out: Out, x: Value, dim: int, dtype: Any = None) -> Value:
+    x, axes = widened(tensor(x, out.dtype)), axes_of(x, dim)
+    return _unless_all_masked(x, axes, opset.softmax(x, axes=axes))
+
+
+@translates("native_layer_norm")
+def layer_norm(
+    out: Out, x: Value, shape: Sequence[Size], gain: Value | None, bias: Value | None, eps: float
+) -> tuple[Value, ...]:
+    x, axes = widened(x), tuple(range(x.rank - len(shape), x.rank))
+    average = opset.mean(x, axes=axes)
+    centred = x - average
+    scale = 1 / opset.sqrt(opset.mean(centred * centred, axes=axes) + number(eps))
+    gain, bias = tensor(gain or 1, x.dtype), tensor(bias or 0, x.dtype)
+    return opset.layer_norm(x, gain, bias, axes=axes, eps=eps), average, scale
+
+
+@translates("_native_batch_norm_legit_no_training")
+def batch_norm(
+    out: Out,
+    x: Value,
+    gain: Value | None,
+    bias: Value | None,
+    average: Value,
+    variance: Value,
+    momentum: float,
+    eps: float,
+) -> tuple[Value | None, ...]:
+    x = widened(x)
+    vectors = (gain or 1, bias or 0, average, variance)
+    spread = (opset.broadcast_to(tensor(each, x.dtype), shape=x.shape[1:2]) for each in vectors)
+    return opset.batch_norm(x, *spread, eps=number(eps)), None, None
+
+
+@translates("_scaled_dot_product_flash_attention_for_cpu")
+def attention(
+    out: Out,
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: Scalar | None = None,
+) -> tuple[Value, Value | None]:
+    need(dropout_p == 0, "it has dropout")
+    if scale is None:
+        need(isinstance(q.shape[-1], int), "its depth varies")
+        scale = max(number(q.shape[-1]), 1) ** -0.5
+    mask = tensor(attn_mask or 0, q.dtype)
+    if is_causal:
+        pairs = (q.shape[2], k.shape[2])
+        seen = opset.less_equal(positions(pairs, 1), positions(pairs, 0))
+        mask = opset.where(seen, mask, tensor(-math.inf, q.dtype))
+    if q.shape[1] != k.shape[1]:  # several heads of queries share each head of keys
+        heads = (k.shape[1], q.shape[1] // k.shape[1])
+        if mask.rank > 2:
+            each = heads if mask.shape[-3] != 1 else (1, 1)
+            mask = opset.reshape(mask, shape=(*mask.shape[:-3], *each, *mask.shape[-2:]))
+        q = opset.reshape(q, shape=(q.shape[0], *heads, *q.shape[2:]))
+        k, v = (opset.unsqueeze(x, [2]) for x in (k, v))
+    result = opset.attention(q, k, v, mask, scale=number(scale))
+    if attn_mask:
+        result = _unless_all_masked(mask, (mask.rank - 1,), result)
+    return opset.reshape(result, shape=out.shape), None
+
+
+@translates("_cdist_forward")
+def cdist(out: Out, x1: Value, x2: Value, p: float, compute_mode: int | None) -> Value:
+    return opset.cdist(x1, x2, p=number(p))
+
+
+@translates("_cdist_backward")
+def cdist_backward(out: Out, grad: Value, x1: Value, x2: Value, p: float, dist: Value) -> Value:
+    if 0 in dist.shape:
+        return tensor(0, out.dtype)
+    return opset.cdist_backward(grad, x1, x2, dist, p=number(p))
+
+
+def _upper_places(x: Value) -> Value:
+    count = int(number(x.shape[0]))
+    rows, columns = np.triu_indices(count, 1)
+    return opset.literal(rows * count + columns, i64)
+
+
+@translates("_pdist_forward")
+def pdist(out: Out, x: Value, p: float = 2) -> Value:
+    square = opset.cdist(x, x, p=number(p))
+    return opset.gather(
+        opset.reshape(square, shape=(x.shape[0] * x.shape[0],)), _upper_places(x), axis=0
+    )

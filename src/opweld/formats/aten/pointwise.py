@@ -1,0 +1,185 @@
+"""Operators on each element, with PyTorch's promotion of dtypes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opweld import opset
+from opweld.dtypes import DType, boolean
+from opweld.formats.aten.table import (
+    Out,
+    Scalar,
+    arithmetic,
+    dtype_of,
+    need,
+    tensor,
+    translates,
+)
+from opweld.ir import Value
+from opweld.opset import equal, less, less_equal, logical_and, logical_not, logical_or, rare, where
+
+Formula = Callable[..., Value]
+
+
+def _pointwise(name: str, formula: Formula, working: Callable[[Out], DType] | None = None) -> None:
+    """Positional arguments become tensors of the working dtype: by default, the result's."""
+
+    @translates(name, f"prims.{name}")
+    def translate(out: Out, *operands: Scalar | None, **options: Any) -> Value:
+        dtype = working(out) if working else arithmetic(out.dtype)
+        values = (None if x is None else tensor(x, dtype) for x in operands)
+        return formula(*values, **options)
+
+
+def is_nan(x: Value) -> Value:
+    return logical_not(equal(x, x))
+
+
+def _differs(a: Value, b: Value) -> Value:
+    return logical_not(equal(a, b))
+
+
+def _scaled(b: Value, alpha: Scalar) -> Value:
+    return b if isinstance(alpha, int | float) and alpha == 1 else b * tensor(alpha, b.dtype)
+
+
+def _for_floats(function: Formula) -> Formula:
+    return lambda x: function(x) if x.dtype.is_float else x
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    rest = rare.fmod(a, b)
+    return where(_rounds_the_other_way(rest, b), rest + b, rest)
+
+
+def _rounds_the_other_way(rest: Value, b: Value) -> Value:
+    return logical_and(logical_not(equal(rest, 0)), _differs(less(rest, 0), less(b, 0)))
+
+
+def _divide(a: Value, b: Value, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode != "floor":
+        return rare.trunc(a / b) if rounding_mode and a.dtype.is_float else a / b
+    rest = rare.fmod(a, b)
+    floored = (a - rest) / b - tensor(_rounds_the_other_way(rest, b), a.dtype)
+    return where(equal(b, 0), a / b, rare.round_even(floored)) if a.dtype.is_float else floored
+
+
+def _power(a: Value, b: Value) -> Value:
+    exponent = opset.known_scalar(b)
+    if exponent in (1, 2, 3):
+        return a if exponent == 1 else a * a if exponent == 2 else a * a * a
+    if not a.dtype.is_float:
+        return rare.integer_power(a, b)
+    if exponent in (0.5, -0.5, -1, -2):
+        positive = opset.sqrt(a) if abs(exponent) == 0.5 else _power(a, tensor(-exponent, a.dtype))
+        return positive if exponent > 0 else 1 / positive
+    return opset.power(a, b)
+
+
+def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    x = x if min is None else opset.maximum(x, tensor(min, x.dtype))
+    return x if max is None else opset.minimum(x, tensor(max, x.dtype))
+
+
+def _round(x: Value, *, decimals: int = 0) -> Value:
+    if decimals == 0:
+        return rare.round_even(x) if x.dtype.is_float else x
+    need(x.dtype.is_float, "it rounds integers to a power of ten")
+    scale = 10.0 ** abs(decimals)
+    return (
+        rare.round_even(x * scale) / scale if decimals > 0 else rare.round_even(x / scale) * scale
+    )
+
+
+def _ignoring_nan(pick: Formula) -> Formula:
+    return lambda a, b: where(is_nan(a), b, where(is_nan(b), a, pick(a, b)))
+
+
+_FORMULAS: dict[str, Formula] = {
+    "add": lambda a, b, third=None, *, alpha=1: a + _scaled(b, alpha if third is None else third),
+    "sub": lambda a, b, third=None, *, alpha=1: a - _scaled(b, alpha if third is None else third),
+    "mul": opset.mul,
+    "div": _divide,
+    "floor_divide": lambda a, b: _divide(a, b, rounding_mode="floor"),
+    "remainder": _remainder,
+    "pow": _power,
+    "neg": opset.neg,
+    "abs": opset.absolute,
+    "sign": lambda x: tensor(less(0, x), x.dtype) - tensor(less(x, 0), x.dtype),
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / opset.sqrt(x),
+    "exp2": lambda x: opset.power(2, x),
+    "floor": _for_floats(opset.floor),
+    "ceil": _for_floats(opset.ceil),
+    "trunc": _for_floats(rare.trunc),
+    "round": _round,
+    "clamp": _clamp,
+    "clamp_min": opset.maximum,
+    "clamp_max": opset.minimum,
+    "fmax": _ignoring_nan(opset.maximum),
+    "fmin": _ignoring_nan(opset.minimum),
+    "gelu": lambda x, *, approximate="none": opset.gelu(x, approximate=approximate == "tanh"),
+    "hardswish": opset.hard_swish,
+    "threshold_backward": lambda grad, x, threshold: where(
+        less_equal(x, threshold), tensor(0, x.dtype), grad
+    ),
+    "bitwise_and": rare.bit_and,
+    "bitwise_or": rare.bit_or,
+    "bitwise_xor": rare.bit_xor,
+    "bitwise_left_shift": rare.shift_left,
+    "bitwise_right_shift": rare.shift_right,
+    "fmod": rare.fmod,
+    "copysign": rare.copysign,
+    **rare.C_FUNCTIONS,
+    **{
+        name: getattr(opset, name)
+        for name in "maximum minimum sqrt exp log sin cos tanh erf relu sigmoid silu".split()  # noqa: SIM905
+    },
+}
+_LOGIC: dict[str, Formula] = {
+    "logical_and": logical_and,
+    "logical_or": logical_or,
+    "logical_xor": _differs,
+    "logical_not": logical_not,
+}
+_TESTS: dict[str, Formula] = {
+    "eq": equal,
+    "ne": _differs,
+    "lt": less,
+    "le": less_equal,
+    "gt": lambda a, b: less(b, a),
+    "ge": lambda a, b: less_equal(b, a),
+    "isnan": is_nan,
+    "isinf": lambda x: equal(opset.absolute(tensor(x, DType.f64)), math.inf),
+    "isfinite": lambda x: less(opset.absolute(tensor(x, DType.f64)), math.inf),
+    "signbit": lambda x: less(rare.copysign(1, x) if x.dtype.is_float else x, 0),
+}
+
+
+def _promoted(out: Out) -> DType:
+    plain = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+    a, b = (plain.get(type(x), x) for x in (out.argument(0), out.argument(-1)))
+    dtype = dtype_of(torch.result_type(a, b))
+    return DType.u8 if dtype is boolean else dtype
+
+
+for _table, _working in ((_FORMULAS, None), (_LOGIC, lambda _: boolean), (_TESTS, _promoted)):
+    for _name, _formula in _table.items():
+        _pointwise(_name, _formula, _working)
+
+
+@translates("bitwise_not")
+def bitwise_not(out: Out, x: Value) -> Value:
+    return logical_not(x) if x.dtype is boolean else rare.bit_xor(x, tensor(-1, x.dtype))
+
+
+@translates("where.self", "prims.where")
+def where_(out: Out, condition: Value, a: Scalar, b: Scalar) -> Value:
+    return where(tensor(condition, boolean), tensor(a, out.dtype), tensor(b, out.dtype))
+
+
+@translates("masked_fill")
+def masked_fill(out: Out, x: Value, mask: Value, value: Scalar) -> Value:
+    return where_(out, mask, value, x)

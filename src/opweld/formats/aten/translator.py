@@ -1,0 +1,156 @@
+"""Translating the nodes of an FX graph, one at a time, into a block."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from opweld import opset
+from opweld.dtypes import DType
+from opweld.errors import Unsupported
+from opweld.formats.aten.sizes import Sizes, expression
+from opweld.formats.aten.table import Out, dtype_of, filled, need, translation_of
+from opweld.ir import Block, Location, TensorType, Value, current_builder
+from opweld.ir.sizes import product
+from opweld.opset.folding import FoldingBuilder
+from opweld.runtime.tensors import as_array
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_signature = cache(inspect.signature)
+
+
+def example_of(node: Node) -> Any:
+    """What the node gave when it was traced."""
+    if node.op == "get_attr":
+        return operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return node.meta.get("val")
+
+
+def checked_dtype(example: Any) -> DType:
+    need(example.device.type == "cpu", f"it has a tensor on the device {example.device}")
+    need(
+        example.layout is torch.strided and not example.is_nested, "it has a tensor without strides"
+    )
+    need(not example.is_neg(), "it has a lazily negated tensor")
+    return dtype_of(example.dtype)
+
+
+class Translator:
+    """Subclasses say where values from outside the block come from."""
+
+    def __init__(self) -> None:
+        self.block = Block()
+        self.values: dict[Node, Any] = {}
+        self.sizes = Sizes(self.fetch_size)
+        self.loop_depth = 0
+
+    def fetch(self, node: Node) -> Any:
+        """The value of a node that has not been translated."""
+        raise NotImplementedError
+
+    def fetch_size(self, expr: Any) -> None:
+        """Make `sizes` know an expression, if that is possible."""
+
+    def next_key(self) -> Value:
+        raise Unsupported("it needs random numbers")
+
+    def add_input(self, name: str, dtype: DType, sizes: Sequence[Any]) -> Value:
+        shape, symbols = self.sizes.declare(sizes)
+        value = Value(TensorType(dtype, shape), self.block, name)
+        self.block.arguments += (value,)
+        self.block.defines += tuple(symbols)
+        return value
+
+    def value(self, node: Node) -> Any:
+        if node not in self.values:
+            example = example_of(node)
+            if isinstance(example, torch.SymInt):
+                return self.sizes.size(expression(example))
+            if isinstance(example, GraphModule | int | float):
+                return example
+            self.values[node] = self.fetch(node)
+        return self.values[node]
+
+    def translate(self, node: Node) -> Any:
+        """Raises an `Error` for what it cannot translate, and may leave dead operations behind."""
+        if node.target is operator.getitem:
+            source, place = node.args
+            assert isinstance(source, Node)
+            return self.value(source)[place]
+        function: Callable[..., Any] | None = translation_of(node.target)
+        if function is None:
+            raise Unsupported("there is no translation for it")
+        example = example_of(node)
+        examples = list(example) if isinstance(example, Sequence) else [example]
+        dtypes = [checked_dtype(x) if isinstance(x, torch.Tensor) else None for x in examples]
+        arguments: Any = torch.fx.map_arg((node.args, node.kwargs), self.value)
+        out = Out(node, self)
+        try:
+            _signature(function).bind(out, *arguments[0], **arguments[1])
+        except TypeError:
+            raise Unsupported("there is no translation for these arguments") from None
+        builder = current_builder() if self.is_nested(node) else FoldingBuilder(self.block)
+        with FoldingBuilder(builder.block, builder.before, Location((node.name,))):
+            if len(examples) == 1 and dtypes[0] and _is_empty(examples[0]):
+                results = [None]
+            else:
+                results = function(out, *arguments[0], **arguments[1])
+                results = results if isinstance(example, Sequence) else [results]
+            results = list(map(self._conformed, results, examples, dtypes))
+        for user in node.users:
+            missing = user.target is operator.getitem and results[user.args[1]] is None  # type: ignore[index]
+            need(not (missing and user.users and example_of(user) is not None), "it lacks a result")
+        return results if isinstance(example, Sequence) else results[0]
+
+    def is_nested(self, node: Node) -> bool:
+        return node.graph in self._nested
+
+    _nested: tuple[torch.fx.Graph, ...] = ()
+
+    def _conformed(self, result: Any, example: Any, dtype: DType | None) -> Any:
+        if dtype and _is_empty(example):
+            return filled(self.sizes.shape(example.shape), 0, dtype)
+        if result is None or dtype is None:
+            return None if example is None else result
+        self.sizes.learn(example.shape, result.shape)
+        result, shape = opset.as_dtype(result, dtype), self.sizes.shape(example.shape)
+        if result.shape == shape:
+            return result
+        fitting = opset.reshape if product(result.shape) == product(shape) else opset.broadcast_to
+        return fitting(result, shape=shape)
+
+    def inline(self, module: GraphModule, arguments: Sequence[Any]) -> list[Any]:
+        """The results of a graph inside an operator, built at the current insertion point."""
+        outer, given = dict(self.values), iter(arguments)
+        self._nested += (module.graph,)
+        try:
+            for node in module.graph.nodes:
+                if node.op == "placeholder":
+                    self.values[node] = next(given)
+                elif node.op == "call_function" and not isinstance(example_of(node), torch.SymInt):
+                    self.values[node] = self.translate(node)
+                elif node.op == "get_attr" and isinstance(example_of(node), torch.Tensor):
+                    self.values[node] = constant_of(example_of(node))
+            results = torch.fx.map_arg(module.graph.output_node().args[0], self.value)
+            return list(results) if isinstance(results, Sequence) else [results]
+        finally:
+            self._nested = self._nested[:-1]
+            self.values = {
+                n: v for n, v in self.values.items() if n in outer or n.graph is not module.graph
+            }
+
+
+def _is_empty(example: torch.Tensor) -> bool:
+    return any(expression(size) == 0 for size in example.shape)
+
+
+def constant_of(tensor: torch.Tensor) -> Value:
+    checked_dtype(tensor)
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        return opset.constant(value=as_array(tensor, "a constant"))

@@ -1,0 +1,259 @@
+"""Operators that rearrange, cut, join or copy tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opweld import opset
+from opweld.dtypes import i64
+from opweld.formats.aten.table import (
+    Out,
+    Scalar,
+    axes_of,
+    need,
+    tensor,
+    translates,
+    with_axis,
+)
+from opweld.ir import Shape, Size, Value, count_axis
+from opweld.ir.sizes import at_most, clamp, greatest, product
+from opweld.opset.indexing import positions, scatter
+from opweld.opset.views import with_size
+
+
+@translates(
+    *("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy", "_to_copy", "expand"),
+    *("prims.clone", "prims.convert_element_type", "prims.view_of", "prims.copy_strided"),
+)
+def same_values(out: Out, x: Value, *_: Any, **__: Any) -> Value:
+    return x
+
+
+@translates("copy")
+def copy(out: Out, x: Value, source: Scalar, non_blocking: bool = False) -> Value:
+    return tensor(source, out.dtype)
+
+
+@translates(
+    *("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"),
+    *("prims.reshape", "prims.squeeze", "prims.split_dim", "prims.collapse_view", "prims.collapse"),
+)
+def reshape(out: Out, x: Value, *_: Any) -> Value:
+    (source, *_) = out.node.all_input_nodes
+    unflattened = len(source.users) == 1 and _product_as(x, out.shape)
+    return unflattened or opset.reshape(x, shape=out.shape)
+
+
+def _product_as(x: Value, shape: Shape) -> Value | None:
+    """Tracing flattens the batch of a product. Undone, what follows can fuse with it."""
+    op = x.producer
+    if not (op and op.definition in (opset.matmul, opset.linear) and len(shape) > x.rank):
+        return None
+    a, b, *bias = op.operands
+    kept = x.rank - 1
+    if shape[-kept:] != x.shape[1:] or not a.rank == b.rank == x.rank <= 3 or x.uses:
+        return None
+    a = opset.reshape(a, shape=(*shape[:-kept], *a.shape[1:]))
+    b = b if x.rank == 2 else opset.reshape(b, shape=(*shape[:-kept], *b.shape[1:]))
+    return op.definition(a, b, *bias)
+
+
+@translates("prims.broadcast_in_dim")
+def broadcast_in_dim(out: Out, x: Value, shape: Shape, kept: Sequence[int]) -> Value:
+    return opset.unsqueeze(x, (axis for axis in range(len(shape)) if axis not in kept))
+
+
+@translates("permute", "prims.transpose")
+def permute(out: Out, x: Value, dims: Sequence[int]) -> Value:
+    return opset.transpose(x, perm=tuple(count_axis(dim, x.rank) for dim in dims))
+
+
+@translates("transpose.int", "t")
+def transpose(out: Out, x: Value, first: int = 0, second: int = -1) -> Value:
+    perm = list(range(x.rank))
+    if perm:
+        perm[first], perm[second] = perm[second], perm[first]
+    return opset.transpose(x, perm=tuple(perm))
+
+
+def _from_start(index: Size, size: Size) -> Size:
+    if at_most(0, index) or at_most(index, -1):
+        return index if at_most(0, index) else index + size
+    return index + size * clamp(-index, 0, 1)
+
+
+def _start(start: Size | None, size: Size) -> Size:
+    return clamp(_from_start(start or 0, size), 0, size)
+
+
+@translates("slice.Tensor")
+def slice_(
+    out: Out, x: Value, dim: int = 0, start: Size | None = None, end: Any = None, step: Size = 1
+) -> Value:
+    need(isinstance(step, int), "its step varies")
+    assert isinstance(step, int)
+    first = _start(start, x.shape[dim])
+    return opset.narrow(x, axis=dim, start=first, count=out.shape[dim], step=min(step, 1 << 60))
+
+
+@translates("select.int")
+def select(out: Out, x: Value, dim: int, index: Size) -> Value:
+    one = opset.narrow(x, axis=dim, start=_from_start(index, x.shape[dim]), count=1)
+    return opset.squeeze(one, [dim])
+
+
+@translates("split.Tensor", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+def split(out: Out, x: Value, _: Any, dim: int = 0) -> list[Value]:
+    start: Size = 0
+    pieces = []
+    for example in out.node.meta["val"]:
+        count = out.translator.sizes.shape(example.shape)[dim]
+        pieces.append(opset.narrow(x, axis=dim, start=start, count=count))
+        start += count
+    return pieces
+
+
+@translates("unbind.int")
+def unbind(out: Out, x: Value, dim: int = 0) -> list[Value]:
+    return [select(out, x, dim, i) for i in range(len(out.node.meta["val"]))]
+
+
+@translates("flip", "prims.rev")
+def flip(out: Out, x: Value, dims: Sequence[int]) -> Value:
+    for axis in axes_of(x, dims) if dims else ():
+        x = opset.narrow(x, axis=axis, start=x.shape[axis] - 1, count=x.shape[axis], step=-1)
+    return x
+
+
+@translates("cat", "prims.cat")
+def cat(out: Out, pieces: Sequence[Value], dim: int = 0) -> Value:
+    kept = [tensor(x, out.dtype) for x in pieces if product(x.shape) != 0]
+    return opset.concat(*kept, axis=dim)
+
+
+@translates("repeat")
+def repeat(out: Out, x: Value, repeats: Sequence[Size]) -> Value:
+    shape = (1,) * (len(repeats) - x.rank) + x.shape
+    x = opset.reshape(x, shape=tuple(n for size in shape for n in (1, size)))
+    spread = tuple(n for pair in zip(repeats, shape, strict=True) for n in pair)
+    return opset.reshape(opset.broadcast_to(x, shape=spread), shape=out.shape)
+
+
+@translates("constant_pad_nd")
+def constant_pad(out: Out, x: Value, widths: Sequence[Size], value: Scalar = 0) -> Value:
+    none = (0,) * (x.rank - len(widths) // 2)
+    before, after = (none + tuple(widths[side::2][::-1]) for side in (0, 1))
+    low, high = (tuple(greatest(n, 0) for n in side) for side in (before, after))
+    x = opset.pad(x, tensor(value, x.dtype), before=low, after=high)
+    for axis, count in enumerate(out.shape):
+        x = opset.narrow(x, axis=axis, start=greatest(-before[axis], 0), count=count)
+    return x
+
+
+@translates("slice_scatter")
+def slice_scatter(
+    out: Out,
+    x: Value,
+    source: Value,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Any = None,
+    step: Size = 1,
+) -> Value:
+    source, first = tensor(source, x.dtype), _start(start, x.shape[dim])
+    if source.shape[dim] == x.shape[dim]:
+        return source
+    if step != 1:
+        index = positions(source.shape, dim) * tensor(step, i64) + tensor(first, i64)
+        return scatter(x, index, source, axis=dim)
+    stop = first + source.shape[dim]
+    head = opset.narrow(x, axis=dim, start=0, count=first)
+    tail = opset.narrow(x, axis=dim, start=stop, count=x.shape[dim] - stop)
+    return cat(out, [head, source, tail], dim)
+
+
+@translates("select_scatter")
+def select_scatter(out: Out, x: Value, source: Value, dim: int, index: Size) -> Value:
+    one = opset.reshape(source, shape=with_size(x.shape, count_axis(dim, x.rank), 1))
+    return slice_scatter(out, x, one, dim, _from_start(index, x.shape[dim]))
+
+
+def _places(sizes: Sequence[Size], strides: Sequence[Size], offset: Size) -> Value:
+    total = tensor(offset, i64)
+    for axis, stride in enumerate(strides):
+        total = total + positions(tuple(sizes), axis) * tensor(stride, i64)
+    return total
+
+
+def _memory_order(out: Out, x: Value, offset: Size | None) -> tuple[list[int], Size]:
+    """The order of the axes in PyTorch's memory for `x`, which must be all of that memory."""
+    example, sizes = out.argument(0), out.translator.sizes
+    order, strides = list(example.dim_order()), sizes.shape(example.stride())
+    start, stored = sizes.shape([example.storage_offset(), example.untyped_storage().nbytes()])
+    steps = (product(x.shape[each] for each in order[i + 1 :]) for i in range(x.rank))
+    dense = all(x.shape[a] == 1 or strides[a] == step for a, step in zip(order, steps, strict=True))
+    need(
+        dense and start == 0 and stored == product(x.shape) * x.dtype.bytes,
+        "it reads around a view",
+    )
+    return order, offset or 0
+
+
+def _flat(x: Value, order: Sequence[int]) -> Value:
+    return opset.reshape(opset.transpose(x, perm=tuple(order)), shape=(product(x.shape),))
+
+
+@translates("as_strided", "prims.as_strided")
+def as_strided(
+    out: Out, x: Value, sizes: Shape, strides: Shape, offset: Size | None = None
+) -> Value:
+    order, start = _memory_order(out, x, offset)
+    return opset.gather(_flat(x, order), _places(sizes, strides, start), axis=0)
+
+
+@translates("as_strided_scatter", "prims.as_strided_scatter")
+def as_strided_scatter(
+    out: Out, x: Value, source: Value, sizes: Shape, strides: Shape, offset: Size | None = None
+) -> Value:
+    order, start = _memory_order(out, x, offset)
+    places, updates = (
+        _flat(each, range(source.rank))
+        for each in (_places(sizes, strides, start), tensor(source, x.dtype))
+    )
+    flat = scatter(_flat(x, order), places, updates, axis=0)
+    ordered = opset.reshape(flat, shape=tuple(x.shape[axis] for axis in order))
+    return opset.transpose(ordered, perm=tuple(map(order.index, range(x.rank))))
+
+
+def _diagonal(x: Value, offset: int, dims: Sequence[int]) -> tuple[Value, list[int], Size]:
+    """`x` with the two axes flattened at its end, the order that does it, and the first place."""
+    first, second = (count_axis(dim, x.rank) for dim in dims)
+    order = [*(axis for axis in range(x.rank) if axis not in (first, second)), first, second]
+    *others, rows, columns = (moved := opset.transpose(x, perm=tuple(order))).shape
+    start = offset if offset >= 0 else -offset * columns
+    return opset.reshape(moved, shape=(*others, rows * columns)), order, start
+
+
+@translates("diagonal")
+def diagonal(out: Out, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    flat, _, start = _diagonal(x, offset, (dim1, dim2))
+    return opset.gather(flat, _places(out.shape[-1:], [x.shape[dim2] + 1], start), axis=-1)
+
+
+@translates("diagonal_scatter")
+def diagonal_scatter(
+    out: Out, x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Value:
+    flat, order, start = _diagonal(x, offset, (dim1, dim2))
+    places = positions(source.shape, -1) * tensor(x.shape[dim2] + 1, i64) + tensor(start, i64)
+    flat = scatter(flat, places, tensor(source, x.dtype), axis=-1)
+    ordered = opset.reshape(flat, shape=tuple(x.shape[axis] for axis in order))
+    return opset.transpose(ordered, perm=tuple(map(order.index, range(x.rank))))
+
+
+@translates("unfold")
+def unfold(out: Out, x: Value, dim: int, size: Size, step: Size) -> Value:
+    x, axis = with_axis(x, dim)
+    windows = opset.gather(
+        x, _places(((x.shape[axis] - size) // step + 1, size), (step, 1), 0), axis=axis
+    )
+    return opset.transpose(windows, perm=(*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1))

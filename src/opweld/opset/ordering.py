@@ -1,0 +1,45 @@
+"""Operations in which the order along one axis matters: running totals and sorting."""
+
+from typing import Any
+
+import numpy as np
+
+from opweld.dtypes import NUMBERS, Array, i64
+from opweld.ir import TensorType, Value, check, composite, primitive
+from opweld.opset.elementwise import common_dtype, equal, logical_not, logical_or, where
+from opweld.opset.indexing import COMBINERS, positions
+from opweld.opset.reductions import highest, reduce_max, reduce_min
+
+
+def _cumulative(x: Array, *, axis: int, combine: str) -> Any:
+    ufunc: Any = COMBINERS[combine].reference
+    return ufunc.accumulate(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype)
+
+
+@primitive(_cumulative)
+def cumulative(x: Value, *, axis: int, combine: str) -> TensorType:
+    """Each element combined with all before it, by "add", "mul", "max" or "min"."""
+    check(combine in COMBINERS, f"cannot combine by {combine!r}")
+    return TensorType(common_dtype(x, among=NUMBERS), x.shape)
+
+
+def _argsort(x: Array, *, axis: int, descending: bool) -> Any:
+    if not descending:
+        return x.argsort(axis, kind="stable")
+    return np.flip(x.shape[axis] - 1 - np.flip(x, axis).argsort(axis, kind="stable"), axis)
+
+
+@primitive(_argsort)
+def argsort(x: Value, *, axis: int, descending: bool = False) -> TensorType:
+    """The indices that sort an axis. Equal elements keep their order, and NaN is the largest."""
+    common_dtype(x, among=NUMBERS)
+    return TensorType(i64, x.shape)
+
+
+@composite
+def arg_extreme(x: Value, *, axis: int, largest: bool) -> Value:
+    """The index of the first NaN, or else of the first extreme element. The axis stays."""
+    best = (reduce_max if largest else reduce_min)(x, axes=(axis,))
+    found = logical_or(equal(x, best), logical_not(equal(x, x)))
+    index = positions(x.shape, axis)
+    return reduce_min(where(found, index, index * 0 + highest(i64)), axes=(axis,))

@@ -1,0 +1,263 @@
+"""A segment as a function of PyTorch tensors. It is compiled for the strides that it first meets."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import threading
+import weakref
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from opweld import opset
+from opweld.dsl.layout import Layout
+from opweld.dtypes import Array
+from opweld.formats.aten.translator import example_of
+from opweld.ir import Builder, Module, Size, Symbol, Value, yield_
+from opweld.ir.sizes import substitute, symbols_in
+from opweld.kernels.formats import Format
+from opweld.passes.layout import Calling, any_strides
+from opweld.passes.simplify import remove_dead_code
+from opweld.rewrite import Rule
+from opweld.runtime.call import planned, run_with_lent_workspace
+from opweld.runtime.program import Program
+from opweld.runtime.tensors import address_of, as_array
+from opweld.runtime.threads import use_torch_threads
+from opweld.torch.compiling import compiled
+from opweld.torch.segment import Segment
+
+_MOST_PLANS, _MOST_VARIANTS = 64, 8
+
+
+class _Result(NamedTuple):
+    """One whose size depends on data has no layout: the program allocates it, in `order`."""
+
+    dtype: torch.dtype
+    layout: Layout | None
+    order: tuple[int, ...]
+
+
+class _Variant(NamedTuple):
+    program: Program
+    weights: list[weakref.ref[torch.Tensor]]  # those that were frozen into it
+
+
+class _Plan(NamedTuple):
+    variant: _Variant
+    frame: array.array[int]
+    tensors: list[tuple[int, int]]  # each tensor's place in the arguments, and in the frame
+    results: list[tuple[Any, Any, torch.dtype, int]]  # shape, strides, dtype, place in the frame
+    keys: int
+    numbers: list[Array]  # which the frame points into
+
+
+def _eager_layout(example: torch.Tensor, value: Value) -> Layout:
+    if all(isinstance(n, int) for n in (*example.stride(), *value.shape)):
+        return Layout(value.shape, example.stride())
+    hints = [n if isinstance(n, int) else n.node.hint or 1 << 40 for n in example.stride()]  # type: ignore[attr-defined]
+    return Layout.dense(value.shape, sorted(range(value.rank), key=lambda axis: -hints[axis]))
+
+
+def _strides_key(tensor: torch.Tensor, value: Value) -> Hashable:
+    """All that a variant assumes: the strides themselves, or an order and whether it has gaps."""
+    if not symbols_in(value.shape):
+        return tensor.stride()
+    layout = Layout(tuple(tensor.shape), tensor.stride())
+    order = tuple(
+        sorted(
+            range(value.rank),
+            key=lambda axis: -tensor.stride(axis) * (1 + (value.shape[axis] != 1) * 0.25),
+        )
+    )
+    return order, layout.is_dense(order)
+
+
+def _input_layout(key: Any, value: Value) -> Layout:
+    if not symbols_in(value.shape):
+        return Layout(
+            value.shape, tuple(0 if n == 1 else s for n, s in zip(value.shape, key, strict=True))
+        )
+    order, is_dense = key
+    return Layout.dense(value.shape, order) if is_dense else any_strides(value.shape, order)
+
+
+class Native:
+    """The module's inputs are `inputs`, the random keys if it has any, and a place for each result."""
+
+    def __init__(
+        self,
+        segment: Segment,
+        results: list[Node],
+        exact: Collection[Node],
+        frozen: Collection[Node],
+        rules: Sequence[Rule],
+    ) -> None:
+        self.results, self._rules, self._scalars = results, rules, segment.scalars
+        block, written = segment.block, list(segment.writes.values())
+        defined = {*block.defines, *segment.scalars.values()}
+        has_windows = any(op.definition in (opset.conv, opset.conv_transpose) for op in block)
+        values, self._results = [], []
+        for node in results:
+            value, example = segment.values[node], example_of(node)
+            layout = _eager_layout(example, value)
+            if has_windows and value.rank == 4 and node not in exact:
+                layout = Layout.dense(value.shape, Format.NHWC.order(4))
+            is_planned = defined.issuperset(symbols_in(value.shape))
+            with Builder(block):
+                values.append(value if is_planned else opset.transpose(value, perm=layout.order))
+            self._results.append(
+                _Result(example.dtype, layout if is_planned else None, layout.order)
+            )
+        Builder(block).create(yield_, [*values, *(new for _, new in written)])
+        self._module = Module(block, tuple(map(str, range(len(values) + len(written)))))
+        remove_dead_code(self._module)
+        overwritten = [old for old, _ in written]
+        self._values = [
+            x
+            for x in segment.inputs
+            if x.uses or x in overwritten or symbols_in(x.shape) or x in segment.scalars
+        ]
+        self.inputs = [segment.inputs[value] for value in self._values]
+        self._keys = segment.keys if segment.keys and segment.keys.uses else None
+        self._frozen = [
+            i
+            for i, node in enumerate(self.inputs)
+            if node in frozen and not symbols_in(self._values[i].shape)
+        ]
+        self._destinations = {len(values) + i: old for i, old in enumerate(overwritten)}
+        self._places = {}
+        for i, (value, result) in enumerate(zip(values, self._results, strict=True)):
+            if result.layout:
+                self._destinations[i] = self._places[i] = Value(value.type, block, f"result {i}")
+        block.arguments = (*self._values, *filter(None, [self._keys]), *self._places.values())
+        self._variants: dict[Hashable, _Variant] = {}
+        self._plans: dict[Hashable, _Plan] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, arguments: list[Any]) -> list[torch.Tensor]:
+        key = (
+            torch.get_num_threads(),
+            *[(x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in arguments],
+            *[id(arguments[i]) for i in self._frozen],
+        )
+        plan = self._plans.get(key)
+        if plan is None or not _is_alive(plan.variant):
+            with self._lock:
+                plan = _remember(self._plans, key, self._plan(arguments), _MOST_PLANS)
+        frame, results = plan.frame[:], []
+        for i, slot in plan.tensors:
+            frame[slot] = arguments[i].data_ptr()
+        for shape, strides, dtype, slot in plan.results:
+            results.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            frame[slot] = results[-1].data_ptr()
+        if self._keys:
+            keys = torch.empty(self._keys.shape, dtype=torch.int64, device="cpu").random_()  # type: ignore[arg-type]
+            frame[plan.keys] = keys.data_ptr()
+        run_with_lent_workspace(plan.variant.program, frame)
+        if len(results) < len(self._results):
+            self._collect(plan.variant.program, frame, results)
+        return results
+
+    def _collect(
+        self, program: Program, frame: array.array[int], results: list[torch.Tensor]
+    ) -> None:
+        unplanned = [(i, each) for i, each in enumerate(self._results) if not each.layout]
+        for (i, (dtype, _, order)), (_, _, data, sizes, _) in zip(
+            unplanned, program.outputs, strict=True
+        ):
+            stored = torch.empty(tuple(frame[sizes]), dtype=dtype, device="cpu")
+            ctypes.memmove(stored.data_ptr(), frame[data], stored.nbytes)
+            program.runtime.release(frame[data])
+            results.insert(i, stored.permute([order.index(axis) for axis in range(len(order))]))
+
+    def _plan(self, arguments: list[Any]) -> _Plan:
+        variant = self._variant(arguments)
+        frame, tensors, numbers = variant.program.blank_frame[:], [], []
+        sizes: dict[Symbol, Size] = {}
+        use_torch_threads(frame)
+
+        def add(
+            value: Value, shape: Sequence[int], strides: Sequence[int], address: int = 0
+        ) -> int:
+            slot, dtype = len(frame), value.dtype
+            frame.extend(
+                (address, dtype.code, len(shape), *shape, *(s * dtype.bytes for s in strides))
+            )
+            sizes.update(
+                (s, n) for s, n in zip(value.shape, shape, strict=True) if isinstance(s, Symbol)
+            )
+            return slot
+
+        for i, (value, given) in enumerate(zip(self._values, arguments, strict=True)):
+            if i in self._frozen:
+                continue
+            if isinstance(given, torch.Tensor):
+                tensors.append((i, add(value, given.shape, given.stride())))
+            elif value.rank:
+                add(value, (given, 0), (0, 1))
+            else:
+                numbers.append(np.array(given, value.dtype.numpy))
+                add(value, (), (), address_of(numbers[-1]))
+                if value in self._scalars:
+                    sizes[self._scalars[value]] = given
+        keys = add(self._keys, substitute(self._keys.shape, {}), (1,)) if self._keys else 0
+        results = []
+        for i, place in self._places.items():
+            dtype, layout, _ = self._results[i]
+            assert layout is not None
+            shape, strides = substitute((layout.shape, layout.strides), sizes)
+            results.append((shape, strides, dtype, add(place, shape, strides)))
+        return _Plan(variant, planned(variant.program, frame), tensors, results, keys, numbers)
+
+    def _variant(self, arguments: list[Any]) -> _Variant:
+        strides = {
+            value: _strides_key(given, value)
+            for value, given in zip(self._values, arguments, strict=True)
+            if isinstance(given, torch.Tensor)
+        }
+        key = (*strides.values(), *(id(arguments[i]) for i in self._frozen))
+        variant = self._variants.get(key)
+        if variant is None or not _is_alive(variant):
+            layouts = {value: _input_layout(each, value) for value, each in strides.items()}
+            layouts |= {
+                place: layout
+                for i, place in self._places.items()
+                if (layout := self._results[i].layout)
+            }
+            weights = {self._values[i]: arguments[i] for i in self._frozen}
+            variant = _Variant(
+                self._compile(layouts, weights), list(map(weakref.ref, weights.values()))
+            )
+            _remember(self._variants, key, variant, _MOST_VARIANTS)
+        return variant
+
+    def _compile(self, layouts: dict[Value, Layout], weights: dict[Value, torch.Tensor]) -> Program:
+        module, twins = self._module.clone(), {}
+        for value, twin in zip(self._module.inputs, module.inputs, strict=True):
+            if value in weights:
+                with Builder(module.body, module.body.first):
+                    twin.replace_with(opset.constant(value=as_array(weights[value], value.name)))
+            else:
+                twins[value] = twin
+        module.body.arguments, places = tuple(twins.values()), {x: i for i, x in enumerate(twins)}
+        calling = Calling(
+            {places[value]: layout for value, layout in layouts.items() if value in places},
+            {i: places[value] for i, value in self._destinations.items()},
+        )
+        return compiled(module, calling, self._rules, cached=not weights)
+
+
+def _is_alive(variant: _Variant) -> bool:
+    """A dead weight's identity may have gone to another."""
+    return all(weight() is not None for weight in variant.weights)
+
+
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any, most: int) -> Any:
+    if len(table) >= most:
+        del table[next(iter(table))]
+    table[key] = value
+    return value

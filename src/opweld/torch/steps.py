@@ -1,0 +1,50 @@
+"""Running a divided graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from opweld.formats.aten.translator import example_of
+from opweld.torch.native import Native
+
+
+class Steps:
+    """Takes its arguments as a list, which it empties, so that each is freed at its last use."""
+
+    def __init__(self, graph: GraphModule, steps: Sequence[Node | Native]) -> None:
+        self._boxed_call = True  # on the instance, where wrappers copy it from
+        self._inputs = graph.graph.find_nodes(op="placeholder")
+        self._outputs = graph.graph.output_node()
+        self._constants = {n: example_of(n) for n in graph.graph.find_nodes(op="get_attr")}
+        working = [step for step in steps if isinstance(step, Native) or step.op == "call_function"]
+        live, self._steps = set(self._outputs.all_input_nodes), []
+        for step in reversed(working):
+            reads = set(step.inputs if isinstance(step, Native) else step.all_input_nodes)
+            self._steps.append((step, reads - live))
+            live |= reads
+        self._steps.reverse()
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        values = dict(zip(self._inputs, arguments, strict=True)) | self._constants
+        arguments.clear()
+        for step, dead in self._steps:
+            if isinstance(step, Native):
+                values.update(
+                    zip(step.results, step([values[x] for x in step.inputs]), strict=True)
+                )
+            else:
+                values[step] = _call(step, values)
+            for node in dead:
+                del values[node]
+        return map_arg(self._outputs.args[0], values.__getitem__)
+
+
+def _call(node: Node, values: dict[Node, Any]) -> Any:
+    target: Any = node.target
+    if target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        target = torch.reshape  # a saved tensor may lie otherwise than it was traced
+    return target(
+        *map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__)
+    )

@@ -1,0 +1,217 @@
+"""Runs PyTorch's own OpInfo samples through the backend, in float32, forward and backward.
+
+A sample counts only if Dynamo hands it to the backend whole. An entry passes if it has such a
+sample, and each one equals eager with no fallback. Results are kept as they come, so a run that is
+stopped goes on where it left off.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map
+
+from opweld.torch import backend, partition
+
+ENTRIES = {entry.full_name: entry for entry in op_db}
+UNREPEATABLE = re.compile(r"empty|resize")  # whose elements are unspecified
+OUTCOMES = {
+    "wrong": "A result differs from eager's",
+    "error": "The backend raises an error",
+    "fallback": "Right, but an operator runs in eager",
+    "random": "Compiled; random or unspecified, so only shapes and dtypes are compared",
+    "pass": "Pass",
+    "untraced": "Dynamo or AOTAutograd never hands a sample over, or there is no float32 sample",
+}
+
+
+def evaluate(function, sample, dtype=torch.float32):
+    """The results, and their gradients for fresh copies of the inputs."""
+
+    def fresh(x):
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+            return x
+        whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage().clone())
+        whole = whole.to(dtype) if x.dtype is torch.float32 else whole
+        twin = torch.empty(0, dtype=whole.dtype).set_(whole.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+        return twin.requires_grad_(x.requires_grad)
+
+    arguments, options = tree_map(fresh, ((sample.input, *sample.args), sample.kwargs))
+    torch.manual_seed(0)
+    before = torch.get_rng_state()
+    results = tree_leaves(function(*arguments, **options))
+    is_random = not torch.equal(before, torch.get_rng_state())
+    inputs, outputs = (
+        [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
+        for leaves in (tree_leaves((arguments, options)), results)
+    )
+    if inputs and outputs:
+        generator = torch.Generator().manual_seed(1)
+        seeds = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in outputs]
+        results += torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, materialize_grads=True)
+    return results, is_random
+
+
+def difference(ours, theirs, *, values=True):
+    """What is wrong, if anything."""
+    try:
+        assert len(ours) == len(theirs)
+        for a, b in zip(ours, theirs, strict=True):
+            if not isinstance(b, torch.Tensor):
+                assert a == b or (a != a and b != b), f"{a} is not {b}"
+            elif not values:
+                assert (a.dtype, a.shape) == (b.dtype, b.shape)
+            else:
+                sizes = b.detach().to_dense().abs() if b.is_floating_point() else torch.zeros(0)
+                largest = max([1e-3, *sizes[sizes.isfinite()].flatten().topk(min(1, int(sizes.isfinite().sum()))).values.tolist()])
+                slack = {"rtol": 0, "atol": 0}
+                if b.is_floating_point() or b.is_complex():
+                    share = 1e-4 if b.itemsize > 2 else 1e-2
+                    slack = {"rtol": share, "atol": share / 5 * (largest if b.is_floating_point() else 10)}
+                torch.testing.assert_close(a, b, equal_nan=True, **slack)
+    except AssertionError as error:
+        return " ".join(str(error).split())[:200] or "they differ"
+    return ""
+
+
+def judge(entry, sample):
+    def function(*arguments, **options):
+        return entry.op(*arguments, **options)
+
+    def counting(graph, inputs):
+        seen.append(graph)
+        return backend(graph, inputs)
+
+    try:
+        expected, is_random = evaluate(function, sample)
+    except Exception:
+        return "untraced", "eager refuses it"
+    seen, is_random = [], is_random or UNREPEATABLE.search(entry.name)
+    torch._dynamo.reset()
+    partition._warned.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            ours, _ = evaluate(torch.compile(function, backend=counting, fullgraph=True), sample)
+        except Exception as error:
+            if not seen or not traces(function, sample):
+                return "untraced", type(error).__name__
+            return "error", " ".join(str(error).split())[:300]
+    if not seen:
+        return "untraced", "it has no graph"
+    if problem := difference(ours, expected, values=not is_random):
+        try:  # eager's float32 may be the less exact of the two
+            exact, _ = evaluate(function, sample, torch.float64)
+            problem = problem if difference(ours, [x.to(y.dtype) for x, y in zip(exact, ours, strict=True)]) else ""
+        except Exception:
+            pass
+    if problem:
+        return "wrong", problem
+    for warning in caught:
+        if found := re.match(r"opweld runs (\S+)", str(warning.message)):
+            return "fallback", found[1]
+    return "random" if is_random else "pass", ""
+
+
+def traces(function, sample):
+    """Whether PyTorch's own backend, which only traces, gets through it."""
+    torch._dynamo.reset()
+    try:
+        evaluate(torch.compile(function, backend="aot_eager", fullgraph=True), sample)
+    except Exception:
+        return False
+    return True
+
+
+def run_entry(name, most=None):
+    """The worst outcome of its samples, or of a seeded choice of `most`, and how many had each."""
+    entry, outcomes = ENTRIES[name], defaultdict(list)
+    if torch.float32 in entry.supported_dtypes("cpu"):
+        torch.manual_seed(0)
+        wants_gradient = entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu")
+        with warnings.catch_warnings(action="ignore"):
+            samples = list(enumerate(entry.sample_inputs("cpu", torch.float32, requires_grad=wants_gradient)))
+            for number, sample in random.Random(0).sample(samples, min(most or len(samples), len(samples))):
+                outcome, detail = judge(entry, sample)
+                outcomes[outcome].append(f"sample {number}: {detail}")
+    worst = next((outcome for outcome in OUTCOMES if outcome in outcomes), "untraced")
+    counts = {outcome: len(details) for outcome, details in outcomes.items()}
+    return {"name": name, "outcome": worst, "counts": counts, "detail": outcomes[worst][:1]}
+
+
+def work(folder, names, most):
+    """Entries are claimed by creating their files, so one that crashes stays empty."""
+    torch.set_num_threads(1)
+    for name in names:
+        try:
+            with (folder / f"{name}.json").open("x") as file:
+                json.dump(run_entry(name, most), file)
+        except FileExistsError:
+            continue
+
+
+def table(results, most):
+    counts = Counter()
+    for result in results:
+        counts.update(result["counts"])
+    extent = f"up to {most} samples of each entry, chosen at random" if most else "every sample"
+    lines = [
+        "# PyTorch's operator tests",
+        "",
+        f"`python -m tools.opinfo` writes this page. It ran {extent}, in float32, forward and",
+        f"backward, with PyTorch {torch.__version__.partition('+')[0]}. Of {counts.total():,} samples,",
+        f"{counts.total() - counts['untraced']:,} reached the backend.",
+        "",
+        "| outcome | entries | names |",
+        "|---|---|---|",
+    ]
+    for outcome, meaning in OUTCOMES.items():
+        names = sorted(result["name"] for result in results if result["outcome"] == outcome)
+        lines.append(f"| {meaning} | {len(names)} | {', '.join(f'`{name}`' for name in names)} |")
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tools.opinfo", description=__doc__)
+    parser.add_argument("names", nargs="*", help="entries to run; by default all, and the page is written")
+    parser.add_argument("--samples", type=int, help="at most this many of each entry")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--results", type=Path, help="a folder for the results, to resume from")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    folder, names = options.results or Path(tempfile.mkdtemp()), options.names or list(ENTRIES)
+    if options.worker:
+        return work(folder, names, options.samples)
+    folder.mkdir(exist_ok=True)
+    paths = [folder / f"{name}.json" for name in names]
+    for path in paths:
+        if path.exists() and not path.stat().st_size:
+            path.unlink()
+    command = [sys.executable, "-m", "tools.opinfo", *sys.argv[1:], "--worker", "--results", folder]
+    environment = os.environ | {"OPWELD_CACHE_DIR": str(folder / "cache")}
+    while not all(path.exists() for path in paths):
+        for worker in [subprocess.Popen(command, env=environment) for _ in range(options.jobs)]:
+            worker.wait()
+    crashed = {"outcome": "error", "counts": {}, "detail": ["the process crashed"]}
+    results = [json.loads(p.read_text() or "null") or crashed | {"name": p.stem} for p in paths]
+    for result in results:
+        if result["outcome"] in ("wrong", "error") or options.names:
+            print(*result.values())
+    print(dict(Counter(result["outcome"] for result in results)))
+    if not options.names:
+        (Path(__file__).parents[1] / "docs/torch-operators.md").write_text(table(results, options.samples), "utf-8")
+    return sys.exit(any(result["outcome"] == "wrong" for result in results))
+
+
+if __name__ == "__main__":
+    main()
