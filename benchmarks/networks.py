@@ -19,7 +19,9 @@ def tokens(batch, length):
 
 
 def images(batch):
-    return {"pixel_values": torch.randn(batch, 3, 224, 224, generator=torch.Generator().manual_seed(0))}
+    return {
+        "pixel_values": torch.randn(batch, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    }
 
 
 def minilm(batch=1, length=128, dropout=0.0):

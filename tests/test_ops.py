@@ -151,6 +151,25 @@ def test_no_power_overflows(scale, p, c):
     np.testing.assert_allclose(result, expected * scale, rtol=1e-5)
 
 
+def test_a_small_p_does_not_overflow():
+    x = np.full((1, 100), 1e-10, np.float32)
+    np.testing.assert_allclose(ops.cdist(x, 0 * x, 0.05), 1e30, rtol=1e-4)
+    assert ops.cdist(x[:, :1], 0 * x[:, :1], 1e-50) == x[0, 0]
+
+
+@pytest.mark.parametrize("c", [3, 40])
+@pytest.mark.parametrize("p", [2, 3])
+@pytest.mark.parametrize(("scale", "g"), [(1e-39, 1), (1e-36, 1e4), (1e36, 1e-8), (1e-25, 1)])
+def test_the_gradient_at_extreme_scales(scale, g, p, c):
+    random = np.random.default_rng(0)
+    x1 = np.float32(scale * random.standard_normal((20, c)))
+    x2 = np.float32(x1 * (1 + random.standard_normal((20, c)) * (1e-5 if scale == 1e-25 else 1)))
+    dist, grad = ops.cdist(x1, x2, p), np.full((20, 20), g, np.float32)
+    operands = map(as_torch, (grad, x1, x2))
+    expected = torch.ops.aten._cdist_backward(*operands, p, as_torch(dist)).numpy()
+    assert_near([ops.cdist_backward(grad, x1, x2, p, dist)], expected, "float32")
+
+
 @pytest.mark.parametrize("c", [3, 40])
 @pytest.mark.parametrize("p", EVERY_P)
 @pytest.mark.parametrize("side", [0, 1])

@@ -1,6 +1,8 @@
 """Bad calls of operators, executors, and their signatures."""
 
+import copy
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 from opweld import Error, Status, Stream, ops
 from opweld.ops.catalogue import CATALOGUE
+from tests.harness import load_text
 
 A, X = np.arange(12, dtype="f4").reshape(3, 4), np.ones(4, "f4")
 MISSING, INVALID = Status.MISSING_ARGUMENT, Status.INVALID_ARGUMENT
@@ -90,6 +93,9 @@ BAD_CALLS = {
     "axis": (lambda out: ops.softmax(A, axes=2), INVALID, "axis 2 is out of range"),
     "enlarging": (lambda out: ops.rms_norm(X, A), INVALID, "enlarges"),
     "fraction": (lambda out: ops.add(X.astype("i4"), 0.5), INVALID, "b is 0.5, which int32"),
+    "overflow": (lambda out: ops.div(X.astype("f2"), 1e5), INVALID, "which float16 cannot hold"),
+    "scalar out": (lambda out: ops.neg(X[0], out=out[0]), INVALID, "not a float32"),
+    "math array": (lambda out: ops.mv(A, X, math=np.array([0, 1])), INVALID, "math is array"),
     "only numbers": (lambda out: ops.add(1, 2), INVALID, "a or b must be a tensor"),
 }
 
@@ -137,20 +143,37 @@ def test_rebinding(compiles):
     assert (executor.run().tolist(), len(compiles)) == ([-12, -44, -76], before)
 
 
-def test_a_torch_tensor_that_has_moved_is_noticed():
-    x = torch.ones(4)
-    executor = ops.mv.plan(A, x)
-    x.resize_(100_000)
-    with pytest.raises(Error, match="has moved"):
-        executor.run()
+@pytest.mark.parametrize(
+    "change", [lambda x: x.resize_(100_000), torch.Tensor.t_, lambda x: setattr(x, "data", x + 1)]
+)
+def test_a_torch_tensor_that_has_changed_is_noticed(change):
+    x, model = torch.ones(4, 4), load_text("(float[4,4] x) => (float[4,4] y) { y = Neg(x) }")
+    executors = [ops.neg.plan(x), ops.neg.plan(x + 1, out=x), model.plan({"x": x})]
+    change(x)
+    for executor in executors:
+        with pytest.raises(Error, match="has moved"):
+            executor.run()
 
 
-def test_autograd_notices_a_write():
-    weight, saved = torch.ones(3, requires_grad=True), torch.ones(3)
-    loss = (weight * saved).sum()
-    ops.mv(A, X, out=saved)
+def test_a_torch_workspace_may_grow():
+    executor, workspace = ops.mv.plan(A, X), torch.empty(1, dtype=torch.uint8)
+    with pytest.raises(Error, match="has 1 bytes"):
+        executor.run(workspace)
+    workspace.resize_(executor.workspace_size)
+    assert executor.run(workspace).tolist() == [6, 22, 38]
+
+
+@pytest.mark.parametrize("out", [None, torch.ones(3)])
+def test_autograd_notices_a_write(out):
+    executor = ops.neg.plan(torch.ones(3), out=out)
+    loss = (torch.ones(3, requires_grad=True) * executor.run()).sum()
+    executor.run()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_operators_can_be_copied_and_pickled():
+    assert copy.deepcopy(ops.mv) is pickle.loads(pickle.dumps(ops.mv)) is ops.mv
 
 
 def test_signatures():

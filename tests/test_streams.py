@@ -9,6 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import opweld
 from opweld import Error, Event, Status, Stream, extend, ops
@@ -75,6 +76,16 @@ def test_queued_work_keeps_its_tensors_and_its_binding(gate):
     opened.set()
     done.synchronize()
     assert (outs[:, 0].tolist(), alive()) == ([-2, -1], None)
+
+
+def test_queued_work_keeps_a_torch_tensors_memory(gate):
+    (block, opened), stream, x = gate, Stream(), torch.ones(1 << 24)
+    block(stream)
+    result = ops.neg.plan(x).run(stream=stream)
+    x.data = torch.zeros(1)
+    opened.set()
+    stream.synchronize()
+    assert result.max() == -1
 
 
 def test_a_failure_surfaces_once_and_the_stream_goes_on():

@@ -43,7 +43,9 @@ def evaluate(function, sample, dtype=torch.float32):
             return x
         whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage().clone())
         whole = whole.to(dtype) if x.dtype is torch.float32 else whole
-        twin = torch.empty(0, dtype=whole.dtype).set_(whole.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+        twin = torch.empty(0, dtype=whole.dtype).set_(
+            whole.untyped_storage(), x.storage_offset(), x.shape, x.stride()
+        )
         return twin.requires_grad_(x.requires_grad)
 
     arguments, options = tree_map(fresh, ((sample.input, *sample.args), sample.kwargs))
@@ -58,7 +60,9 @@ def evaluate(function, sample, dtype=torch.float32):
     if inputs and outputs:
         generator = torch.Generator().manual_seed(1)
         seeds = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in outputs]
-        results += torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, materialize_grads=True)
+        results += torch.autograd.grad(
+            outputs, inputs, seeds, allow_unused=True, materialize_grads=True
+        )
     return results, is_random
 
 
@@ -72,12 +76,10 @@ def difference(ours, theirs, *, values=True):
             elif not values:
                 assert (a.dtype, a.shape) == (b.dtype, b.shape)
             else:
-                sizes = b.detach().to_dense().abs() if b.is_floating_point() else torch.zeros(0)
-                largest = max([1e-3, *sizes[sizes.isfinite()].flatten().topk(min(1, int(sizes.isfinite().sum()))).values.tolist()])
-                slack = {"rtol": 0, "atol": 0}
-                if b.is_floating_point() or b.is_complex():
-                    share = 1e-4 if b.itemsize > 2 else 1e-2
-                    slack = {"rtol": share, "atol": share / 5 * (largest if b.is_floating_point() else 10)}
+                slack = {}
+                if b.is_floating_point() and b.itemsize > 2:
+                    sizes = b.detach().to_dense().nan_to_num(0, 0, 0).abs()
+                    slack = {"rtol": 1e-4, "atol": 1e-5 * max([1, *sizes.flatten().tolist()])}
                 torch.testing.assert_close(a, b, equal_nan=True, **slack)
     except AssertionError as error:
         return " ".join(str(error).split())[:200] or "they differ"
@@ -112,7 +114,11 @@ def judge(entry, sample):
     if problem := difference(ours, expected, values=not is_random):
         try:  # eager's float32 may be the less exact of the two
             exact, _ = evaluate(function, sample, torch.float64)
-            problem = problem if difference(ours, [x.to(y.dtype) for x, y in zip(exact, ours, strict=True)]) else ""
+            problem = (
+                problem
+                if difference(ours, [x.to(y.dtype) for x, y in zip(exact, ours, strict=True)])
+                else ""
+            )
         except Exception:
             pass
     if problem:
@@ -138,10 +144,16 @@ def run_entry(name, most=None):
     entry, outcomes = ENTRIES[name], defaultdict(list)
     if torch.float32 in entry.supported_dtypes("cpu"):
         torch.manual_seed(0)
-        wants_gradient = entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu")
+        wants_gradient = (
+            entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu")
+        )
         with warnings.catch_warnings(action="ignore"):
-            samples = list(enumerate(entry.sample_inputs("cpu", torch.float32, requires_grad=wants_gradient)))
-            for number, sample in random.Random(0).sample(samples, min(most or len(samples), len(samples))):
+            samples = list(
+                enumerate(entry.sample_inputs("cpu", torch.float32, requires_grad=wants_gradient))
+            )
+            for number, sample in random.Random(0).sample(
+                samples, min(most or len(samples), len(samples))
+            ):
                 outcome, detail = judge(entry, sample)
                 outcomes[outcome].append(f"sample {number}: {detail}")
     worst = next((outcome for outcome in OUTCOMES if outcome in outcomes), "untraced")
@@ -183,7 +195,9 @@ def table(results, most):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tools.opinfo", description=__doc__)
-    parser.add_argument("names", nargs="*", help="entries to run; by default all, and the page is written")
+    parser.add_argument(
+        "names", nargs="*", help="entries to run; by default all, and the page is written"
+    )
     parser.add_argument("--samples", type=int, help="at most this many of each entry")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--results", type=Path, help="a folder for the results, to resume from")
@@ -209,7 +223,9 @@ def main():
             print(*result.values())
     print(dict(Counter(result["outcome"] for result in results)))
     if not options.names:
-        (Path(__file__).parents[1] / "docs/torch-operators.md").write_text(table(results, options.samples), "utf-8")
+        (Path(__file__).parents[1] / "docs/torch-operators.md").write_text(
+            table(results, options.samples), "utf-8"
+        )
     return sys.exit(any(result["outcome"] == "wrong" for result in results))
 
 

@@ -81,7 +81,7 @@ def _value(text: str) -> Any:
     for parse in (ast.literal_eval, float):
         try:
             return parse(text)
-        except (ValueError, SyntaxError):
+        except (SyntaxError, TypeError, ValueError):
             continue
     return text
 
@@ -94,7 +94,10 @@ def explain(
         list[str] | None, typer.Option("--attr", metavar="NAME=VALUE", help="An attribute.")
     ] = None,
 ) -> None:
-    """Say which variant is chosen for these operands, and why each other lost."""
+    """Say which variant is chosen for these operands, and why each other lost.
+
+    Only the declarations are asked. A call checks sizes and attributes too.
+    """
     from opweld.kernels.declaration import Request, choose, verdicts
     from opweld.ops.catalogue import CATALOGUE
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -90,9 +91,16 @@ class Compilation:
 
     def _emit(self, schedule: Schedule, doing: str) -> Image:
         target, module = schedule.target, schedule.module
-        for op in self._progress.track(schedule.kernel_ops, doing):
-            schedule.launch(op).routine.unit(target).compile()
-        memory = MemoryPlan(schedule)
+        with ThreadPoolExecutor(1) as llvm:  # which works without the GIL while Python emits more
+            jobs = [
+                llvm.submit(schedule.launch(op).routine.unit(target).compile)
+                for op in schedule.kernel_ops
+            ]
+            memory = MemoryPlan(schedule)
+            units = units_of(host_routines(schedule, memory), target)
+            runtime = units_of(ROUTINES, target)
+            for job in self._progress.track(jobs, doing):
+                job.result()
         interface = Interface(
             inputs=tuple(_info(value.name, value) for value in module.inputs),
             outputs=tuple(map(_info, module.output_names, module.outputs)),
@@ -103,8 +111,8 @@ class Compilation:
         )
         return Image(
             interface,
-            runtime=[unit.compile() for unit in units_of(ROUTINES, target)],
-            objects=[unit.compile() for unit in units_of(host_routines(schedule, memory), target)],
+            runtime=[unit.compile() for unit in runtime],
+            objects=[unit.compile() for unit in units],
             weights=[
                 np.require(op.attributes["value"], None, ["C", "A"]) for op in schedule.constants
             ],

@@ -133,6 +133,8 @@ class Frame:
     def check_sizes(self, origins: dict[Symbol, Value]) -> None:
         for value, record in self.inputs.items():
             for axis, size in enumerate(value.shape):
+                if self.schedule.trusted and isinstance(size, int):
+                    continue
                 given, details = record[3 + axis], ""
                 if isinstance(size, Symbol):
                     details = f', and {size.name} is {NUMBER} in "{plain(origins[size].name)}"'

@@ -58,9 +58,11 @@ def _plan(frame: Frame, memory: MemoryPlan) -> None:
     def input_pointer(value: Value) -> Ptr:
         return frame.pointer(value, Ptr.at(frame.inputs[schedule.placed[value].root][0]))
 
-    frame.check_types()
+    if not schedule.trusted:
+        frame.check_types()
     frame.check_sizes(frame.bind_inputs())
-    frame.check_strides()
+    if not schedule.trusted:
+        frame.check_strides()
     for op in schedule.module.body:
         frame.check_requirements(op, planned=True)
         if op in frame.planned_sizes:

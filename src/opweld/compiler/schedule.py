@@ -16,7 +16,7 @@ THREADS = Symbol.fresh("threads", hint=4)
 
 class Schedule:
     def __init__(self, module: Module, target: Target, calling: Calling = ANY_STRIDES) -> None:
-        self.module, self.target = module, target
+        self.module, self.target, self.trusted = module, target, calling.trusted
         self.placed = assign_layouts(module, calling)
         self.ops = [
             op for op in module.body.walk() if not op.parent or op.parent.definition is not fused

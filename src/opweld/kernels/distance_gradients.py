@@ -7,6 +7,8 @@ empty, so theirs run across the rows of `x2`.
 
 from functools import reduce
 
+import numpy as np
+
 from opweld import opset
 from opweld.dsl.control import choose, each_lane, either, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
@@ -206,20 +208,21 @@ class _Gradient:
 class _EuclideanGradient(_Gradient):
     """With weights w = g / D, the sum of w · (a - b) is a · Σw less a matrix product.
 
-    Both sides are centred first, and pairs that are still close enough to cancel are left out of
-    the product, and added from their differences.
+    Both sides are centred first, and pairs that are still close enough to cancel, or whose weights
+    are extreme, are left out of the product, and added from their differences.
     """
 
     def _long_rows(self, index: Index, top: Val, count: Val) -> None:
         x1, x2, lanes = self.x1.matrix(index), self.x2.matrix(index), self.lanes
-        (weights,), centre = self.weights, self._centre(x2)
+        weights, centre, limits = self.weights[0], self._centre(x2), np.finfo(self.dtype.numpy)
+        smallest = float(limits.tiny / limits.eps)
         near, sums = scratch(self.dtype, _TALLEST), scratch(self.dtype, _TALLEST)
         self.own.fill(x1, top, count, centre)
         with loop(count) as i:
             square = Var(self.zeros)
             with loop(self.own.count) as panel:
                 square.set(fma(self.own.load(panel, i), self.own.load(panel, i), square))
-            near[i] = intrinsic("sqrt", square.get().fold(Val.__add__)) * _CLOSE
+            near[i] = intrinsic("sqrt", square.get().fold(Val.__add__) + smallest) * _CLOSE
         with loop(0, self.others, _CHUNK) as start:
             chunk = minimum(self.others - start, _CHUNK)
             self.theirs.fill(x2, start, chunk, centre)
@@ -229,14 +232,20 @@ class _EuclideanGradient(_Gradient):
                 def weigh(j: Val, n: Int) -> None:
                     pairs = self._pairs(index, top + i, start + j, n)
                     distance = self.dist.load(pairs).splat(lanes)
-                    (w,) = self._weights(pairs, distance)
-                    close = distance < near[i]
+                    g, divisor = self._weights(pairs, distance)
+                    w = g / divisor
+                    out_of_range = (abs(w) > 1 / smallest) | (abs(w) < smallest)
+                    close = ((distance < near[i]) | out_of_range) & (g != 0)
                     far = where(close | ~pairs.mask, 0, w)
                     (weights + i * _CHUNK + j).store(far)
                     total.set(total + far)
                     with each_lane(close & pairs.mask) as lane:
                         self._add_pair(
-                            x1.row({0: top + i}), x2.row({0: start + j + lane}), i, w[lane]
+                            x1.row({0: top + i}),
+                            x2.row({0: start + j + lane}),
+                            i,
+                            g[lane],
+                            divisor[lane],
                         )
 
                 vectors(chunk, lanes, weigh)
@@ -268,10 +277,10 @@ class _EuclideanGradient(_Gradient):
         vectors(self.columns, self.lanes, average)
         return centre
 
-    def _add_pair(self, a: View, b: View, i: Val, weight: Val) -> None:
+    def _add_pair(self, a: View, b: View, i: Val, g: Val, distance: Val) -> None:
         def add(column: Val, n: Int) -> None:
             point = Point().along(0, column, self.lanes, n)
-            self.totals.add(column // self.lanes, i, (a.load(point) - b.load(point)) * weight)
+            self.totals.add(column // self.lanes, i, (a.load(point) - b.load(point)) / distance * g)
 
         vectors(self.columns, self.lanes, add)
 

@@ -16,7 +16,7 @@ from opweld.dsl.control import choose, each_lane, either, loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, Var, first_lanes, fma, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, first_lanes, fma, intrinsic, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS, f64
 from opweld.ir.sizes import ceil_div, clamp, greatest, least
@@ -63,7 +63,8 @@ def _scaled(norm: Norm, fold: Callable[[Step, Step], Val]) -> Val:
     """By way of the largest difference, so that no power overflows or vanishes."""
     largest = fold(larger_size, larger_size)
     total = fold(lambda total, d: norm.add(total, d / largest), Val.__add__)
-    return where((largest > 0) & (largest < math.inf), largest * norm.root(total), largest)
+    half = norm.root(intrinsic("sqrt", total))  # at a small p, the whole root could overflow
+    return where((largest > 0) & (largest < math.inf), largest * half * half, largest)
 
 
 def _one_distance(norm: Norm, a: View, b: View) -> Val:

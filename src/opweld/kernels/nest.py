@@ -1,12 +1,16 @@
 """Loop nests over the points of a tensor, shared out between tasks."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from opweld.dsl.control import choose, loop, vectors
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run, merge_axes
-from opweld.dsl.values import Int, minimum, transposed
+from opweld.dsl.memory import Ptr
+from opweld.dsl.routine import Parameter, PointerTo, Routine
+from opweld.dsl.values import Val, minimum, transposed
 from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import DType, i64
 from opweld.ir import Size
 from opweld.ir.sizes import ceil_div, estimate, product
 from opweld.kernels.group import Formula
@@ -54,31 +58,44 @@ def copy_view(source: View, destination: View) -> None:
 
 def _transpose(source: View, destination: View, runs: Sequence[Run], read: Run) -> None:
     """The source is adjacent along `read`, and the destination along the last of `runs`."""
-    written, lanes = runs[-1], min(target().tiling.lanes(source.dtype), _SQUARE)
+    written = runs[-1]
     blocks = [Run(a, ceil_div(n, _BLOCK) if a in (read.axis, written.axis) else n) for a, n in runs]
     # Neighbouring units then read neighbouring memory, and write next to what they have written.
     blocks.sort(key=lambda run: run.axis in (read.axis, written.axis))
     with loop(*share(count_of(blocks), cycles=count_of(runs))) as unit:
         corner = Point(unravel(unit, blocks))
-        (top, bottom), (left, right) = (
-            (corner[axis] * _BLOCK, minimum((corner[axis] + 1) * _BLOCK, size))
-            for axis, size in (read, written)
+        corner = corner.moved({axis: corner[axis] * _BLOCK for axis, _ in (read, written)})
+        _transposing(source.dtype)(
+            source.pointer(corner.index),
+            source.strides[written.axis],
+            destination.pointer(corner.index),
+            destination.strides[read.axis],
+            *(minimum(size - corner[axis], _BLOCK) for axis, size in (written, read)),
         )
-        with loop(top, bottom, lanes) as i, loop(left, right, lanes) as j:
 
-            def at(down: Int, along: Int) -> Point:
-                return corner.moved({read.axis: i + down, written.axis: j + along})
+
+@cache
+def _transposing(dtype: DType) -> Routine:
+    """For one block of `rows` by `columns`. It is compiled once, however many copies use it."""
+
+    def body(source: Ptr, pitch: Val, to: Ptr, to_pitch: Val, rows: Val, columns: Val) -> None:
+        lanes = min(target().tiling.lanes(dtype), _SQUARE)
+        with loop(0, columns, lanes) as j, loop(0, rows, lanes) as i:
+            corner, to_corner = source + i * pitch + j, to + j * to_pitch + i
 
             def whole() -> None:
-                square = [source.pointer(at(0, k).index).load(lanes) for k in range(lanes)]
+                square = [(corner + pitch * k).load(lanes) for k in range(lanes)]
                 for k, row in enumerate(transposed(square)):
-                    destination.pointer(at(k, 0).index).store(row)
+                    (to_corner + to_pitch * k).store(row)
 
             def edge() -> None:
-                with loop(minimum(bottom - i, lanes)) as a, loop(minimum(right - j, lanes)) as b:
-                    destination.store(at(a, b), source.load(at(a, b)))
+                with loop(minimum(columns - j, lanes)) as b, loop(minimum(rows - i, lanes)) as a:
+                    to_corner[b * to_pitch + a] = corner[a * pitch + b]
 
-            choose((i + lanes <= bottom) & (j + lanes <= right), whole, edge)
+            choose((i + lanes <= rows) & (j + lanes <= columns), whole, edge)
+
+    parameters: list[Parameter] = [PointerTo(dtype), i64, PointerTo(dtype), i64, i64, i64]
+    return Routine(f"opweld_transpose_{dtype}", parameters, body=body)
 
 
 def runs_of(formula: Formula, axes: Sequence[int]) -> list[Run]:

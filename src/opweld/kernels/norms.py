@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from opweld.dsl.functions import positive_power
-from opweld.dsl.values import Val, fma, intrinsic, maximum, where
+from opweld.dsl.values import Val, clamp, fma, intrinsic, maximum, where
 from opweld.dtypes import f32, i32, i64
 
 
@@ -50,6 +50,11 @@ def _unless_zero(distance: Val, weight: Val) -> Val:
     return where(distance == 0, 0, weight)
 
 
+def _gradient_and_divisor(g: Val, distance: Val) -> list[Val]:
+    """Neither `g / D` nor `1 / D` would stay in range."""
+    return [_unless_zero(distance, g), where(distance == 0, 1, distance)]
+
+
 def _with_nan_of(distance: Val, g: Val) -> Val:
     return where(distance > 0, g, distance)
 
@@ -58,8 +63,8 @@ def _largest_slope(total: Val, d: Val, g: Val, distance: Val) -> Val:
     return fma(where(abs(d) == distance, intrinsic("copysign", 1.0, d), 0), g, total)
 
 
-def _cubic_slope(total: Val, d: Val, g: Val, inverse: Val) -> Val:
-    ratio = d * inverse
+def _cubic_slope(total: Val, d: Val, g: Val, distance: Val) -> Val:
+    ratio = d / distance
     return fma(ratio * abs(ratio), g, total)
 
 
@@ -90,14 +95,14 @@ NORMS: dict[float, Norm] = {
     2: Norm(
         lambda total, d: fma(d, d, total),
         _sqrt,
-        lambda g, distance: [_unless_zero(distance, g / distance)],
-        lambda total, d, w: fma(d, w, total),
+        _gradient_and_divisor,
+        lambda total, d, g, distance: fma(d / distance, g, total),
         may_overflow=True,
     ),
     3: Norm(
         lambda total, d: fma(d * d, abs(d), total),
         lambda total: positive_power(total, total * 0 + 1 / 3),
-        lambda g, distance: [_unless_zero(distance, g), _unless_zero(distance, 1 / distance)],
+        _gradient_and_divisor,
         _cubic_slope,
         may_overflow=True,
     ),
@@ -112,6 +117,7 @@ NORMS: dict[float, Norm] = {
 
 def any_norm(p: Val) -> Norm:
     """For a positive and finite p."""
+    p = clamp(p, 1e-30, 1e30)
 
     def add_slope(total: Val, d: Val, g: Val, distance: Val) -> Val:
         ratio = abs(d) / distance

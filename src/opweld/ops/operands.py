@@ -96,7 +96,8 @@ def scalar(number: float, dtype: DType, name: str) -> Located:
     try:
         with np.errstate(all="ignore"):
             array = np.array(number, dtype.numpy)
-        if dtype.is_float or dtype.is_complex or array == number:
+        is_rounded = (array == 0, np.isinf(array)) == (number == 0, math.isinf(number))
+        if is_rounded if dtype.is_float or dtype.is_complex else array == number:
             return array, address_of(array), "number"
     except (OverflowError, ValueError):
         pass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import sys
 from collections.abc import Hashable, Sequence
 from operator import itemgetter
@@ -40,6 +41,9 @@ class Operator:
     def __repr__(self) -> str:
         return f"opweld.ops.{self.__name__}{self.__signature__}"
 
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (f"opweld.ops:{self.__name__}",)
+
     def __call__(self, *arguments: Any, out: Any = None, **options: Any) -> Any:
         plan, operands, located, target = self._prepare(arguments, out, options)
         if target or plan.has_numbers or located[0][0] is not operands[0]:
@@ -68,7 +72,7 @@ class Operator:
                 operands, attributes = self._bind(arguments, options)
                 settings = repr(attributes)
             located = list(map(locate, operands, self._operand_names))
-            target = None if out is None else locate(out, "out")
+            target = None if out is None else _locate_out(out)
             key = settings, target and target[2], *map(_KEY, located)
             if not (plan := self._plans.get(key)):
                 plan = self._new_plan(key, located, target, self._bind(arguments, options)[1])
@@ -166,19 +170,19 @@ class Executor(Call, Generic[T]):
 
     def _attach(
         self, operands: Sequence[Any], located: list[Located], out: Any, target: Located
-    ) -> tuple[Any, list[Any]]:
-        plan, frame, holders, movable = self._plan, self._plan.frame[:], [], []
+    ) -> tuple[Any, list[Any], list[tensors.Pin]]:
+        plan, frame, holders, pins = self._plan, self._plan.frame[:], [], []
         for i, (holder, address, kind) in enumerate((*located, target)):
             if type(holder) is not np.ndarray:
                 if kind == "number":
                     name = self._operator._spec.operands[i]
                     holder, address, _ = scalar(holder, plan.tensors[i].dtype, name)
                 else:
-                    movable.append((holder, address))
+                    pins.append(tensors.Pin(holder, written=i == len(located)))
             frame[plan.slots[i]] = address
             holders.append(holder)
-        self._operands, self._out, self._movable = operands, out, movable
-        return frame, holders
+        self._operands, self._out = operands, out
+        return frame, holders, pins
 
     @property
     def out(self) -> T:
@@ -202,18 +206,8 @@ class Executor(Call, Generic[T]):
                 one is lent.
             stream: where to queue the run. The result is ready once that is synchronised.
         """
-        if self._movable:
-            self._mind_torch()
         self._execute(workspace, stream)
         return self.out
-
-    def _mind_torch(self) -> None:
-        if any(tensor.data_ptr() != address for tensor, address in self._movable):
-            raise self._operator._own(
-                Error("a tensor's memory has moved since the plan; rebind it")
-            )
-        if self._out is self._movable[-1][0] and not self._out.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(self._out)
 
     def rebind(self, *arguments: Any, out: Any = None, **named: Any) -> None:
         """Use these tensors from now on, in place of others with the same dtype, shape and strides.
@@ -228,7 +222,7 @@ class Executor(Call, Generic[T]):
             given = dict(zip(names, arguments, strict=False)) | named
             operands = [given.get(name, x) for name, x in zip(names, self._operands, strict=True)]
             out = self.out if out is None else out
-            *located, target = map(locate, (*operands, out), (*names, "out"))
+            located, target = list(map(locate, operands, names)), _locate_out(out)
             for each, name, wanted in zip(
                 (*located, target), (*names, "out"), self._plan.tensors, strict=True
             ):
@@ -238,6 +232,12 @@ class Executor(Call, Generic[T]):
                 self._bind(*self._attach(operands, located, out, target))
         except Error as error:
             raise operator._own(error) from None
+
+
+def _locate_out(out: Any) -> Located:
+    if isinstance(out, np.generic | int | float):
+        raise Error(f"out must be a tensor that can be written, not a {type(out).__name__}")
+    return locate(out, "out")
 
 
 def _check_alike(located: Located, name: str, wanted: Description) -> None:

@@ -6,6 +6,7 @@ import array
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from opweld.dsl.layout import Layout
@@ -71,7 +72,7 @@ def _type(
 
 
 def _check_math(mode: object) -> None:
-    is_number = type(mode) is not bool and hasattr(mode, "__index__") and mode in (0, 1)
+    is_number = type(mode) is not bool and isinstance(mode, Integral) and int(mode) in (0, 1)
     if not (is_number or (isinstance(mode, str) and mode in MATH_MODES)):
         choices = " or ".join(f'"{name}" ({i})' for i, name in enumerate(MATH_MODES))
         raise Error(f"math is {mode!r}, not {choices}")

@@ -35,6 +35,7 @@ class Calling(NamedTuple):
 
     layouts: Mapping[int, Layout] = {}  # an input without one may have any strides
     destinations: Mapping[int, int] = {}
+    trusted: bool = False  # to give the right dtypes, ranks, strides and static sizes
 
 
 ANY_STRIDES = Calling()

@@ -11,28 +11,34 @@ from typing import Any
 from opweld.errors import Error, Status
 from opweld.runtime import abi, callbacks, streams
 from opweld.runtime.program import Program
+from opweld.runtime.tensors import Pin
 from opweld.runtime.workspace import Workspace
 
 _WORKSPACE_SIZE = int(abi.Word.WORKSPACE_SIZE)
 
 
 class Call:
-    """`tensors` are all that the frame points into."""
+    """`tensors` are all that the frame points into, and `pins` hold those that are PyTorch's."""
 
-    def __init__(self, program: Program, frame: array.array[int], tensors: Sequence[Any]) -> None:
+    def __init__(
+        self, program: Program, frame: array.array[int], tensors: Sequence[Any], pins: Sequence[Pin]
+    ) -> None:
         self._program, self._lock = program, threading.Lock()
-        self._bind(frame, tensors)
+        self._bind(frame, tensors, pins)
         self.workspace_size: int = frame[_WORKSPACE_SIZE]
 
-    def _bind(self, frame: array.array[int], tensors: Sequence[Any]) -> None:
+    def _bind(self, frame: array.array[int], tensors: Sequence[Any], pins: Sequence[Pin]) -> None:
+        self._pins = pins
         self._frame, self._address, self._tensors = frame, frame.buffer_info()[0], tensors
         self._checked: tuple[Any, Workspace | None] = (None, None)
 
     def _execute(self, workspace: Any, stream: streams.Stream | None) -> None:
         last, given = self._checked
-        if workspace is not last:
+        if workspace is not last or (given and given.may_move):
             given = None if workspace is None else Workspace.given(workspace, self._tensors)
             self._checked = (workspace, given)
+        for pin in self._pins:
+            pin.before_run()
         if stream is not None and not (given and given.size < self.workspace_size):
             self._enqueue(given, streams.checked(stream))
             return
@@ -45,7 +51,7 @@ class Call:
 
     def _enqueue(self, given: Workspace | None, stream: streams.Stream) -> None:
         with self._lock:
-            frame, tensors = self._frame[:], self._tensors  # a rebinding must not reach this run
+            frame, tensors = self._frame[:], (self._tensors, self._pins)  # before any rebinding
         workspace = given or stream._lend(self.workspace_size)
 
         def complete(status: int, keep: object = (tensors, workspace)) -> BaseException | None:

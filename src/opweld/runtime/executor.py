@@ -71,6 +71,11 @@ def _plan(program: Program, inputs: Mapping[str, object]) -> tuple[array.array[i
     return planned(program, frame), arrays
 
 
+def _pins(given: Mapping[str, Any], *, written: bool = False) -> list[tensors.Pin]:
+    foreign = (x for x in given.values() if type(x) is not np.ndarray)
+    return [tensors.Pin(x, written=written) for x in foreign if tensors.is_torch(x)]
+
+
 class Executor(Call):
     """A planned call, bound to its inputs and outputs. Each run reads the inputs' contents anew.
 
@@ -89,7 +94,8 @@ class Executor(Call):
                 self.outputs[name] = output = tensors.empty(f'output "{name}"', frame[sizes], dtype)
                 arrays.append(output)
                 frame[data] = address_of(output)
-        super().__init__(program, frame, arrays)
+        self._given, self._given_outputs = dict(inputs), dict[str, Any]()
+        super().__init__(program, frame, arrays, _pins(inputs))
 
     @property
     def allocates(self) -> bool:
@@ -116,7 +122,11 @@ class Executor(Call):
         """
         program, old = self._program, self._frame
         current = {name: x for (name, _), x in zip(program.inputs, self._tensors, strict=False)}
-        frame, arrays = _plan(program, {**current, **(inputs or {})})
+        given, given_outputs = (
+            {**self._given, **(inputs or {})},
+            {**self._given_outputs, **(outputs or {})},
+        )
+        frame, arrays = _plan(program, given)
         for (name, before), after in zip(current.items(), arrays, strict=True):
             if before.shape != after.shape:
                 raise Error(f'input "{name}" has the shape {after.shape}, not {before.shape}')
@@ -126,7 +136,7 @@ class Executor(Call):
         if frame[sizes] != old[sizes]:
             raise Error("the contents of these inputs give other sizes, so they need a new plan")
         bound = dict(self.outputs)
-        for name, tensor in (outputs or {}).items():
+        for name, tensor in given_outputs.items():
             bound[name] = self._replacement(name, tensor)
         for name, _, data, _, allocated in program.outputs:
             if not allocated:
@@ -135,8 +145,8 @@ class Executor(Call):
                 arrays.append(bound[name])
                 frame[data] = address_of(bound[name])
         with self._lock:
-            self._bind(frame, arrays)
-            self.outputs = bound
+            self._bind(frame, arrays, _pins(given) + _pins(given_outputs, written=True))
+            self.outputs, self._given, self._given_outputs = bound, given, given_outputs
 
     def _replacement(self, name: str, tensor: Any) -> Array:
         if not any(output[0] == name and not output[-1] for output in self._program.outputs):

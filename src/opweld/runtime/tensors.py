@@ -67,7 +67,25 @@ def _from_torch(tensor: Any, name: str) -> Array:
     if not address and tensor.numel():
         raise Error(f"{name} has no memory")
     strides = [stride * dtype.bytes for stride in tensor.stride()]
-    return array_over(address, dtype, tensor.shape, strides, tensor)
+    return array_over(address, dtype, tensor.shape, strides, tensor.untyped_storage())
+
+
+class Pin:
+    """Holds a PyTorch tensor's memory, and notices if the tensor is given other memory."""
+
+    def __init__(self, tensor: Any, *, written: bool = False) -> None:
+        self._tensor, self._storage, self._place = tensor, tensor.untyped_storage(), _place(tensor)
+        self._counts_writes = written and not tensor.is_inference()
+
+    def before_run(self) -> None:
+        if _place(self._tensor) != self._place:
+            raise Error("a tensor has moved or changed its shape since the plan; rebind it")
+        if self._counts_writes:  # so that autograd refuses to use what it saved of it
+            sys.modules["torch"].autograd.graph.increment_version(self._tensor)
+
+
+def _place(tensor: Any) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def empty(what: str, shape: Any, dtype: np.dtype[Any]) -> Array:

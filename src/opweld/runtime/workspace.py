@@ -16,6 +16,7 @@ class Workspace(NamedTuple):
     memory: Array
     address: int
     size: int
+    may_move: bool = False  # as a PyTorch tensor does when it is resized
 
     @staticmethod
     def none() -> Workspace:
@@ -31,6 +32,7 @@ class Workspace(NamedTuple):
     @staticmethod
     def given(buffer: Any, others: Iterable[Any]) -> Workspace:
         """A caller's buffer or tensor, which must be clear of the `others`."""
+        may_move = tensors.is_torch(buffer)
         if hasattr(buffer, "__dlpack__"):
             buffer = tensors.as_array(buffer, "the workspace")
         try:
@@ -41,4 +43,4 @@ class Workspace(NamedTuple):
             raise Error("the workspace is read-only")
         if any(np.may_share_memory(memory, tensors.as_array(each, "")) for each in others):
             raise Error("the workspace overlaps an input or an output")
-        return Workspace(memory, tensors.address_of(memory), len(memory))
+        return Workspace(memory, tensors.address_of(memory), len(memory), may_move)

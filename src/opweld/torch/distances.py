@@ -1,5 +1,6 @@
 """A differentiable `torch.cdist`, on opweld's kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,15 +35,32 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _MODES[0])
     return result
 
 
+def _batched(info: Any, dims: Sequence[int | None], arguments: Sequence[Any]) -> list[Any]:
+    """The tensors at one rank, with the axis that `vmap` maps first, and then p."""
+    *tensors, p = arguments
+    moved = [
+        x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+        for x, dim in zip(tensors, dims, strict=False)
+    ]
+    rank = max(x.ndim for x in moved)
+    return [*(x[:, *[None] * (rank - x.ndim)] for x in moved), p]
+
+
 class _Distances(torch.autograd.Function):
     """Autograd sums each gradient down from the broadcast shape."""
 
     @staticmethod
-    def forward(ctx: Any, x1: Tensor, x2: Tensor, p: float) -> Tensor:
-        dist = ops.cdist(x1, x2, p)
-        ctx.save_for_backward(x1, x2, dist)
-        ctx.p = p
-        return dist
+    def forward(x1: Tensor, x2: Tensor, p: float) -> Tensor:
+        return ops.cdist(x1, x2, p)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2], output)
+        ctx.p = inputs[2]
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+        return _Distances.apply(*_batched(info, dims, arguments)), 0  # type: ignore[no-untyped-call]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -56,10 +74,17 @@ class _Distances(torch.autograd.Function):
 
 class _Gradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor, p: float) -> Tensor:
-        ctx.save_for_backward(grad, x1, x2, dist)
-        ctx.p = p
+    def forward(grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor, p: float) -> Tensor:
         return ops.cdist_backward(grad, x1, x2, p, dist)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:4])
+        ctx.p = inputs[4]
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+        return _Gradient.apply(*_batched(info, dims, arguments)), 0  # type: ignore[no-untyped-call]
 
     @staticmethod
     @once_differentiable

@@ -16,6 +16,8 @@ from torch.fx import Node
 from opweld import opset
 from opweld.dsl.layout import Layout
 from opweld.dtypes import Array
+from opweld.errors import Error
+from opweld.formats.aten.table import dtype_of
 from opweld.formats.aten.translator import example_of
 from opweld.ir import Builder, Module, Size, Symbol, Value, yield_
 from opweld.ir.sizes import substitute, symbols_in
@@ -141,7 +143,10 @@ class Native:
     def __call__(self, arguments: list[Any]) -> list[torch.Tensor]:
         key = (
             torch.get_num_threads(),
-            *[(x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in arguments],
+            *[
+                (x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x)
+                for x in arguments
+            ],
             *[id(arguments[i]) for i in self._frozen],
         )
         plan = self._plans.get(key)
@@ -196,6 +201,7 @@ class Native:
             if i in self._frozen:
                 continue
             if isinstance(given, torch.Tensor):
+                _check_type(given, value)
                 tensors.append((i, add(value, given.shape, given.stride())))
             elif value.rank:
                 add(value, (given, 0), (0, 1))
@@ -247,8 +253,17 @@ class Native:
         calling = Calling(
             {places[value]: layout for value, layout in layouts.items() if value in places},
             {i: places[value] for i, value in self._destinations.items()},
+            trusted=True,
         )
         return compiled(module, calling, self._rules, cached=not weights)
+
+
+def _check_type(tensor: torch.Tensor, value: Value) -> None:
+    """Dynamo's guards see to this, unless hooks on saved tensors change them."""
+    sizes = zip(value.shape, tensor.shape, strict=False)
+    alike = tensor.ndim == value.rank and all(a == b or not isinstance(a, int) for a, b in sizes)
+    if not (alike and tensor.is_cpu and dtype_of(tensor.dtype) is value.dtype):
+        raise Error(f"{value} was traced, but a tensor of {tensor.dtype}{list(tensor.shape)} came")
 
 
 def _is_alive(variant: _Variant) -> bool:

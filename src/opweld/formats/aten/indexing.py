@@ -213,6 +213,44 @@ def masked_scatter(out: Out, x: Value, mask: Value, source: Value) -> Value:
     return opset.where(mask, opset.gather(_flat(source), opset.maximum(taken - 1, 0), axis=0), x)
 
 
+@translates("masked_scatter_backward")
+def masked_scatter_backward(out: Out, grad: Value, mask: Value, sizes: Shape) -> Value:
+    """What the mask leaves out goes to one more place, which is dropped."""
+    mask, count = _flat(opset.broadcast_to(mask, shape=grad.shape)), product(sizes)
+    taken = cumulative(tensor(mask, i64), axis=0, combine="add")
+    places = opset.where(mask, taken - 1, tensor(count, i64))
+    spread = scatter(filled((count + 1,), 0, grad.dtype), places, _flat(grad), axis=0)
+    return opset.narrow(spread, axis=0, start=0, count=count)
+
+
+@translates("masked_select")
+def masked_select(out: Out, x: Value, mask: Value) -> Value:
+    shape = opset.where(mask, x, x).shape
+    x, mask = (_flat(opset.broadcast_to(each, shape=shape)) for each in (x, mask))
+    return opset.gather(x, _flat(opset.nonzero(mask)), axis=0)
+
+
+@translates("take")
+def take(out: Out, x: Value, index: Value) -> Value:
+    return opset.gather(_flat(x), index, axis=0)
+
+
+@translates("put")
+def put(out: Out, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    return index_put(out, _flat(x), [_flat(index)], _flat(source), accumulate)
+
+
+@translates(*(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)))
+def replication_pad_backward(out: Out, grad: Value, x: Value, widths: Sequence[Size]) -> Value:
+    grad = widened(grad)
+    for axis, before in zip(range(x.rank - 1, -1, -1), widths[::2], strict=False):
+        places = opset.maximum(positions(grad.shape, axis) - tensor(before, i64), 0)
+        places = opset.minimum(places, tensor(x.shape[axis] - 1, i64))
+        none = filled(with_size(grad.shape, axis, x.shape[axis]), 0, grad.dtype)
+        grad = scatter(none, places, grad, axis=axis, combine="add")
+    return grad
+
+
 @translates("nonzero")
 def nonzero(out: Out, x: Value) -> Value:
     return opset.swap_last(opset.nonzero(x))

@@ -36,6 +36,13 @@ def addmm(out: Out, c: Value, a: Value, b: Value, *, beta: Scalar = 1, alpha: Sc
     return product if beta == 0 else product + widened(c) * tensor(beta, product.dtype)
 
 
+@translates("addbmm")
+def addbmm(out: Out, c: Value, a: Value, b: Value, **factors: Scalar) -> Value:
+    depth = a.shape[0] * a.shape[2]
+    a = opset.reshape(opset.transpose(a, perm=(1, 0, 2)), shape=(a.shape[1], depth))
+    return addmm(out, c, a, opset.reshape(b, shape=(depth, b.shape[2])), **factors)
+
+
 @translates("mv")
 def mv(out: Out, a: Value, x: Value) -> Value:
     return opset.mv(a, x) if a.dtype.is_float else a @ opset.unsqueeze(x, [1])

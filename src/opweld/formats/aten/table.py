@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from opweld import opset
-from opweld.dtypes import DType, f64
+from opweld.dtypes import DType
 from opweld.errors import Unsupported
 from opweld.ir import Shape, Size, Value, count_axis
 from opweld.ir.sizes import Symbolic
@@ -114,10 +114,6 @@ def number(x: Scalar) -> float:
     need(isinstance(x, int | float), "a number is known only at run time")
     assert isinstance(x, int | float)
     return x
-
-
-def as_float(x: Scalar, dtype: DType) -> Value:
-    return tensor(x, dtype if dtype.is_float else f64)
 
 
 def with_axis(x: Value, dim: int) -> tuple[Value, int]:

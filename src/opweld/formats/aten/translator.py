@@ -49,6 +49,7 @@ class Translator:
         self.values: dict[Node, Any] = {}
         self.sizes = Sizes(self.fetch_size)
         self.loop_depth = 0
+        self._nested: tuple[torch.fx.Graph, ...] = ()  # the graphs that are being inlined
 
     def fetch(self, node: Node) -> Any:
         """The value of a node that has not been translated."""
@@ -95,9 +96,9 @@ class Translator:
             _signature(function).bind(out, *arguments[0], **arguments[1])
         except TypeError:
             raise Unsupported("there is no translation for these arguments") from None
-        builder = current_builder() if self.is_nested(node) else FoldingBuilder(self.block)
+        builder = current_builder() if node.graph in self._nested else FoldingBuilder(self.block)
         with FoldingBuilder(builder.block, builder.before, Location((node.name,))):
-            if len(examples) == 1 and dtypes[0] and _is_empty(examples[0]):
+            if len(examples) == 1 and dtypes[0] and _is_empty(examples[0]) and not _has_new_sizes(node):
                 results = [None]
             else:
                 results = function(out, *arguments[0], **arguments[1])
@@ -108,17 +109,13 @@ class Translator:
             need(not (missing and user.users and example_of(user) is not None), "it lacks a result")
         return results if isinstance(example, Sequence) else results[0]
 
-    def is_nested(self, node: Node) -> bool:
-        return node.graph in self._nested
-
-    _nested: tuple[torch.fx.Graph, ...] = ()
-
     def _conformed(self, result: Any, example: Any, dtype: DType | None) -> Any:
+        if result is not None and dtype:
+            self.sizes.learn(example.shape, result.shape)
         if dtype and _is_empty(example):
             return filled(self.sizes.shape(example.shape), 0, dtype)
         if result is None or dtype is None:
             return None if example is None else result
-        self.sizes.learn(example.shape, result.shape)
         result, shape = opset.as_dtype(result, dtype), self.sizes.shape(example.shape)
         if result.shape == shape:
             return result
@@ -148,6 +145,10 @@ class Translator:
 
 def _is_empty(example: torch.Tensor) -> bool:
     return any(expression(size) == 0 for size in example.shape)
+
+
+def _has_new_sizes(node: Node) -> bool:
+    return bool(node.meta.get("unbacked_bindings"))
 
 
 def constant_of(tensor: torch.Tensor) -> Value:

@@ -1,0 +1,153 @@
+"""Times the torch.compile backend beside eager and Inductor, and checks its results.
+
+First calls and peak memory are each measured in a new process with empty caches.
+"""
+
+import argparse
+import copy
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch._inductor.config
+
+from benchmarks import networks
+from opweld.cli.timing import alternate
+from opweld.dsl.target import host
+
+
+class MetricLearning(torch.nn.Module):
+    """Eight sets of embeddings against one shared set of prototypes."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = torch.nn.Linear(64, 128)
+        self.prototypes = torch.nn.Parameter(torch.randn(512, 128))
+
+    def forward(self, x):
+        return (torch.cdist(self.embed(x), self.prototypes, p=1).neg().log_softmax(-1),)
+
+
+# Each case is a model with its inputs, and how it is used.
+CASES = {
+    "MiniLM 1x128, frozen": (networks.minilm, "frozen"),
+    "MiniLM 1x128": (networks.minilm, "inference"),
+    "ResNet-50, frozen": (partial(networks.resnet, 50), "frozen"),
+    "ResNet-50": (partial(networks.resnet, 50), "inference"),
+    "MiniLM 8x128, training": (partial(networks.minilm, 8), "training"),
+    "ResNet-18 batch 8, training": (partial(networks.resnet, 18, 8), "training"),
+    "metric learning, training": (
+        lambda: (MetricLearning(), {"x": torch.randn(8, 256, 64)}),
+        "training",
+    ),
+}
+
+
+def stepper(net, inputs, use, engine):
+    """A function that makes one call, or one forward and backward pass."""
+    net, frozen = net.train(use == "training"), use == "frozen"
+    options = {"freezing": frozen} | ({"fallback": False} if engine == "opweld" else {})
+    called = net if engine == "eager" else torch.compile(net, backend=engine, options=options)
+
+    def step():
+        net.zero_grad()
+        with torch.set_grad_enabled(use == "training"):
+            outputs = called(**inputs)
+        if use == "training":
+            networks.loss_of(outputs).backward()
+        return outputs[0].detach()
+
+    return step
+
+
+def resident(field):
+    line = next(
+        x for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(field)
+    )
+    return int(line.split()[1]) * 1024
+
+
+def alone(name, engine):
+    """The time of the first call, and the process's peak memory over the steps that follow."""
+    make, use = CASES[name]
+    net, inputs = make()
+    began = time.perf_counter()
+    with torch._inductor.config.patch(freezing=use == "frozen" and engine == "inductor"):
+        (step := stepper(net, inputs, use, engine))()
+    first = time.perf_counter() - began
+    Path("/proc/self/clear_refs").write_text("5")
+    for _ in range(3):
+        step()
+    print(json.dumps([first, resident("VmHWM")]))
+
+
+def in_new_process(name, engine, threads, caches):
+    environment = os.environ | {
+        "OPWELD_CACHE_DIR": caches,
+        "TORCHINDUCTOR_CACHE_DIR": caches,
+        "TMPDIR": caches,
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.pytorch",
+        name,
+        "--alone",
+        engine,
+        f"--threads={threads}",
+    ]
+    return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+
+
+def compare(name, engines, threads, rounds):
+    make, use = CASES[name]
+    with tempfile.TemporaryDirectory() as caches:
+        cold = {engine: in_new_process(name, engine, threads, caches) for engine in engines}
+        os.environ["OPWELD_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = caches
+        net, inputs = make()
+        steps, results = {}, {}
+        torch._dynamo.reset()
+        for engine in engines:
+            with torch._inductor.config.patch(freezing=use == "frozen" and engine == "inductor"):
+                steps[engine] = stepper(copy.deepcopy(net), inputs, use, engine)
+                results[engine] = steps[engine]()
+        times = alternate(steps, rounds, turn=0.5)
+    wrong = (results["opweld"] - results["eager"]).abs().max() / results["eager"].abs().max()
+    print(f"{name}: error {wrong:.0e}")
+    for engine, (first, peak) in cold.items():
+        line = f"  {engine:9}{times[engine]}  first call {first:5.1f} s  peak {peak / 1e6:5.0f} MB"
+        if engine != "opweld":
+            line += f"   opweld: {times[engine].median / times['opweld'].median:.2f}x as fast,"
+            line += f" {first / cold['opweld'][0]:.1f}x as soon, {cold['opweld'][1] / peak:.2f}x the memory"
+        print(line, flush=True)
+    return wrong <= 1e-4
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.pytorch", description=__doc__)
+    parser.add_argument("only", nargs="*", help="part of a case's name")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--engines", default="opweld,eager,inductor")
+    parser.add_argument("--alone", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    if options.alone:
+        return alone(options.only[0], options.alone)
+    print(f"{host().cpu}, {options.threads} threads, PyTorch {torch.__version__}")
+    names = [name for name in CASES if any(part in name for part in options.only or [""])]
+    right = [
+        compare(name, options.engines.split(","), options.threads, options.rounds) for name in names
+    ]
+    return sys.exit(None if all(right) else "a result differs from eager's by more than 1e-4")
+
+
+if __name__ == "__main__":
+    main()
