@@ -195,9 +195,11 @@ def test_in_place_effects(name):
 def test_sizes_stay_symbolic(reports):
     net = nn.Sequential(nn.Conv1d(3, 4, 3, 2), nn.BatchNorm1d(4), nn.Softmax(-1), nn.Flatten())
     ours = compiled(net, dynamic=True)
+    counts = set()
     for batch, length in ((2, 21), (5, 40), (7, 33)):
         agree(net, learnt(batch, 3, length), ours=ours, atol=1e-3)
-    assert len(reports) == 2
+        counts.add(len(reports))
+    assert len(counts) == 1
 
 
 def test_python_numbers_that_vary():
