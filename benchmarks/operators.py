@@ -55,20 +55,23 @@ class Table:
         print(f"\n{title}")
 
     def case(self, name, operator, arguments, peers, exact, note=lambda seconds: ""):
-        """The one-call form gets the same tensors as the peer that it is held against."""
-        calls = {"planned": operator.plan(*arguments).run, **peers}
-        calls["opweld, PyTorch"] = partial(operator, *arguments)
+        """Both forms get the same tensors as the peer that they are held against."""
+        calls, given = dict(peers), {"PyTorch": arguments}
         if "NumPy" in peers:
-            arrays = (x.numpy() if isinstance(x, torch.Tensor) else x for x in arguments)
-            calls["opweld, NumPy"] = partial(operator, *arrays)
+            given["NumPy"] = [x.numpy() if isinstance(x, torch.Tensor) else x for x in arguments]
+        for peer, own in given.items():
+            calls |= {
+                f"one call, {peer}": partial(operator, *own),
+                f"planned, {peer}": operator.plan(*own).run,
+            }
         result = operator(*arguments)
         wrong = error(result, exact)
         if not wrong <= TOLERANCES.get(result.dtype, 1e-12):
             sys.exit(f"{name}: the result is off by {wrong:.1e} of the largest")
         times = alternate(calls, self.rounds, turn=0.06)
         best = min(peers, key=lambda peer: times[peer].median)
-        ours = times[f"opweld, {best}"]
-        ratios = [times[best].median / each.median for each in (ours, times["planned"])]
+        ours = times[f"one call, {best}"]
+        ratios = [times[best].median / each.median for each in (ours, times[f"planned, {best}"])]
         self.ratios.append(ratios)
         columns = f"{ours}  {best:8}{times[best]}  {ratios[0]:6.2f}x  planned {ratios[1]:6.2f}x"
         print(f"{name:44}{columns}  error {wrong:.0e}{note(ours.median)}", flush=True)

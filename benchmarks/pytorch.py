@@ -5,6 +5,8 @@ First calls and peak memory are each measured in a new process with empty caches
 
 import argparse
 import copy
+import ctypes
+import gc
 import json
 import os
 import subprocess
@@ -75,17 +77,24 @@ def resident(field):
 
 
 def alone(name, engine):
-    """The time of the first call, and the process's peak memory over the steps that follow."""
+    """The time of the first call, and the peak memory of later steps: the process's, and the
+    model's own, which is its weights, our workspace, and whatever a step adds."""
     make, use = CASES[name]
     net, inputs = make()
     began = time.perf_counter()
     with torch._inductor.config.patch(freezing=use == "frozen" and engine == "inductor"):
         (step := stepper(net, inputs, use, engine))()
     first = time.perf_counter() - began
+    net.zero_grad()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
+    at_rest, kept = resident("VmRSS"), sum(weight.nbytes for weight in net.parameters())
+    if engine == "opweld":
+        kept += sum(each.size for each in sys.modules["opweld.torch.compiling"]._WORKSPACES)
     for _ in range(3):
         step()
-    print(json.dumps([first, resident("VmHWM")]))
+    print(json.dumps([first, resident("VmHWM"), resident("VmHWM") - at_rest + kept]))
 
 
 def in_new_process(name, engine, threads, caches):
@@ -121,12 +130,13 @@ def compare(name, engines, threads, rounds):
         times = alternate(steps, rounds, turn=0.5)
     wrong = (results["opweld"] - results["eager"]).abs().max() / results["eager"].abs().max()
     print(f"{name}: error {wrong:.0e}")
-    for engine, (first, peak) in cold.items():
-        line = f"  {engine:9}{times[engine]}  first call {first:5.1f} s  peak {peak / 1e6:5.0f} MB"
-        if engine != "opweld":
-            line += f"   opweld: {times[engine].median / times['opweld'].median:.2f}x as fast,"
-            line += f" {first / cold['opweld'][0]:.1f}x as soon, {cold['opweld'][1] / peak:.2f}x the memory"
-        print(line, flush=True)
+    for engine, (first, process, own) in cold.items():
+        speed, soon = times[engine].median / times["opweld"].median, first / cold["opweld"][0]
+        line = (
+            f"  {engine:9}{times[engine]} ({speed:.2f}x)  first call {first:5.1f} s ({soon:.1f}x)"
+        )
+        memory = f"  peak {own / 1e6:4.0f} MB, of the process {process / 1e6:4.0f} MB"
+        print(line + memory * (use == "training"), flush=True)
     return wrong <= 1e-4
 
 

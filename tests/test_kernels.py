@@ -175,6 +175,12 @@ CASES = {
     ),
     "matmul of one row": (opset.matmul, "f32[1,1,m]", "f32[m,n]"),
     "transpose in blocks": (lambda x: opset.transpose(x + x, perm=(2, 0, 1)), "f32[n,3,m]"),
+    "transpose of short rows": (
+        lambda x: opset.transpose(
+            opset.narrow(x + x, axis=2, start=2, count=3, step=-1), perm=(1, 2, 0)
+        ),
+        "f32[n,m,3]",
+    ),
     "tall sum": (lambda x, y: opset.mean(x * y, axes=(0, 2)) + 1, "f32[9,n,40,m]", "f32[m]"),
     "tall and wide": (partial(opset.reduce_max, axes=(0,)), "i32[300,n,20]"),
     "long sum": (lambda x: opset.reduce_sum(x * x, axes=(1, 2)), "f32[n,m,1100]"),

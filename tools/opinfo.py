@@ -180,8 +180,9 @@ def table(results, most):
     lines = [
         "# PyTorch's operator tests",
         "",
-        f"`python -m tools.opinfo` writes this page. It ran {extent}, in float32, forward and",
-        f"backward, with PyTorch {torch.__version__.partition('+')[0]}. Of {counts.total():,} samples,",
+        f"`python -m tools.opinfo` writes this page. It ran {extent},",
+        f"in float32, forward and backward, with PyTorch {torch.__version__.partition('+')[0]}.",
+        f"Of {counts.total():,} samples,",
         f"{counts.total() - counts['untraced']:,} reached the backend.",
         "",
         "| outcome | entries | names |",

@@ -83,7 +83,7 @@ def load(
     """Compile a model, or take it from the disk cache.
 
     Args:
-        path: an `.onnx` or `.opw` file, the bytes of an ONNX model, or a `Module`.
+        path: an `.onnx`, `.pt2` or `.opw` file, the bytes of an ONNX model, or a `Module`.
         threads: how many threads a call may use. By default, as many as there are cores for.
         optimise: False turns off every optional pass, to rule them out as the cause of a fault.
         rules: rewrite rules of your own, which are tried before the built-in ones.

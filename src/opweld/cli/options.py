@@ -8,7 +8,7 @@ import typer
 
 from opweld.errors import Error
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .opw file.")]
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .opw file.")]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,7 @@ from opweld.compiler.memory import MemoryPlan
 from opweld.compiler.progress import Progress
 from opweld.compiler.report import count_layers, report
 from opweld.compiler.schedule import Schedule
-from opweld.dsl.routine import units_of
+from opweld.dsl.routine import compiling_ahead, units_of
 from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
 from opweld.ir import Module, Size, Symbol, Value
@@ -91,16 +90,12 @@ class Compilation:
 
     def _emit(self, schedule: Schedule, doing: str) -> Image:
         target, module = schedule.target, schedule.module
-        with ThreadPoolExecutor(1) as llvm:  # which works without the GIL while Python emits more
-            jobs = [
-                llvm.submit(schedule.launch(op).routine.unit(target).compile)
-                for op in schedule.kernel_ops
-            ]
+        with compiling_ahead() as ahead:
+            for op in self._progress.track(schedule.kernel_ops, doing):
+                ahead(schedule.launch(op).routine.unit(target))
             memory = MemoryPlan(schedule)
             units = units_of(host_routines(schedule, memory), target)
             runtime = units_of(ROUTINES, target)
-            for job in self._progress.track(jobs, doing):
-                job.result()
         interface = Interface(
             inputs=tuple(_info(value.name, value) for value in module.inputs),
             outputs=tuple(map(_info, module.output_names, module.outputs)),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -109,6 +111,22 @@ def routine(
     *parameters: Parameter, result: DType | None = None
 ) -> Callable[[Callable[..., None]], Routine]:
     return lambda body: Routine(f"opweld_{body.__name__}", parameters, result, body)
+
+
+@contextmanager
+def compiling_ahead() -> Iterator[Callable[[Unit], None]]:
+    """A function that has LLVM compile a unit on another thread, while Python emits the next."""
+    llvm = ThreadPoolExecutor(1, "opweld compiler")
+
+    def ahead(unit: Unit) -> None:
+        with suppress(RuntimeError):  # no thread starts once the interpreter is ending
+            llvm.submit(unit.compile)
+
+    try:
+        yield ahead
+        llvm.shutdown()
+    finally:
+        llvm.shutdown(cancel_futures=True)
 
 
 def units_of(routines: Iterable[Routine], target: Target) -> list[Unit]:

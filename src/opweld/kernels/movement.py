@@ -11,9 +11,9 @@ from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import Array, DType, boolean, i64, u32
 from opweld.ir import Shape, Size
 from opweld.ir.sizes import at_most, product
+from opweld.kernels.copying import copy_view
 from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
-from opweld.kernels.nest import copy_view
 from opweld.kernels.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.task import fault_if
 from opweld.opset import indexing, random, views

@@ -10,10 +10,11 @@ from opweld.dsl.values import Val, Var, minimum, val, where
 from opweld.dsl.view import Point, View
 from opweld.dtypes import NUMBERS, boolean, f64, i64
 from opweld.ir import Size
+from opweld.kernels.copying import copy_view
 from opweld.kernels.elements import ELEMENTS
 from opweld.kernels.group import Formula
 from opweld.kernels.movement import wrapped_index
-from opweld.kernels.nest import copy_view, sweep
+from opweld.kernels.nest import sweep
 from opweld.kernels.registry import AGNOSTIC, ANY_DTYPE, Form, kernel
 from opweld.kernels.task import phase, scratch
 from opweld.opset import indexing, ordering

@@ -39,7 +39,7 @@ def positions(shape: Shape, axis: int) -> Value:
 
 
 def _places(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
-    grid = list(np.indices(indices.shape))
+    grid: list[Any] = list(np.indices(indices.shape))
     grid[axis] = _checked_index(indices, size=x.shape[axis])
     return tuple(grid)
 

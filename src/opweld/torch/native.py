@@ -1,4 +1,4 @@
-"""A segment as a function of PyTorch tensors. It is compiled for the strides that it first meets."""
+"""A segment as a function of PyTorch tensors, compiled for the strides that it meets."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class _Plan(NamedTuple):
 def _eager_layout(example: torch.Tensor, value: Value) -> Layout:
     if all(isinstance(n, int) for n in (*example.stride(), *value.shape)):
         return Layout(value.shape, example.stride())
-    hints = [n if isinstance(n, int) else n.node.hint or 1 << 40 for n in example.stride()]  # type: ignore[attr-defined]
+    hints = [n if isinstance(n, int) else n.node.hint or 1 << 40 for n in example.stride()]
     return Layout.dense(value.shape, sorted(range(value.rank), key=lambda axis: -hints[axis]))
 
 
@@ -68,14 +68,12 @@ def _strides_key(tensor: torch.Tensor, value: Value) -> Hashable:
     """All that a variant assumes: the strides themselves, or an order and whether it has gaps."""
     if not symbols_in(value.shape):
         return tensor.stride()
-    layout = Layout(tuple(tensor.shape), tensor.stride())
+    strides = tensor.stride()
+    # An axis of size 1 ties with the one outside it.
     order = tuple(
-        sorted(
-            range(value.rank),
-            key=lambda axis: -tensor.stride(axis) * (1 + (value.shape[axis] != 1) * 0.25),
-        )
+        sorted(range(value.rank), key=lambda axis: (-strides[axis], value.shape[axis] == 1))
     )
-    return order, layout.is_dense(order)
+    return order, Layout(tuple(tensor.shape), strides).is_dense(order)
 
 
 def _input_layout(key: Any, value: Value) -> Layout:
@@ -88,7 +86,7 @@ def _input_layout(key: Any, value: Value) -> Layout:
 
 
 class Native:
-    """The module's inputs are `inputs`, the random keys if it has any, and a place for each result."""
+    """The module's inputs are `inputs`, any random keys, and a place for each result."""
 
     def __init__(
         self,

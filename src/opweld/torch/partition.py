@@ -98,7 +98,7 @@ class _Divider:
         elif node.target is aten._assert_tensor_metadata.default:
             return
         elif _computes_nothing(node):
-            (self.segment.waiting if self.segment.precedes(node) else self.steps).append(node)  # type: ignore[arg-type]
+            (self.segment.waiting if self.segment.precedes(node) else self.steps).append(node)
             self.segment.note(node)
         else:
             self._compute(node)

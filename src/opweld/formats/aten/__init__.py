@@ -1,4 +1,4 @@
-"""PyTorch's ATen graphs to IR. Importing this imports torch, and fills the table of translations."""
+"""PyTorch's ATen graphs to IR. Importing this fills the table of translations."""
 
 from opweld.formats.aten import (
     control,

@@ -12,7 +12,6 @@ from opweld.errors import Error, Unsupported
 from opweld.formats.aten.sizes import expression
 from opweld.formats.aten.table import decompositions, need
 from opweld.formats.aten.translator import (
-    SYMBOLIC,
     Translator,
     checked_dtype,
     constant_of,
@@ -43,6 +42,10 @@ class _Reader(Translator):
                 if least > 2 or most < _UNBOUNDED:
                     value = bounded(value, axis=axis, least=least if least > 2 else 0, most=most)
         return value
+
+
+def _makes_tensors(node: Node) -> bool:
+    return node.op == "call_function" and isinstance(example_of(node), torch.Tensor | list | tuple)
 
 
 def _opened(path: Path) -> Any:
@@ -78,17 +81,13 @@ def read(path: Path) -> Imported:
                     if is_given
                     else constant_of(stored[specs[node.name].target])
                 )
-        elif node.op == "call_function" and not (example is None or isinstance(example, SYMBOLIC)):
-            if all(
-                each in reader.values
-                or each.op != "call_function"
-                or isinstance(example_of(each), SYMBOLIC)
-                for each in node.all_input_nodes
-            ):
-                try:
-                    reader.values[node] = reader.translate(node)
-                except Error as error:
-                    refusals.setdefault(str(node.target), str(error).partition("\n")[0])
+        elif _makes_tensors(node) and all(
+            each in reader.values for each in filter(_makes_tensors, node.all_input_nodes)
+        ):
+            try:
+                reader.values[node] = reader.translate(node)
+            except Error as error:
+                refusals.setdefault(str(node.target), str(error).partition("\n")[0])
     if refusals:
         listed = "".join(f"\n    {name}: {why}" for name, why in refusals.items())
         raise Unsupported(f"{path.name} has operators that opweld cannot run:{listed}")

@@ -139,11 +139,11 @@ def scatter_(
 
 
 class _Indexed(NamedTuple):
-    """`flat` is a tensor in `order`, with its indexed axes as one, which `index` indexes."""
+    """`flat` is a tensor in `order`, with its indexed axes as one, which `places` index."""
 
     flat: Value
     axis: int
-    index: Value
+    places: Value
     order: list[int]
 
 

@@ -8,7 +8,7 @@ import torch
 from opweld.errors import Unsupported
 from opweld.formats.aten.table import need
 from opweld.ir import Shape, Size, Symbol
-from opweld.ir.sizes import at_most, ceil_div, greatest, least, product
+from opweld.ir.sizes import at_most, ceil_div, floor_div, greatest, least, product
 
 
 def expression(x: Any) -> Any:
@@ -25,6 +25,10 @@ def _dividing(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], 
     return checked
 
 
+def _modulo(a: Size, b: Size) -> Size:
+    return a - a // b * b
+
+
 def _power(base: Size, exponent: Size) -> Size:
     need(isinstance(exponent, int) and 0 <= exponent < 9, f"a size has the exponent {exponent}")
     assert isinstance(exponent, int)
@@ -37,10 +41,13 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
     "Max": greatest,
     "Min": least,
     "Identity": lambda size: size,
+    "Pow": _power,
+    "PowByNatural": _power,
     "CeilDiv": _dividing(ceil_div),
-    **dict.fromkeys(("Pow", "PowByNatural"), _power),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), _dividing(lambda a, b: a // b)),
-    **dict.fromkeys(("Mod", "PythonMod"), _dividing(lambda a, b: a - a // b * b)),
+    "FloorDiv": _dividing(floor_div),
+    "CleanDiv": _dividing(floor_div),
+    "Mod": _dividing(_modulo),
+    "PythonMod": _dividing(_modulo),
 }
 
 

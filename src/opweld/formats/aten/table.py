@@ -42,7 +42,7 @@ def translates(*names: str) -> Callable[[F], F]:
 @cache
 def translation_of(target: Any) -> Callable[..., Any] | None:
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return TRANSLATIONS.get(f"higher_order.{target.name()}")
+        return TRANSLATIONS.get(f"higher_order.{target.__name__}")
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
         return None
     name = str(target).removeprefix("aten.")

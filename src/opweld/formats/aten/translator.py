@@ -21,7 +21,6 @@ from opweld.ir.sizes import product
 from opweld.opset.folding import FoldingBuilder
 from opweld.runtime.tensors import as_array
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _signature = cache(inspect.signature)
 
 
@@ -98,7 +97,12 @@ class Translator:
             raise Unsupported("there is no translation for these arguments") from None
         builder = current_builder() if node.graph in self._nested else FoldingBuilder(self.block)
         with FoldingBuilder(builder.block, builder.before, Location((node.name,))):
-            if len(examples) == 1 and dtypes[0] and _is_empty(examples[0]) and not _has_new_sizes(node):
+            if (
+                len(examples) == 1
+                and dtypes[0]
+                and _is_empty(examples[0])
+                and not _has_new_sizes(node)
+            ):
                 results = [None]
             else:
                 results = function(out, *arguments[0], **arguments[1])

@@ -38,7 +38,7 @@ def copy(out: Out, x: Value, source: Scalar, non_blocking: bool = False) -> Valu
     *("prims.reshape", "prims.squeeze", "prims.split_dim", "prims.collapse_view", "prims.collapse"),
 )
 def reshape(out: Out, x: Value, *_: Any) -> Value:
-    (source, *_) = out.node.all_input_nodes
+    source = out.node.all_input_nodes[0]
     unflattened = len(source.users) == 1 and _product_as(x, out.shape)
     return unflattened or opset.reshape(x, shape=out.shape)
 
