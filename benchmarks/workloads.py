@@ -1,6 +1,7 @@
 """The models that opweld is measured on, fetched once into a cache, and inputs for them."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -30,7 +31,10 @@ def _once(name, make):
         CACHE.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=CACHE))
         make(draft)
-        draft.rename(folder)
+        try:
+            draft.rename(folder)
+        except OSError:  # another process got there first
+            shutil.rmtree(draft)
     return folder
 
 

@@ -72,7 +72,9 @@ def test_outputs_and_gradients_in_training(model):
             **{k: x.to(dtype) if x.is_floating_point() else x for k, x in inputs.items()}
         )
         networks.loss_of(outputs).backward()
-        gradients = torch.cat([p.grad.flatten() for p in own.parameters() if p.grad is not None])
+        gradients = torch.cat(
+            [(0 * p if p.grad is None else p.grad).flatten() for p in own.parameters()]
+        )
         outcomes.append(
             [outputs[0].detach(), gradients, *(b for b in own.buffers() if b.is_floating_point())]
         )

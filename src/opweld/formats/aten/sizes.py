@@ -40,7 +40,7 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
     "Mul": lambda *factors: product(factors),
     "Max": greatest,
     "Min": least,
-    "Identity": lambda size: size,
+    "Identity": lambda *sizes: sizes[0],
     "Pow": _power,
     "PowByNatural": _power,
     "CeilDiv": _dividing(ceil_div),
