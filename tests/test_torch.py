@@ -211,6 +211,48 @@ def test_python_numbers_that_vary():
         agree(function, torch.randn(rows, rows + 4), n, scale, ours=ours)
 
 
+def test_an_integer_that_sizes_a_result():
+    def function(x, k):
+        return x.topk(k)[0], x[:k] * 2, torch.arange(k), x.repeat(k, 1), F.pad(x, (0, k))
+
+    ours = compiled(function)
+    for k in (2, 3, 5):
+        agree(function, torch.randn(12), k, ours=ours)
+
+
+def test_a_slice_whose_bound_depends_on_data():
+    agree(lambda x, mask: x[: mask.sum().item()] * 2, torch.randn(9), torch.rand(9) > 0.5)
+
+
+def test_gradients_that_are_lazy():
+    double, x = compiled(lambda x: x * 2), learnt(8)
+    assert torch.autograd.grad(double(x).sgn().sum(), x)[0].tolist() == [0] * 8
+    assert torch.autograd.grad(double(x), x, torch._neg_view(torch.ones(8)))[0].tolist() == [-2] * 8
+
+
+def test_inputs_that_alias_only_on_a_later_call():
+    def function(a, b):
+        a.add_(b.flip(0))
+
+    ours, z = compiled(function), torch.arange(64.0)
+    ours(torch.randn(64), torch.randn(64))
+    ours(z, z.view(64))
+    assert z.tolist() == [63] * 64
+
+
+def test_as_strided_counts_from_the_start_of_the_memory():
+    def read(x):
+        return x.as_strided((2,), (1,), 2) + 0
+
+    def rewritten(x):
+        return read(torch.slice_scatter(x, x[:2] * 2, 0, 0, 2))
+
+    ours, whole = compiled(read), torch.arange(12.0)
+    assert [ours(x).tolist() for x in (whole[:4].clone(), whole[4:8])] == [[2, 3]] * 2
+    with warnings.catch_warnings(action="ignore"):
+        assert_close(compiled(rewritten, fallback=True)(whole[2:8]), rewritten(whole[2:8]))
+
+
 def test_sizes_that_depend_on_data():
     def function(x):
         return x[x > 0] * 2, x.nonzero(), x + x.argmax().item()

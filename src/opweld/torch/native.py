@@ -19,7 +19,7 @@ from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.formats.aten.table import dtype_of
 from opweld.formats.aten.translator import example_of
-from opweld.ir import Builder, Module, Size, Symbol, Value, yield_
+from opweld.ir import Block, Builder, Module, Size, Symbol, TensorType, Value, yield_
 from opweld.ir.sizes import substitute, symbols_in
 from opweld.kernels.formats import Format
 from opweld.passes.layout import Calling, any_strides
@@ -129,16 +129,19 @@ class Native:
             if node in frozen and not symbols_in(self._values[i].shape)
         ]
         self._destinations = {len(values) + i: old for i, old in enumerate(overwritten)}
+        self._written = {self._values.index(old) for old in overwritten}
         self._places = {}
         for i, (value, result) in enumerate(zip(values, self._results, strict=True)):
             if result.layout:
-                self._destinations[i] = self._places[i] = Value(value.type, block, f"result {i}")
+                self._destinations[i] = self._places[i] = _place_for(value, block, f"result {i}")
         block.arguments = (*self._values, *filter(None, [self._keys]), *self._places.values())
         self._variants: dict[Hashable, _Variant] = {}
         self._plans: dict[Hashable, _Plan] = {}
         self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> list[torch.Tensor]:
+        if self._written:
+            self._separate(arguments)
         key = (
             torch.get_num_threads(),
             *[
@@ -153,7 +156,9 @@ class Native:
                 plan = _remember(self._plans, key, self._plan(arguments), _MOST_PLANS)
         frame, results = plan.frame[:], []
         for i, slot in plan.tensors:
-            frame[slot] = arguments[i].data_ptr()
+            frame[slot] = address = arguments[i].data_ptr()
+            if not address and arguments[i].numel():
+                raise Error(f"{self._values[i]} has no memory")
         for shape, strides, dtype, slot in plan.results:
             results.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
             frame[slot] = results[-1].data_ptr()
@@ -164,6 +169,14 @@ class Native:
         if len(results) < len(self._results):
             self._collect(plan.variant.program, frame, results)
         return results
+
+    def _separate(self, arguments: list[Any]) -> None:
+        """Copy what shares memory with a changed input. Dynamo does not guard against that."""
+        changed = {arguments[i].untyped_storage().data_ptr() for i in self._written}
+        for i, x in enumerate(arguments):
+            is_read = i not in self._written and isinstance(x, torch.Tensor)
+            if is_read and x.untyped_storage().data_ptr() in changed:
+                arguments[i] = x.clone()
 
     def _collect(
         self, program: Program, frame: array.array[int], results: list[torch.Tensor]
@@ -254,6 +267,17 @@ class Native:
             trusted=True,
         )
         return compiled(module, calling, self._rules, cached=not weights)
+
+
+def _place_for(result: Value, block: Block, name: str) -> Value:
+    """An input's type cannot use a size that is read from another input, so it has its own."""
+    shape = []
+    for size in result.shape:
+        if any(symbol.signed for symbol in symbols_in(size)):
+            size = Symbol.fresh()
+            block.defines += (size,)
+        shape.append(size)
+    return Value(TensorType(result.dtype, tuple(shape)), block, name)
 
 
 def _check_type(tensor: torch.Tensor, value: Value) -> None:

@@ -11,8 +11,9 @@ from torch.fx import GraphModule, Node
 from opweld import opset
 from opweld.dtypes import boolean, f64, i64, u8
 from opweld.errors import Error
+from opweld.formats.aten.sizes import expression
 from opweld.formats.aten.table import need, tensor
-from opweld.formats.aten.translator import Translator, checked_dtype, example_of
+from opweld.formats.aten.translator import Translator, checked_dtype, example_of, has_new_sizes
 from opweld.ir import Builder, Symbol, Value
 from opweld.opset.folding import FoldingBuilder
 
@@ -31,6 +32,17 @@ def is_view(node: Node) -> bool:
     return isinstance(target, torch._ops.OpOverload) and (
         target.is_view or target is aten._unsafe_view.default
     )
+
+
+def _is_read_by_offset(node: Node) -> bool:
+    """In eager, `slice_scatter` and its kin keep their input's offset in memory. Ours do not."""
+
+    def is_read(each: Node) -> bool:
+        return any("as_strided" in str(u.target) or (is_view(u) and is_read(u)) for u in each.users)
+
+    if "_scatter" not in str(node.target) or not is_read(node):
+        return False
+    return bool(expression(example_of(node.all_input_nodes[0]).storage_offset()) != 0)
 
 
 class Segment(Translator):
@@ -62,6 +74,7 @@ class Segment(Translator):
         if node.target is aten.copy_.default:
             self._write(node)
         else:
+            need(not _is_read_by_offset(node), "as_strided reads its result at an offset")
             self.values[node] = self.translate(node)
             self.members[node] = None
 
@@ -81,7 +94,7 @@ class Segment(Translator):
         node.replace_all_uses_with(destination)
 
     def fetch(self, node: Node) -> Any:
-        if is_view(node):
+        if is_view(node) and not has_new_sizes(node):
             try:
                 return self.translate(node)
             except Error:
@@ -107,7 +120,9 @@ class Segment(Translator):
         example = example_of(node)
         if isinstance(example, torch.Tensor):
             self.value(node)
-        elif expr.is_nonnegative:  # an empty tensor carries a size for nothing
+        elif (
+            example.node.shape_env.bound_sympy(expr).lower >= 0
+        ):  # an empty tensor carries a size for nothing
             self.inputs[self.add_input(node.name, u8, (example, 0))] = node
         else:
             value = self.add_input(node.name, i64, ())

@@ -16,6 +16,7 @@ class Steps:
     def __init__(self, graph: GraphModule, steps: Sequence[Node | Native]) -> None:
         self._boxed_call = True  # on the instance, where wrappers copy it from
         self._inputs = graph.graph.find_nodes(op="placeholder")
+        self._gradients = [node for node in self._inputs if node.name.startswith("tangents")]
         self._outputs = graph.graph.output_node()
         self._constants = {n: example_of(n) for n in graph.graph.find_nodes(op="get_attr")}
         working = [step for step in steps if isinstance(step, Native) or step.op == "call_function"]
@@ -29,6 +30,8 @@ class Steps:
     def __call__(self, arguments: list[Any]) -> Any:
         values = dict(zip(self._inputs, arguments, strict=True)) | self._constants
         arguments.clear()
+        for node in self._gradients:
+            values[node] = _plain(values[node])
         for step, dead in self._steps:
             if isinstance(step, Native):
                 values.update(
@@ -39,6 +42,13 @@ class Steps:
             for node in dead:
                 del values[node]
         return map_arg(self._outputs.args[0], values.__getitem__)
+
+
+def _plain(gradient: torch.Tensor) -> torch.Tensor:
+    """No guard keeps out zeros that have no memory, or a lazy negation."""
+    if gradient._is_zerotensor():
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return gradient.resolve_neg()
 
 
 def _call(node: Node, values: dict[Node, Any]) -> Any:

@@ -207,8 +207,7 @@ def index_put(
 @translates("masked_scatter")
 def masked_scatter(out: Out, x: Value, mask: Value, source: Value) -> Value:
     x, mask = (_flat(opset.broadcast_to(each, shape=out.shape)) for each in (x, mask))
-    if product(source.shape) == 0:
-        return x
+    need(product(source.shape) != 0, "its source is empty")
     taken = cumulative(tensor(mask, i64), axis=0, combine="add")
     return opset.where(mask, opset.gather(_flat(source), opset.maximum(taken - 1, 0), axis=0), x)
 

@@ -166,3 +166,11 @@ def searchsorted(
         stops = opset.less(x, edge) if right or side == "right" else opset.less_equal(x, edge)
         below = opset.where(stops, below, trial)
     return below
+
+
+@translates("bucketize")
+def bucketize(out: Out, x: Scalar, edges: Value, **options: Any) -> Value:
+    if not isinstance(x, Value):
+        need(edges.dtype.is_float or isinstance(x, int), "its operands differ in dtype")
+        x = tensor(x, edges.dtype)
+    return searchsorted(out, edges, x, **options)

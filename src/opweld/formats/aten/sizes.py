@@ -1,5 +1,6 @@
 """PyTorch's symbolic integers as sizes."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from opweld.errors import Unsupported
 from opweld.formats.aten.table import need
 from opweld.ir import Shape, Size, Symbol
-from opweld.ir.sizes import at_most, ceil_div, floor_div, greatest, least, product
+from opweld.ir.sizes import at_most, ceil_div, floor_div, greatest, least, product, symbols_in
 
 
 def expression(x: Any) -> Any:
@@ -56,7 +57,7 @@ class Sizes:
 
     def __init__(self, fetch: Callable[[Any], None]) -> None:
         self.known: dict[Any, Size] = {}
-        self._fetch = fetch
+        self._fetch, self._numbers = fetch, itertools.count()
 
     def shape(self, sizes: Iterable[Any]) -> Shape:
         return tuple(self.size(expression(size)) for size in sizes)
@@ -77,9 +78,9 @@ class Sizes:
         shape, new = [], []
         for size in sizes:
             expr = expression(size)
-            if not self._is_known(expr):
+            if not self._is_known(expr) or any(s.signed for s in symbols_in(self.size(expr))):
                 hint = size.node.hint or 64
-                self.known[expr] = symbol = Symbol(f"s{len(self.known)}", hint=int(hint))
+                self.known[expr] = symbol = Symbol(f"s{next(self._numbers)}", hint=int(hint))
                 new.append(symbol)
             shape.append(self.size(expr))
         return tuple(shape), new

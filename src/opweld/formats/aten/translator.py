@@ -101,7 +101,7 @@ class Translator:
                 len(examples) == 1
                 and dtypes[0]
                 and _is_empty(examples[0])
-                and not _has_new_sizes(node)
+                and not has_new_sizes(node)
             ):
                 results = [None]
             else:
@@ -151,7 +151,8 @@ def _is_empty(example: torch.Tensor) -> bool:
     return any(expression(size) == 0 for size in example.shape)
 
 
-def _has_new_sizes(node: Node) -> bool:
+def has_new_sizes(node: Node) -> bool:
+    """Whether a size of its result depends on data."""
     return bool(node.meta.get("unbacked_bindings"))
 
 

@@ -14,7 +14,7 @@ from opweld.formats.aten.table import (
     translates,
     with_axis,
 )
-from opweld.ir import Shape, Size, Value, count_axis
+from opweld.ir import Shape, Size, Trait, Value, count_axis
 from opweld.ir.sizes import at_most, clamp, greatest, product
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.views import with_size
@@ -195,6 +195,9 @@ def _memory_order(out: Out, x: Value, offset: Size | None) -> tuple[list[int], S
         dense and start == 0 and stored == product(x.shape) * x.dtype.bytes,
         "it reads around a view",
     )
+    while x.producer and x.producer.definition.has(Trait.VIEW):
+        x = x.producer.operands[0]
+    need(offset is None or x.producer, "an input's own offset may vary")
     return order, offset or 0
 
 
