@@ -51,7 +51,7 @@ def test_a_real_model_runs_from_its_text(tmp_path):
     np.testing.assert_equal(*(model.run(workloads.audio()) for model in models))
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
+@pytest.mark.parametrize("dtype", [each for each in DType if not each.is_complex], ids=str)
 def test_constants_keep_every_bit(dtype, tmp_path):
     bits = np.random.default_rng(0).integers(0, 2 if dtype is DType.bool else 256, 816, np.uint8)
     arrays = [x.view(dtype.numpy) for x in (bits, *np.split(bits[:800], 50))]

@@ -16,7 +16,7 @@ from opweld.opset import packed, views
 from opweld.opset.callbacks import call_python
 from opweld.opset.folding import FoldingBuilder
 
-_NARROW = 16  # columns
+_NARROW = 64  # columns, which about make one block
 
 
 def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
