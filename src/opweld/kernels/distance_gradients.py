@@ -5,7 +5,7 @@ what depends only on a pair of rows is worked out first. Short rows would leave 
 empty, so theirs run across the rows of `x2`.
 """
 
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from opweld.dsl.function import target
 from opweld.dsl.functions import twice_the_sign
 from opweld.dsl.layout import Run
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, Var, fma, intrinsic, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, fma, intrinsic, lane_bits, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS
+from opweld.dtypes import FLOATS, DType
 from opweld.ir.sizes import ceil_div, round_up
 from opweld.kernels.group import Formula
 from opweld.kernels.nest import count_of
@@ -146,16 +146,17 @@ class _Gradient:
                     weights = self._weights(
                         pairs, largest if self.remeasures else self.dist.load(pairs)
                     )
-                    for total, d in zip(sums, ds, strict=True):
-                        total.set(
-                            where(pairs.mask, self.norm.add_slope(total.get(), d, *weights), total)
-                        )
+                    self._add_slopes(sums, ds, weights, pairs.mask)
 
                 vectors(chunk, lanes, add)
                 for k, total in enumerate(sums):
                     with when(val(self.columns) > k):
                         place = self.totals.at(val(k // lanes), i) + k % lanes
                         place[0] += total.get().fold(Val.__add__)
+
+    def _add_slopes(self, sums: list[Var], ds: list[Val], weights: list[Val], real: Val) -> None:
+        for total, d in zip(sums, ds, strict=True):
+            total.set(where(real, self.norm.add_slope(total.get(), d, *weights), total))
 
     def _long_rows(self, index: Index, top: Val, count: Val) -> None:
         own_finite = self.own.fill(self.x1.matrix(index), top, count)
@@ -205,6 +206,16 @@ class _Gradient:
             self.totals.add(panel, first + i, total * 0.5 if doubled else total)
 
 
+def _smallest(dtype: DType) -> float:
+    """That keeps all its digits in a product with an ordinary number."""
+    limits = np.finfo(dtype.numpy)
+    return float(limits.tiny / limits.eps)
+
+
+def _is_extreme(w: Val) -> Val:
+    return (abs(w) > 1 / _smallest(w.dtype)) | (abs(w) < _smallest(w.dtype))
+
+
 class _EuclideanGradient(_Gradient):
     """With weights w = g / D, the sum of w · (a - b) is a · Σw less a matrix product.
 
@@ -212,10 +223,19 @@ class _EuclideanGradient(_Gradient):
     are extreme, are left out of the product, and added from their differences.
     """
 
+    def _add_slopes(self, sums: list[Var], ds: list[Val], weights: list[Val], real: Val) -> None:
+        g, distance = weights
+        w, exactly = g / distance, partial(super()._add_slopes, sums, ds, weights, real)
+
+        def with_one_division() -> None:
+            for total, d in zip(sums, ds, strict=True):
+                total.set(where(real, fma(d, w, total), total))
+
+        choose(lane_bits(_is_extreme(w) & (g != 0) & real) == 0, with_one_division, exactly)
+
     def _long_rows(self, index: Index, top: Val, count: Val) -> None:
         x1, x2, lanes = self.x1.matrix(index), self.x2.matrix(index), self.lanes
-        weights, centre, limits = self.weights[0], self._centre(x2), np.finfo(self.dtype.numpy)
-        smallest = float(limits.tiny / limits.eps)
+        weights, centre, smallest = self.weights[0], self._centre(x2), _smallest(self.dtype)
         near, sums = scratch(self.dtype, _TALLEST), scratch(self.dtype, _TALLEST)
         self.own.fill(x1, top, count, centre)
         with loop(count) as i:
@@ -234,8 +254,7 @@ class _EuclideanGradient(_Gradient):
                     distance = self.dist.load(pairs).splat(lanes)
                     g, divisor = self._weights(pairs, distance)
                     w = g / divisor
-                    out_of_range = (abs(w) > 1 / smallest) | (abs(w) < smallest)
-                    close = ((distance < near[i]) | out_of_range) & (g != 0)
+                    close = ((distance < near[i]) | _is_extreme(w)) & (g != 0)
                     far = where(close | ~pairs.mask, 0, w)
                     (weights + i * _CHUNK + j).store(far)
                     total.set(total + far)
