@@ -7,8 +7,6 @@ empty, so theirs run across the rows of `x2`.
 
 from functools import partial, reduce
 
-import numpy as np
-
 from opweld import opset
 from opweld.dsl.control import choose, each_lane, either, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
@@ -17,11 +15,11 @@ from opweld.dsl.layout import Run
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Int, Val, Var, fma, intrinsic, lane_bits, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS, DType
+from opweld.dtypes import FLOATS
 from opweld.ir.sizes import ceil_div, round_up
 from opweld.kernels.group import Formula
 from opweld.kernels.nest import count_of
-from opweld.kernels.norms import NORMS, Norm, any_norm, larger_size
+from opweld.kernels.norms import NORMS, Norm, any_norm, larger_size, smallest_exact
 from opweld.kernels.registry import ANY_DTYPE, Form, kernel
 from opweld.kernels.task import scratch, share
 
@@ -206,14 +204,8 @@ class _Gradient:
             self.totals.add(panel, first + i, total * 0.5 if doubled else total)
 
 
-def _smallest(dtype: DType) -> float:
-    """That keeps all its digits in a product with an ordinary number."""
-    limits = np.finfo(dtype.numpy)
-    return float(limits.tiny / limits.eps)
-
-
 def _is_extreme(w: Val) -> Val:
-    return (abs(w) > 1 / _smallest(w.dtype)) | (abs(w) < _smallest(w.dtype))
+    return (abs(w) > 1 / smallest_exact(w.dtype)) | (abs(w) < smallest_exact(w.dtype))
 
 
 class _EuclideanGradient(_Gradient):
@@ -235,7 +227,7 @@ class _EuclideanGradient(_Gradient):
 
     def _long_rows(self, index: Index, top: Val, count: Val) -> None:
         x1, x2, lanes = self.x1.matrix(index), self.x2.matrix(index), self.lanes
-        weights, centre, smallest = self.weights[0], self._centre(x2), _smallest(self.dtype)
+        weights, centre, smallest = self.weights[0], self._centre(x2), smallest_exact(self.dtype)
         near, sums = scratch(self.dtype, _TALLEST), scratch(self.dtype, _TALLEST)
         self.own.fill(x1, top, count, centre)
         with loop(count) as i:

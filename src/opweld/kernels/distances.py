@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from opweld import opset
 from opweld.dsl.control import choose, each_lane, either, loop, vectors, when
 from opweld.dsl.function import target
@@ -23,7 +21,7 @@ from opweld.ir.sizes import ceil_div, clamp, greatest, least
 from opweld.kernels.group import Formula
 from opweld.kernels.matmul import pack_panels, strips_of
 from opweld.kernels.nest import count_of
-from opweld.kernels.norms import NORMS, Norm, any_norm, larger_size
+from opweld.kernels.norms import NORMS, Norm, any_norm, larger_size, smallest_exact
 from opweld.kernels.product import Strip
 from opweld.kernels.registry import Form, kernel
 from opweld.kernels.task import scratch, share
@@ -55,8 +53,7 @@ def _fold_tile(
 
 
 def _is_in_range(total: Val) -> Val:
-    limits = np.finfo(total.dtype.numpy)
-    return (total > float(limits.tiny / limits.eps)) & (total < math.inf)
+    return (total > smallest_exact(total.dtype)) & (total < math.inf)
 
 
 def _scaled(norm: Norm, fold: Callable[[Step, Step], Val]) -> Val:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from opweld.dsl.functions import positive_power
 from opweld.dsl.values import Val, clamp, fma, intrinsic, maximum, where
-from opweld.dtypes import f32, i32, i64
+from opweld.dtypes import DType, f32, i32, i64
 
 
 class Norm(NamedTuple):
@@ -29,6 +31,12 @@ class Norm(NamedTuple):
     cost: int = 1
     may_overflow: bool = False
     needs_scaling: bool = False
+
+
+def smallest_exact(dtype: DType) -> float:
+    """The least size that keeps all its digits in a sum or product with ordinary numbers."""
+    limits = np.finfo(dtype.numpy)
+    return float(limits.tiny / limits.eps)
 
 
 def _sqrt(x: Val) -> Val:

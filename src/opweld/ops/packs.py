@@ -63,5 +63,5 @@ def build(path: Path, wanted: Wanted, target: Target) -> Iterator[Graph]:
     if not wanted:
         raise Error("no kernel fits that choice of operators and dtypes")
     for graph, interface in wanted.items():
-        Folder(path).add(graph, interface, target, mode=cache.SHARED)
+        Folder(path).add(graph, interface, graph.compile(target), target, mode=cache.SHARED)
         yield graph

@@ -35,8 +35,10 @@ class Folder:
     def manifests(self) -> Iterator[tuple[Path, Manifest]]:
         return ((path, Manifest.read(path)) for path in sorted(self.path.glob("*/*.json")))
 
-    def add(self, graph: Graph, interface: dict[str, Any], target: Target, *, mode: int) -> Image:
-        image, binary = graph.compile(target), io.BytesIO()
+    def add(
+        self, graph: Graph, interface: dict[str, Any], image: Image, target: Target, *, mode: int
+    ) -> None:
+        binary = io.BytesIO()
         image.write(binary)
         sha256 = hashlib.sha256(binary.getbuffer()).hexdigest()
         manifest = Manifest(
@@ -49,14 +51,7 @@ class Folder:
             )
             cache.write_whole(place, lambda file: file.write(manifest.text().encode()), mode)
         except OSError as error:
-            raise _Unwritable(f"cannot write {place.parent}: {error.strerror}", image) from None
-        return image
-
-
-class _Unwritable(Error):
-    def __init__(self, message: str, image: Image) -> None:
-        super().__init__(message)
-        self.image = image
+            raise Error(f"cannot write {place.parent}: {error.strerror}") from None
 
 
 def _image(place: Path, manifest: Manifest) -> Image:
@@ -137,10 +132,10 @@ def _from_cache(graph: Graph) -> Image | None:
 
 
 def _compile(graph: Graph, interface: dict[str, Any]) -> Image:
-    try:
-        return cached().add(graph, interface, host(), mode=cache.PRIVATE)
-    except _Unwritable as error:
-        return error.image
+    image = graph.compile(host())
+    with contextlib.suppress(Error):  # a cache that cannot be written costs only time
+        cached().add(graph, interface, image, host(), mode=cache.PRIVATE)
+    return image
 
 
 STORE = Store()

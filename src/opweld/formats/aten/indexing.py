@@ -10,6 +10,7 @@ from opweld.formats.aten.table import (
     Scalar,
     filled,
     need,
+    restored,
     tensor,
     translates,
     widened,
@@ -200,8 +201,7 @@ def index_put(
     )
     linear = opset.reshape(linear, shape=with_size((1,) * flat.rank, axis, count))
     flat = scatter(flat, linear, updates, axis=axis, combine="add" if accumulate else "replace")
-    ordered = opset.reshape(flat, shape=tuple(x.shape[each] for each in order))
-    return opset.transpose(ordered, perm=tuple(map(order.index, range(x.rank))))
+    return restored(flat, x.shape, order)
 
 
 @translates("masked_scatter")

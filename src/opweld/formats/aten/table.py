@@ -128,6 +128,12 @@ def axes_of(x: Value, dims: int | Iterable[int] | None) -> tuple[int, ...]:
     return tuple(sorted(count_axis(dim, x.rank) for dim in listed)) if x.rank else ()
 
 
+def restored(flat: Value, shape: Shape, order: Sequence[int]) -> Value:
+    """The tensor of `shape` that was transposed to `order`, and then reshaped, to give `flat`."""
+    ordered = opset.reshape(flat, shape=tuple(shape[axis] for axis in order))
+    return opset.transpose(ordered, perm=tuple(map(order.index, range(len(shape)))))
+
+
 def filled(shape: Shape, value: Scalar, dtype: DType) -> Value:
     return opset.broadcast_to(tensor(value, dtype), shape=shape)
 

@@ -4,20 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld import opset
+from opweld.dsl.layout import Layout
 from opweld.dtypes import i64
 from opweld.formats.aten.table import (
     Out,
     Scalar,
     axes_of,
     need,
+    restored,
     tensor,
     translates,
     with_axis,
 )
-from opweld.ir import Shape, Size, Trait, Value, count_axis
+from opweld.ir import Shape, Size, Value, count_axis
 from opweld.ir.sizes import at_most, clamp, greatest, product
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.views import with_size
+from opweld.passes.aliases import viewed
 
 
 @translates(
@@ -189,15 +192,12 @@ def _memory_order(out: Out, x: Value, offset: Size | None) -> tuple[list[int], S
     example, sizes = out.argument(0), out.translator.sizes
     order, strides = list(example.dim_order()), sizes.shape(example.stride())
     start, stored = sizes.shape([example.storage_offset(), example.untyped_storage().nbytes()])
-    steps = (product(x.shape[each] for each in order[i + 1 :]) for i in range(x.rank))
-    dense = all(x.shape[a] == 1 or strides[a] == step for a, step in zip(order, steps, strict=True))
+    dense = Layout(x.shape, strides).is_dense(order)
     need(
         dense and start == 0 and stored == product(x.shape) * x.dtype.bytes,
         "it reads around a view",
     )
-    while x.producer and x.producer.definition.has(Trait.VIEW):
-        x = x.producer.operands[0]
-    need(offset is None or x.producer, "an input's own offset may vary")
+    need(offset is None or viewed(x).producer, "an input's own offset may vary")
     return order, offset or 0
 
 
@@ -223,8 +223,7 @@ def as_strided_scatter(
         for each in (_places(sizes, strides, start), tensor(source, x.dtype))
     )
     flat = scatter(_flat(x, order), places, updates, axis=0)
-    ordered = opset.reshape(flat, shape=tuple(x.shape[axis] for axis in order))
-    return opset.transpose(ordered, perm=tuple(map(order.index, range(x.rank))))
+    return restored(flat, x.shape, order)
 
 
 def _diagonal(x: Value, offset: int, dims: Sequence[int]) -> tuple[Value, list[int], Size]:
@@ -249,8 +248,7 @@ def diagonal_scatter(
     flat, order, start = _diagonal(x, offset, (dim1, dim2))
     places = positions(source.shape, -1) * tensor(x.shape[dim2] + 1, i64) + tensor(start, i64)
     flat = scatter(flat, places, tensor(source, x.dtype), axis=-1)
-    ordered = opset.reshape(flat, shape=tuple(x.shape[axis] for axis in order))
-    return opset.transpose(ordered, perm=tuple(map(order.index, range(x.rank))))
+    return restored(flat, x.shape, order)
 
 
 @translates("unfold")
