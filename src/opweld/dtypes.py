@@ -33,16 +33,30 @@ class DType(Enum):
     f64 = (13, "float64", "float", 64)
     c64 = (14, "complex64", "complex", 64)
     c128 = (15, "complex128", "complex", 128)
+    # The narrow types. Each element has a byte to itself, as in ml_dtypes.
+    f8e4m3fn = (16, "float8_e4m3fn", "float", 8)
+    f8e4m3fnuz = (17, "float8_e4m3fnuz", "float", 8)
+    f8e5m2 = (18, "float8_e5m2", "float", 8)
+    f8e5m2fnuz = (19, "float8_e5m2fnuz", "float", 8)
+    f8e8m0 = (20, "float8_e8m0fnu", "float", 8)
+    f6e2m3 = (21, "float6_e2m3fn", "float", 6)
+    f6e3m2 = (22, "float6_e3m2fn", "float", 6)
+    f4e2m1 = (23, "float4_e2m1fn", "float", 4)
+    i4 = (24, "int4", "int", 4)
+    u4 = (25, "uint4", "uint", 4)
+    i2 = (26, "int2", "int", 2)
+    u2 = (27, "uint2", "uint", 2)
 
     def __init__(self, code: int, full_name: str, kind: Kind, bits: int) -> None:
         self.code = code
         self.full_name = full_name
         self.kind = kind
         self.bits = bits
-        self.bytes = bits // 8
+        self.bytes = -(-bits // 8)
         self.is_float = kind == "float"
         self.is_complex = kind == "complex"
         self.is_integer = kind in ("int", "uint")
+        self.is_narrow = bits < (16 if self.is_float else 8)
 
     def __repr__(self) -> str:
         return self.name
@@ -53,7 +67,18 @@ class DType(Enum):
     @property
     def computed(self) -> DType:
         """The type that arithmetic on this one is done in."""
-        return DType.f32 if self.is_float and self.bits < 32 else self
+        if self.is_float:
+            return DType.f32 if self.bits < 32 else self
+        return (DType.i8 if self.kind == "int" else DType.u8) if self.is_narrow else self
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest finite number."""
+        if self.is_float:
+            known = importlib.import_module("ml_dtypes").finfo(self.numpy)
+            return float(known.min), float(known.max)
+        lowest = -(1 << self.bits - 1) if self.kind == "int" else 0
+        return lowest, lowest + (1 << self.bits) - 1
 
     @property
     def part(self) -> DType:
@@ -62,7 +87,7 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.bf16:
+        if self is DType.bf16 or self.is_narrow:
             importlib.import_module("ml_dtypes")  # slow to import; it teaches NumPy the name
         return np.dtype(self.full_name)
 
@@ -79,12 +104,14 @@ class DType(Enum):
         return DType.named(dtype.name)
 
 
-boolean, i32, i64 = DType.bool, DType.i32, DType.i64
+boolean, i8, i16, i32, i64 = DType.bool, DType.i8, DType.i16, DType.i32, DType.i64
 u8, u16, u32, u64 = DType.u8, DType.u16, DType.u32, DType.u64
 f16, bf16, f32, f64 = DType.f16, DType.bf16, DType.f32, DType.f64
 
 COMPLEX = frozenset(dtype for dtype in DType if dtype.is_complex)
-REAL = frozenset(DType) - COMPLEX  # all that a model's constants and attributes can hold
-FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
-INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
+NARROW = frozenset(dtype for dtype in DType if dtype.is_narrow)  # only moved and converted
+REAL = frozenset(DType) - COMPLEX - NARROW
+STORED = REAL | NARROW  # all that a model's constants and attributes can hold
+FLOATS = frozenset(dtype for dtype in REAL if dtype.is_float)
+INTEGERS = frozenset(dtype for dtype in REAL if dtype.is_integer)
 NUMBERS = FLOATS | INTEGERS

@@ -28,3 +28,7 @@ class Unsupported(Error):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Status.NO_KERNEL)
+
+
+class NotAModel(Error):
+    """The file is not of the format that it was taken for."""

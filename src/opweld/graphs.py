@@ -20,6 +20,7 @@ from opweld.model import Source, as_source, checked_rules
 from opweld.passes.pipeline import collector_paused, portable, run_passes
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log, Rewrite
+from opweld.runtime.facts import Facts
 
 DEFAULT_OPSET = 20
 
@@ -35,7 +36,7 @@ class Optimisation:
 
 def read(path: Source, *, operators: Operators | None = None) -> Module:
     """The IR of a model, as it is written. The arguments are those of `load`."""
-    module = read_model(as_source(path), operators or {}).module
+    module = read_model(as_source(path), operators or {}).whole().module
     run_passes(module, portable()[:1], Log())  # only folding and dead code
     return module
 
@@ -61,10 +62,15 @@ def optimize(
     """
     source, destination, log = as_source(path), Path(output), Log()
     with collector_paused():
-        imported = read_model(source, operators or {})
+        imported = read_model(source, operators or {}).whole()
         original = imported.original
         # Before IR version 4 every initializer had to be an input, so it says nothing of intent.
-        if imported.overridable and original.ir_version >= 4 and not _is_text(destination):
+        if (
+            original
+            and _overridable(imported)
+            and original.ir_version >= 4
+            and not _is_text(destination)
+        ):
             imported = _with_overridable_inputs(source, operators or {}, imported)
         before = operator_counts(original.graph) if original else _operation_counts(imported.module)
         run_passes(imported.module, portable(checked_rules(rules)), log)
@@ -77,17 +83,22 @@ def optimize(
 def _with_overridable_inputs(
     source: Path | bytes | Module, operators: Operators, frozen: Imported
 ) -> Imported:
+    names = _overridable(frozen)
     try:
-        return read_model(source, operators, frozen.overridable)
+        return read_model(source, operators, Facts(names)).whole()
     except Unsupported:
         integers = [
             t.name for t in frozen.original.graph.initializer if t.data_type == TensorProto.INT64
         ]
-        fixed = [name for name in frozen.overridable if name in integers]
+        fixed = [name for name in names if name in integers]
         warnings.warn(
             f"these can no longer be overridden, as ranks depend on them: {fixed}", stacklevel=3
         )
-        return read_model(source, operators, set(frozen.overridable) - set(fixed))
+        return read_model(source, operators, Facts(tuple(set(names) - set(fixed)))).whole()
+
+
+def _overridable(imported: Imported) -> tuple[str, ...]:
+    return tuple(info.name for info in imported.declared.overridable) if imported.declared else ()
 
 
 def _is_text(path: Path) -> bool:

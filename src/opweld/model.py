@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,10 +13,13 @@ from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.runtime import cache
+from opweld.runtime.containers import is_piece
 from opweld.runtime.executor import Executor
+from opweld.runtime.facts import RANDOM_STATE, Facts
 from opweld.runtime.image import Image, TensorInfo
 from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
+from opweld.variants import VariantExecutor, Variants
 
 if TYPE_CHECKING:
     from opweld.formats.imported import Operators
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 __all__ = ["Executor", "Model", "load"]
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | Module"
-_MOST_VARIANTS = 8
+_HUB = "hf:"
 
 
 class Model:
@@ -34,41 +37,53 @@ class Model:
 
     def __init__(self, recipe: _Recipe) -> None:
         """Use `load`."""
-        self._threads = recipe.threads
-        self._program = recipe.program()
-        self._variant = lru_cache(_MOST_VARIANTS)(recipe.program)
+        self._threads, self._variants = recipe.threads, Variants(recipe.program)
+        self._program = program = self._variants.first
+        self._overridable = frozenset(info.name for info in self._variants.description.overridable)
+        self._is_direct = not (
+            program.interface.question
+            or RANDOM_STATE in dict(program.inputs)
+            or any(is_piece(info.name) for info in program.interface.outputs)
+        )
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
         """The `name`, `dtype` and `shape` of each input that a call must give."""
-        return self._program.interface.inputs
+        return self._variants.description.inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._program.interface.outputs
+        return self._variants.description.outputs
 
     @property
     def threads(self) -> int:
         return self._threads
 
     def plan(self, inputs: Mapping[str, object]) -> Executor:
-        """Validate the inputs and work out every size, without computing anything."""
+        """Validate the inputs and work out every size, without computing any result."""
         if not isinstance(inputs, Mapping):
             raise Error(f"inputs must map names to arrays, but a {type(inputs).__name__} was given")
-        program = self._program
-        if overridden := tuple(name for name in program.interface.overridable if name in inputs):
-            program = self._variant(overridden)
-        return Executor(program, inputs)
+        if not (self._is_direct and self._overridable.isdisjoint(inputs)):
+            return VariantExecutor(self._variants, inputs)
+        try:
+            return Executor(self._program, inputs)
+        except Error:
+            with suppress(Error):  # exporters give one name to sizes that need not be equal
+                return VariantExecutor(self._variants, inputs)
+            raise
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         """The outputs by name, in the model's order. Each is a fresh array."""
-        return self.plan(inputs).run()
+        executor = self.plan(inputs)
+        return executor.run_as_planned() if type(executor) is VariantExecutor else executor.run()
 
     def report(self) -> str:
         """What was recognised and fused, the kernels, the workspace, and anything slow."""
-        lines = [self._program.interface.report, f"threads:   {self._threads}"]
-        if variants := self._variant.cache_info().currsize:
-            lines.append(f"variants:  {variants} more compiled, for overridden initializers")
+        interface = self._program.interface
+        waiting = f"slow:      compiled when it is called, for {interface.question}"
+        lines = [waiting if interface.question else interface.report, f"threads:   {self._threads}"]
+        if count := len(self._variants):
+            lines.append(f"variants:  {count} more compiled, for what only a call could tell")
         return "\n".join(lines)
 
 
@@ -83,7 +98,8 @@ def load(
     """Compile a model, or take it from the disk cache.
 
     Args:
-        path: an `.onnx`, `.pt2` or `.opw` file, the bytes of an ONNX model, or a `Module`.
+        path: an `.onnx`, `.pt2` or `.opw` file, the bytes of an ONNX model, a `Module`, or
+            `hf:owner/repository/file.onnx` for a model on the Hugging Face Hub.
         threads: how many threads a call may use. By default, as many as there are cores for.
         optimise: False turns off every optional pass, to rule them out as the cause of a fault.
         rules: rewrite rules of your own, which are tried before the built-in ones.
@@ -98,6 +114,10 @@ def load(
 
 def as_source(path: Source) -> Path | bytes | Module:
     if isinstance(path, str | os.PathLike):
+        if os.fspath(path).startswith(_HUB):
+            from opweld.formats import hub
+
+            return hub.download(Path(os.fspath(path).removeprefix(_HUB)).as_posix())
         return Path(path).absolute()
     if not isinstance(path, bytes):
         from opweld.ir import Module
@@ -124,36 +144,40 @@ class _Recipe:
     rules: Sequence[Rule]
     operators: Operators
 
-    def program(self, overridden: tuple[str, ...] = ()) -> Program:
-        entry = self._cache_entry(overridden)
+    def program(self, facts: Facts) -> Program:
+        entry = self._cache_entry(facts)
         image = entry.load() if entry else None
         if image is None:
-            image, only_built_ins = self._compile(overridden)
+            image, only_built_ins = self._compile(facts)
             if entry and only_built_ins:
                 entry.save(image)
         return Program(image, self.threads)
 
-    def _cache_entry(self, overridden: tuple[str, ...]) -> cache.Entry | None:
+    def _cache_entry(self, facts: Facts) -> cache.Entry | None:
         """There is none where a user's code takes part, since no key could tell that it changed."""
         if self.rules or self.operators or not isinstance(self.source, Path | bytes):
             return None
         try:
-            return cache.Entry(self.source, host(), (self.optimise, overridden))
+            return cache.Entry(self.source, host(), (self.optimise, facts))
         except OSError as error:
             raise Error(f"cannot read {error.filename}: {error.strerror}") from None
 
-    def _compile(self, overridden: tuple[str, ...]) -> tuple[Image, bool]:
+    def _compile(self, facts: Facts) -> tuple[Image, bool]:
         # Imported here so that a warm start loads neither onnx nor the compiler.
         from opweld.compiler.driver import Compilation
         from opweld.formats.reading import read_model
 
-        module, files, overridable, names, _ = read_model(self.source, self.operators, overridden)
+        imported = read_model(self.source, self.operators, facts)
+        module = imported.module
         only_built_ins = all(op.definition.is_built_in for op in module.walk())
         image = Compilation(
             module, host(), self.threads, optimise=self.optimise, rules=self.rules
         ).image()
-        outputs = tuple(
-            info.with_names(names.get(info.name, {})) for info in image.interface.outputs
+        description = imported.described(image.interface)
+        interface = replace(
+            image.interface,
+            description=description,
+            question=imported.question,
+            files=imported.files,
         )
-        interface = replace(image.interface, outputs=outputs, overridable=overridable, files=files)
         return replace(image, interface=interface), only_built_ins

@@ -4,7 +4,7 @@ import time
 import zipfile
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -16,7 +16,7 @@ from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extens
 from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.model import load
+from opweld.model import as_source, load
 
 app = typer.Typer(
     help="Compile neural networks to native code, and run them.",
@@ -67,7 +67,7 @@ def run(
         print(model.report())
     feeds = gather_inputs(model, inputs or [], shapes or [])
     started = time.perf_counter()
-    results = model.run(feeds)
+    results = _tensors_in(model.run(feeds))
     elapsed = time.perf_counter() - started
     for name, array in results.items():
         print(f"{name}: {spell(array)}  {_summary(array)}")
@@ -75,6 +75,17 @@ def run(
     if output:
         _save(output, results)
         print(f"wrote {output}")
+
+
+def _tensors_in(outputs: dict[str, Any]) -> dict[str, Array]:
+    """A sequence's items are numbered after its name, and an empty optional is left out."""
+    tensors: dict[str, Array] = {}
+    for name, output in outputs.items():
+        if isinstance(output, list):
+            tensors |= {f"{name}.{i}": item for i, item in enumerate(output)}
+        elif output is not None:
+            tensors[name] = output
+    return tensors
 
 
 def _summary(array: Array) -> str:
@@ -89,7 +100,7 @@ def _save(path: Path, arrays: dict[str, Array]) -> None:
     try:
         with zipfile.ZipFile(path, "w") as archive:
             for name, array in arrays.items():
-                portable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+                portable = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, portable)
     except OSError as error:
@@ -105,14 +116,16 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="How many turns each engine gets.")] = 8,
 ) -> None:
     """Time a model, beside ONNX Runtime and OpenVINO if they are installed."""
-    model = load(path, threads)
+    source = as_source(path)
+    assert isinstance(source, Path)
+    model = load(source, threads)
     feeds = gather_inputs(model, inputs or [], shapes or [])
     ours = list(model.run(feeds).values())
     calls: dict[str, timing.Call] = {"opweld": lambda: model.run(feeds)}
     differences = {}
     for name, start in engines.installed_peers().items():
         try:
-            engine = start(path, model.threads)
+            engine = start(source, model.threads)
             differences[name] = engines.difference(ours, engine(feeds))
             calls[name] = partial(engine, feeds)
         except Exception as error:  # each peer has exceptions of its own

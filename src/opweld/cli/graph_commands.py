@@ -11,7 +11,7 @@ from opweld.cli.inputs import gather_inputs, spell
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, extensions
 from opweld.dsl.target import host
 from opweld.errors import Error
-from opweld.model import load
+from opweld.model import Executor, as_source, load
 from opweld.runtime.threads import thread_count
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
@@ -69,9 +69,11 @@ def verify(path: ModelPath, rules: Rules = None) -> None:
     from opweld.formats.reading import read_model
 
     operators = extensions(rules)["operators"]
+    source = as_source(path)
+    assert isinstance(source, Path)
     is_text = path.suffix.lower() == text.SUFFIX
     module = (
-        text.read(path, without_weights=True) if is_text else read_model(path, operators)
+        text.read(source, without_weights=True) if is_text else read_model(source, operators)
     ).module
     module.verify()
     print(f"{path} is well formed")
@@ -95,8 +97,9 @@ def check(
     own = extensions(rules)
     model = load(path, **own)
     feeds = gather_inputs(model, inputs or [], shapes or [])
-    actual = model.run(feeds)
-    module = read_model(path, own["operators"], overridden=feeds).module
+    facts, program, feeds = model._variants.resolve(feeds)
+    actual = Executor(program, feeds).run()
+    module = read_model(as_source(path), own["operators"], facts).module
     expected = interpret(module, feeds)
     if tolerance is None:
         dtypes = {x.dtype.full_name for op in module.walk() for x in op.results}

@@ -24,11 +24,16 @@ def spell(array: Array) -> str:
 def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> dict[str, Array]:
     given = {name: _read(name, Path(file)) for name, file in _pairs(files, "--input").items()}
     asked = {name: _parse_shape(text) for name, text in _pairs(shapes, "--shape").items()}
-    missing = [info for info in model.inputs if info.name not in given]
+    missing = [info for info in model.inputs if info.name not in given and not info.is_optional]
     for name in asked.keys() - {info.name for info in missing}:
         reason = "is given by --input" if name in given else "is not an input of the model"
         inputs = ", ".join(f'"{info.name}"' for info in model.inputs)
         raise Error(f'--shape names "{name}", which {reason} (the model takes {inputs})')
+    for info in missing:
+        if info.is_sequence:
+            raise Error(f'input "{info.name}" is a sequence, which only Python can give')
+        if not info.is_ranked and info.name not in asked:
+            raise Error(f'input "{info.name}" declares no rank, so it needs --input or --shape')
     known = {name: array.shape for name, array in given.items()} | asked
     for scale in _LONGER:
         chosen = _choose_shapes(model.inputs, known, scale)

@@ -8,7 +8,12 @@ import typer
 
 from opweld.errors import Error
 
-ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .opw file.")]
+ModelPath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="An .onnx, .pt2 or .opw file, or hf:owner/repository/file.onnx."
+    ),
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(

@@ -14,10 +14,13 @@ from opweld.errors import Status
 from opweld.ir import Block, Operation, Shape, Symbol, Value
 from opweld.kernels.launch import COMMON, FIRST_OPERAND, FRAME, PHASE
 from opweld.opset import constant, if_, name_size, read_size, while_
+from opweld.opset.indexing import append
 from opweld.runtime import abi
 from opweld.runtime.native import pool, system
 
 _PARALLEL = Routine(abi.PARALLEL, pool.parallel.parameters)  # the process's, not a copy
+_NO_MEMORY = "cannot allocate {} bytes"
+_CELL_WORDS = 2  # an allocation's address, and the bytes that `append` knows it to have
 
 
 def host_routines(schedule: Schedule, memory: MemoryPlan) -> list[Routine]:
@@ -38,12 +41,12 @@ def host_routines(schedule: Schedule, memory: MemoryPlan) -> list[Routine]:
             size < needed, Status.WORKSPACE_TOO_SMALL, message, size, needed
         )
         words[abi.Word.FAULT] = 0
-        cells = stack(i64, len(memory.cell_of) + 1)
-        with loop(len(memory.cell_of)) as i:
+        cells = stack(i64, _CELL_WORDS * len(memory.cell_of) + 1)
+        with loop(_CELL_WORDS * len(memory.cell_of)) as i:
             cells[i] = 0
         status = inner(words, workspace + (-workspace.address & abi.ALIGNMENT - 1), cells)
         with loop(len(memory.cell_of)) as i:  # however it ended, nothing leaks
-            system.free(cells[i])
+            system.free(cells[_CELL_WORDS * i])
         leave(status)
 
     return [
@@ -79,7 +82,9 @@ def _plan(frame: Frame, memory: MemoryPlan) -> None:
 class _Run:
     def __init__(self, frame: Frame, memory: MemoryPlan, workspace: Ptr, cells: Ptr) -> None:
         self.frame, self.memory, self.schedule = frame, memory, frame.schedule
-        self.cells = {owner: cells + number for owner, number in memory.cell_of.items()}
+        self.cells = {
+            owner: cells + _CELL_WORDS * number for owner, number in memory.cell_of.items()
+        }
         frame.bind_inputs()
         for op, word in frame.planned_sizes.items():
             bind(op.defines[0], word[0])
@@ -137,14 +142,13 @@ class _Run:
 
     def _release(self, owner: Value | Operation) -> None:
         system.free(self.cells[owner][0])
-        self.cells[owner][0] = 0
+        self.cells[owner][0] = self.cells[owner][1] = 0
 
     def _allocate(self, owner: Value | Operation, factors: Shape, op: Operation) -> Ptr:
         self._release(owner)
         size = byte_count(factors)
         self.cells[owner][0] = address = system.allocate(maximum(size, 1))
-        message = template(op, "cannot allocate {} bytes")
-        self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, message, size)
+        self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, template(op, _NO_MEMORY), size)
         return Ptr.at(address)
 
     def _move(self, value: Value, receiver: Value) -> None:
@@ -152,11 +156,26 @@ class _Run:
         if receiver in self.cells:
             source = self.cells[self._root(value)]
             self._release(receiver)
-            self.cells[receiver][0], source[0] = source[0], 0
+            for word in range(_CELL_WORDS):
+                self.cells[receiver][word], source[word] = source[word], 0
+
+    def _grow(self, op: Operation) -> None:
+        """Give the result of an `append` the stack's allocation, which doubles when it is full."""
+        cell, size = (
+            self.cells[self._root(op.operands[0])],
+            val(byte_count(byte_factors(op.result))),
+        )
+        with when(size > cell[1]):
+            address = system.reallocate(cell[0], 2 * size)
+            self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, template(op, _NO_MEMORY), size)
+            cell[0], cell[1] = address, 2 * size
+        self._move(op.operands[0], op.result)
 
     def _launch(self, op: Operation) -> None:
         launch, words = self.schedule.launch(op), self.frame.words
-        if op.result in self.cells:
+        if op.definition is append:
+            self._grow(op)
+        elif op.result in self.cells:
             self._allocate(op.result, byte_factors(op.result), op)
         own_scratch = op in self.cells
         factors = self.schedule.scratch_factors(op)

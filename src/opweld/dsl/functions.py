@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from functools import reduce
 
 from opweld.dsl.control import loop
-from opweld.dsl.function import current, target
+from opweld.dsl.function import current, llvm_type, target
 from opweld.dsl.routine import Routine
 from opweld.dsl.values import Val, Var, clamp, fma, intrinsic, maximum, unify, val, where
-from opweld.dtypes import f32, f64, i32
+from opweld.dtypes import f32, f64, i16, i32
 
 _EXP = (1.0, 1.0, 0.49999998, 0.166665387, 0.0416672212, 0.00836718077, 0.00138823973)
 _TANH = (
@@ -115,6 +115,15 @@ def twice_the_sign(x: Val) -> Val:
         bits = [each.bitcast(i32).llvm for each in (val(2, f32, 8), x)]
         return Val(current().call("llvm.x86.avx2.psign.d", bits[0].type, bits), i32, 8).bitcast(f32)
     return where(x == 0, 0, intrinsic("copysign", 2.0, x))
+
+
+def add_pair_products(a: Val, b: Val, total: Val) -> Val:
+    """Each i32 lane of `a` and `b` holds two i16s. Adds the products of both to the total's."""
+    name = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512", 4: "sse2.pmadd.wd"}.get(a.lanes)
+    if name and target().has({8: "avx2", 16: "avx512bw", 4: "sse2"}[a.lanes]):
+        halves = [current().builder.bitcast(x.llvm, llvm_type(i16, 2 * a.lanes)) for x in (a, b)]
+        return total + a.like(current().call(f"llvm.x86.{name}", a.llvm.type, halves))
+    return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
 
 def _saturating(x: Val, limit: float, coefficients: Sequence[Sequence[float]]) -> Val:

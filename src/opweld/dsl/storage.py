@@ -4,13 +4,14 @@ LLVM's own half-precision conversions call helpers that the JIT cannot find, so 
 where the target has an instruction.
 """
 
+from opweld.dsl import narrow
 from opweld.dsl.function import target
 from opweld.dsl.values import Val, val, where
 from opweld.dtypes import DType, bf16, boolean, f16, f32, f64, u8, u16, u32
 
 
 def stored_type(dtype: DType) -> DType:
-    return {boolean: u8, f16: u16, bf16: u16}.get(dtype, dtype.part)
+    return u8 if dtype.is_narrow else {boolean: u8, f16: u16, bf16: u16}.get(dtype, dtype.part)
 
 
 def _converts_halves() -> bool:
@@ -18,6 +19,8 @@ def _converts_halves() -> bool:
 
 
 def from_stored(bits: Val, dtype: DType) -> Val:
+    if dtype.is_narrow:
+        return narrow.decoded(bits, dtype)
     if dtype is bf16:
         return (bits.to(u32) << 16).bitcast(f32)
     if dtype is f16:
@@ -26,9 +29,11 @@ def from_stored(bits: Val, dtype: DType) -> Val:
 
 
 def to_stored(x: Val, dtype: DType) -> Val:
+    if dtype.is_narrow:
+        return narrow.encoded(x, dtype)
     if dtype is bf16:
         bits = x.bitcast(u32)
-        return where(x != x, 0x7FC0, _shift_rounding_to_even(bits, 16)).to(u16)
+        return where(x != x, 0x7FC0, narrow.shifted_to_even(bits, 16)).to(u16)
     if dtype is f16:
         return x.to(f16).bitcast(u16) if _converts_halves() else _narrow_half(x).to(u16)
     return x.to(stored_type(dtype))
@@ -38,6 +43,10 @@ def convert(x: Val, dtype: DType) -> Val:
     """`x` as the nearest value that `dtype` can hold, in that dtype's computed type."""
     if dtype.computed is dtype:
         return x.to(dtype)
+    if dtype.is_integer:
+        low, high = dtype.limits
+        x = where((x > low - 1) & (x < high + 1), x, 0) if x.dtype.is_float else x
+        return from_stored(to_stored(x.to(dtype.computed), dtype), dtype)
     return from_stored(to_stored(_round_to_odd(x) if x.dtype is f64 else x.to(f32), dtype), dtype)
 
 
@@ -49,10 +58,6 @@ def _round_to_odd(x: Val) -> Val:
     return (toward_zero | (back != x).to(u32)).bitcast(f32)
 
 
-def _shift_rounding_to_even(bits: Val, places: int) -> Val:
-    return (bits + ((1 << places - 1) - 1) + ((bits >> places) & 1)) >> places
-
-
 def _widen_half(bits: Val) -> Val:
     aligned = (bits & 0x7FFF) << 13
     finite = (aligned.bitcast(f32) * 2.0**112).bitcast(u32)  # rebiases, subnormals included
@@ -62,7 +67,7 @@ def _widen_half(bits: Val) -> Val:
 
 def _narrow_half(x: Val) -> Val:
     size = abs(x)
-    normal = _shift_rounding_to_even(size.bitcast(u32) - (112 << 23), 13)
+    normal = narrow.shifted_to_even(size.bitcast(u32) - (112 << 23), 13)
     subnormal = (size + 0.5).bitcast(u32) - val(0.5, f32).bitcast(u32)  # 0.5 has their spacing
     finite = where(size < 2.0**-14, subnormal, normal)
     magnitude = where(size < 65520, finite, where(x != x, val(0x7E00, u32), 0x7C00))

@@ -131,6 +131,10 @@ class Val:
         if dtype is boolean:
             return self != 0
         if source.is_float and not dtype.is_float:
+            if dtype.bits < 32:  # LLVM's saturating conversion goes a lane at a time
+                inside = where(self == self, clamp(self, *dtype.limits), 0)
+                whole = current().builder.fptosi(inside.llvm, llvm_type(i32, self.lanes))
+                return Val(whole, i32, self.lanes).to(dtype)
             name = f"llvm.fpto{'s' if dtype.kind == 'int' else 'u'}i.sat"
             name += f".{mangled(type)}.{mangled(llvm_type(source, self.lanes))}"
             return Val(current().call(name, type, [self.llvm]), dtype, self.lanes)

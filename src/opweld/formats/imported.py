@@ -1,9 +1,14 @@
 """What reading a model gives, whatever its format."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from opweld.errors import Unsupported
 from opweld.ir import Module, Value
+from opweld.runtime.containers import PRESENT, TABLE, is_piece
+from opweld.runtime.facts import RANDOM_STATE
+from opweld.runtime.image import Description, Interface, TensorInfo
 
 # A user's translations of operators, by a name such as "com.example.Swish".
 Operators = Mapping[str, Callable[..., Value | Sequence[Value]]]
@@ -12,6 +17,29 @@ Operators = Mapping[str, Callable[..., Value | Sequence[Value]]]
 class Imported(NamedTuple):
     module: Module
     files: tuple[str, ...] = ()  # others that were read, relative to the model's folder
-    overridable: tuple[str, ...] = ()  # constants that a caller may replace
-    size_names: Mapping[str, Mapping[int, str]] = {}  # what the file calls the outputs' axes
+    declared: Description | None = None  # what the file says of itself
     original: Any = None  # the ONNX model, for its metadata and its count of operators
+    question: str = ""  # if the module is only a probe, what it finds out
+
+    def whole(self) -> "Imported":
+        """Itself, if the module is the model for every call."""
+        if self.question:
+            raise Unsupported(f"the model has no one graph: it depends on {self.question}")
+        if any(map(is_piece, self.module.output_names)):
+            raise Unsupported("the model gives a sequence or an optional, which a graph cannot")
+        return self
+
+    def described(self, compiled: Interface) -> Description:
+        """The declaration, with the outputs' sizes as the compiler found them."""
+        if self.declared is None:
+            inputs = (info for info in compiled.inputs if info.name != RANDOM_STATE)
+            return Description(tuple(inputs), compiled.outputs)
+        found = {info.name: info for info in compiled.outputs if not self.question}
+
+        def improved(info: TensorInfo) -> TensorInfo:
+            if info.name not in found or {info.name + TABLE, info.name + PRESENT} & found.keys():
+                return info
+            names = {axis: n for axis, n in enumerate(info.shape) if isinstance(n, str)}
+            return found[info.name].with_names(names)
+
+        return replace(self.declared, outputs=tuple(map(improved, self.declared.outputs)))

@@ -1,7 +1,6 @@
 """Reading a model in any format."""
 
 import importlib.util
-from collections.abc import Collection
 from pathlib import Path
 from typing import cast
 
@@ -10,10 +9,11 @@ from opweld.formats import onnx, text
 from opweld.formats.imported import Imported, Operators
 from opweld.ir import Module, Trait
 from opweld.ir.printer import explain
+from opweld.runtime.facts import NO_FACTS, Facts
 
 
 def read_model(
-    source: Path | bytes | Module, operators: Operators, overridden: Collection[str] = ()
+    source: Path | bytes | Module, operators: Operators, facts: Facts = NO_FACTS
 ) -> Imported:
     """A module of the caller's own is copied, so that compiling does not change it."""
     if isinstance(source, Module):
@@ -26,7 +26,7 @@ def read_model(
             raise Unsupported(f"reading {source.name} needs PyTorch: pip install 'opweld[torch]'")
         return cast(Imported, importlib.import_module("opweld.formats.aten.exported").read(source))
     else:
-        return onnx.read(source, overridden, operators)
+        return onnx.read(source, facts, operators)
     for op in imported.module.walk():
         if op.definition.has(Trait.INTERNAL):
             raise Error(explain(op, "belongs to a late stage of compiling, and cannot be loaded"))

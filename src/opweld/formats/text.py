@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from opweld.dtypes import Array
+from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.formats.files import beside, replacing
 from opweld.formats.imported import Imported
@@ -38,6 +38,8 @@ def read(path: Path, *, without_weights: bool = False) -> Imported:
             array: Array = opened(name).get_tensor(key)
         except (OSError, TypeError, UnicodeError, safetensors.SafetensorError) as error:
             raise Error(f'cannot read @{key} from "{name}": {error}') from None
+        if type.dtype.is_narrow and array.dtype == np.uint8:
+            array = array.view(dtype)
         if (array.dtype, array.shape) != (dtype, shape):
             raise Error(f'@{key} is {array.dtype}{list(array.shape)} in "{name}", not {type}')
         return array
@@ -51,6 +53,11 @@ def read(path: Path, *, without_weights: bool = False) -> Imported:
     return Imported(parse(text, path.name, resolve), tuple(files))
 
 
+def _as_saved(array: Array) -> Array:
+    dense = np.ascontiguousarray(array)
+    return dense.view(np.uint8) if DType.of(array.dtype).is_narrow else dense
+
+
 def write(module: Module, path: Path) -> None:
     for op in module.walk():
         if op.definition.is_built_in and op.name in USERS_OWN:
@@ -60,5 +67,5 @@ def write(module: Module, path: Path) -> None:
     with replacing(weights_path, path) as (weights_draft, draft):
         draft.write_text(text, "utf-8")
         if weights:
-            dense = {key: np.ascontiguousarray(array) for key, array in weights.items()}
+            dense = {key: _as_saved(array) for key, array in weights.items()}
             weights_draft.write_bytes(safetensors.numpy.save(dense))

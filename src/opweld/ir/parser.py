@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import REAL, Array, DType
+from opweld.dtypes import REAL, STORED, Array, DType
 from opweld.errors import Error
 from opweld.ir.builder import Builder
 from opweld.ir.context import definition_named
+from opweld.ir.definition import Definition
 from opweld.ir.graph import Block, Module, Region, Value
 from opweld.ir.printer import VERSION
 from opweld.ir.sizes import FUNCTIONS, RESERVED, Size, Symbol, symbols_in
@@ -123,7 +124,7 @@ class _Parser:
             raise tokens.error(f"there is no operation named {name.text}", name)
         operands: list[Value] = []
         attributes: dict[str, Any] = {}
-        tokens.items("()", lambda: self._argument(operands, attributes))
+        tokens.items("()", lambda: self._argument(definition, operands, attributes))
         defines, location = self._defines(), Location((), tokens.file, name.line)
         if tokens.accept("from"):
             nodes = tuple(tokens.items("[]", tokens.string))
@@ -142,7 +143,9 @@ class _Parser:
                 op.regions[-1].append(self._block("block"))
         self._bind(results, op.results)
 
-    def _argument(self, operands: list[Value], attributes: dict[str, Any]) -> None:
+    def _argument(
+        self, definition: Definition[...], operands: list[Value], attributes: dict[str, Any]
+    ) -> None:
         tokens = self.tokens
         if tokens.next.kind == "value" and not attributes:
             if tokens.next.text not in self.values:
@@ -153,16 +156,18 @@ class _Parser:
         if name.text in attributes:
             raise tokens.error(f"{name.text} is given twice", name)
         tokens.expect("=")
-        attributes[name.text] = self._attribute()
+        # A narrow dtype's name is not reserved, so anywhere else it may be a size's.
+        is_typed = definition.annotations.get(name.text) in (DType, Array)
+        attributes[name.text] = self._attribute(STORED if is_typed else REAL)
 
-    def _attribute(self) -> object:
+    def _attribute(self, dtypes: frozenset[DType] = REAL) -> object:
         tokens = self.tokens
         if tokens.next.text == "[":
             with self._nested():
                 return tuple(tokens.items("[]", self._attribute))
         if tokens.next.kind == "string":
             return tokens.string()
-        if DType.__members__.get(tokens.next.text) in REAL:
+        if DType.__members__.get(tokens.next.text) in dtypes:
             dtype = self._dtype()
             return self._array(self._type(dtype)) if tokens.next.text == "[" else dtype
         return self._number()
@@ -236,8 +241,7 @@ class _Parser:
 def _literal(items: list[Any], dtype: DType, shape: tuple[int, ...]) -> Array:
     if len(items) != math.prod(shape):
         raise Error(f"the shape has {math.prod(shape)} elements, but {len(items)} are given")
-    limits = np.iinfo(dtype.numpy) if dtype.is_integer else None
-    low, high = (limits.min, limits.max) if limits else (0, 1)
+    low, high = dtype.limits if dtype.is_integer else (0, 1)
     for item in items:
         fits = isinstance(item, int) and low <= item <= high
         if not (isinstance(item, int | float) if dtype.is_float else fits):

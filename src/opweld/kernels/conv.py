@@ -1,21 +1,24 @@
 """Convolution as a matrix product: a row for each output position, gathered a strip at a time."""
 
+from typing import Any
+
 from opweld.dsl.control import loop, vectors
 from opweld.dsl.function import target
+from opweld.dsl.functions import add_pair_products
 from opweld.dsl.layout import Layout, Run, merge_axes
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Val, ceil_div, clamp, maximum, minimum, val, where
+from opweld.dsl.values import Val, ceil_div, clamp, fma, maximum, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS
+from opweld.dtypes import FLOATS, i16, i32
 from opweld.ir import Shape
 from opweld.ir.sizes import greatest, product
 from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
-from opweld.kernels.matmul import PANELS, strips_of
+from opweld.kernels.matmul import PANELS, in_pairs, strips_of
 from opweld.kernels.nest import count_of
 from opweld.kernels.product import Extents, Left, Strip, blocked_product
 from opweld.kernels.registry import Form, Takes, kernel
-from opweld.kernels.tile import Rows
+from opweld.kernels.tile import AddProduct, Rows
 from opweld.opset import packed
 from opweld.opset.windows import Ints
 
@@ -89,6 +92,7 @@ def conv(
     out: Formula,
     x: View,
     panels: View,
+    add_product: AddProduct = fma,
     *,
     filters: Shape,
     strides: Ints,
@@ -111,4 +115,16 @@ def conv(
         left,
         lambda group: panels.pointer({0: group}),
         lambda group, row: Point(unravel(row, rows) | {1: group * outputs}, 1),
+        add_product,
     )
+
+
+@kernel(
+    packed.paired_conv,
+    Form.ANCHOR,
+    dtypes=[i32],
+    inputs=[Takes(Format.NHWC, dtype=i16), PANELS],
+    output=Takes(Format.NHWC),
+)
+def paired_conv(out: Formula, x: View, panels: View, **attributes: Any) -> None:
+    conv(out, in_pairs(x, Format.NHWC), panels, add_pair_products, **attributes)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from opweld import opset
 from opweld.dsl import functions
 from opweld.dsl.control import loop
-from opweld.dsl.storage import convert
+from opweld.dsl.storage import convert, from_stored, stored_type, to_stored
 from opweld.dsl.values import Val, Var, intrinsic, maximum, minimum, unify, val, vector_of, where
-from opweld.dtypes import COMPLEX, FLOATS, INTEGERS, NUMBERS, REAL, DType, boolean
+from opweld.dtypes import COMPLEX, FLOATS, INTEGERS, NUMBERS, REAL, STORED, DType, boolean
 from opweld.ir import Definition
 from opweld.kernels.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.task import fault_if
@@ -73,9 +73,14 @@ for _definition, (_combine, _) in MONOIDS.items():
 kernel(opset.where, Form.ELEMENT, inputs=[_BOOLEAN])(where)
 
 
-@kernel(opset.cast, Form.ELEMENT, inputs=[ANY_DTYPE])
+@kernel(opset.cast, Form.ELEMENT, dtypes=STORED, inputs=[ANY_DTYPE])
 def cast(x: Val, *, to: DType) -> Val:
     return convert(x, to)
+
+
+@kernel(rare.reinterpret, Form.ELEMENT, dtypes=STORED, inputs=[ANY_DTYPE])
+def reinterpret(x: Val, *, source: DType, to: DType) -> Val:
+    return from_stored(to_stored(x, source).bitcast(stored_type(to)), to)
 
 
 @kernel(conj, Form.ELEMENT, dtypes=COMPLEX)

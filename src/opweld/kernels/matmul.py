@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from opweld.dsl.control import choose, loop, vectors, when
 from opweld.dsl.function import target
-from opweld.dsl.layout import merge_axes
+from opweld.dsl.functions import add_pair_products
+from opweld.dsl.layout import Layout, merge_axes
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, Var, is_one, minimum, transposed, val, where
+from opweld.dsl.values import Int, Val, Var, fma, is_one, minimum, transposed, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import NUMBERS
+from opweld.dtypes import NUMBERS, i16, i32
 from opweld.ir import Size
 from opweld.ir.sizes import product
 from opweld.kernels.formats import Format
@@ -17,8 +18,9 @@ from opweld.kernels.nest import count_of
 from opweld.kernels.product import Extents, Left, Strip, blocked_product
 from opweld.kernels.registry import AGNOSTIC, Form, Takes, kernel
 from opweld.kernels.task import share
-from opweld.kernels.tile import Rows
+from opweld.kernels.tile import AddProduct, Rows
 from opweld.opset import packed
+from opweld.opset.views import with_size
 
 _LARGEST_SQUARE = 8  # that is transposed in registers
 PANELS = Takes(Format.PANELS, dtype="any")  # they hold the computed type
@@ -96,7 +98,9 @@ def strips_of(a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth
     dtypes=NUMBERS,
     inputs=[AGNOSTIC, PANELS],
 )
-def matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
+def matmul(
+    out: Formula, a: View, panels: View, add_product: AddProduct = fma, *, columns: Size
+) -> None:
     *leading, _ = out.shape
     last = len(leading)
     a = a.broadcast((*leading, a.shape[-1]))
@@ -113,4 +117,19 @@ def matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
         strips_of(a, batch_axes, row_axes, last),
         lambda which: panels.pointer(unravel(which, matrices)),
         lambda which, row: Point(unravel(which, batch) | unravel(row, rows), last),
+        add_product,
     )
+
+
+def in_pairs(x: View, format: Format) -> View:
+    """Dense i16 elements as half as many i32s."""
+    order = format.order(x.rank)
+    shape = with_size(x.shape, order[-1], x.shape[order[-1]] // 2)
+    return View(x.origin.of(i32), Layout.dense(shape, order))
+
+
+@kernel(
+    packed.paired_matmul, Form.ANCHOR, dtypes=[i32], inputs=[Takes(Format.ND, dtype=i16), PANELS]
+)
+def paired_matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
+    matmul(out, in_pairs(a, Format.ND), panels, add_pair_products, columns=columns)

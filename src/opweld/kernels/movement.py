@@ -8,7 +8,7 @@ from opweld.dsl.layout import Layout, Run
 from opweld.dsl.storage import convert
 from opweld.dsl.values import Int, Val, Var, clamp, lane_numbers, maximum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import Array, DType, boolean, i64, u32
+from opweld.dtypes import STORED, Array, DType, boolean, i64, u32
 from opweld.ir import Shape, Size
 from opweld.ir.sizes import at_most, product
 from opweld.kernels.copying import copy_view
@@ -23,7 +23,8 @@ kernel(opset.reshape, Form.VIEW, dtypes=DType)(Layout.reshaped)
 kernel(opset.transpose, Form.VIEW, dtypes=DType)(Layout.transposed)
 kernel(opset.broadcast_to, Form.VIEW, dtypes=DType)(Layout.broadcast)
 kernel(opset.narrow, Form.VIEW, dtypes=DType)(Layout.narrowed)
-kernel(views.bounded, Form.VIEW)(lambda layout, **_: layout)
+for _check in (views.bounded, views.provided):
+    kernel(_check, Form.VIEW, dtypes=STORED)(lambda layout, **_: layout)
 
 
 @kernel(views.copy, Form.WHOLE, dtypes=DType)
@@ -31,7 +32,7 @@ def copy(out: Formula, x: View, *, order: tuple[int, ...]) -> None:
     copy_view(x, out.view)
 
 
-@kernel(opset.concat, Form.WHOLE)
+@kernel(opset.concat, Form.WHOLE, dtypes=STORED)
 def concat(out: Formula, *pieces: View, axis: int) -> None:
     start: Size = 0
     for piece in pieces:
@@ -40,7 +41,15 @@ def concat(out: Formula, *pieces: View, axis: int) -> None:
         start += piece.shape[axis]
 
 
-@kernel(opset.constant, Form.POINT, cost=0)
+@kernel(indexing.append, Form.WHOLE, dtypes=STORED, output=Takes(Format.ND))
+def append(out: Formula, stack: View, rows: View) -> None:
+    """The host program has left the stack's elements in place."""
+    copy_view(
+        rows, View(out.view.pointer({0: stack.shape[0]}), Layout(rows.shape, out.view.strides))
+    )
+
+
+@kernel(opset.constant, Form.POINT, dtypes=STORED, cost=0)
 def constant(point: Point, *, value: Array) -> Val:
     """Only for one element. Larger constants are arguments of the program."""
     return val(value.item(), DType.of(value.dtype).computed)
@@ -103,7 +112,7 @@ def random_bits(point: Point, key: View, *, shape: Shape) -> Val:
     return bits
 
 
-@kernel(opset.gather, Form.POINT, inputs=[AGNOSTIC, ANY_DTYPE], cost=4)
+@kernel(opset.gather, Form.POINT, dtypes=STORED, inputs=[AGNOSTIC, ANY_DTYPE], cost=4)
 def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
     index_axes, size = range(axis, axis + indices.rank), x.shape[axis]
     source_axis = {i: i for i in range(axis)}

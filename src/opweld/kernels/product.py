@@ -18,7 +18,7 @@ from opweld.ir import Size
 from opweld.ir.sizes import ceil_div, clamp, estimate, greatest, least, round_up
 from opweld.kernels.group import Formula
 from opweld.kernels.task import scratch, share, threads
-from opweld.kernels.tile import PREFETCH_EVERY, Lookahead, Rows, multiply, rows_between
+from opweld.kernels.tile import PREFETCH_EVERY, AddProduct, Lookahead, Rows, multiply, rows_between
 
 _MOST_STRIPS = 32  # in a block
 _MOST_PANELS = 32
@@ -52,6 +52,7 @@ def blocked_product(
     left: Left,
     right: Callable[[Val], Ptr],
     locate: Callable[[Val, Val], Point],
+    add_product: AddProduct,
 ) -> None:
     """`right(batch)` points into `packed`, and `locate(batch, row)` is a row's start in `out`."""
     dtype, width = packed.dtype, estimate(packed.shape[-1])
@@ -113,9 +114,8 @@ def blocked_product(
                     with when(is_last):
                         for each in touched:
                             each.from_column((first_panel + p) * width).prefetch(t.rows, width)
-                    multiply(
-                        t, part.rows, a, b.row(p), deep, c.from_column(p * width), start > 0, ahead
-                    )
+                    into = c.from_column(p * width)
+                    multiply(t, part.rows, a, b.row(p), deep, into, start > 0, ahead, add_product)
                 with when(is_last):
                     stop = minimum((first_panel + panel_count) * width, columns)
                     finish(part, c, first_panel * width, stop)

@@ -1,5 +1,6 @@
 """The register tile: the one inner loop of matmul, convolution and attention."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from opweld.dtypes import DType, boolean, i64
 PREFETCH_EVERY = 4  # rows of a panel
 _UNROLL = 8
 _CACHE_LINE = 64
+
+AddProduct = Callable[[Val, Val, Val], Val]  # (left, right, total) -> total
 
 
 class Rows(NamedTuple):
@@ -48,7 +51,7 @@ _NO_LOOKAHEAD = Lookahead()
 
 
 def tile(
-    a: list[Ptr], panel: Ptr, depth: Val, t: Tiling, ahead: Lookahead
+    a: list[Ptr], panel: Ptr, depth: Val, t: Tiling, ahead: Lookahead, add_product: AddProduct
 ) -> dict[tuple[int, int], Var]:
     """A few rows times one panel, in registers: the vector at each row and column."""
     lanes, width = t.lanes(panel.dtype), t.width(panel.dtype)
@@ -60,7 +63,7 @@ def tile(
         for i, row in enumerate(a):
             left = row[k].splat(lanes)
             for j in columns:
-                totals[i, j].set(fma(left, right[j], totals[i, j]))
+                totals[i, j].set(add_product(left, right[j], totals[i, j]))
 
     unrolled = depth - depth % _UNROLL
     fetch = Var(panel.address + ahead.distance)
@@ -76,7 +79,7 @@ def tile(
 
 
 @cache
-def _tile_routine(dtype: DType, t: Tiling) -> Routine:
+def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
     """The tile at every height. It is compiled once, however many kernels use it."""
 
     def body(
@@ -94,7 +97,7 @@ def _tile_routine(dtype: DType, t: Tiling) -> Routine:
         for height in range(t.rows, 0, -1):
             with when(rows == height):
                 left = [a + a_pitch * i for i in range(height)]
-                totals = tile(left, panel, depth, t, Lookahead(distance, step))
+                totals = tile(left, panel, depth, t, Lookahead(distance, step), add_product)
                 sums = [(c + c_pitch * i + j, total) for (i, j), total in totals.items()]
                 with when(accumulate):
                     for place, total in sums:
@@ -105,7 +108,8 @@ def _tile_routine(dtype: DType, t: Tiling) -> Routine:
 
     matrix = (PointerTo(dtype), i64)
     parameters: list[Parameter] = [i64, *matrix, *matrix, *matrix, boolean, i64, i64]
-    return Routine(f"opweld_tile_{dtype}_{t.rows}x{t.vectors}", parameters, body=body)
+    name = f"opweld_tile_{add_product.__name__}_{dtype}_{t.rows}x{t.vectors}"
+    return Routine(name, parameters, body=body)
 
 
 def multiply(
@@ -117,6 +121,7 @@ def multiply(
     c: Rows,
     accumulate: Val | bool = False,
     ahead: Lookahead = _NO_LOOKAHEAD,
+    add_product: AddProduct = fma,
 ) -> None:
     """`c = a @ panel`, or `+=`, for at most one tile's rows."""
-    _tile_routine(panel.dtype, t)(rows, *a, panel, depth, *c, accumulate, *ahead)
+    _tile_routine(panel.dtype, t, add_product)(rows, *a, panel, depth, *c, accumulate, *ahead)

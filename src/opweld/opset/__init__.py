@@ -1,6 +1,6 @@
 """What each operation means: few primitives, and composites that are written with them."""
 
-from opweld.opset import ordering, packed, random  # noqa: F401  (so that their operations are defined too)
+from opweld.opset import ordering, packed, random, resampling  # noqa: F401  (so that their operations are defined too)
 from opweld.opset.control import branch, if_, loop, while_
 from opweld.opset.distances import cdist, cdist_backward
 from opweld.opset.elementwise import (

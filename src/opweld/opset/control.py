@@ -7,6 +7,7 @@ loop's body) defines.
 from collections.abc import Callable, Collection, Sequence
 
 from opweld.dtypes import boolean
+from opweld.errors import Error
 from opweld.ir import (
     Block,
     Operation,
@@ -129,10 +130,18 @@ def branch(
 ) -> tuple[Value, ...]:
     """Build an `if` from a function for each branch."""
     builder = current_builder()
-    first, second = (builder.fill(Block(), body) for body in (if_true, if_false))
+    blocks: list[Block] = []
     free: list[Symbol] = []
-    types = _loosen([v.type for v in first.yielded], second.yielded, free, "the branches' results")
-    regions = [Region([first]), Region([second])]
+    try:
+        for body in (if_true, if_false):
+            blocks.append(builder.fill(Block(), body))
+        first, second = (block.yielded for block in blocks)
+        types = _loosen([value.type for value in first], second, free, "the branches' results")
+    except Error:
+        for block in blocks:
+            block.erase()
+        raise
+    regions = [Region([block]) for block in blocks]
     return builder.create(if_, [condition], types=types, regions=regions, defines=free).results
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import COMPLEX, FLOATS, NUMBERS, REAL, Array, DType, boolean
+from opweld.dtypes import COMPLEX, FLOATS, NUMBERS, REAL, STORED, Array, DType, boolean
 from opweld.errors import Error, Status
 from opweld.ir import Definition, Invalid, Operand, TensorType, Trait, Value, check, primitive
 from opweld.ir.requirements import broadcast_shapes
@@ -58,6 +58,9 @@ def _divide(a: Array, b: Array) -> Any:
 def _cast(x: Array, *, to: DType) -> Any:
     if x.dtype.kind != "f" or not to.is_integer:
         return x.astype(to.numpy)
+    if to.is_narrow:
+        low, high = to.limits
+        return np.where((x > low - 1) & (x < high + 1), x, 0).astype(np.int8).astype(to.numpy)
     limits = np.iinfo(to.numpy)
     x = np.where(np.isnan(x), 0, x).astype(np.float64)
     inside = np.where(x >= limits.max, 0, np.maximum(x, limits.min)).astype(to.numpy)
@@ -100,10 +103,22 @@ def where(condition: Value, a: Value, b: Value) -> TensorType:
 
 @primitive(_cast, Trait.ELEMENTWISE)
 def cast(x: Value, *, to: DType) -> TensorType:
-    """Floats become integers by rounding toward zero and saturating; NaN becomes 0."""
-    check({x.dtype, to} <= REAL, "is not defined for complex numbers")
+    """Floats become integers by rounding toward zero and saturating; NaN becomes 0.
+
+    A float that a narrow integer cannot hold becomes 0 too, as in ml_dtypes.
+    """
+    check({x.dtype, to} <= STORED, "is not defined for complex numbers")
+    check(to is not DType.f8e8m0, f"cannot round to {to}")
     return TensorType(to, x.shape)
 
 
 def as_dtype(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else cast(x, to=dtype)
+
+
+def clipped(x: Value, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def is_within(x: Value, low: Operand, high: Operand) -> Value:
+    return logical_and(less_equal(low, x), less_equal(x, high))

@@ -1,18 +1,19 @@
 """Operations that move elements without changing them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import NUMBERS, REAL, Array, boolean, i32, i64
+from opweld.dtypes import NUMBERS, REAL, STORED, Array, DType, boolean, i32, i64
 from opweld.errors import Error, Status
 from opweld.ir import Shape, Size, TensorType, Trait, Value, check, count_axis, primitive
 from opweld.ir.requirements import require, require_at_most, require_equal, require_stretches
 from opweld.ir.sizes import greatest
 from opweld.opset.elementwise import add, as_dtype, cast, common_dtype, maximum, minimum, mul
 from opweld.opset.reductions import reduce_sum
-from opweld.opset.sources import iota, size_of
-from opweld.opset.views import reshape, with_size
+from opweld.opset.sources import iota, literal, size_of
+from opweld.opset.views import broadcast_to, reshape, unsqueeze, with_size
 
 INDEX_OUT_OF_RANGE = "index {} is out of range for size {}"
 COMBINERS = {"add": add, "mul": mul, "max": maximum, "min": minimum}
@@ -98,8 +99,7 @@ def gather(x: Value, indices: Value, *, axis: int) -> TensorType:
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@primitive(lambda *pieces, axis: np.concatenate(pieces, axis))
-def concat(first: Value, *others: Value, axis: int) -> TensorType:
+def _joined(first: Value, others: Sequence[Value], axis: int) -> TensorType:
     shape = list(first.shape)
     for piece in others:
         check(piece.rank == first.rank, f"ranks differ, {first.rank} and {piece.rank}")
@@ -109,7 +109,27 @@ def concat(first: Value, *others: Value, axis: int) -> TensorType:
             else:
                 require_equal(shape[i], size, f"sizes differ on axis {i}, {{}} and {{}}")
                 shape[i] = size if isinstance(size, int) else shape[i]
-    return TensorType(common_dtype(first, *others), tuple(shape))
+    return TensorType(common_dtype(first, *others, among=STORED), tuple(shape))
+
+
+@primitive(lambda *pieces, axis: np.concatenate(pieces, axis))
+def concat(first: Value, *others: Value, axis: int) -> TensorType:
+    return _joined(first, others, axis)
+
+
+@primitive(lambda *pieces: np.concatenate(pieces), Trait.INTERNAL)
+def append(stack: Value, rows: Value) -> TensorType:
+    """`concat` along axis 0, in the buffer of `stack`, which grows, and is read no more."""
+    return _joined(stack, [rows], 0)
+
+
+def stack(items: Sequence[Value], axis: int) -> Value:
+    first, *others = (unsqueeze(item, [axis]) for item in items)
+    return concat(first, *others, axis=axis)
+
+
+def filled(shape: Shape, number: float, dtype: DType) -> Value:
+    return broadcast_to(literal(number, dtype), shape=shape)
 
 
 def _pad(x: Array, fill: Array, *, before: Any, after: Any, mode: Any) -> Any:
@@ -133,6 +153,14 @@ def pad(
             require(greatest(size - 1, -low - high), f"an empty axis has nothing to {mode}")
         shape = with_size(shape, axis, low + size + high)
     return TensorType(common_dtype(x, fill), shape)
+
+
+def padded(x: Value, axis: int, before: Size, after: Size, fill: float = 0) -> Value:
+    """Along one axis."""
+    if before == after == 0:
+        return x
+    low, high = (with_size((0,) * x.rank, axis % x.rank, width) for width in (before, after))
+    return pad(x, literal(fill, x.dtype), before=low, after=high)
 
 
 def _true_indices(mask: Array, *, count: int) -> Array:

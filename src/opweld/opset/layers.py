@@ -12,6 +12,7 @@ from opweld.ir.requirements import broadcast_shapes, require_equal
 from opweld.opset.elementwise import (
     as_dtype,
     common_dtype,
+    equal,
     erf,
     exp,
     less,
@@ -103,10 +104,21 @@ def softmax(x: Value, *, axes: tuple[int, ...]) -> Value:
     return weights / reduce_sum(weights, axes=axes)
 
 
+def log_of_one_plus(x: Value) -> Value:
+    """For a finite `x`, in vectors. The quotient makes up for what adding 1 has rounded away."""
+    whole = 1 + x
+    return where(equal(whole, 1), x, log(whole) * (x / (whole - 1)))
+
+
 @composite
 def log_softmax(x: Value, *, axes: tuple[int, ...]) -> Value:
     shifted = x - reduce_max(x, axes=axes)
-    return shifted - log(reduce_sum(exp(shifted), axes=axes))
+    # The largest term is 1. It stays out of the sum, or the least likely ones would vanish in it.
+    is_peak = equal(shifted, 0)
+    others = reduce_sum(where(is_peak, shifted, exp(shifted)), axes=axes)
+    return shifted - log_of_one_plus(
+        others + (reduce_sum(as_dtype(is_peak, x.dtype), axes=axes) - 1)
+    )
 
 
 @composite

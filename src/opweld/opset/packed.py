@@ -1,13 +1,16 @@
 """Products whose weights are arranged the way that their kernels read them."""
 
+from opweld.dtypes import i16, i32
 from opweld.ir import Invalid, Shape, Size, Trait, Value, check
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import ceil_div, product
 from opweld.opset.elementwise import as_dtype
-from opweld.opset.indexing import pad
+from opweld.opset.indexing import pad, stack
 from opweld.opset.layers import matmul
+from opweld.opset.quantised import integer_conv, integer_matmul
+from opweld.opset.rare import bit_and, shift_left, shift_right
 from opweld.opset.sources import literal
-from opweld.opset.views import narrow, reshape, swap_last, transpose
+from opweld.opset.views import moved_axis, narrow, reshape, swap_last, transpose, with_size
 from opweld.opset.windows import Ints, conv
 
 
@@ -46,6 +49,13 @@ def filter_matrices(w: Value, groups: int) -> Value:
     return swap_last(reshape(channels_last, shape=shape))
 
 
+def _filters(panels: Value, filters: Shape, groups: int, like: Value) -> Value:
+    check(len(filters) > 2 and groups > 0, "needs filters with a window, and a group")
+    outputs, channels, *window = filters
+    rows = swap_last(_unpack(panels, outputs // groups, like))
+    return moved_axis(reshape(rows, shape=(outputs, *window, channels)), -1, 1)
+
+
 @composite_with(Trait.INTERNAL)
 def packed_conv(
     x: Value,
@@ -59,11 +69,7 @@ def packed_conv(
     groups: int,
 ) -> Value:
     """`conv` with `pack(filter_matrices(w))`, where `filters` is the shape of `w`."""
-    check(len(filters) > 2 and groups > 0, "needs filters with a window, and a group")
-    outputs, channels, *window = filters
-    rows = swap_last(_unpack(panels, outputs // groups, x))
-    w = reshape(rows, shape=(outputs, *window, channels))
-    w = transpose(w, perm=(0, w.rank - 1, *range(1, w.rank - 1)))
+    w = _filters(panels, filters, groups, x)
     return conv(
         x, w, strides=strides, dilations=dilations, before=before, after=after, groups=groups
     )
@@ -81,4 +87,42 @@ def depthwise_conv(
     w = reshape(w, shape=(channels, 1, *window))
     return conv(
         x, w, strides=strides, dilations=dilations, before=before, after=after, groups=channels
+    )
+
+
+def paired(x: Value, axis: int) -> Value:
+    """Each two i16s along an axis of even size as one i32, which the tile multiplies at once."""
+    half = x.shape[axis] // 2
+    low, high = (as_dtype(narrow(x, axis=axis, start=i, count=half, step=2), i32) for i in (0, 1))
+    return bit_and(low, 0xFFFF) + shift_left(high, 16)
+
+
+def _unpaired(x: Value, axis: int) -> Value:
+    both = stack([as_dtype(x, i16), as_dtype(shift_right(x, 16), i16)], axis + 1)
+    return reshape(both, shape=with_size(x.shape, axis, 2 * x.shape[axis]))
+
+
+@composite_with(Trait.INTERNAL)
+def paired_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
+    """`integer_matmul` with `pack(paired(b))`."""
+    b = _unpack(panels, columns, panels)
+    return integer_matmul(a, _unpaired(b, b.rank - 2))
+
+
+@composite_with(Trait.INTERNAL)
+def paired_conv(
+    x: Value,
+    panels: Value,
+    *,
+    filters: Shape,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+    groups: int,
+) -> Value:
+    """`integer_conv` with filters that are `paired` along their channels, and then packed."""
+    w = _unpaired(_filters(panels, filters, groups, panels), 1)
+    return integer_conv(
+        x, w, strides=strides, dilations=dilations, before=before, after=after, groups=groups
     )

@@ -8,8 +8,10 @@ import numpy as np
 from opweld.dtypes import Array, DType, f32, f64, i64, u32
 from opweld.ir import Shape, TensorType, Value, check, primitive
 from opweld.opset.elementwise import as_dtype, cast, cos, log, sqrt
-from opweld.opset.rare import shift_right
+from opweld.opset.rare import bit_xor, shift_right
 from opweld.opset.views import require_natural
+
+_GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 
 
 def _mixed(x: Any) -> Any:
@@ -47,3 +49,11 @@ def normal(keys: tuple[Value, Value], shape: Shape, dtype: DType) -> Value:
     """By the Box-Muller transform."""
     radius, angle = (uniform(key, shape, dtype.computed) for key in keys)
     return as_dtype(sqrt(-2 * log(1 - radius)) * cos(2 * math.pi * angle), dtype)
+
+
+def derived_key(key: Value, *numbers: Value) -> Value:
+    """A key that seems unrelated to that for any other numbers."""
+    for number in numbers:
+        key = (key + number + 1) * _GOLDEN
+        key = bit_xor(key, shift_right(key, 32)) * _GOLDEN
+    return key

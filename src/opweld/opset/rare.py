@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import FLOATS, INTEGERS, NUMBERS, Array
+from opweld.dtypes import FLOATS, INTEGERS, NUMBERS, STORED, Array, DType
 from opweld.errors import Error, Status
-from opweld.ir import Trait
-from opweld.opset.elementwise import ANY_ORDER, binary, unary
+from opweld.ir import Definition, TensorType, Trait, Value, check, primitive
+from opweld.opset.elementwise import ANY_ORDER, binary, common_dtype, unary
 
 
 def _from_math(function: Callable[[float], float]) -> Callable[[Array], Any]:
@@ -50,7 +50,9 @@ _IN_C: dict[str, Callable[..., Any]] = {
     "lgamma": _from_math(math.lgamma),
 }
 # By their names in the C library, which computes them.
-C_FUNCTIONS: dict[str, Any] = {name: unary(name, f, FLOATS) for name, f in _IN_C.items()}
+C_FUNCTIONS: dict[str, Definition[...]] = {
+    name: unary(name, f, FLOATS) for name, f in _IN_C.items()
+}
 C_FUNCTIONS |= {
     "atan2": binary("atan2", np.arctan2, FLOATS),
     "hypot": binary("hypot", np.hypot, FLOATS),
@@ -68,3 +70,15 @@ bit_xor = binary("bit_xor", np.bitwise_xor, INTEGERS, ANY_ORDER)
 # A count that is negative, or not below the width, shifts every bit out.
 shift_left = binary("shift_left", np.left_shift, INTEGERS)
 shift_right = binary("shift_right", np.right_shift, INTEGERS)
+
+
+@primitive(lambda x, *, source, to: x.astype(source.numpy).view(to.numpy), Trait.ELEMENTWISE)
+def reinterpret(x: Value, *, source: DType, to: DType) -> TensorType:
+    """The same bits in another dtype. `source` is that of `x`, which kernels see only widened."""
+    check(common_dtype(x, among=STORED) is source, f"the operand is {x.dtype}, not {source}")
+    check(to in STORED and to.bytes == source.bytes, f"{source} and {to} differ in width")
+    return TensorType(to, x.shape)
+
+
+def bit_cast(x: Value, to: DType) -> Value:
+    return x if x.dtype is to else reinterpret(x, source=x.dtype, to=to)

@@ -63,6 +63,14 @@ def bounded(x: Value, *, axis: int, least: int, most: int) -> TensorType:
     return x.type
 
 
+@primitive(lambda x, *, margin, otherwise: x, Trait.VIEW)
+def provided(x: Value, *, margin: Size, otherwise: str) -> TensorType:
+    """The same tensor, unless `margin` is negative, which is an error with this message."""
+    check(not set(otherwise) & set("{}"), "its message cannot hold braces")
+    require(margin, otherwise)
+    return x.type
+
+
 @primitive(lambda x, *, order: x, Trait.INTERNAL)
 def copy(x: Value, *, order: tuple[int, ...]) -> TensorType:
     """The same value in a dense buffer of its own, with its axes in `order`, outermost first."""
@@ -85,6 +93,32 @@ def unsqueeze(x: Value, axes: Iterable[int]) -> Value:
 def squeeze(x: Value, axes: Iterable[int]) -> Value:
     dropped = {count_axis(axis, x.rank) for axis in axes}
     return reshape(x, shape=tuple(n for axis, n in enumerate(x.shape) if axis not in dropped))
+
+
+def flattened(x: Value) -> Value:
+    return reshape(x, shape=(product(x.shape),))
+
+
+def moved_axis(x: Value, source: int, destination: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(count_axis(destination, x.rank), order.pop(count_axis(source, x.rank)))
+    return x if order == sorted(order) else transpose(x, perm=tuple(order))
+
+
+def flipped(x: Value, axis: int) -> Value:
+    size = x.shape[count_axis(axis, x.rank)]
+    return narrow(x, axis=axis, start=size - 1, count=size, step=-1)
+
+
+def pick(x: Value, axis: int, index: Size) -> Value:
+    """One slice, without its axis."""
+    return squeeze(narrow(x, axis=axis, start=index, count=1), [axis])
+
+
+def chunks(x: Value, axis: int, counts: Iterable[Size]) -> list[Value]:
+    """Consecutive slices from the start of an axis."""
+    counts = list(counts)
+    return [narrow(x, axis=axis, start=sum(counts[:i]), count=n) for i, n in enumerate(counts)]
 
 
 def swap_last(x: Value) -> Value:

@@ -15,10 +15,10 @@ from opweld.ir import Shape, Size, TensorType, Value, check, composite, primitiv
 from opweld.ir.requirements import require, require_at_most, require_equal
 from opweld.ir.sizes import ceil_div, greatest, least
 from opweld.opset.elementwise import common_dtype
-from opweld.opset.indexing import pad
+from opweld.opset.indexing import pad, padded
 from opweld.opset.reductions import lowest
 from opweld.opset.sources import literal
-from opweld.opset.views import narrow, reshape, transpose, unsqueeze, with_size
+from opweld.opset.views import narrow, reshape, transpose, unsqueeze
 
 Ints = tuple[int, ...]
 
@@ -39,9 +39,9 @@ def _slide(
         require(taps - 1, "the window is empty")
         for width in (low, high):
             require(width, "the padding {} is negative", width)
-        reach, padded = (taps - 1) * dilation + 1, low + size + high
-        require_at_most(reach, padded, "a window of {} does not fit a padded size of {}")
-        positions.append((padded - reach) // stride + 1)
+        reach, whole = (taps - 1) * dilation + 1, low + size + high
+        require_at_most(reach, whole, "a window of {} does not fit a padded size of {}")
+        positions.append((whole - reach) // stride + 1)
     return tuple(positions)
 
 
@@ -79,23 +79,14 @@ def conv(
     return TensorType(common_dtype(x, w, among=FLOATS), (x.shape[0], outputs, *space))
 
 
-def _padded_at_end(x: Value, axis: int, count: Size) -> Value:
-    none = (0,) * x.rank
-    return (
-        pad(x, literal(0, x.dtype), before=none, after=with_size(none, axis, count))
-        if count != 0
-        else x
-    )
-
-
 def _in_phases(w: Value, axis: int, stride: int, dilation: int) -> Value:
     """An axis of filters as two: the taps that meet one input each, reversed, and the phase."""
     lead, rest = w.shape[:axis], w.shape[axis + 1 :]
     if dilation > 1:
-        taps, w = w.shape[axis], _padded_at_end(unsqueeze(w, [axis + 1]), axis + 1, dilation - 1)
+        taps, w = w.shape[axis], padded(unsqueeze(w, [axis + 1]), axis + 1, 0, dilation - 1)
         w = reshape(w, shape=(*lead, taps * dilation, *rest))
     taps = ceil_div(w.shape[axis], stride)
-    w = _padded_at_end(w, axis, taps * stride - w.shape[axis])
+    w = padded(w, axis, 0, taps * stride - w.shape[axis])
     w = reshape(w, shape=(*lead, taps, stride, *rest))
     return narrow(w, axis=axis, start=taps - 1, count=taps, step=-1)
 

@@ -1,7 +1,9 @@
-"""Session options."""
+"""Options of a session, and of a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
+
+from opweld.ort.exceptions import InvalidArgument
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -17,14 +19,66 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+def _entry(entries: dict[str, str], key: str) -> str:
+    if key not in entries:
+        raise InvalidArgument(f"there is no entry {key!r}")
+    return entries[key]
+
+
 @dataclass(kw_only=True)
 class SessionOptions:
-    """Only the first two have an effect. The rest tune parts of onnxruntime that opweld lacks."""
+    """Only the first three have an effect. The rest tune parts of onnxruntime that opweld lacks."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    optimized_model_filepath: str = ""
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    logid: str = ""
     log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+    def add_free_dimension_override_by_name(self, name: str, value: int) -> None:
+        """One compile serves every size."""
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, value: int) -> None:
+        """One compile serves every size."""
+
+
+@dataclass(kw_only=True)
+class RunOptions:
+    """A run with `terminate` set does not start. The rest have no effect."""
+
+    terminate: bool = False
+    only_execute_path_to_fetches: bool = False
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)

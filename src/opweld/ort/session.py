@@ -1,19 +1,23 @@
 """The inference session."""
 
+import copy
 import os
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from opweld.dtypes import Array
-from opweld.errors import Error
+from opweld.errors import Error, Status
 from opweld.model import load
-from opweld.ort.options import GraphOptimizationLevel, SessionOptions
+from opweld.ort import exceptions
+from opweld.ort.binding import IOBinding
+from opweld.ort.environment import CPU
+from opweld.ort.options import GraphOptimizationLevel, RunOptions, SessionOptions
+from opweld.ort.values import OrtValue, type_name
 from opweld.runtime.image import TensorInfo
 
-_CPU = "CPUExecutionProvider"
-_ONNX_NAMES = {"float32": "float", "float64": "double"}
+Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 
 @dataclass
@@ -24,9 +28,24 @@ class NodeArg:
 
     @classmethod
     def _of(cls, info: TensorInfo) -> Self:
+        type = type_name(info.dtype)
+        type = f"seq({type})" if info.is_sequence else type
         return cls(
-            info.name, f"tensor({_ONNX_NAMES.get(info.dtype, info.dtype)})", list(info.shape)
+            info.name,
+            f"optional({type})" if info.is_optional else type,
+            [] if info.is_sequence else list(info.shape),
         )
+
+
+@dataclass
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
 
 
 class InferenceSession:
@@ -34,16 +53,63 @@ class InferenceSession:
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
         sess_options: SessionOptions | None = None,
-        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Other keywords, such as `disabled_optimizers`, name parts of onnxruntime."""
+        self._choose_providers(providers, provider_options)
+        is_bytes = isinstance(path_or_bytes, bytes)
+        self._model_bytes = path_or_bytes if is_bytes else None
+        self._model_path = (
+            os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        )
+        self._sess_options = options = sess_options or SessionOptions()
+        optimise = int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL
+        with exceptions.while_loading(path_or_bytes):
+            self._opweld = load(
+                path_or_bytes, options.intra_op_num_threads or None, optimise=optimise
+            )
+            if options.optimized_model_filepath:
+                from opweld.graphs import optimize
+
+                optimize(path_or_bytes, options.optimized_model_filepath)
+        self._output_names = [info.name for info in self._opweld.outputs]
+
+    def _choose_providers(
+        self, providers: Providers | None, options: Sequence[Mapping[str, Any]] | None
+    ) -> None:
+        providers = [providers] if isinstance(providers, str) else providers or ()
+        if options and len(options) != len(providers):
+            raise ValueError("providers and provider_options must have the same length")
+        for provider in providers:
+            name = provider if isinstance(provider, str) else provider[0]
+            if name != CPU:
+                warnings.warn(f"opweld has no {name}, and runs on the CPU", stacklevel=3)
+        self._providers = [CPU]
+        self._provider_options: dict[str, dict[str, str]] = {CPU: {}}
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        for provider in providers or ():
-            name = provider if isinstance(provider, str) else provider[0]
-            if name != _CPU:
-                warnings.warn(f"opweld has no {name}, and runs on the CPU", stacklevel=2)
-        options = sess_options or SessionOptions()
-        optimise = int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._opweld = load(path_or_bytes, options.intra_op_num_threads or None, optimise=optimise)
+        self._choose_providers(providers, provider_options)
+
+    def get_providers(self) -> list[str]:
+        return self._providers
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return self._provider_options
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def disable_fallback(self) -> None:
+        """There is only the one provider."""
+
+    def enable_fallback(self) -> None:
+        """There is only the one provider."""
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(NodeArg._of, self._opweld.inputs))
@@ -51,20 +117,67 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return list(map(NodeArg._of, self._opweld.outputs))
 
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(map(NodeArg._of, self._opweld._variants.description.overridable))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata(**copy.deepcopy(self._opweld._variants.description.metadata))
+
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, object],
-        run_options: object = None,
-    ) -> list[Array]:
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
         """The named outputs in that order, or all of them."""
-        outputs = self._opweld.run(input_feed)
+        if run_options is not None and getattr(run_options, "terminate", False):
+            raise exceptions.Fail("the run's options say to terminate", Status.RUNTIME_FAULT)
         try:
-            return [
-                outputs[name] for name in output_names or (o.name for o in self._opweld.outputs)
-            ]
+            outputs = self._opweld.run(input_feed)
+            return [outputs[name] for name in output_names or self._output_names]
+        except Error as error:
+            raise exceptions.for_a_run(error) from error.__cause__
         except KeyError as unknown:
-            gives = ", ".join(f'"{name}"' for name in outputs)
-            raise Error(
-                f'there is no output "{unknown.args[0]}" (the model gives {gives})'
-            ) from None
+            gives = ", ".join(f'"{name}"' for name in self._output_names)
+            message = f'there is no output "{unknown.args[0]}" (the model gives {gives})'
+            raise exceptions.InvalidArgument(message) from None
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, object],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Call `callback(outputs, user_data, error text)` on another thread, once the run is over."""
+        feeds = dict(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, problem = self.run(output_names, feeds, run_options), ""
+            except Exception as error:  # the caller has no other way to learn of it
+                outputs, problem = [], str(error)
+            callback(outputs, user_data, problem)
+
+        threading.Thread(target=work, name="opweld run_async").start()
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        feeds = {name: value._content for name, value in input_dict_ort_values.items()}
+        return list(map(OrtValue, self.run(output_names, feeds, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if not (names := list(iobinding._places)):
+            raise exceptions.InvalidArgument("no output is bound")
+        feeds = {name: value._content for name, value in iobinding._inputs.items()}
+        iobinding._receive(dict(zip(names, self.run(names, feeds, run_options), strict=True)))

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from opweld.dsl.layout import Layout
 from opweld.ir import Block, Builder, Module, Operation, Shape, Symbol, Value, yield_
-from opweld.ir.sizes import estimate, product
+from opweld.ir.sizes import estimate, product, symbols_in
 from opweld.kernels.formats import Format
 from opweld.kernels.group import Group
 from opweld.kernels.registry import Form, form_of, kernel_of, settle
-from opweld.opset import constant, if_, while_
+from opweld.opset import concat, constant, if_, while_
+from opweld.opset.indexing import append
 from opweld.opset.views import copy
 from opweld.passes.aliases import readers, source_of, viewed
 
@@ -86,7 +87,24 @@ class _Assigner:
             elif form_of(op) is Form.VIEW:
                 self._view(op)
             elif op.results:
-                self._kernel(op)
+                self._kernel(self._as_append(op) or op)
+
+    def _as_append(self, op: Operation) -> Operation | None:
+        """A loop that adds rows to a value that it carries must not copy the rest on each trip."""
+        if op.definition is not concat or op.attributes["axis"] or len(op.operands) != 2:
+            return None
+        (root, layout), (other, _) = (self.placed[x] for x in op.operands)
+        block = op.block
+        if not (block and block.parent and root in block.arguments and root is not other):
+            return None
+        is_whole = layout.is_dense() and layout.offset == 0 and layout.shape[0] == root.shape[0]
+        grows = root.shape[0] in block.defines and root.shape[0] in symbols_in(op.result.shape)
+        if not (is_whole and grows) or any(x.position > op.position for x in readers(root)):
+            return None
+        with Builder.at(op):
+            op.result.replace_with(grown := append(*op.operands))
+        op.erase()
+        return grown.producer
 
     def _own(self, value: Value, order: tuple[int, ...] | None = None) -> None:
         self.placed[value] = Placement(value, Layout.dense(value.shape, order))

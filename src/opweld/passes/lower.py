@@ -6,15 +6,17 @@ from typing import Any
 import opweld.kernels  # noqa: F401  (fills the registry)
 from opweld import opset
 from opweld.dsl.target import Tiling
+from opweld.dtypes import i32
 from opweld.errors import Unsupported
 from opweld.ir import Composite, Definition, Module, Operation, Trait, Value
 from opweld.ir.printer import explain
 from opweld.ir.sizes import estimate
 from opweld.kernels.declaration import verdicts
 from opweld.kernels.registry import KERNELS, find, request_of
-from opweld.opset import packed, views
+from opweld.opset import packed, quantised, views
 from opweld.opset.callbacks import call_python
 from opweld.opset.folding import FoldingBuilder
+from opweld.opset.indexing import padded
 
 _NARROW = 64  # columns, which about make one block
 
@@ -41,7 +43,30 @@ def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -
     return packed.packed_conv(x, panels, filters=w.shape, groups=groups, **geometry)
 
 
-_LOWERINGS: dict[Definition[...], Callable[..., Value]] = {opset.matmul: _matmul, opset.conv: _conv}
+def _integer_matmul(tiling: Tiling, a: Value, b: Value) -> Value:
+    odd = a.shape[-1] - a.shape[-1] // 2 * 2
+    pairs = packed.paired(padded(b, -2, 0, odd), -2)
+    panels = packed.pack(pairs, width=tiling.width(i32))
+    return packed.paired_matmul(padded(a, -1, 0, odd), panels, columns=b.shape[-1])
+
+
+def _integer_conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
+    channels = w.shape[1]
+    if odd := channels - channels // 2 * 2:
+        by_group = opset.reshape(x, shape=(x.shape[0], groups, channels, *x.shape[2:]))
+        even = views.with_size(x.shape, 1, groups * (channels + odd))
+        x, w = opset.reshape(padded(by_group, 2, 0, odd), shape=even), padded(w, 1, 0, odd)
+    pairs = packed.paired(w, 1)
+    panels = packed.pack(packed.filter_matrices(pairs, groups), width=tiling.width(i32))
+    return packed.paired_conv(x, panels, filters=pairs.shape, groups=groups, **geometry)
+
+
+_LOWERINGS: dict[Definition[...], Callable[..., Value]] = {
+    opset.matmul: _matmul,
+    opset.conv: _conv,
+    quantised.integer_matmul: _integer_matmul,
+    quantised.integer_conv: _integer_conv,
+}
 
 
 def lower(module: Module, tiling: Tiling) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opweld.dsl.target import Tiling
 from opweld.errors import Error, Status
 from opweld.ir import Invalid, Module
-from opweld.passes import affine, normalise, recognise, transposes
+from opweld.passes import affine, integers, normalise, recognise, transposes
 from opweld.passes.fuse import fuse
 from opweld.passes.hoist import hoist_invariants
 from opweld.passes.lower import lower
@@ -17,7 +17,7 @@ from opweld.rewrite import Rule
 from opweld.rewrite.driver import apply_rules
 from opweld.rewrite.log import Log
 
-RULES = [*normalise.RULES, *recognise.RULES, *affine.RULES, *transposes.RULES]
+RULES = [*normalise.RULES, *integers.RULES, *recognise.RULES, *affine.RULES, *transposes.RULES]
 
 
 class Pass(NamedTuple):
@@ -41,7 +41,7 @@ def portable(own_rules: Sequence[Rule] = ()) -> list[Pass]:
         *([_rewriting("your rules", own_rules, optional=False)] if own_rules else []),
         _rewriting("normalise", [*own_rules, *normalise.RULES]),
         Pass("simplify", simplify),
-        _rewriting("recognise", [*own_rules, *normalise.RULES, *recognise.RULES]),
+        _rewriting("recognise", [*own_rules, *normalise.RULES, *integers.RULES, *recognise.RULES]),
         _rewriting("combine", [*own_rules, *RULES]),
         Pass("hoist", hoist_invariants),
         Pass("simplify", simplify),

@@ -2,9 +2,11 @@
 
 from opweld import opset
 from opweld.ir import Composite, Operation, Trait, Value
+from opweld.opset import rare
 from opweld.rewrite import need
 
-_STEPS = (opset.floor, opset.ceil, opset.equal, opset.less, opset.less_equal)
+_ROUNDINGS = (opset.floor, opset.ceil, rare.round_even, rare.trunc, rare.fmod)
+_STEPS = (*_ROUNDINGS, opset.equal, opset.less, opset.less_equal)
 _MOVES = (opset.concat, opset.gather, opset.pad, opset.reduce_max, opset.reduce_min, opset.relu)
 _INEXACT = (opset.exp, opset.log, opset.erf, opset.tanh, opset.sin, opset.cos)
 _FURTHEST = 64  # operations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from opweld.runtime.tensors import address_of
 _CODES: dict[np.dtype[Any], int] = {}
 
 
-def _as_tensor(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
+def as_tensor(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
     """An array that native code can read. Lists and Python numbers take the model's dtype."""
     try:
         if tensors.is_torch(given):
@@ -47,8 +47,7 @@ def _as_tensor(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
     return tensor
 
 
-def _refuse_names(program: Program, given: Mapping[str, object]) -> Error:
-    names = [name for name, _ in program.inputs]
+def refuse_names(names: Collection[str], given: Mapping[str, object]) -> Error:
     missing = [f'input "{name}" is missing' for name in names if name not in given]
     unknown = [f'there is no input "{name}"' for name in given if name not in names]
     takes = ", ".join(f'"{name}"' for name in names) or "none"
@@ -58,14 +57,16 @@ def _refuse_names(program: Program, given: Mapping[str, object]) -> Error:
 
 def _plan(program: Program, inputs: Mapping[str, object]) -> tuple[array.array[int], list[Array]]:
     if len(inputs) != len(program.inputs):
-        raise _refuse_names(program, inputs)
+        raise refuse_names(dict(program.inputs), inputs)
     frame, arrays = program.blank_frame[:], []
     for name, dtype in program.inputs:
         x: Any = inputs.get(name)
         if x is None:
-            raise _refuse_names(program, {k: v for k, v in inputs.items() if v is not None})
+            raise refuse_names(
+                dict(program.inputs), {k: v for k, v in inputs.items() if v is not None}
+            )
         if type(x) is not np.ndarray or x.dtype not in _CODES or not x.flags.aligned:
-            x = _as_tensor(name, x, dtype)
+            x = as_tensor(name, x, dtype)
         arrays.append(x)
         frame.extend((address_of(x), _CODES[x.dtype], x.ndim, *x.shape, *x.strides))
     return planned(program, frame), arrays

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import json
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import BinaryIO
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
 from opweld.dtypes import Array
 from opweld.runtime import abi
+
+T = TypeVar("T")
 
 _MAGIC = b"opweld\x00\x01"  # the last byte is the format's version
 _PREFIX = struct.Struct("<8sQQI")  # magic, header length, data length, checksum of both
@@ -21,16 +24,37 @@ _PREFIX = struct.Struct("<8sQQI")  # magic, header length, data length, checksum
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """A model's input or output. A size that varies is its name in the model, or None."""
+    """A model's input or output. A size that varies is its name in the model, or None.
+
+    The dtype and shape of a sequence are those of its items. Without `is_ranked`, `shape` is empty.
+    """
 
     name: str
     dtype: str
     shape: tuple[int | str | None, ...]
+    is_ranked: bool = field(default=True, repr=False)
+    is_sequence: bool = field(default=False, repr=False)
+    is_optional: bool = field(default=False, repr=False)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.is_ranked and not (self.is_sequence or self.is_optional)
 
     def with_names(self, names: Mapping[int, str]) -> TensorInfo:
         """With these names for those of its axes that vary."""
         shape = (n if isinstance(n, int) else names.get(i, n) for i, n in enumerate(self.shape))
-        return TensorInfo(self.name, self.dtype, tuple(shape))
+        return replace(self, shape=tuple(shape))
+
+
+@dataclass(frozen=True)
+class Description:
+    """A model as its caller sees it, whichever of its programs serves the call."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    overridable: tuple[TensorInfo, ...] = ()  # constants that a caller may replace
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    names_are_hints: bool = False  # whether a call may give two sizes of one name different values
 
 
 @dataclass(frozen=True)
@@ -41,7 +65,8 @@ class Interface:
     allocates: bool  # whether the run allocates at all
     planned_sizes: int  # how many words of the frame plan keeps sizes in
     report: str
-    overridable: tuple[str, ...] = ()  # constants that a caller may replace
+    description: Description | None = None
+    question: str = ""  # if this is only a probe, what it finds out
     files: tuple[str, ...] = ()  # others that were read, relative to the model's folder
 
 
@@ -78,15 +103,29 @@ class Image:
         if zlib.crc32(data.data, zlib.crc32(header)) != checksum:
             return None
         fields, (runtime, objects), lengths = json.loads(header)
-        for name, items in fields.items():
-            if name in ("inputs", "outputs"):
-                items = [TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in items]
-            fields[name] = tuple(items) if isinstance(items, list) else items
+        if fields.get("description"):
+            fields["description"] = _restored(Description, fields["description"])
         parts = carve(lengths, data)
         code = [part.tobytes() for part in parts[: runtime + objects]]
         return Image(
-            Interface(**fields), code[:runtime], code[runtime:], parts[runtime + objects :]
+            _restored(Interface, fields), code[:runtime], code[runtime:], parts[runtime + objects :]
         )
+
+
+def _restored(kind: type[T], fields: dict[str, Any]) -> T:
+    """From JSON. A field that another version wrote, and that this one lacks, is left out."""
+
+    def item(value: Any) -> Any:
+        return _restored(TensorInfo, value) if isinstance(value, dict) else value
+
+    known = inspect.get_annotations(kind)
+    return kind(
+        **{
+            name: tuple(map(item, value)) if isinstance(value, list) else value
+            for name, value in fields.items()
+            if name in known
+        }
+    )
 
 
 def aligned_bytes(count: int) -> Array:

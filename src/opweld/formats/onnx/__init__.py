@@ -1,6 +1,5 @@
-"""Reading ONNX models. Importing the families of operators registers their translations."""
+"""Reading ONNX models."""
 
-from opweld.formats.onnx import arithmetic, control, layers, shapes
 from opweld.formats.onnx.reader import read
 
-__all__ = ["arithmetic", "control", "layers", "read", "shapes"]
+__all__ = ["read"]

@@ -1,62 +1,73 @@
-"""Walking an ONNX graph, and translating it node by node."""
+"""From an ONNX file to a module."""
 
 from collections import ChainMap, Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from opweld.dtypes import Array
-from opweld.errors import Error, Unsupported
+from opweld.errors import Error, NotAModel, Unsupported
 from opweld.formats.imported import Imported, Operators
-from opweld.formats.onnx.nodes import all_nodes
-from opweld.formats.onnx.tensors import TensorReader, input_type
-from opweld.formats.onnx.translation import TRANSLATIONS, Node, Subgraph, Translation
-from opweld.ir import Location, TensorType, Value, build_module, check, current_builder
-from opweld.opset import constant
+from opweld.formats.onnx import microsoft, operators  # noqa: F401  (they fill the table)
+from opweld.formats.onnx.functions import default_opset, schema_at, standard_schema
+from opweld.formats.onnx.interface import description_of, input_item, input_types, output_tensors
+from opweld.formats.onnx.nodes import DEFAULT_DOMAIN, all_nodes, operator_of, subgraphs
+from opweld.formats.onnx.tensors import TensorReader, external_fields
+from opweld.formats.onnx.translation import TRANSLATIONS, Translation
+from opweld.formats.onnx.translator import Randomness, Translator
+from opweld.formats.questions import Oracle, Question
+from opweld.ir import Module, Value, build_module, current_builder
 from opweld.opset.folding import FoldingBuilder
+from opweld.runtime.facts import NO_FACTS, Facts
+from opweld.runtime.image import TensorInfo
 
-_DEFAULT_DOMAIN = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 
-Scope = ChainMap[str, Value]
 
-
-def read(
-    source: Path | bytes, overridden: Collection[str] = (), operators: Operators | None = None
-) -> Imported:
-    """Translate a model. The `overridden` initializers become inputs, and the rest constants."""
+def read(source: Path | bytes, facts: Facts = NO_FACTS, own: Operators | None = None) -> Imported:
+    """Translate a model. Initializers that are not overridden become constants."""
     file = source.name if isinstance(source, Path) else ""
     model = _parse(source, file or "the model")
-    graph = model.graph
-    translations = TRANSLATIONS | {name: Translation(f) for name, f in (operators or {}).items()}
-    _refuse_unknown_operators(graph, translations, file or "the model")
-    opset = max((o.version for o in model.opset_import if o.domain in _DEFAULT_DOMAIN), default=0)
-    if opset < _OLDEST_OPSET and not TRANSLATIONS.keys().isdisjoint(operator_counts(graph)):
-        raise Unsupported(f"the model uses opset {opset}; the oldest supported is {_OLDEST_OPSET}")
-    tensors = TensorReader(source.parent if isinstance(source, Path) else None)
-    defaults = {tensor.name for tensor in graph.initializer}
-    inputs: dict[str, TensorType] = {
-        info.name: input_type(info)
-        for info in graph.input
-        if info.name not in defaults or info.name in overridden
-    }
-    body = partial(
-        _Reader(opset, file, tensors, translations).graph, graph, list(inputs), ChainMap()
+    translations = TRANSLATIONS | {name: Translation(f) for name, f in (own or {}).items()}
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    _refuse_unknown_operators(model, translations, file or "the model")
+    declared, tensors = (
+        description_of(model),
+        TensorReader(source.parent if isinstance(source, Path) else None),
     )
-    module = build_module(inputs, body, [info.name for info in graph.output], FoldingBuilder)
-    overridable = tuple(info.name for info in graph.input if info.name in defaults)
-    size_names = {
-        info.name: {
-            i: d.dim_param for i, d in enumerate(info.type.tensor_type.shape.dim) if d.dim_param
-        }
-        for info in graph.output
-    }
-    return Imported(module, tuple(tensors.files), overridable, size_names, model)
+    inputs = [*declared.inputs, *(x for x in declared.overridable if x.name in facts.overridden)]
+    try:
+        if facts.ranks is None and (info := next((x for x in inputs if not x.is_plain), None)):
+            raise Question(f'what input "{info.name}" holds', build_module({}, tuple))
+        opset = default_opset(model.opset_import)
+        translator = Translator(
+            opset, file, tensors, translations, functions, Oracle(facts.answers), Randomness()
+        )
+        module, question = _module(translator, model.graph, inputs, facts), ""
+    except Question as asked:
+        module, question = asked.probe, asked.subject
+    return Imported(module, tuple(tensors.files), declared, model, question)
+
+
+def _module(
+    translator: Translator, graph: onnx.GraphProto, inputs: Sequence[TensorInfo], facts: Facts
+) -> Module:
+    types = {name: type for info in inputs for name, type in input_types(info, facts).items()}
+    outputs: dict[str, Value] = {}
+
+    def body(*arguments: Value) -> list[Value]:
+        translator.randomness.block = current_builder().block
+        tensors = dict(zip(types, arguments, strict=True))
+        given = {info.name: input_item(info, facts, tensors) for info in inputs}
+        for info, item in zip(
+            graph.output, translator.graph(graph, given, ChainMap()), strict=True
+        ):
+            outputs.update(output_tensors(info.name, item))
+        return list(outputs.values())
+
+    return Module(build_module(types, body, builder=FoldingBuilder).body, tuple(outputs))
 
 
 def default_values(
@@ -68,6 +79,17 @@ def default_values(
     }
 
 
+def external_files(path: Path) -> set[str]:
+    model = _parse(path, path.name)
+    nodes = _every_node(model)
+    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [attribute.t for node in nodes for attribute in node.attribute]
+    return {
+        external_fields(t).get("location", "") for t in tensors if t.data_location == t.EXTERNAL
+    }
+
+
 def _parse(source: Path | bytes, name: str) -> onnx.ModelProto:
     try:
         data = source.read_bytes() if isinstance(source, Path) else source
@@ -75,82 +97,44 @@ def _parse(source: Path | bytes, name: str) -> onnx.ModelProto:
     except OSError as error:
         raise Error(f"cannot read {source!s}: {error.strerror}") from None
     except DecodeError:
-        raise Error(f"{name} is not an ONNX file, or is cut short") from None
-    check(model.HasField("graph"), f"{name} is not an ONNX file: it holds no graph")
+        raise NotAModel(f"{name} is not an ONNX file, or is cut short") from None
+    if not model.HasField("graph"):
+        raise NotAModel(f"{name} is not an ONNX file: it holds no graph")
     return model
 
 
-def _operator(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in _DEFAULT_DOMAIN else f"{node.domain}.{node.op_type}"
-
-
 def operator_counts(graph: onnx.GraphProto) -> Counter[str]:
-    return Counter(map(_operator, all_nodes(graph.node)))
+    return Counter(map(operator_of, all_nodes(graph.node)))
 
 
-def _refuse_unknown_operators(graph: onnx.GraphProto, known: Collection[str], name: str) -> None:
-    used = operator_counts(graph)
-    if unknown := sorted(used.keys() - set(known)):
-        listing = "".join(f"\n    {op} ({used[op]} node{'s' * (used[op] > 1)})" for op in unknown)
-        raise Unsupported(f"{name} uses operators that opweld does not support:{listing}")
+def _every_node(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """Of the graph, and of the model's functions that it reaches."""
+    bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
+    nodes = list(all_nodes(model.graph.node))
+    for node in nodes:
+        nodes += all_nodes(bodies.pop((node.domain, node.op_type, node.overload), ()))
+    return nodes
 
 
-@dataclass
-class _Reader:
-    opset: int
-    file: str
-    tensors: TensorReader
-    translations: dict[str, Translation]
-
-    def graph(
-        self, graph: onnx.GraphProto, names: Sequence[str], outer: Scope, *arguments: Value
-    ) -> list[Value]:
-        scope = outer.new_child(dict(zip(names, arguments, strict=True)))
-        for tensor in graph.initializer:
-            if tensor.name not in names:
-                self._define(scope, tensor.name, constant(value=self.tensors.read(tensor)))
-        builder = current_builder()
-        enclosing = builder.location
-        for node in graph.node:
-            builder.location = Location((node.name or next(iter(node.output), ""),), self.file)
-            builder.result_name = next(iter(node.output), "")
-            try:
-                self._node(node, scope)
-            except Error as error:
-                if "\n" not in str(error):  # or it names its operation and place already
-                    error.args = (f"{node.op_type}: {error}\n    from {builder.location}",)
-                elif any(each.type == each.GRAPH for each in node.attribute):
-                    error.args = (f"{error}\n    at or within {node.op_type} {builder.location}",)
-                raise
-        builder.location = enclosing
-        return [_look_up(scope, info.name) for info in graph.output]
-
-    def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
-        inputs = [_look_up(scope, name) if name else None for name in node.input]
-        attributes = {each.name: self._attribute(each, scope) for each in node.attribute}
-        results = self.translations[_operator(node)](
-            Node(self.opset, tuple(node.output)), inputs, attributes
+def _refuse_unknown_operators(model: onnx.ModelProto, known: Collection[str], name: str) -> None:
+    opset, local = default_opset(model.opset_import), {(f.domain, f.name) for f in model.functions}
+    unknown: Counter[str] = Counter()
+    for node in _every_node(model):
+        operator = operator_of(node)
+        if not (
+            operator in known
+            or (node.domain, node.op_type) in local
+            or standard_schema(node, opset)
+        ):
+            unknown[operator] += 1
+        elif opset < _OLDEST_OPSET and node.domain in DEFAULT_DOMAIN:
+            oldest = schema_at(node.op_type, "", _OLDEST_OPSET)
+            if oldest and oldest.since_version > opset:
+                raise Unsupported(
+                    f"the model uses {operator} of opset {opset}; the oldest supported is {_OLDEST_OPSET}"
+                )
+    if unknown:
+        listing = "".join(
+            f"\n    {op} ({n} node{'s' * (n > 1)})" for op, n in sorted(unknown.items())
         )
-        for name in filter(None, node.output[len(results) :]):
-            raise Unsupported(f'the output "{name}" is not supported')
-        for name, value in zip(node.output, results, strict=False):
-            self._define(scope, name, value)
-
-    def _attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
-        value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.GraphProto):
-            names = [info.name for info in value.input]
-            return Subgraph(partial(self.graph, value, names, scope), len(names))
-        if isinstance(value, onnx.TensorProto):
-            return self.tensors.read(value)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-    @staticmethod
-    def _define(scope: Scope, name: str, value: Value) -> None:
-        scope[name] = value
-        value.name = value.name or name
-
-
-def _look_up(scope: Scope, name: str) -> Value:
-    check(name in scope, f'the tensor "{name}" is used before it is defined')
-    return scope[name]
+        raise Unsupported(f"{name} uses operators that opweld does not support:{listing}")

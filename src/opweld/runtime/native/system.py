@@ -20,6 +20,10 @@ def allocate(size: Int) -> Val:
     return _call("malloc", size, result=i64)
 
 
+def reallocate(address: Val, size: Int) -> Val:
+    return _call("realloc", address, size, result=i64)
+
+
 def free(address: Val) -> None:
     _call("free", address, result=None)
 

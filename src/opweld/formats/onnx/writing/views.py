@@ -1,7 +1,7 @@
 """Writing reshapes, slices and padding, in as few nodes as they allow."""
 
 from opweld import opset
-from opweld.formats.onnx.shapes import slice_range
+from opweld.formats.onnx.operators.shapes import slice_range
 from opweld.formats.onnx.writing.arithmetic import REDUCTIONS, reduction
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import need_opset, sole_use_of, spells

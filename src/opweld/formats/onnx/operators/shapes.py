@@ -6,12 +6,13 @@ import numpy as np
 
 from opweld import opset
 from opweld.dtypes import Array, f32, i64
-from opweld.formats.onnx.translation import Integers, Node, sizes_in, static, translates
+from opweld.formats.onnx.translation import Integers, Node, scalar, sizes_in, static, translates
+from opweld.formats.questions import decided
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, broadcast, ceil_div, clamp, floor_div, greatest, least, product
 from opweld.opset import as_dtype, literal, narrow, reshape, tensor_of
 from opweld.opset.sources import shortened
-from opweld.opset.views import with_size
+from opweld.opset.views import chunks, with_size
 
 _ENDLESS = 1 << 60  # exporters write "to the end" as a number past this
 
@@ -24,6 +25,7 @@ def constant(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
+    sparse_value: Array | None = None,
 ) -> Value:
     for numbers, dtype in (
         (value_float, f32),
@@ -33,6 +35,7 @@ def constant(
     ):
         if numbers is not None:
             return literal(numbers, dtype)
+    value = sparse_value if value is None else value
     check(value is not None, "has no value")
     return opset.constant(value=np.asarray(value))
 
@@ -44,8 +47,9 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
 
 
 @translates("Range")
-def arange(start: Value, limit: Value, delta: Value) -> Value:
-    start, limit, delta = (reshape(x, shape=()) for x in (start, limit, delta))
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    dtype = start.dtype
+    start, limit, delta = (scalar(x, dtype.computed) for x in (start, limit, delta))
     step = opset.known_scalar(delta)
     if start.dtype.is_float:
         count = opset.size_of(as_dtype(opset.ceil((limit - start) / delta), i64))
@@ -57,7 +61,7 @@ def arange(start: Value, limit: Value, delta: Value) -> Value:
         span, stride = as_dtype(limit, i64) - as_dtype(start, i64), as_dtype(delta, i64)
         count = opset.size_of((span + stride - stride / opset.absolute(stride)) / stride)
     steps = as_dtype(opset.iota(count=greatest(count, 0)), start.dtype)
-    return start + steps * delta
+    return as_dtype(start + steps * delta, dtype)
 
 
 @translates("Shape")
@@ -100,8 +104,8 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 @translates("Squeeze")
 def squeeze(x: Value, axes: Integers | None = None) -> Value:
     if axes is None:
-        sizes = static(x.shape, "without axes, the input's shape")
-        axes = [axis for axis, size in enumerate(sizes) if size == 1]
+        is_one = decided(opset.equal(tensor_of(x.shape), 1), "the axes of size 1")
+        axes = np.flatnonzero(is_one).tolist()
     return opset.squeeze(x, static(axes, "the axes"))
 
 
@@ -187,7 +191,7 @@ def split_up(
         counts = sizes_in(split)
     check(len(counts) == parts, f"{len(counts)} sizes are given for {parts} outputs")
     whole = reshape(x, shape=with_size(x.shape, axis % x.rank, sum(counts)))  # they must add up
-    return [narrow(whole, axis=axis, start=sum(counts[:i]), count=n) for i, n in enumerate(counts)]
+    return chunks(whole, axis, counts)
 
 
 @translates("Concat")
@@ -195,14 +199,12 @@ def concat(first: Value, *others: Value, axis: int) -> Value:
     return opset.concat(first, *others, axis=axis)
 
 
-@translates("Gather")
-def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return opset.gather(x, indices, axis=axis)
-
-
-@translates("NonZero")
-def nonzero(x: Value) -> Value:
-    return opset.nonzero(x)
+@translates("Tile")
+def tile(x: Value, repeats: Value) -> Value:
+    counts = sizes_in(reshape(repeats, shape=(x.rank,)))
+    spread = tuple(size for pair in zip(counts, x.shape, strict=True) for size in pair)
+    copies = opset.broadcast_to(opset.unsqueeze(x, range(0, 2 * x.rank, 2)), shape=spread)
+    return reshape(copies, shape=tuple(a * b for a, b in zip(counts, x.shape, strict=True)))
 
 
 @translates("Pad")

@@ -1,38 +1,78 @@
 """Element-wise operators, activations and reductions."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
 from opweld import opset
-from opweld.dtypes import boolean, f64, u8
-from opweld.errors import Unsupported
-from opweld.formats.onnx.tensors import dtype_of
+from opweld.dtypes import boolean, f64, i64, u8
 from opweld.formats.onnx.translation import Integers, Node, static, translates
-from opweld.ir import Value, count_axis
-from opweld.opset import as_dtype, known_scalar, maximum, minimum, where
+from opweld.ir import Value, check, count_axis
+from opweld.ir.sizes import product
+from opweld.opset import as_dtype, known_scalar, maximum, minimum, rare, where
+from opweld.opset.elementwise import clipped
+from opweld.opset.indexing import positions
+from opweld.opset.layers import log_of_one_plus
+from opweld.opset.ordering import arg_extreme
+
+_IN_C = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p")
+
+
+def _widened(x: Value) -> Value:
+    return as_dtype(x, x.dtype.computed)
+
+
+def _sign(x: Value) -> Value:
+    signs = as_dtype(opset.less(0, x), x.dtype) - as_dtype(opset.less(x, 0), x.dtype)
+    return where(opset.equal(x, x), signs, x)
+
+
+def softplus(x: Value) -> Value:
+    """The standard's body overflows from 89 on."""
+    return opset.relu(x) + log_of_one_plus(opset.exp(-opset.absolute(x)))
+
+
+def _in_floats(x: Value) -> Value:
+    return as_dtype(x, x.dtype.computed if x.dtype.is_float else f64)
+
+
+def _log_sum_exp(x: Value, axes: tuple[int, ...]) -> Value:
+    wide = _in_floats(x)
+    peak = clipped(opset.reduce_max(wide, axes=axes), *wide.dtype.limits)
+    return opset.log(opset.reduce_sum(opset.exp(wide - peak), axes=axes)) + peak
+
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": opset.absolute,
+    "BitwiseNot": lambda x: rare.bit_xor(x, -1 if x.dtype.kind == "int" else x.dtype.limits[1]),
     "Ceil": opset.ceil,
     "Cos": opset.cos,
     "Erf": opset.erf,
     "Exp": opset.exp,
     "Floor": opset.floor,
     "HardSwish": opset.hard_swish,
-    "Identity": lambda x: x,
+    "IsNaN": lambda x: opset.logical_not(opset.equal(_widened(x), _widened(x))),
     "Log": opset.log,
     "Neg": opset.neg,
     "Not": opset.logical_not,
     "Reciprocal": lambda x: 1 / x,
     "Relu": opset.relu,
+    "Round": rare.round_even,
     "Sigmoid": opset.sigmoid,
+    "Sign": _sign,
     "Sin": opset.sin,
+    "Softplus": softplus,
     "Sqrt": opset.sqrt,
     "Tanh": opset.tanh,
+    "Mish": lambda x: x * opset.tanh(softplus(x)),
+    **{name.capitalize(): rare.C_FUNCTIONS[name] for name in _IN_C},
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Add": opset.add,
     "And": opset.logical_and,
+    "BitwiseAnd": rare.bit_and,
+    "BitwiseOr": rare.bit_or,
+    "BitwiseXor": rare.bit_xor,
     "Div": opset.div,
     "Equal": opset.equal,
     "Greater": lambda a, b: opset.less(b, a),
@@ -52,7 +92,11 @@ _VARIADIC: dict[str, Callable[[Value, Value], Value]] = {
 }
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceL1": lambda x, axes: opset.reduce_sum(opset.absolute(x), axes=axes),
-    "ReduceL2": lambda x, axes: opset.sqrt(opset.reduce_sum(x * x, axes=axes)),
+    "ReduceL2": lambda x, axes: opset.sqrt(
+        opset.reduce_sum(_in_floats(x) * _in_floats(x), axes=axes)
+    ),
+    "ReduceLogSum": lambda x, axes: opset.log(opset.reduce_sum(_in_floats(x), axes=axes)),
+    "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": opset.reduce_max,
     "ReduceMean": opset.mean,
     "ReduceMin": opset.reduce_min,
@@ -105,20 +149,38 @@ def power(base: Value, exponent: Value) -> Value:
         dtype = base.dtype if alike else f64  # which keeps a long exponent's parity
         return as_dtype(opset.power(as_dtype(base, dtype), as_dtype(exponent, dtype)), base.dtype)
     times = known_scalar(exponent)
-    if times not in range(1, 9) or exponent.rank > base.rank:
-        raise Unsupported("an integer base needs a constant exponent from 1 to 8")
-    return reduce(opset.mul, [base] * int(times or 0))
+    if times in range(1, 9) and exponent.rank <= base.rank:
+        return reduce(opset.mul, [base] * int(times or 0))
+    if exponent.dtype.is_float:
+        return as_dtype(opset.power(as_dtype(base, f64), as_dtype(exponent, f64)), base.dtype)
+    return as_dtype(rare.integer_power(as_dtype(base, i64), as_dtype(exponent, i64)), base.dtype)
 
 
-@translates("Cast")
-def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` are only for 8-bit floats."""
-    return as_dtype(x, dtype_of(to))
+@translates("Mod")
+def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    rest = rare.fmod(a, b)
+    if fmod or a.dtype.kind == "uint":
+        return rest
+    agrees = opset.logical_or(
+        opset.equal(rest, 0), opset.equal(opset.less(rest, 0), opset.less(b, 0))
+    )
+    rest = where(agrees, rest, rest + b)
+    return rare.copysign(rest, b) if a.dtype.is_float else rest
 
 
-@translates("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return as_dtype(x, like.dtype)
+@translates("BitShift")
+def shift(x: Value, places: Value, *, direction: str) -> Value:
+    check(direction in ("LEFT", "RIGHT"), f"there is no direction {direction!r}")
+    return (rare.shift_left if direction == "LEFT" else rare.shift_right)(x, places)
+
+
+@translates("IsInf")
+def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    low, high = (
+        -math.inf if detect_negative else math.nan,
+        math.inf if detect_positive else math.nan,
+    )
+    return opset.logical_or(opset.equal(_widened(x), low), opset.equal(_widened(x), high))
 
 
 @translates("Clip")
@@ -162,3 +224,13 @@ def softmax(x: Value, *, axis: int | None = None, node: Node) -> Value:
 @translates("LogSoftmax")
 def log_softmax(x: Value, *, axis: int | None = None, node: Node) -> Value:
     return opset.log_softmax(x, axes=_softmax_axes(x, axis, node))
+
+
+@translates("Hardmax")
+def hardmax(x: Value, *, axis: int | None = None, node: Node) -> Value:
+    first, *_, last = 2 * [count_axis(each, x.rank) for each in _softmax_axes(x, axis, node)]
+    shape = (*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :])
+    place = arg_extreme(opset.reshape(x, shape=shape), axis=first, largest=True)
+    return opset.reshape(
+        as_dtype(opset.equal(positions(shape, first), place), x.dtype), shape=x.shape
+    )

@@ -1,0 +1,192 @@
+"""Sequences and optionals, as tensors. `runtime.containers` says how a sequence is laid out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple, TypeAlias
+
+from opweld import opset
+from opweld.dtypes import DType, boolean, i64
+from opweld.errors import Unsupported
+from opweld.formats.questions import decided
+from opweld.ir import Size, Value, check
+from opweld.ir.sizes import clamp, least, product
+from opweld.opset.indexing import filled
+from opweld.opset.views import chunks, flattened, pick, provided
+from opweld.runtime.containers import MOST_AXES, RANK, ROW, SIZES, START
+
+_OUTSIDE = "the position is outside the sequence"
+
+
+def _from_start(position: Size, count: Size) -> Size:
+    return position + count * clamp(-position, 0, 1)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A sequence whose length only the run knows. `ranks` are all that its items may have."""
+
+    elements: Value
+    table: Value
+    ranks: frozenset[int]
+
+    @property
+    def dtype(self) -> DType:
+        return self.elements.dtype
+
+    @property
+    def count(self) -> Size:
+        return self.table.shape[0]
+
+    def packed(self) -> Packed:
+        return self
+
+    def _cut(self, position: Size, taken: int) -> list[Value]:
+        """The rows before a position, the `taken` rows at it, and the rest."""
+        at = _from_start(position, self.count)
+        after = self.count - at - taken
+        table = provided(self.table, margin=least(at, after), otherwise=_OUTSIDE)
+        return chunks(table, 0, [at, taken, after])
+
+    def at(self, position: Size) -> Value:
+        row = flattened(self._cut(position, 1)[1])
+        if len(self.ranks) > 1:
+            rank = int(decided(pick(row, 0, RANK), "the rank of a sequence's item"))
+        else:
+            rank = min(self.ranks, default=0)
+        start, *shape = (
+            opset.size_of(pick(row, 0, column), signed=False)
+            for column in (START, *range(SIZES, SIZES + rank))
+        )
+        flat = opset.narrow(self.elements, axis=0, start=start, count=product(shape))
+        return opset.reshape(flat, shape=tuple(shape))
+
+    def inserted(self, item: Value, position: Size | None = None) -> Packed:
+        if item.rank > MOST_AXES:
+            raise Unsupported(f"a sequence's items can have at most {MOST_AXES} axes")
+        sizes = (*item.shape, *(1,) * (MOST_AXES - item.rank))
+        row = opset.unsqueeze(opset.tensor_of([self.elements.shape[0], item.rank, *sizes]), [0])
+        if position is None:
+            table = opset.concat(self.table, row, axis=0)
+        else:
+            before, _, after = self._cut(position, 0)
+            table = opset.concat(before, row, after, axis=0)
+        elements = opset.concat(self.elements, flattened(item), axis=0)
+        return Packed(elements, table, self.ranks | {item.rank})
+
+    def erased(self, position: Size) -> Packed:
+        before, _, after = self._cut(position, 1)
+        return replace(self, table=opset.concat(before, after, axis=0))
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A sequence whose items translation knows, so that it costs nothing."""
+
+    items: tuple[Value, ...]
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        for item in self.items:
+            check(item.dtype is self.dtype, f"dtypes differ, {self.dtype} and {item.dtype}")
+
+    @property
+    def count(self) -> int:
+        return len(self.items)
+
+    def packed(self) -> Packed:
+        empty = Packed(filled((0,), 0, self.dtype), filled((0, ROW), 0, i64), frozenset())
+        return reduce(Packed.inserted, self.items, empty)
+
+    def _place(self, position: int, taken: int) -> int:
+        check(-self.count <= position <= self.count - taken, _OUTSIDE)
+        return position + self.count * (position < 0)
+
+    def at(self, position: Size) -> Value:
+        if not isinstance(position, int):
+            return self.packed().at(position)
+        return self.items[self._place(position, 1)]
+
+    def inserted(self, item: Value, position: Size | None = None) -> Sequence:
+        if not isinstance(position, int | None):
+            return self.packed().inserted(item, position)
+        at = self.count if position is None else self._place(position, 0)
+        return replace(self, items=(*self.items[:at], item, *self.items[at:]))
+
+    def erased(self, position: Size) -> Sequence:
+        if not isinstance(position, int):
+            return self.packed().erased(position)
+        at = self._place(position, 1)
+        return replace(self, items=(*self.items[:at], *self.items[at + 1 :]))
+
+
+Sequence: TypeAlias = Packed | Listed
+
+
+@dataclass(frozen=True)
+class Optional:
+    """Where it is not `present`, its `content` only stands in for the type."""
+
+    present: Value
+    content: Value | Sequence
+
+    @staticmethod
+    def of(item: Item) -> Optional:
+        return item if isinstance(item, Optional) else Optional(opset.literal(True, boolean), item)
+
+    def taken(self) -> Value | Sequence:
+        margin = opset.size_of(opset.as_dtype(self.present, i64)) - 1
+        if margin == 0:
+            return self.content
+        first, *others = pieces(self.content)
+        checked = provided(first, margin=margin, otherwise="the optional is empty")
+        return Kind.of(self).content(iter([checked, *others]))
+
+
+Item: TypeAlias = Value | Sequence | Optional
+
+
+def pieces(item: Item) -> list[Value]:
+    """The tensors that take it through a branch, a loop, or the edge of the program."""
+    if isinstance(item, Optional):
+        return [*pieces(item.content), item.present]
+    if isinstance(item, Value):
+        return [item]
+    packed = item.packed()
+    return [packed.elements, packed.table]
+
+
+class Kind(NamedTuple):
+    """What it takes to put an item's pieces together again. Only a sequence has `ranks`."""
+
+    is_optional: bool
+    ranks: frozenset[int] | None
+
+    @staticmethod
+    def of(item: Item) -> Kind:
+        if isinstance(item, Optional):
+            return Kind(True, Kind.of(item.content).ranks)
+        if isinstance(item, Listed):
+            return Kind(False, frozenset(each.rank for each in item.items))
+        return Kind(False, item.ranks if isinstance(item, Packed) else None)
+
+    def joined(self, other: Kind) -> Kind:
+        """The kind that holds both."""
+        is_optional = self.is_optional or other.is_optional
+        if self.ranks is None or other.ranks is None:
+            check(self.ranks is other.ranks, "a value is a sequence on only some paths")
+            return Kind(is_optional, None)
+        return Kind(is_optional, self.ranks | other.ranks)
+
+    def pieces(self, item: Item) -> list[Value]:
+        return pieces(Optional.of(item) if self.is_optional else item)
+
+    def content(self, tensors: Iterator[Value]) -> Value | Sequence:
+        first = next(tensors)
+        return first if self.ranks is None else Packed(first, next(tensors), self.ranks)
+
+    def assembled(self, tensors: Iterator[Value]) -> Item:
+        content = self.content(tensors)
+        return Optional(next(tensors), content) if self.is_optional else content

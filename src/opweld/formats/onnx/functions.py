@@ -1,0 +1,85 @@
+"""Operators that are defined by a body of other operators: the standard's, and a model's own."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+
+import onnx
+from onnx.defs import OpSchema
+
+from opweld.errors import Unsupported
+from opweld.formats.onnx.nodes import DEFAULT_DOMAIN, all_nodes
+from opweld.ir import Invalid
+
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
+
+
+def default_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    return max((each.version for each in imports if each.domain in DEFAULT_DOMAIN), default=0)
+
+
+@cache
+def schema_at(op_type: str, domain: str, opset: int) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _body_versions(schema: OpSchema) -> list[int]:
+    return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
+
+
+@cache
+def _defining(op_type: str, domain: str, opset: int) -> OpSchema | None:
+    """The schema of this opset, or else the next that has a body: later ones only add dtypes."""
+    schemas = (
+        schema_at(op_type, domain, v) for v in range(min(opset, NEWEST_OPSET), NEWEST_OPSET + 1)
+    )
+    return next((schema for schema in schemas if schema and _body_versions(schema)), None)
+
+
+def standard_schema(node: onnx.NodeProto, opset: int) -> OpSchema | None:
+    if node.domain in DEFAULT_DOMAIN:
+        return _defining(node.op_type, "", max(opset, 1))
+    return None if "training" in node.domain else _defining(node.op_type, node.domain, 1)
+
+
+def standard_body(
+    schema: OpSchema, node: onnx.NodeProto, opset: int, types: Sequence[onnx.TypeProto]
+) -> onnx.FunctionProto:
+    """Some bodies depend on the node's attributes, and on the types of its inputs."""
+    for name in {each.name for each in node.attribute} - schema.attributes.keys():
+        raise Unsupported(f"the attribute {name} is not supported")
+    versions = _body_versions(schema)
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if version in schema.function_opset_versions:  # type: ignore[attr-defined]
+        text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version, node.SerializeToString(), [each.SerializeToString() for each in types]
+        )
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
+    if not function.node:
+        raise Invalid("its inputs and attributes do not fit the operator")
+    for name, attribute in schema.attributes.items():
+        if attribute.default_value.type:
+            function.attribute_proto.append(attribute.default_value)
+            function.attribute_proto[-1].name = name
+    return function
+
+
+def instantiated(function: onnx.FunctionProto, call: onnx.NodeProto) -> Sequence[onnx.NodeProto]:
+    """The function's nodes, with the call's attributes in place of the references to them."""
+    given: Mapping[str, onnx.AttributeProto] = {
+        each.name: each for each in (*function.attribute_proto, *call.attribute)
+    }
+    body = onnx.GraphProto(node=function.node)
+    for node in list(all_nodes(body.node)):
+        for place, attribute in reversed(list(enumerate(node.attribute))):
+            name, reference = attribute.name, attribute.ref_attr_name
+            if reference in given:
+                attribute.CopyFrom(given[reference])
+                attribute.name = name
+            elif reference:
+                del node.attribute[place]
+    return list(body.node)

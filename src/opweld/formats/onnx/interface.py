@@ -1,0 +1,129 @@
+"""A graph's inputs and outputs: what the file declares, and the tensors that stand for them."""
+
+from collections.abc import Mapping
+
+import onnx
+
+from opweld import opset
+from opweld.dtypes import DType, boolean, i64
+from opweld.errors import Unsupported
+from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed, pieces
+from opweld.formats.onnx.tensors import dtype_of
+from opweld.ir import Size, Symbol, TensorType, Value
+from opweld.opset.indexing import filled
+from opweld.runtime.containers import MOST_AXES, PRESENT, ROW, TABLE
+from opweld.runtime.facts import Facts
+from opweld.runtime.image import Description, TensorInfo
+
+_UNNAMED = ("", "?", "-1")
+
+
+def declared(name: str, type: onnx.TypeProto, *, lenient: bool = False) -> TensorInfo:
+    """An output's annotation is only a hint, so it is read `lenient`ly."""
+    is_optional = type.HasField("optional_type")
+    type = type.optional_type.elem_type if is_optional else type
+    is_sequence = type.HasField("sequence_type")
+    type = type.sequence_type.elem_type if is_sequence else type
+    tensor = type.tensor_type
+    try:
+        if not type.HasField("tensor_type"):
+            raise Unsupported("it is not a tensor, a sequence of them, or an optional")
+        dtype = dtype_of(tensor.elem_type)
+    except Unsupported as error:
+        if not lenient:
+            raise Unsupported(f'input "{name}": {error}') from None
+        dtype = DType.f32
+    shape = (
+        d.dim_value
+        if d.HasField("dim_value") and d.dim_value >= 0
+        else None
+        if d.dim_param in _UNNAMED
+        else d.dim_param
+        for d in tensor.shape.dim
+    )
+    return TensorInfo(
+        name, dtype.full_name, tuple(shape), tensor.HasField("shape"), is_sequence, is_optional
+    )
+
+
+def description_of(model: onnx.ModelProto) -> Description:
+    graph = model.graph
+    defaults = {
+        each.name for each in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
+    }
+    inputs = [declared(info.name, info.type) for info in graph.input]
+    metadata = {
+        "producer_name": model.producer_name,
+        "graph_name": graph.name,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "graph_description": graph.doc_string,
+        "version": model.model_version,
+        "custom_metadata_map": {each.key: each.value for each in model.metadata_props},
+    }
+    return Description(
+        inputs=tuple(info for info in inputs if info.name not in defaults),
+        outputs=tuple(declared(info.name, info.type, lenient=True) for info in graph.output),
+        overridable=tuple(info for info in inputs if info.name in defaults),
+        metadata=metadata,
+        names_are_hints=True,
+    )
+
+
+def input_types(info: TensorInfo, facts: Facts) -> dict[str, TensorType]:
+    """Sizes with one name are one symbol. Those with none, -1 or "?" are each their own."""
+    name, dtype, ranks = info.name, DType.named(info.dtype), dict(facts.ranks or ())
+    if info.is_optional and name not in ranks:
+        return {}
+    if info.is_sequence:
+        return {
+            name: TensorType(dtype, (Symbol.fresh(),)),
+            name + TABLE: TensorType(i64, (Symbol.fresh(), ROW)),
+        }
+    shape: list[Size] = []
+    for axis, size in enumerate(info.shape if info.is_ranked else [None] * (ranks[name] or 0)):
+        hint = 64 if axis else 2  # a batch is usually small
+        if size is None or (isinstance(size, str) and facts.distinct_sizes):
+            shape.append(Symbol.fresh(f"{name}_{axis}", hint=hint))
+        else:
+            shape.append(Symbol(size, hint=hint) if isinstance(size, str) else size)
+    return {name: TensorType(dtype, tuple(shape))}
+
+
+def absent(info: TensorInfo) -> Optional:
+    dtype = DType.named(info.dtype)
+    shape = tuple(size if isinstance(size, int) else 0 for size in info.shape)
+    content = Listed((), dtype) if info.is_sequence else filled(shape, 0, dtype)
+    return Optional(opset.literal(False, boolean), content)
+
+
+def input_item(info: TensorInfo, facts: Facts, tensors: Mapping[str, Value]) -> Item:
+    if info.name not in tensors:
+        return absent(info)
+    item: Item = tensors[info.name]
+    if info.is_sequence:
+        rank = dict(facts.ranks or ())[info.name]
+        ranks = frozenset(range(MOST_AXES + 1) if rank is None else [rank])
+        item = Packed(tensors[info.name], tensors[info.name + TABLE], ranks)
+    return Optional.of(item) if info.is_optional else item
+
+
+def output_tensors(name: str, item: Item) -> dict[str, Value]:
+    kind = Kind.of(item)
+    suffixes = ["", *[TABLE] * (kind.ranks is not None), *[PRESENT] * kind.is_optional]
+    return {name + suffix: piece for suffix, piece in zip(suffixes, pieces(item), strict=True)}
+
+
+def type_proto(item: Item | None) -> onnx.TypeProto:
+    if isinstance(item, Optional):
+        return onnx.helper.make_optional_type_proto(type_proto(item.content))
+    if item is None:
+        return onnx.TypeProto()
+    element = onnx.helper.np_dtype_to_tensor_dtype(item.dtype.numpy)
+    if not isinstance(item, Value):
+        return onnx.helper.make_sequence_type_proto(
+            onnx.helper.make_tensor_type_proto(element, None)
+        )
+    return onnx.helper.make_tensor_type_proto(
+        element, [n if isinstance(n, int) else str(n) for n in item.shape]
+    )

@@ -1,0 +1,3 @@
+"""ONNX Runtime's own operators, which its optimisers leave in published models."""
+
+from opweld.formats.onnx.microsoft import attention, layers, quantised  # noqa: F401

@@ -1,0 +1,186 @@
+"""Operators on boxes."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from opweld import opset
+from opweld.dtypes import f32, i64
+from opweld.formats.onnx.translation import Node, scalar, translates
+from opweld.ir import Size, Value, check
+from opweld.opset import (
+    as_dtype,
+    gather,
+    less,
+    literal,
+    maximum,
+    minimum,
+    rare,
+    reshape,
+    tensor_of,
+    where,
+)
+from opweld.opset.elementwise import clipped, is_within
+from opweld.opset.indexing import checked_index, filled, positions, stack
+from opweld.opset.loops import scan, stacking_loop
+from opweld.opset.ordering import argsort
+from opweld.opset.resampling import Filter, corners
+from opweld.opset.views import flattened, moved_axis, pick
+
+Values = Sequence[Value]
+
+
+def _greedy(edges: Value, most: Value, threshold: Value) -> Value:
+    """The places of the boxes that no better one overlaps. `edges` is [4, boxes], best first."""
+    count = edges.shape[1]
+    place, sides = opset.iota(count=count), [pick(edges, 0, i) for i in range(4)]
+
+    def area(top: Value, left: Value, bottom: Value, right: Value) -> Value:
+        return opset.relu(bottom - top) * opset.relu(right - left)
+
+    def choose(trip: Value, best: Value, waiting: Value) -> tuple[Value, Values, Values]:
+        own = [gather(side, best, axis=0) for side in sides]
+        shared = area(*map(maximum, own[:2], sides[:2]), *map(minimum, own[2:], sides[2:]))
+        overlaps = less(threshold, shared / (area(*own) + area(*sides) - shared))
+        stays = opset.logical_and(less(best, place), opset.logical_not(overlaps))
+        waiting = where(stays, waiting, tensor_of(count))
+        following = scalar(opset.reduce_min(waiting, axes=(0,)))
+        return goes_on(trip + 1, following), [following, waiting], [best]
+
+    def goes_on(trip: Value, best: Value) -> Value:
+        return opset.logical_and(less(trip, most), less(best, tensor_of(count)))
+
+    zero = literal(0, i64)
+    return stacking_loop(goes_on(zero, zero), [zero, place], choose)[1][0]
+
+
+@translates("NonMaxSuppression")
+def suppress(
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    overlap: Value | None = None,
+    least_score: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    check(scores.rank == 3, f"the scores have rank {scores.rank}, not 3")
+    batch, classes, count = scores.shape
+    boxes = reshape(boxes, shape=(batch, count, 4))
+    a, b = (opset.narrow(boxes, axis=2, start=start, count=2) for start in (0, 2))
+    low, high = (a - b * 0.5, a + b * 0.5) if center_point_box else (minimum(a, b), maximum(a, b))
+    edges = opset.swap_last(opset.concat(low, high, axis=2))
+    rows = reshape(scores, shape=(batch * classes, count))
+
+    def one_class(trip: Value, selected: Value) -> tuple[Values, Values]:
+        image, own = trip / tensor_of(classes), gather(rows, trip, axis=0)
+        places = (
+            flattened(opset.nonzero(less(scalar(least_score), own)))
+            if least_score
+            else opset.iota(count=count)
+        )
+        places = gather(
+            places, argsort(gather(own, places, axis=0), axis=0, descending=True), axis=0
+        )
+        kept = _greedy(
+            gather(gather(edges, image, axis=0), places, axis=1),
+            scalar(most) if most else literal(0, i64),
+            scalar(overlap) if overlap else literal(0, boxes.dtype),
+        )
+        labels = (
+            opset.broadcast_to(x, shape=kept.shape)
+            for x in (image, trip - image * tensor_of(classes))
+        )
+        return [
+            opset.concat(selected, stack([*labels, gather(places, kept, axis=0)], 1), axis=0)
+        ], []
+
+    return scan(batch * classes, [filled((0, 3), 0, i64)], one_class)[0][0]
+
+
+def _stacked(count: Size, shape: Sequence[Size], one_box: Callable[[Value], Value]) -> Value:
+    """One box at a time, since each takes its own number of samples."""
+    return scan(count, [], lambda trip: ([], [reshape(one_box(trip), shape=tuple(shape))]))[1][0]
+
+
+@translates("RoiAlign")
+def roi_align(
+    x: Value,
+    rois: Value,
+    images: Value,
+    *,
+    mode: str = "avg",
+    coordinate_transformation_mode: str = "",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1,
+    node: Node,
+) -> Value:
+    check(
+        x.rank == 4 and rois.rank == 2 and mode in ("avg", "max"), "needs images, boxes and a mode"
+    )
+    centred = (coordinate_transformation_mode or "half_pixel" * (node.opset >= 16)) == "half_pixel"
+    dtype, bins = x.dtype.computed, (output_height, output_width)
+    wide = as_dtype(x, dtype)
+
+    def one_box(trip: Value) -> Value:
+        box = as_dtype(gather(rois, trip, axis=0), dtype) * spatial_scale - 0.5 * centred
+        taps, counts, near = [], [], []
+        for axis, (parts, size) in enumerate(zip(bins, x.shape[2:], strict=True)):
+            start, end = pick(box, 0, 1 - axis), pick(box, 0, 3 - axis)
+            extent = (end - start if centred else maximum(end - start, 1)) / parts
+            counts.append(
+                sampling_ratio
+                or opset.size_of(as_dtype(opset.ceil(opset.relu(extent)), i64), signed=False)
+            )
+            shape = (parts, counts[-1], *(1, 1) * (1 - axis))
+            which, within = (as_dtype(positions(shape, i), dtype) for i in (0, 1))
+            position = (
+                start + which * extent + (within + 0.5) * extent / tensor_of(counts[-1], dtype)
+            )
+            near.append(is_within(position, -1, tensor_of(size, dtype)))
+            taps.append(Filter("linear").taps(clipped(position, 0, tensor_of(size - 1, dtype))))
+        image = checked_index(gather(images, trip, axis=0), size=x.shape[0], wrap=False)
+        samples = reduce(opset.add if mode == "avg" else maximum, corners(wide, image, taps))
+        samples = where(opset.unsqueeze(opset.logical_and(*near), [-1]), samples, literal(0, dtype))
+        total = tensor_of(counts[0] * counts[1], dtype)
+        if mode == "avg":
+            return opset.reduce_sum(samples, axes=(1, 3)) / maximum(total, 1)
+        return where(less(0, total), opset.reduce_max(samples, axes=(1, 3)), total)
+
+    return as_dtype(
+        moved_axis(_stacked(rois.shape[0], (*bins, x.shape[1]), one_box), -1, 1), x.dtype
+    )
+
+
+@translates("MaxRoiPool")
+def max_roi_pool(
+    x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1
+) -> Value:
+    check(x.rank == 4 and rois.rank == len(pooled_shape) == 2, "needs images, boxes and two sizes")
+
+    def one_box(trip: Value) -> Value:
+        row = as_dtype(gather(rois, trip, axis=0), f32)
+        box = rare.trunc(row * spatial_scale + rare.copysign(0.5, row))
+        y = gather(
+            x, checked_index(as_dtype(pick(row, 0, 0), i64), size=x.shape[0], wrap=False), axis=0
+        )
+        filled_bins = []
+        for axis, parts in enumerate(pooled_shape, 1):
+            start, end = pick(box, 0, 3 - axis), pick(box, 0, 5 - axis)
+            extent, size = maximum(end - start + 1, 1) / parts, x.shape[axis + 1]
+            which, place = (
+                as_dtype(positions((parts, size, *(1,) * (2 - axis)), i), f32) for i in (0, 1)
+            )
+            inside = is_within(
+                place - start, opset.floor(which * extent), opset.ceil((which + 1) * extent) - 1
+            )
+            spread = where(inside, opset.unsqueeze(y, [axis]), literal(-math.inf, x.dtype))
+            y = opset.squeeze(opset.reduce_max(spread, axes=(axis + 1,)), [axis + 1])
+            filled_bins.append(
+                opset.squeeze(opset.reduce_max(as_dtype(inside, i64), axes=(1,)), [1])
+            )
+        return where(less(0, opset.mul(*filled_bins)), y, literal(0, x.dtype))
+
+    return _stacked(rois.shape[0], (x.shape[1], *pooled_shape), one_box)

@@ -1,0 +1,244 @@
+"""Resizing, and sampling between pixels."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from opweld import opset
+from opweld.dtypes import f32, f64, i64
+from opweld.formats.onnx.operators.windows import geometry_of
+from opweld.formats.onnx.translation import Node, sizes_in, static, translates
+from opweld.ir import Size, Value, check, count_axis
+from opweld.ir.sizes import product
+from opweld.opset import as_dtype, literal, rare, reshape, tensor_of, where
+from opweld.opset.elementwise import clipped
+from opweld.opset.indexing import positions
+from opweld.opset.resampling import (
+    Filter,
+    Stretch,
+    as_dtype_of,
+    corners,
+    for_weighting,
+    is_inside,
+    resampled,
+    resize,
+)
+from opweld.opset.views import moved_axis, pick
+
+_FINEST_EXACT = 256  # the denominator of a scale whose products with sizes are exact in float32
+
+
+def _elements(vector: Value, count: int) -> list[Value]:
+    return [pick(as_dtype(reshape(vector, shape=(count,)), f64), 0, i) for i in range(count)]
+
+
+def _scaled(size: Size, scale: Value) -> Size:
+    """In float32, as ONNX's shape inference has it."""
+    number = opset.known_scalar(scale)
+    if number is not None:
+        check(0 < number < math.inf, f"the scale {number} is not positive and finite")
+        above, below = number.as_integer_ratio()
+        if below <= _FINEST_EXACT:
+            return size * above // below
+    return opset.size_of(as_dtype(tensor_of(size, f32) * as_dtype(scale, f32), i64), signed=False)
+
+
+def _stretches(
+    old: Sequence[Size], scales: Value | None, sizes: Value | None, policy: str
+) -> list[Stretch]:
+    one = literal(1, f64)
+    if sizes is None:
+        check(scales, "needs scales or sizes")
+        assert scales is not None
+        return [
+            Stretch(_scaled(n, scale), one, scale)
+            for n, scale in zip(old, _elements(scales, len(old)), strict=True)
+        ]
+    new = sizes_in(reshape(sizes, shape=(len(old),)))
+    free = [Stretch(b, tensor_of(a, f64), tensor_of(b, f64)) for a, b in zip(old, new, strict=True)]
+    if policy == "stretch":
+        return free
+    check(policy in ("not_larger", "not_smaller"), f"there is no policy {policy!r}")
+    scale = reduce(
+        opset.minimum if policy == "not_larger" else opset.maximum, (s.new / s.old for s in free)
+    )
+    return [
+        Stretch(opset.size_of(as_dtype(s.old * scale + 0.5, i64), signed=False), one, scale)
+        for s in free
+    ]
+
+
+def _is_given(x: Value | None) -> Value | None:
+    """Opset 11 could leave an input out only by making it empty."""
+    return None if x is None or static([product(x.shape)], "which inputs are empty") == (0,) else x
+
+
+def _cropped(x: Value, axis: int, stretch: Stretch, edges: Sequence[Value]) -> Value:
+    (start, end), last = edges, tensor_of(x.shape[axis] - 1, f64)
+    steps, i = tensor_of(stretch.size - 1, f64), as_dtype(opset.iota(count=stretch.size), f64)
+    along = where(
+        opset.less(0, steps), i * (end - start) * last / steps, (end - start) * last * 0.5
+    )
+    return start * last + along
+
+
+def _resized(
+    x: Value, stretches: dict[int, Stretch], filter: Filter, coordinates: str, *, by_scales: bool
+) -> Value:
+    """As one operation if it can be, so that it is recognised, and written back as it came."""
+    shape = tuple(stretches[i].size if i in stretches else n for i, n in enumerate(x.shape))
+    scales = [opset.known_scalar(stretches[i].new) if i in stretches else 1 for i in range(x.rank)]
+    if not filter.antialias and not (by_scales and None in scales):
+        return resize(
+            x,
+            shape=shape,
+            scales=tuple(s for s in scales if s is not None and by_scales),
+            mode=filter.mode,
+            coordinates=coordinates,
+            rounding=filter.rounding,
+            cubic=filter.cubic,
+            exclude_outside=filter.exclude_outside,
+        )
+    y = for_weighting(x, filter)
+    for axis, stretch in stretches.items():
+        if stretch.size != x.shape[axis] or (by_scales and scales[axis] != 1):
+            y = resampled(y, axis, stretch.positions(x.shape[axis], coordinates), filter, stretch)
+    return as_dtype_of(y, x)
+
+
+@translates("Upsample")
+def upsample(x: Value, scales: Value | Sequence[float], *, mode: str = "nearest") -> Value:
+    scales = scales if isinstance(scales, Value) else literal(scales, f32)
+    stretches = dict(enumerate(_stretches(x.shape, scales, None, "")))
+    return _resized(
+        x, stretches, Filter(mode.removeprefix("bi"), "floor"), "asymmetric", by_scales=True
+    )
+
+
+@translates("Resize")
+def resize_image(
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    antialias: int = 0,
+    extrapolation_value: float = 0,
+    axes: Sequence[int] = (),
+    keep_aspect_ratio_policy: str = "stretch",
+    node: Node,
+) -> Value:
+    if node.opset < 11:  # whose second input is the scales
+        return upsample(x, roi or (), mode=mode)
+    along, sizes = [count_axis(axis, x.rank) for axis in axes or range(x.rank)], _is_given(sizes)
+    old = [x.shape[axis] for axis in along]
+    stretches = dict(
+        zip(along, _stretches(old, scales, sizes, keep_aspect_ratio_policy), strict=True)
+    )
+    filter = Filter(mode, nearest_mode, cubic_coeff_a, bool(exclude_outside), bool(antialias))
+    if coordinate_transformation_mode != "tf_crop_and_resize":
+        by_scales = sizes is None or keep_aspect_ratio_policy != "stretch"
+        return _resized(x, stretches, filter, coordinate_transformation_mode, by_scales=by_scales)
+    edges = _elements(roi or literal([0] * len(along) + [1] * len(along), f64), 2 * len(along))
+    y, inside = for_weighting(x, filter), []
+    for i, (axis, stretch) in enumerate(stretches.items()):
+        places = _cropped(x, axis, stretch, edges[i :: len(along)])
+        y = resampled(y, axis, places, filter, stretch)
+        inside.append(opset.unsqueeze(is_inside(places, x.shape[axis]), range(1, x.rank - axis)))
+    return as_dtype_of(
+        where(reduce(opset.logical_and, inside), y, literal(extrapolation_value, y.dtype)), x
+    )
+
+
+def _reflected(place: Value, low: Value, high: Value) -> Value:
+    span = high - low
+    phase = rare.fmod(opset.absolute(place - low), opset.maximum(2 * span, 1))
+    return low + opset.minimum(phase, opset.maximum(2 * span - phase, 0))
+
+
+@translates("GridSample")
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Value:
+    check(x.rank == grid.rank > 2, f"needs equal ranks over 2, not {x.rank} and {grid.rank}")
+    check(padding_mode in ("zeros", "border", "reflection"), f"no padding_mode is {padding_mode}")
+    filter, space = Filter(mode.removeprefix("bi")), x.shape[2:]
+    grid = reshape(
+        as_dtype(grid, grid.dtype.computed), shape=(x.shape[0], *grid.shape[1:-1], len(space))
+    )
+    taps = []
+    for axis, size in enumerate(space):
+        unit, last = pick(grid, -1, len(space) - 1 - axis) + 1, tensor_of(size - 1, grid.dtype)
+        position = unit * 0.5 * last if align_corners else (unit * (last + 1) - 1) * 0.5
+        margin = literal(0 if align_corners else 0.5, grid.dtype)
+        if padding_mode == "reflection":
+            position = _reflected(position, -margin, last + margin)
+        around = filter.taps(position)
+        if padding_mode == "reflection":
+            around = [
+                (_reflected(place, -margin, last + margin), weight) for place, weight in around
+            ]
+        taps.append(
+            around if padding_mode == "zeros" else [(clipped(p, 0, last), w) for p, w in around]
+        )
+    total = reduce(
+        opset.add, corners(for_weighting(x, filter), positions(grid.shape[:-1], 0), taps)
+    )
+    return moved_axis(as_dtype(total, x.dtype), -1, 1)
+
+
+@translates("DeformConv")
+def deformable_conv(
+    x: Value,
+    w: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **attributes: Any,
+) -> Value:
+    """Samples each tap at its own offset, and convolves the samples with a window of one."""
+    (batch, channels, *space), window = x.shape, w.shape[2:]
+    g, axes = geometry_of(x, window, **attributes), len(space)
+    result = opset.conv(x, w, groups=group, **g).shape[2:]
+    points = (batch * offset_group, *window, *result)
+    moved = reshape(
+        as_dtype(offsets, offsets.dtype.computed), shape=(*points[: 1 + axes], axes, *result)
+    )
+    taps = []
+    for i, (stride, gap, low) in enumerate(
+        zip(g["strides"], g["dilations"], g["before"], strict=True)
+    ):
+        regular = (
+            positions(points, 1 + i) * gap
+            + positions(points, 1 + axes + i) * stride
+            - tensor_of(low)
+        )
+        taps.append(
+            Filter("linear").taps(as_dtype(regular, moved.dtype) + pick(moved, 1 + axes, i))
+        )
+    planes = reshape(x, shape=(points[0], channels // offset_group, *space))
+    samples = reduce(opset.add, corners(planes, positions(points, 0), taps))
+    if mask:
+        samples *= reshape(mask, shape=(*points, 1))
+    columns = reshape(
+        moved_axis(samples, -1, 1), shape=(batch, channels * product(window), *result)
+    )
+    ones = (1,) * axes
+    w = reshape(w, shape=(w.shape[0], product(w.shape[1:]), *ones))
+    y = opset.conv(columns, w, groups=group, **geometry_of(columns, ones))
+    return opset.bias_add(y, bias) if bias else y

@@ -1,0 +1,179 @@
+"""Quantising, and the operators that multiply integers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opweld import opset
+from opweld.dtypes import f32, i32, u8
+from opweld.formats.onnx.operators.algebra import with_vectors
+from opweld.formats.onnx.operators.casts import converted
+from opweld.formats.onnx.operators.windows import geometry_of
+from opweld.formats.onnx.tensors import dtype_of
+from opweld.formats.onnx.translation import scalar, translates
+from opweld.ir import Value, count_axis
+from opweld.ir.sizes import product
+from opweld.opset import as_dtype, literal, reshape
+from opweld.opset.quantised import centred, dequantise, integer_conv, integer_matmul, quantise
+from opweld.opset.views import with_size
+
+_MOST_EXACT_TAPS = 2**24 // 255**2  # whose sum a float32 holds
+
+
+def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or a zero, in a shape that broadcasts to `x`."""
+    if product(parameter.shape) == 1:
+        return scalar(parameter)
+    axis = count_axis(axis, x.rank)
+    if block_size:
+        return opset.gather(parameter, opset.iota(count=x.shape[axis]) / block_size, axis=axis)
+    return reshape(parameter, shape=with_size((1,) * x.rank, axis, product(parameter.shape)))
+
+
+@translates("QuantizeLinear")
+def quantise_linear(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else u8
+    working = dtype_of(precision) if precision else scale.dtype if scale.dtype.is_float else f32
+    working = working.computed if working.is_narrow else working
+    zero = spread(zero, x, axis, block_size) if zero else literal(0, dtype)
+    x, scale = as_dtype(x, working), as_dtype(spread(scale, x, axis, block_size), working)
+    if dtype.is_integer:
+        return quantise(x, scale, zero)
+    return converted(x / scale + as_dtype(zero, working), dtype, saturate=saturate)
+
+
+@translates("DequantizeLinear")
+def dequantise_linear(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype = (
+        dtype_of(output_dtype) if output_dtype else f32 if scale.dtype.is_narrow else scale.dtype
+    )
+    zero = spread(zero, x, axis, block_size) if zero else literal(0, x.dtype)
+    scale = as_dtype(spread(scale, x, axis, block_size), dtype.computed)
+    return as_dtype(dequantise(x, scale, zero), dtype)
+
+
+def _by_row(parameter: Value) -> Value:
+    return (
+        reshape(parameter, shape=(*parameter.shape, 1))
+        if parameter.rank == 1 and parameter.shape != (1,)
+        else _by_column(parameter)
+    )
+
+
+def _by_column(parameter: Value) -> Value:
+    return scalar(parameter) if product(parameter.shape) == 1 else parameter
+
+
+@translates("MatMulInteger")
+def matmul_integer(
+    a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    left, right = centred(a, a_zero and _by_row(a_zero)), centred(b, b_zero and _by_column(b_zero))
+    return with_vectors(integer_matmul, left, right)
+
+
+def scaled_product(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None,
+    bias: Value | None = None,
+) -> Value:
+    """In float32. `bias` is in steps of the product."""
+    scale = as_dtype(_by_row(a_scale), f32) * as_dtype(_by_column(b_scale), f32)
+    if a.dtype.is_float:
+        parts = ((a, a_zero and _by_row(a_zero)), (b, b_zero and _by_column(b_zero)))
+        left, right = (
+            as_dtype(x, f32) - as_dtype(zero or literal(0, f32), f32) for x, zero in parts
+        )
+        return with_vectors(opset.matmul, left, right) * scale
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    return as_dtype(sums + bias if bias else sums, f32) * scale
+
+
+@translates("QLinearMatMul")
+def quantised_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    return quantise_linear(
+        scaled_product(a, a_scale, a_zero, b, b_scale, b_zero), as_dtype(scale, f32), zero, axis=-2
+    )
+
+
+@translates("ConvInteger")
+def conv_integer(
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **attributes: Any,
+) -> Value:
+    geometry = geometry_of(x, w.shape[2:], **attributes)
+    x, w = centred(x, x_zero and scalar(x_zero)), centred(w, w_zero and spread(w_zero, w, 0))
+    taps = product(w.shape[2:])
+    if w.shape[1] == 1 and isinstance(taps, int) and taps <= _MOST_EXACT_TAPS:
+        # There are no channels to multiply in pairs, and floats give the same sums.
+        return as_dtype(
+            opset.conv(as_dtype(x, f32), as_dtype(w, f32), groups=group, **geometry), i32
+        )
+    return integer_conv(x, w, groups=group, **geometry)
+
+
+@translates("QLinearConv")
+def quantised_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    sums = conv_integer(x, w, x_zero, w_zero, **attributes)
+    sums = sums + opset.per_channel(bias, sums) if bias else sums
+    return quantise_linear(
+        as_dtype(sums, f32) * (scalar(x_scale) * spread(w_scale, sums, 1)), scale, zero
+    )
+
+
+@translates("DynamicQuantizeLinear")
+def dynamic_quantise(x: Value) -> list[Value]:
+    """The standard's body would divide by zero for a tensor of zeros."""
+    axes = tuple(range(x.rank))
+    low = opset.minimum(scalar(opset.reduce_min(x, axes=axes)), 0)
+    span = opset.maximum(scalar(opset.reduce_max(x, axes=axes)), 0) - low
+    scale = opset.where(opset.equal(span, 0), literal(1, x.dtype), span / 255)
+    zero = quantise(-low, scale, literal(0, u8))
+    return [quantise(x, scale, zero), scale, zero]

@@ -1,0 +1,229 @@
+"""RNN, GRU and LSTM. The inputs of all steps go through one product, before the loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from opweld import opset
+from opweld.dtypes import i64
+from opweld.errors import Unsupported
+from opweld.formats.onnx.operators.arithmetic import softplus
+from opweld.formats.onnx.operators.indexing import reversed_within
+from opweld.formats.onnx.translation import translates
+from opweld.ir import Value, check
+from opweld.ir.sizes import greatest
+from opweld.opset import literal, rare, swap_last, where
+from opweld.opset.elementwise import clipped
+from opweld.opset.indexing import filled, stack
+from opweld.opset.loops import scan
+from opweld.opset.views import chunks, flipped, moved_axis, pick, provided
+
+Activation = Callable[[Value], Value]
+
+# Each with the defaults of the parameters that it takes: alpha, and then beta.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
+    "relu": (opset.relu, ()),
+    "tanh": (opset.tanh, ()),
+    "sigmoid": (opset.sigmoid, ()),
+    "softsign": (lambda x: x / (1 + opset.absolute(x)), ()),
+    "softplus": (softplus, ()),
+    "affine": (lambda x, a, b: x * a + b, (1, 0)),
+    "scaledtanh": (lambda x, a, b: opset.tanh(x * b) * a, (1, 1)),
+    "hardsigmoid": (lambda x, a, b: opset.hard_sigmoid(x, slope=a, offset=b), (0.2, 0.5)),
+    "leakyrelu": (lambda x, a: opset.prelu(x, literal(a, x.dtype)), (0.01,)),
+    "thresholdedrelu": (lambda x, a: where(opset.less(a, x), x, literal(0, x.dtype)), (1,)),
+    "elu": (lambda x, a: where(opset.less(x, 0), rare.C_FUNCTIONS["expm1"](x) * a, x), (1,)),
+}
+
+
+def activation_named(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
+    if name.lower() not in _ACTIVATIONS:
+        raise Unsupported(f"the activation {name} is not supported")
+    function, defaults = _ACTIVATIONS[name.lower()]
+    numbers = [next(given, default) for given, default in zip(parameters, defaults, strict=False)]
+    return lambda x: function(x, *numbers)
+
+
+class _Direction(NamedTuple):
+    """What one step of one direction works with. `weights` and `bias` are the recurrent ones."""
+
+    number: int
+    weights: Value
+    bias: Value
+    activations: Sequence[Activation]
+    clip: Activation
+
+    def recurrent(self, h: Value) -> Value:
+        return h @ swap_last(self.weights) + self.bias
+
+    def gates(self, joined: Value, count: int) -> list[Value]:
+        return chunks(joined, -1, [self.weights.shape[1]] * count)
+
+
+def _run(
+    cell: Callable[..., list[Value]],
+    usual: Sequence[str],
+    operands: Sequence[Value | None],
+    states: Sequence[Value | None],
+    *,
+    hidden_size: int = 0,
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    **unknown: object,
+) -> list[Value]:
+    """`cell(direction, projected input, *states)` gives the next states, with the output first."""
+    for name in unknown:
+        raise Unsupported(f"the attribute {name} is not supported")
+    x, w, r, bias, lengths = operands
+    assert x and w and r
+    backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(
+        direction, []
+    )
+    check(backward and (x.rank, w.rank, r.rank) == (3, 3, 3), "needs a direction and rank 3")
+    x = moved_axis(x, layout, 0)
+    (steps, batch, _), (_, width, hidden) = x.shape, r.shape
+    names, parameters = activations or [*usual] * 2, [iter(activation_alpha), iter(activation_beta)]
+    check(len(names) >= len(usual) * len(backward), "has too few activations")
+    functions = [activation_named(name, parameters) for name in names]
+    if lengths:
+        longest = opset.size_of(
+            opset.reshape(opset.reduce_max(opset.as_dtype(lengths, i64), axes=(0,)), shape=())
+        )
+        x = provided(x, margin=steps - greatest(longest, 0), otherwise="a length is past the end")
+    results = []
+    for number, back in enumerate(backward):
+        biases = pick(bias, 0, number) if bias else filled((2 * width,), 0, x.dtype)
+        input_bias, recurrent_bias = chunks(biases, 0, [width, width])
+        own = functions[number * len(usual) :][: len(usual)]
+        way = _Direction(
+            number,
+            pick(r, 0, number),
+            recurrent_bias,
+            own,
+            lambda y: y if clip is None else clipped(y, -clip, clip),
+        )
+        initial = [
+            pick(s, layout, number) if s else filled((batch, hidden), 0, x.dtype) for s in states
+        ]
+        projected = (_reversed(x, lengths) if back else x) @ swap_last(
+            pick(w, 0, number)
+        ) + input_bias
+        y, *final = _steps(partial(cell, way), projected, initial, lengths)
+        results.append([_reversed(y, lengths) if back else y, *final])
+    outputs, *lasts = zip(*results, strict=True)
+    return [
+        moved_axis(stack(outputs, 1), 2, 2 - 2 * layout),
+        *(stack(s, layout) for s in lasts),
+    ]
+
+
+def _reversed(x: Value, lengths: Value | None) -> Value:
+    return reversed_within(x, lengths, 0, 1) if lengths else flipped(x, 0)
+
+
+def _steps(
+    cell: Callable[..., list[Value]], projected: Value, initial: list[Value], lengths: Value | None
+) -> list[Value]:
+    """The outputs of all steps, and the last states. Past its length, a sequence gives zeros."""
+    zero = literal(0, projected.dtype)
+    length = opset.unsqueeze(opset.as_dtype(lengths, i64), [1]) if lengths else None
+
+    def step(trip: Value, *states: Value) -> tuple[list[Value], list[Value]]:
+        following = cell(opset.gather(projected, trip, axis=0), *states)
+        following = [
+            opset.reshape(new, shape=old.shape) for new, old in zip(following, states, strict=True)
+        ]
+        if length is None:
+            return following, following[:1]
+        live = opset.less(trip, length)
+        kept = [where(live, new, old) for new, old in zip(following, states, strict=True)]
+        return kept, [where(live, following[0], zero)]
+
+    shape = (projected.shape[1], initial[0].shape[-1])
+    final, (y,) = scan(projected.shape[0], [opset.reshape(s, shape=shape) for s in initial], step)
+    return [y, *(where(opset.less(0, length), s, zero) if length else s for s in final)]
+
+
+@translates("RNN")
+def rnn(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    def cell(way: _Direction, given: Value, h: Value) -> list[Value]:
+        return [way.activations[0](way.clip(given + way.recurrent(h)))]
+
+    return _run(cell, ["Tanh"], [x, w, r, bias, lengths], [h], **attributes)
+
+
+@translates("GRU")
+def gru(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **attributes: Any,
+) -> list[Value]:
+    def cell(way: _Direction, given: Value, h: Value) -> list[Value]:
+        (f, g), hidden, (to_update, to_reset, to_new) = (
+            way.activations,
+            h.shape[1],
+            way.gates(given, 3),
+        )
+        parts = zip(
+            *(chunks(y, 0, [2 * hidden, hidden]) for y in (way.weights, way.bias)), strict=True
+        )
+        gating, renewing = (way._replace(weights=weights, bias=bias) for weights, bias in parts)
+        from_update, from_reset = way.gates(gating.recurrent(h), 2)
+        update, reset = f(way.clip(to_update + from_update)), f(way.clip(to_reset + from_reset))
+        recalled = (
+            reset * renewing.recurrent(h) if linear_before_reset else renewing.recurrent(reset * h)
+        )
+        return [(1 - update) * g(way.clip(to_new + recalled)) + update * h]
+
+    return _run(cell, ["Sigmoid", "Tanh"], [x, w, r, bias, lengths], [h], **attributes)
+
+
+@translates("LSTM")
+def lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> list[Value]:
+    def cell(way: _Direction, given: Value, h: Value, c: Value) -> list[Value]:
+        (f, g, squash), gates = way.activations, way.gates(given + way.recurrent(h), 4)
+
+        def gate(place: int, memory: Value) -> Value:
+            if peepholes is None:
+                return f(way.clip(gates[place]))
+            return f(
+                way.clip(
+                    gates[place] + way.gates(pick(peepholes, 0, way.number), 3)[place] * memory
+                )
+            )
+
+        entering = gate(0, c)
+        c = (1 - entering if input_forget else gate(2, c)) * c + entering * g(way.clip(gates[3]))
+        return [gate(1, c) * squash(c), c]
+
+    return _run(cell, ["Sigmoid", "Tanh", "Tanh"], [x, w, r, bias, lengths], [h, c], **attributes)

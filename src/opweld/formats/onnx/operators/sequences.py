@@ -1,0 +1,137 @@
+"""Sequences and optionals."""
+
+import onnx
+
+from opweld import opset
+from opweld.dtypes import boolean, i64
+from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed, Sequence, pieces
+from opweld.formats.onnx.interface import absent, declared
+from opweld.formats.onnx.tensors import dtype_of
+from opweld.formats.onnx.translation import size_in, sizes_in, translates
+from opweld.ir import Invalid, Value, check, count_axis
+from opweld.ir.sizes import ceil_div
+from opweld.opset.indexing import stack
+from opweld.opset.loops import scan
+from opweld.opset.ordering import cumulative
+from opweld.opset.views import chunks, moved_axis, with_size
+
+
+def _sequence(item: Item) -> Sequence:
+    if not isinstance(item, Sequence):
+        raise Invalid("its first input must be a sequence")
+    return item
+
+
+def _tensor(item: Item) -> Value:
+    if not isinstance(item, Value):
+        raise Invalid("an input is a sequence or an optional, and must be a tensor")
+    return item
+
+
+@translates("Identity", containers=True)
+def identity(x: Item) -> Item:
+    return x
+
+
+@translates("SequenceEmpty")
+def empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Sequence:
+    return Listed((), dtype_of(dtype))
+
+
+@translates("SequenceConstruct")
+def construct(first: Value, *others: Value) -> Sequence:
+    return Listed((first, *others), first.dtype)
+
+
+@translates("SequenceLength", containers=True)
+def length(items: Item) -> Value:
+    return opset.tensor_of(_sequence(items).count)
+
+
+@translates("SequenceAt", containers=True)
+def at(items: Item, position: Item) -> Value:
+    return _sequence(items).at(size_in(_tensor(position)))
+
+
+@translates("SequenceInsert", containers=True)
+def insert(items: Item, item: Item, position: Item | None = None) -> Sequence:
+    return _sequence(items).inserted(
+        _tensor(item), size_in(_tensor(position)) if position else None
+    )
+
+
+@translates("SequenceErase", containers=True)
+def erase(items: Item, position: Item | None = None) -> Sequence:
+    return _sequence(items).erased(size_in(_tensor(position)) if position else -1)
+
+
+@translates("SplitToSequence")
+def split_up(x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Sequence:
+    axis = count_axis(axis, x.rank)
+    size, drops = x.shape[axis], split is None and not keepdims
+    if split and split.rank:
+        lengths = opset.as_dtype(split, i64)
+    else:
+        each = size_in(split) if split else 1
+        starts = opset.iota(count=ceil_div(size, each)) * opset.tensor_of(each)
+        lengths = opset.minimum(opset.tensor_of(size) - starts, opset.tensor_of(each))
+
+    def finished(piece: Value) -> Value:
+        return opset.squeeze(piece, [axis]) if drops else piece
+
+    if isinstance(lengths.shape[0], int):
+        counts = sizes_in(lengths)
+        whole = opset.reshape(x, shape=with_size(x.shape, axis, sum(counts)))
+        return Listed(tuple(map(finished, chunks(whole, axis, counts))), x.dtype)
+    kind, ends = (
+        Kind(False, frozenset([x.rank - drops])),
+        cumulative(lengths, axis=0, combine="add"),
+    )
+
+    def add(trip: Value, *carried: Value) -> tuple[list[Value], list[Value]]:
+        count, end = (size_in(opset.gather(y, trip, axis=0)) for y in (lengths, ends))
+        piece = finished(opset.narrow(x, axis=axis, start=end - count, count=count))
+        return pieces(_sequence(kind.assembled(iter(carried))).inserted(piece)), []
+
+    final, _ = scan(lengths.shape[0], pieces(Listed((), x.dtype)), add)
+    return _sequence(kind.assembled(iter(final)))
+
+
+def _joined(items: Packed, axis: int, new_axis: int) -> Value:
+    def item(position: Value) -> Value:
+        x = items.at(size_in(position))
+        return opset.unsqueeze(x, [0]) if new_axis else moved_axis(x, axis, 0)
+
+    def add(trip: Value, total: Value) -> tuple[list[Value], list[Value]]:
+        return [opset.concat(total, item(trip + 1), axis=0)], []
+
+    (total,), _ = scan(items.count - 1, [item(opset.tensor_of(0))], add)
+    return moved_axis(total, 0, axis)
+
+
+@translates("ConcatFromSequence", containers=True)
+def join(items: Item, *, axis: int, new_axis: int = 0) -> Value:
+    sequence = _sequence(items)
+    if isinstance(sequence, Packed):
+        return _joined(sequence, axis, new_axis)
+    check(sequence.items, "the sequence is empty")
+    return stack(sequence.items, axis) if new_axis else opset.concat(*sequence.items, axis=axis)
+
+
+@translates("Optional", containers=True)
+def optional(item: Item | None = None, *, type: onnx.TypeProto | None = None) -> Optional:
+    if item:
+        return Optional.of(item)
+    if type is None:
+        raise Invalid("needs an input or a type")
+    return absent(declared("type", type))
+
+
+@translates("OptionalHasElement", containers=True)
+def has_element(item: Item | None = None) -> Value:
+    return Optional.of(item).present if item else opset.literal(False, boolean)
+
+
+@translates("OptionalGetElement", containers=True)
+def get_element(item: Item) -> Item:
+    return Optional.of(item).taken()

@@ -1,0 +1,217 @@
+"""Convolution and pooling."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opweld import opset
+from opweld.dtypes import i64
+from opweld.errors import Unsupported
+from opweld.formats.onnx.translation import Node, sizes_in, translates
+from opweld.ir import Shape, Size, Value, check
+from opweld.ir.sizes import ceil_div, greatest, product
+from opweld.opset import as_dtype, mean, rare, reshape, tensor_of
+from opweld.opset.indexing import checked_index, filled, positions, scatter
+from opweld.opset.views import flattened
+from opweld.opset.windows import max_pool_indices, padding_for_ceil
+
+
+def geometry_of(
+    x: Value,
+    window: Shape,
+    *,
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    ceil_mode: int = 0,
+    **unknown: object,
+) -> dict[str, Any]:
+    """The attributes of our windowed operations. `ceil_mode` becomes more padding."""
+    for name in unknown:
+        raise Unsupported(f"the attribute {name} is not supported")
+    axes = x.rank - 2
+    strides, dilations = tuple(strides or [1] * axes), tuple(dilations or [1] * axes)
+    widths = list[Size](pads if pads and auto_pad == "NOTSET" else [0] * 2 * axes)
+    lengths = {len(window), len(strides), len(dilations), len(widths) / 2}
+    check(lengths == {axes}, f"its attributes do not fit an input of rank {x.rank}")
+    check(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"no auto_pad is {auto_pad}")
+    before, after = widths[:axes], widths[axes:]
+    for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+        reach = (window[i] - 1) * dilations[i] + 1
+        if auto_pad.startswith("SAME"):
+            total = greatest((ceil_div(size, stride) - 1) * stride + reach - size, 0)
+            before[i] = (total + (auto_pad == "SAME_LOWER")) // 2
+            after[i] = total - before[i]
+        elif ceil_mode and auto_pad == "NOTSET":
+            after[i] = padding_for_ceil(size, reach, stride, before[i], after[i])
+    return {
+        "strides": strides,
+        "dilations": dilations,
+        "before": tuple(before),
+        "after": tuple(after),
+    }
+
+
+@translates("Conv")
+def conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **attributes: Any,
+) -> Value:
+    y = opset.conv(x, w, groups=group, **geometry_of(x, w.shape[2:], **attributes))
+    return y if bias is None else opset.bias_add(y, bias)
+
+
+@translates("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    **attributes: Any,
+) -> Value:
+    geometry = geometry_of(x, w.shape[2:], **attributes)
+    axes = x.rank - 2
+    extra, wanted = output_padding or [0] * axes, output_shape[-axes:]
+    check(len(extra) == axes and len(wanted) in (0, axes), f"needs {axes} spatial axes throughout")
+    before, after = list(geometry["before"]), list(geometry["after"])
+    for i, (size, stride) in enumerate(zip(x.shape[2:], geometry["strides"], strict=True)):
+        if wanted or auto_pad.startswith("SAME"):
+            full = (size - 1) * stride + (w.shape[i + 2] - 1) * geometry["dilations"][i] + 1
+            total = full + extra[i] - (wanted[i] if wanted else size * stride)
+            before[i] = greatest(total + (auto_pad != "SAME_UPPER"), 0) // 2
+            after[i] = total - before[i]
+        after[i] -= extra[i]
+    geometry |= {"before": tuple(before), "after": tuple(after)}
+    y = opset.conv_transpose(x, w, groups=group, **geometry)
+    return y if bias is None else opset.bias_add(y, bias)
+
+
+@translates("MaxPool")
+def max_pool(
+    x: Value, *, kernel_shape: Sequence[int], storage_order: int = 0, node: Node, **attributes: Any
+) -> list[Value]:
+    geometry = geometry_of(x, window := tuple(kernel_shape), **attributes)
+    y = opset.max_pool(x, window=window, **geometry)
+    if not node.wants(1):
+        return [y]
+    place, (batch, channels, *space) = max_pool_indices(x, window=window, **geometry), x.shape
+    if storage_order:  # column-major
+        rest, place = place, place * 0
+        for size in map(tensor_of, reversed(space)):
+            rest, place = rest / size, place * size + rare.fmod(rest, size)
+    plane = reshape(
+        opset.iota(count=batch * channels), shape=(batch, channels, *(1 for _ in space))
+    )
+    return [y, plane * tensor_of(product(space)) + place]
+
+
+@translates("AveragePool")
+def average_pool(
+    x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any
+) -> Value:
+    window = tuple(kernel_shape)
+    if not count_include_pad:
+        return opset.average_pool(x, window=window, **geometry_of(x, window, **attributes))
+    ceil = bool(attributes.pop("ceil_mode", 0)) and attributes.get("auto_pad", "NOTSET") == "NOTSET"
+    return opset.padded_average_pool(
+        x, window=window, ceil=ceil, **geometry_of(x, window, **attributes)
+    )
+
+
+@translates("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return mean(x, axes=tuple(range(2, x.rank)))
+
+
+@translates("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return opset.reduce_max(x, axes=tuple(range(2, x.rank)))
+
+
+def p_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    size = opset.absolute(as_dtype(x, x.dtype.computed))
+    if p in (1, 2):
+        return as_dtype(total(size) if p == 1 else opset.sqrt(total(size * size)), x.dtype)
+    check(p > 0, f"p must be positive, not {p}")
+    return as_dtype(opset.power(total(opset.power(size, p)), 1 / p), x.dtype)
+
+
+@translates("LpPool")
+def lp_pool(x: Value, *, kernel_shape: Sequence[int], p: int = 2, **attributes: Any) -> Value:
+    window = tuple(kernel_shape)
+    geometry = geometry_of(x, window, **attributes)
+    return p_norm(
+        x, p, lambda y: opset.padded_average_pool(y, window=window, **geometry) * math.prod(window)
+    )
+
+
+@translates("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return p_norm(x, p, lambda y: opset.reduce_sum(y, axes=tuple(range(2, x.rank))))
+
+
+@translates("MaxUnpool")
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    **attributes: Any,
+) -> Value:
+    g = geometry_of(x, tuple(kernel_shape), **attributes)
+    axes = zip(x.shape[2:], g["strides"], kernel_shape, g["before"], g["after"], strict=True)
+    space = ((size - 1) * stride + taps - low - high for size, stride, taps, low, high in axes)
+    shape = tuple(sizes_in(output_shape)) if output_shape else (*x.shape[:2], *space)
+    places = checked_index(
+        flattened(reshape(indices, shape=x.shape)), size=product(shape), wrap=False
+    )
+    return reshape(
+        scatter(filled((product(shape),), 0, x.dtype), places, flattened(x), axis=0), shape=shape
+    )
+
+
+@translates("Col2Im")
+def columns_to_image(x: Value, image_shape: Value, block_shape: Value, **attributes: Any) -> Value:
+    """Each element is added at its place in the padded image, which is then cropped."""
+    check(x.rank == 3, f"takes rank 3, not {x.rank}")
+    space, window = tuple(sizes_in(image_shape)), tuple(sizes_in(block_shape))
+    g = geometry_of(filled((1, 1, *space), 0, x.dtype), window, **attributes)
+    padded = [
+        low + size + high for low, size, high in zip(g["before"], space, g["after"], strict=True)
+    ]
+    axes = list(zip(padded, window, g["strides"], g["dilations"], strict=True))
+    grid = (
+        *window,
+        *((size - (taps - 1) * gap - 1) // stride + 1 for size, taps, stride, gap in axes),
+    )
+    place = opset.literal(0, i64)
+    for i, (size, _, stride, gap) in enumerate(axes):
+        place = (
+            place * tensor_of(size)
+            + positions(grid, i) * gap
+            + positions(grid, len(axes) + i) * stride
+        )
+    lead = (x.shape[0], x.shape[1] // product(window))
+    image = scatter(
+        filled((*lead, product(padded)), 0, x.dtype),
+        reshape(place, shape=(1, 1, product(grid))),
+        reshape(x, shape=(*lead, product(grid))),
+        axis=2,
+        combine="add",
+    )
+    image = reshape(image, shape=(*lead, *padded))
+    for axis, (start, size) in enumerate(zip(g["before"], space, strict=True), 2):
+        image = opset.narrow(image, axis=axis, start=start, count=size)
+    return image

@@ -1,0 +1,169 @@
+"""Walking an ONNX graph, and translating it node by node."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from opweld import opset
+from opweld.dtypes import i64
+from opweld.errors import Error, Unsupported
+from opweld.formats.onnx.containers import Item
+from opweld.formats.onnx.functions import (
+    default_opset,
+    instantiated,
+    standard_body,
+    standard_schema,
+)
+from opweld.formats.onnx.interface import type_proto
+from opweld.formats.onnx.nodes import in_order, name_of, operator_of, subgraphs
+from opweld.formats.onnx.tensors import TensorReader
+from opweld.formats.onnx.translation import Node, Subgraph, Translation
+from opweld.formats.questions import Oracle, Question
+from opweld.ir import Block, Location, TensorType, Value, check, current_builder
+from opweld.opset.random import derived_key
+from opweld.opset.views import pick
+from opweld.runtime.facts import RANDOM_STATE
+
+Scope = ChainMap[str, Item | None]
+_DEEPEST_CALL = 40
+
+
+@dataclass
+class Randomness:
+    """Gives each draw a key of its own. The module has a random state only once one is asked for."""
+
+    block: Block = field(default_factory=Block)
+    draws: int = 0
+
+    def key(self, seed: float | None, trips: Sequence[Value]) -> Value:
+        if not self.draws:
+            self.block.arguments += (Value(TensorType(i64, (2,)), self.block, RANDOM_STATE),)
+        self.draws += 1
+        entropy, run = (pick(self.block.arguments[-1], 0, i) for i in (0, 1))
+        if seed is None:
+            return derived_key(entropy, opset.literal(self.draws, i64), run, *trips)
+        return derived_key(opset.literal(np.float64(seed).view(np.int64), i64), run, *trips)
+
+
+@dataclass(frozen=True)
+class Translator:
+    opset: int
+    file: str
+    tensors: TensorReader
+    translations: Mapping[str, Translation]
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    oracle: Oracle
+    randomness: Randomness
+    trips: tuple[Value, ...] = ()  # of the enclosing loops
+    calls: int = 0  # how many functions' bodies enclose this
+    is_named: bool = True  # the user wrote these nodes, so that their names mean something
+
+    def graph(self, graph: onnx.GraphProto, given: Mapping[str, Item], outer: Scope) -> list[Item]:
+        scope = outer.new_child(dict(given))
+        for tensor in (*graph.initializer, *graph.sparse_initializer):
+            name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
+            if name not in given:
+                self._define(scope, name, opset.constant(value=self.tensors.read(tensor)))
+        self._nodes(graph.node, scope)
+        outputs = [_look_up(scope, info.name) for info in graph.output]
+        check(None not in outputs, "a graph's output is an input that was left out")
+        return [output for output in outputs if output is not None]
+
+    def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
+        builder = current_builder()
+        enclosing = builder.location, builder.result_name
+        try:
+            with self.oracle.filling(builder.block):
+                for node in in_order(nodes):
+                    if self.is_named:
+                        builder.location = Location((name_of(node),), self.file)
+                        builder.result_name = next(iter(node.output), "")
+                    self._blaming(node, scope, builder.location)
+        finally:
+            builder.location, builder.result_name = enclosing
+
+    def _blaming(self, node: onnx.NodeProto, scope: Scope, location: Location) -> None:
+        try:
+            self._node(node, scope)
+        except Question as question:
+            if " of node " not in question.subject:
+                question.subject += f" of {location}"
+            raise
+        except Error as error:
+            is_call = (node.domain, node.op_type, node.overload) in self.functions
+            if self.is_named and "\n" not in str(error):  # or it names its place already
+                error.args = (f"{node.op_type}: {error}\n    from {location}",)
+            elif self.is_named and (is_call or subgraphs(node)):
+                error.args = (f"{error}\n    at or within {node.op_type} {location}",)
+            raise
+
+    def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
+        inputs = [_look_up(scope, name) if name else None for name in node.input]
+        results: Sequence[Item | None]
+        if translation := self.translations.get(operator_of(node)):
+            attributes = {each.name: self._attribute(each, scope) for each in node.attribute}
+            about = Node(
+                self.opset, tuple(node.output), lambda seed: self.randomness.key(seed, self.trips)
+            )
+            results = translation(about, inputs, attributes)
+        elif function := self.functions.get((node.domain, node.op_type, node.overload)):
+            results = self._call(function, node, inputs, scope)
+        elif schema := standard_schema(node, self.opset):
+            body = standard_body(schema, node, self.opset, list(map(type_proto, inputs)))
+            results = replace(self, is_named=False)._call(body, node, inputs, scope)
+        else:
+            raise Unsupported(f"the operator {operator_of(node)} is not supported")
+        for place, name in enumerate(node.output):
+            result = results[place] if place < len(results) else None
+            if name and result is None:
+                raise Unsupported(f'the output "{name}" is not supported')
+            self._define(scope, name, result)
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Item | None],
+        outer: Scope,
+    ) -> list[Item | None]:
+        check(self.calls < _DEEPEST_CALL, f"functions call each other over {_DEEPEST_CALL} deep")
+        check(len(inputs) <= len(function.input), f"takes at most {len(function.input)} inputs")
+        scope = outer.new_child(dict.fromkeys([*function.input, *function.output]))
+        scope.update(zip(function.input, inputs, strict=False))
+        version = default_opset(function.opset_import) or self.opset
+        replace(self, opset=version, calls=self.calls + 1)._nodes(
+            instantiated(function, node), scope
+        )
+        return [scope[name] for name in function.output]
+
+    def _attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            names = [info.name for info in value.input]
+
+            def build(arguments: Sequence[Item], trips: Sequence[Value]) -> list[Item]:
+                inner = replace(self, trips=(*self.trips, *trips))
+                return inner.graph(value, dict(zip(names, arguments, strict=True)), scope)
+
+            return Subgraph(build, len(names))
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return self.tensors.read(value)
+        if attribute.type == attribute.STRINGS:
+            return [each.decode(errors="replace") for each in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def _define(self, scope: Scope, name: str, item: Item | None) -> None:
+        scope[name] = item
+        if isinstance(item, Value) and self.is_named:
+            item.name = item.name or name
+
+
+def _look_up(scope: Scope, name: str) -> Item | None:
+    check(name in scope, f'the tensor "{name}" is used, but never defined')
+    return scope[name]

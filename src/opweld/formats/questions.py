@@ -1,0 +1,135 @@
+"""Asking for a tensor's elements during translation, where a rank or the graph depends on them.
+
+Answers are replayed in the order of the questions. At the first one without an answer, translation
+stops, and gives a probe: the module that computes that tensor from the model's inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+
+from opweld.dtypes import Array, i64
+from opweld.errors import Unsupported
+from opweld.ir import Block, Builder, Module, Operation, Size, Symbol, Value, yield_
+from opweld.ir.sizes import product
+from opweld.opset import known_array, reshape, tensor_of
+from opweld.passes.simplify import remove_dead_code
+
+_MOST_ELEMENTS = 64
+_DEEPEST_KEY = 6  # operations
+
+
+class Question(Exception):
+    def __init__(self, subject: str, probe: Module) -> None:
+        self.subject, self.probe = subject, probe
+
+
+class Undecided(Exception):
+    """There is a question in a branch that may not run, so its condition must be settled first."""
+
+
+class Oracle:
+    def __init__(self, answers: Sequence[Sequence[float]]) -> None:
+        self._answers = list(answers)
+        self._known: dict[Hashable, Sequence[float]] = {}
+        self._blocks: list[Block] = []  # those being filled, outermost first
+        self._open_branches = 0
+
+    @contextmanager
+    def filling(self, block: Block) -> Iterator[None]:
+        token, depth = _oracle.set(self), len(self._blocks)
+        self._blocks += [block] * (block not in self._blocks)
+        try:
+            yield
+        finally:
+            del self._blocks[depth:]
+            _oracle.reset(token)
+
+    @contextmanager
+    def in_branches(self) -> Iterator[None]:
+        self._open_branches += 1
+        try:
+            yield
+        finally:
+            self._open_branches -= 1
+
+    def elements(self, x: Value, subject: str) -> Sequence[float]:
+        key = _structure(x, _DEEPEST_KEY)
+        if key not in self._known:
+            if self._open_branches:
+                raise Undecided
+            if not self._answers:
+                raise Question(subject, self._probe(x, subject))
+            self._check_invariant(x, subject)
+            self._known[key] = self._answers.pop(0)
+        return self._known[key]
+
+    def _invariants(self) -> tuple[list[Operation], set[Value | Symbol]]:
+        """What has been built so far and is the same on every trip of the loops, and the rest."""
+        top, *bodies = self._blocks
+        kept, varying = list(top), set[Value | Symbol]()
+        for body in bodies:
+            varying.update(body.arguments, body.defines)
+            for op in body:
+                whole = [op, *(inner for block in op.blocks for inner in block.walk())]
+                if all(varying.isdisjoint((*each.operands, *each.symbols)) for each in whole):
+                    kept.append(op)
+                else:
+                    varying.update(op.results, op.defines)
+        return kept, varying
+
+    def _check_invariant(self, x: Value, subject: str) -> list[Operation]:
+        kept, varying = self._invariants()
+        if x in varying:
+            raise Unsupported(f"{subject} must be the same on every trip of a loop")
+        return kept
+
+    def _probe(self, x: Value, subject: str) -> Module:
+        top = self._blocks[0]
+        body = Block((argument.type for argument in top.arguments), top.defines)
+        twins = dict(zip(top.arguments, body.arguments, strict=True))
+        for argument, twin in twins.items():
+            twin.name = argument.name
+        for op in self._check_invariant(x, subject):
+            body.insert(op.clone(twins))
+        Builder(body).create(yield_, [twins[x]])
+        remove_dead_code(probe := Module(body, ("answer",)))
+        return probe
+
+
+_oracle: ContextVar[Oracle] = ContextVar("oracle")
+
+
+def _structure(x: Value, depth: int) -> Hashable:
+    """Equal for values that are made alike, so that one question serves them all."""
+    op = x.producer
+    if op is None or op.regions or not depth:
+        return x
+    if (array := known_array(x)) is not None:
+        return (x.type, array.tobytes()) if array.size <= _MOST_ELEMENTS else x
+    return (op.definition, repr(op.attributes), *(_structure(y, depth - 1) for y in op.operands))
+
+
+def oracle() -> Oracle:
+    return _oracle.get()
+
+
+def decided(x: Value, subject: str) -> Array:
+    """The elements of a small tensor: a constant's, or else those that it has in this call."""
+    if (array := known_array(x)) is not None:
+        return array
+    shape = decided_sizes(x.shape, subject)
+    if (count := int(np.prod(shape))) > _MOST_ELEMENTS:
+        raise Unsupported(f"{subject} must be constant, or have at most {_MOST_ELEMENTS} elements")
+    elements = oracle().elements(reshape(x, shape=(product(shape),)), subject) if count else ()
+    return np.array(elements, x.dtype.numpy).reshape(shape)
+
+
+def decided_sizes(sizes: Sequence[Size], subject: str) -> tuple[int, ...]:
+    if all(isinstance(size, int) for size in sizes):
+        return tuple(size for size in sizes if isinstance(size, int))
+    return tuple(decided(tensor_of(list(sizes), i64), subject).tolist())

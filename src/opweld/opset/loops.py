@@ -1,0 +1,66 @@
+"""Loops that count their trips, and stack something from each."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from opweld.dtypes import i64
+from opweld.ir import Size, Value
+from opweld.ir.sizes import symbols_in
+from opweld.opset.control import loop
+from opweld.opset.elementwise import less
+from opweld.opset.indexing import concat, filled
+from opweld.opset.sources import literal, tensor_of
+from opweld.opset.views import reshape, unsqueeze
+
+Values = Sequence[Value]
+
+
+def stacking_loop(
+    condition: Value, initial: Values, body: Callable[..., tuple[Value, Values, Values]]
+) -> tuple[Values, Values]:
+    """The last carried values, and the stacks.
+
+    `body(trip, *carried)` gives whether to go on, the next carried values, and an item for each
+    stack.
+    """
+    items: list[Value] = []
+
+    def step(trip: Value, *values: Value) -> list[Value]:
+        goes_on, carried, items[:] = body(trip, *values[: len(initial)])
+        return [goes_on, trip + 1, *carried, *map(_pushed, values[len(initial) :], items)]
+
+    start = [literal(0, i64), *initial]
+    results = loop(condition, start, step)
+    if items:  # that first loop has shown their types, and is now dead code
+        results = loop(condition, [*start, *_empty_stacks(results[0], items)], step)
+    return results[1 : len(start)], results[len(start) :]
+
+
+def scan(
+    count: Size, initial: Values, body: Callable[..., tuple[Values, Values]]
+) -> tuple[Values, Values]:
+    """A `stacking_loop` of `count` trips."""
+    if count == 1:
+        carried, items = body(literal(0, i64), *initial)
+        return carried, [unsqueeze(item, [0]) for item in items]
+    trips = tensor_of(count)
+
+    def step(trip: Value, *values: Value) -> tuple[Value, Values, Values]:
+        return less(trip + 1, trips), *body(trip, *values)
+
+    final, stacks = stacking_loop(less(literal(0, i64), trips), initial, step)
+    return final, [reshape(stack, shape=(count, *stack.shape[1:])) for stack in stacks]
+
+
+def _empty_stacks(result: Value, items: Values) -> Iterator[Value]:
+    """Where only a trip can tell an item's size, the empty stack has 0."""
+    assert result.producer is not None
+    (body,) = result.producer.blocks
+    inner = {*body.defines, *(symbol for op in body.walk() for symbol in op.defines)}
+    for item in items:
+        shape = (size if inner.isdisjoint(symbols_in(size)) else 0 for size in item.shape)
+        yield filled((0, *shape), 0, item.dtype)
+
+
+def _pushed(stack: Value, item: Value) -> Value:
+    like_item = reshape(stack, shape=(stack.shape[0], *item.shape))
+    return concat(like_item, unsqueeze(item, [0]), axis=0)

@@ -1,0 +1,71 @@
+"""Numbers as small integers times a scale, and exact products of those integers."""
+
+from opweld.dtypes import DType, f32, f64, i16, i32
+from opweld.ir import Shape, Trait, Value, composite
+from opweld.ir.composite import composite_with
+from opweld.opset.elementwise import as_dtype, clipped, common_dtype
+from opweld.opset.layers import matmul
+from opweld.opset.rare import bit_and, round_even, shift_right
+from opweld.opset.sources import literal
+from opweld.opset.views import reshape, unsqueeze
+from opweld.opset.windows import Ints, conv
+
+_CENTRED = frozenset({i16})
+BYTES = frozenset({DType.i8, DType.u8, DType.i4, DType.u4, DType.i2, DType.u2})
+
+
+def saturated(x: Value, dtype: DType) -> Value:
+    """Cast, where whatever is too large becomes the largest finite number."""
+    return as_dtype(clipped(x, *dtype.limits), dtype)
+
+
+@composite_with(Trait.ELEMENTWISE)
+def quantise(x: Value, scale: Value, zero: Value) -> Value:
+    """The nearest step, with ties to even, in the integer dtype of `zero`."""
+    return saturated(as_dtype(round_even(x / scale), f32) + as_dtype(zero, f32), zero.dtype)
+
+
+@composite_with(Trait.ELEMENTWISE)
+def dequantise(steps: Value, scale: Value, zero: Value) -> Value:
+    wide = scale.dtype.computed
+    return as_dtype(
+        (as_dtype(steps, wide) - as_dtype(zero, wide)) * as_dtype(scale, wide), scale.dtype
+    )
+
+
+def centred(steps: Value, zero: Value | None) -> Value:
+    """Bytes less their zero, as the operand of an integer product."""
+    common_dtype(steps, zero or steps, among=BYTES)
+    return as_dtype(steps, i16) - as_dtype(zero, i16) if zero else as_dtype(steps, i16)
+
+
+@composite
+def integer_matmul(a: Value, b: Value) -> Value:
+    """Of i16s, summed in i32."""
+    common_dtype(a, b, among=_CENTRED)
+    return matmul(as_dtype(a, i32), as_dtype(b, i32))
+
+
+@composite
+def integer_conv(
+    x: Value, w: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape, groups: int
+) -> Value:
+    """Of i16s, summed in i32."""
+    common_dtype(x, w, among=_CENTRED)
+    exact = conv(
+        as_dtype(x, f64),
+        as_dtype(w, f64),
+        strides=strides,
+        dilations=dilations,
+        before=before,
+        after=after,
+        groups=groups,
+    )
+    return as_dtype(as_dtype(exact, DType.i64), i32)
+
+
+def unpacked(x: Value, bits: int) -> Value:
+    """Each byte of the last axis as the codes of `bits` bits that it holds, lowest first."""
+    places = literal(range(0, 8, bits), DType.u8)
+    codes = bit_and(shift_right(unsqueeze(x, [-1]), places), 2**bits - 1)
+    return reshape(codes, shape=(*x.shape[:-1], x.shape[-1] * 8 // bits))

@@ -1,0 +1,180 @@
+"""Reading a tensor between its elements: resizing, and sampling at given places."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from opweld.dtypes import f32, f64, i64
+from opweld.ir import Shape, Size, Value, check, composite
+from opweld.ir.sizes import product
+from opweld.opset import elementwise as e
+from opweld.opset.indexing import gather
+from opweld.opset.rare import round_even
+from opweld.opset.reductions import reduce_sum
+from opweld.opset.sources import iota, literal, size_of, tensor_of
+from opweld.opset.views import moved_axis, reshape, squeeze, unsqueeze
+
+_REACHES = {"linear": 1, "cubic": 2}
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
+    "floor": e.floor,
+    "ceil": e.ceil,
+    "round_prefer_floor": lambda x: e.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: e.floor(x + 0.5),
+    "even": round_even,
+}
+
+
+class Filter(NamedTuple):
+    """`rounding` is for the mode "nearest", and `cubic` is the coefficient of the mode "cubic"."""
+
+    mode: str
+    rounding: str = "even"
+    cubic: float = -0.75
+    exclude_outside: bool = False
+    antialias: bool = False
+
+    def weight(self, distance: Value) -> Value:
+        d, a = e.absolute(distance), self.cubic
+        if self.mode == "linear":
+            return e.maximum(1 - d, 0)
+        far = e.minimum(d, 2)
+        near = ((a + 2) * d - (a + 3)) * d * d + 1
+        return e.where(e.less(d, 1), near, (((far - 5) * far + 8) * far - 4) * a)
+
+    def taps(self, position: Value) -> list[tuple[Value, Value | None]]:
+        """The whole numbers around a position, still as floats, each with its weight."""
+        if self.mode == "nearest":
+            check(self.rounding in _ROUNDINGS, f"there is no rounding {self.rounding!r}")
+            return [(_ROUNDINGS[self.rounding](position), None)]
+        check(self.mode in _REACHES, f"there is no mode {self.mode!r}")
+        reach, below = _REACHES[self.mode], e.floor(position)
+        places = [below + offset for offset in range(1 - reach, reach + 1)]
+        return [(place, self.weight(place - position)) for place in places]
+
+
+def index_within(place: Value, size: Size) -> Value:
+    return e.as_dtype(e.clipped(place, 0, tensor_of(size - 1, place.dtype)), i64)
+
+
+def is_inside(place: Value, size: Size) -> Value:
+    return e.is_within(place, 0, tensor_of(size - 1, place.dtype))
+
+
+class Stretch(NamedTuple):
+    """An axis becomes `size` long, and grows by `new` for each `old`. Those are float64 scalars.
+
+    Dividing last keeps a position that is a tie exact.
+    """
+
+    size: Size
+    old: Value
+    new: Value
+
+    def positions(self, size: Size, coordinates: str) -> Value:
+        """Where in the input each element of the result lies."""
+        i, count = e.as_dtype(iota(count=self.size), f64), tensor_of(self.size, f64)
+        centres, length = (i + 0.5) * self.old / self.new - 0.5, tensor_of(size, f64)
+        match coordinates:
+            case "half_pixel":
+                return centres
+            case "half_pixel_symmetric":
+                return centres + (length - count * self.old / self.new) * 0.5
+            case "pytorch_half_pixel":
+                return e.where(e.less(1, count), centres, i)
+            case "align_corners":
+                return i * (length - 1) / e.maximum(count - 1, 1)
+            case "tf_half_pixel_for_nn":
+                return centres + 0.5
+        check(coordinates == "asymmetric", f"there are no coordinates {coordinates!r}")
+        return i * self.old / self.new
+
+
+def resampled(x: Value, axis: int, positions: Value, filter: Filter, stretch: Stretch) -> Value:
+    """`x` at these positions along an axis. Past its ends, the last element repeats."""
+    size, rest = x.shape[axis], (1,) * (x.rank - axis - 1)
+
+    def term(place: Value, weight: Value | None) -> Value:
+        picked = gather(x, index_within(place, size), axis=axis)
+        return (
+            picked * e.as_dtype(reshape(weight, shape=(*weight.shape, *rest)), x.dtype)
+            if weight
+            else picked
+        )
+
+    def kept(place: Value, weight: Value) -> Value:
+        return (
+            weight * e.as_dtype(is_inside(place, size), f64) if filter.exclude_outside else weight
+        )
+
+    if filter.antialias and filter.mode in _REACHES:
+        squash = e.minimum(stretch.new / stretch.old, 1)
+        reach = e.ceil(_REACHES[filter.mode] / squash)
+        offsets = e.as_dtype(iota(count=2 * size_of(e.as_dtype(reach, i64), signed=False)), f64)
+        column = unsqueeze(positions, [1])
+        places = e.floor(column) + (offsets + 1 - reach)
+        weights = kept(places, filter.weight((places - column) * squash))
+        terms = term(places, weights / reduce_sum(weights, axes=(1,)))
+        return squeeze(reduce_sum(terms, axes=(axis + 1,)), [axis + 1])
+    taps = filter.taps(positions)
+    if filter.exclude_outside and len(taps) > 1:
+        shares = [(place, kept(place, weight)) for place, weight in taps if weight]
+        total = reduce(e.add, (share for _, share in shares))
+        taps = [(place, share / total) for place, share in shares]
+    return reduce(e.add, itertools.starmap(term, taps))
+
+
+def for_weighting(x: Value, filter: Filter) -> Value:
+    """In a dtype that the filter can mix elements in."""
+    return x if filter.mode == "nearest" else e.as_dtype(x, f64 if x.dtype is f64 else f32)
+
+
+def as_dtype_of(y: Value, x: Value) -> Value:
+    return e.as_dtype(y if x.dtype.is_float or y.dtype is x.dtype else round_even(y), x.dtype)
+
+
+@composite
+def resize(
+    x: Value,
+    *,
+    shape: Shape,
+    scales: tuple[float, ...] = (),
+    mode: str,
+    coordinates: str,
+    rounding: str = "round_prefer_floor",
+    cubic: float = -0.75,
+    exclude_outside: bool = False,
+) -> Value:
+    """ONNX's Resize. Without `scales`, each is the ratio of the two sizes."""
+    check(len(shape) == x.rank and len(scales) in (0, x.rank), f"needs sizes for {x.rank} axes")
+    filter = Filter(mode, rounding, cubic, exclude_outside)
+    y = for_weighting(x, filter)
+    for axis in reversed(range(x.rank)):
+        size, count = x.shape[axis], shape[axis]
+        if size != count or (scales and scales[axis] != 1):
+            if scales:
+                stretch = Stretch(count, literal(1, f64), literal(scales[axis], f64))
+            else:
+                stretch = Stretch(count, tensor_of(size, f64), tensor_of(count, f64))
+            y = resampled(y, axis, stretch.positions(size, coordinates), filter, stretch)
+    return as_dtype_of(y, x)
+
+
+def corners(
+    x: Value, batch: Value, taps: Sequence[Sequence[tuple[Value, Value | None]]]
+) -> Iterator[Value]:
+    """The weighted terms of interpolating [batch, channels, *space] at points, channels last.
+
+    `batch` and the taps of each spatial axis broadcast to the points. A tap outside gives 0.
+    """
+    count, channels, *space = x.shape
+    rows = reshape(moved_axis(x, 1, -1), shape=(count * product(space), channels))
+    for corner in itertools.product(*taps):
+        row, inside = batch, []
+        for size, (place, _) in zip(space, corner, strict=True):
+            row = row * tensor_of(size) + index_within(place, size)
+            inside.append(is_inside(place, size))
+        term = gather(rows, row, axis=0)
+        if weights := [weight for _, weight in corner if weight]:
+            term *= unsqueeze(e.as_dtype(reduce(e.mul, weights), x.dtype), [-1])
+        yield e.where(unsqueeze(reduce(e.logical_and, inside), [-1]), term, literal(0, x.dtype))

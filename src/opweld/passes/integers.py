@@ -1,0 +1,72 @@
+"""Rules that multiply quantised tensors as the integers that they are."""
+
+from typing import Any
+
+from opweld.dtypes import f32
+from opweld.ir import Value
+from opweld.ir.sizes import product
+from opweld.opset import as_dtype, conv, matmul, reshape, swap_last, transpose
+from opweld.opset.quantised import BYTES, centred, dequantise, integer_conv, integer_matmul
+from opweld.rewrite import need, rule
+
+_DEEPEST = 2**31 // 255**2  # products that an i32 can sum
+
+
+def _steps(x: Value, scale: Value, zero: Value, free_axis: int | None = None) -> Value:
+    """The scale must be the same throughout each sum, so it may vary along only one axis."""
+    need(x.dtype in BYTES and zero.dtype is x.dtype, "the steps are not bytes")
+    need(scale.dtype is f32, "the scale is not float32")
+    sizes = enumerate(scale.shape, -scale.rank)
+    along = all(size == 1 or axis == free_axis for axis, size in sizes)
+    need(along and scale.rank <= x.rank, "the scale varies within a sum")
+    return centred(x, zero)
+
+
+def _need_short(depth: object) -> None:
+    need(isinstance(depth, int) and depth <= _DEEPEST, "the sums could overflow")
+
+
+@rule(
+    lambda a, a_scale, a_zero, b, scale, zero: matmul(
+        dequantise(a, a_scale, a_zero), dequantise(b, scale, zero)
+    ),
+    lambda a, a_scale, a_zero, b, scale, zero, *, perm: matmul(
+        dequantise(a, a_scale, a_zero), transpose(dequantise(b, scale, zero), perm=perm)
+    ),
+    shared=True,
+)
+def multiply_steps(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    scale: Value,
+    zero: Value,
+    *,
+    perm: tuple[int, ...] = (),
+) -> Value:
+    need(perm in ((), (1, 0)), "the weights are not one matrix")
+    _need_short(a.shape[-1])
+    left, right = _steps(a, a_scale, a_zero, -2), _steps(b, scale, zero, -2 if perm else -1)
+    if perm:
+        right, scale = swap_last(right), reshape(scale, shape=(product(scale.shape),))
+    return as_dtype(integer_matmul(left, right), f32) * (a_scale * scale)
+
+
+@rule(
+    lambda x, x_scale, x_zero, w, scale, zero, **geometry: conv(
+        dequantise(x, x_scale, x_zero), dequantise(w, scale, zero), **geometry
+    ),
+    shared=True,
+)
+def convolve_steps(
+    x: Value, x_scale: Value, x_zero: Value, w: Value, scale: Value, zero: Value, **geometry: Any
+) -> Value:
+    need(w.shape[1] != 1, "a filter of one channel is faster in floats")
+    _need_short(product(w.shape[1:]))
+    sums = integer_conv(_steps(x, x_scale, x_zero), _steps(w, scale, zero, -w.rank), **geometry)
+    by_channel = reshape(scale, shape=(product(scale.shape), *(1,) * (w.rank - 2)))
+    return as_dtype(sums, f32) * (x_scale * by_channel)
+
+
+RULES = [multiply_steps, convolve_steps]
