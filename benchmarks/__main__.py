@@ -7,12 +7,13 @@ import time
 from functools import partial
 
 import numpy as np
+import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
 
 import opweld
 from benchmarks.optimizer import node_counts, optimizer_scaling
 from benchmarks.peak import peak_meter
-from benchmarks.workloads import WORKLOADS, minilm, noise, tokens
+from benchmarks.workloads import WORKLOADS, distance, minilm, noise, tokens
 from opweld.cli.engines import difference, installed_peers, onnx_runtime
 from opweld.cli.timing import alternate
 from opweld.dsl.target import host
@@ -33,14 +34,18 @@ def models(workloads, threads, rounds):
             print(f"{workload.name:19} not supported: {reason}")
             continue
         calls = {name: partial(start(path, threads), feeds) for name, start in peers.items()}
-        error = difference(list(model.run(feeds).values()), calls[ORT]())
+        outputs = list(model.run(feeds).values())
+        error, limit = difference(outputs, calls[ORT]()), TOLERANCE
+        if workload.unquantised:  # one rounding that falls the other way changes all that follows
+            exact = onnx_runtime(workload.unquantised(), threads)(feeds)
+            error, limit = distance(outputs, exact) / distance(calls[ORT](), exact), 1.1
         twin = partial(onnx_runtime(path, threads), feeds)  # a peer against itself shows the noise
         times = alternate({"opweld": partial(model.run, feeds), **calls, "twin": twin}, rounds)
         ratio = {name: times[name].median / times["opweld"].median for name in peers}
         drift = abs(times["twin"].median / times[ORT].median - 1)
         columns = (f"{times[name]!s:>16}  {ratio[name]:.2f}x" for name in peers)
         print(f"{workload.name:19}{times['opweld']!s:>16}", *columns, f"{drift:8.0%}  {error:.1e}")
-        ratios[workload.name], right = ratio, right and error <= TOLERANCE
+        ratios[workload.name], right = ratio, right and error <= limit
     for name in peers if ratios else ():
         mean = statistics.geometric_mean(ratio[name] for ratio in ratios.values())
         print(f"geometric mean against {name}, over the {len(ratios)} that ran: {mean:.2f}x")
@@ -99,10 +104,34 @@ def unseen_lengths(threads, rounds):
     return True
 
 
+_LOOP = """<ir_version: 8, opset_import: ["" : 17]> loop (int64 trips, float[16] x, float[16,16] w)
+    => (float[16] last, float[n,16] every) {
+    last, every = Loop<body = step (int64 i, bool on, float[16] h)
+        => (bool go, float[16] y, float[16] z) {
+        go = Identity(on)
+        mixed = MatMul(h, w)
+        sum = Add(mixed, x)
+        y = Tanh(sum)
+        z = Identity(y)
+    }>(trips, , x)
+}"""
+
+
+def small_steps(threads, rounds):
+    """A Loop of 10,000 trips, each of which also adds a row to a scan output."""
+    source = onnx.parser.parse_model(_LOOP).SerializeToString()
+    feeds = {"trips": np.array(10_000), "x": noise(16), "w": noise(16, 16, seed=1) / 8}
+    ours, theirs = opweld.load(source, threads), onnx_runtime(source, threads)
+    times = alternate({"opweld": partial(ours.run, feeds), ORT: partial(theirs, feeds)}, rounds)
+    ratio = times[ORT].median / times["opweld"].median
+    print(f"Loop of 10,000 steps: opweld {times['opweld']}, {ORT} {times[ORT]}, {ratio:.1f}x")
+    return difference(list(ours.run(feeds).values()), theirs(feeds)) <= TOLERANCE
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "only", nargs="*", help="part of a workload's name; matmul, lengths, counts, scaling"
+        "only", nargs="*", help="part of a workload's name; matmul, lengths, steps, counts, scaling"
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=8)
@@ -116,7 +145,7 @@ def main():
     parts = [partial(models, workloads)] * bool(workloads)
     parts += [
         part
-        for part in (matmul, unseen_lengths, node_counts, optimizer_scaling)
+        for part in (matmul, unseen_lengths, small_steps, node_counts, optimizer_scaling)
         if chosen(part.__name__)
     ]
     results = [part(options.threads, options.rounds) for part in parts]

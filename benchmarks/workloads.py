@@ -78,6 +78,55 @@ def resnet():
     return _once("resnet-50", export) / "resnet50.onnx"
 
 
+def decoder():
+    """A small Llama with random weights, which takes and gives its key-value cache."""
+
+    def export(folder):
+        import torch
+        import transformers
+
+        class Stepper(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+                config = transformers.LlamaConfig(
+                    vocab_size=99,
+                    hidden_size=64,
+                    intermediate_size=96,
+                    initializer_range=0.2,
+                    **sizes,
+                )
+                self.net = transformers.LlamaForCausalLM(config)
+
+            def forward(self, input_ids, attention_mask, past):
+                cache = transformers.DynamicCache()
+                for layer in range(2):
+                    cache.update(*past[2 * layer :][:2], layer)
+                logits = self.net(input_ids, attention_mask, past_key_values=cache).logits
+                return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+        torch.manual_seed(0)
+        tokens, mask = torch.ones(2, 3, dtype=torch.int64), torch.ones(2, 8, dtype=torch.int64)
+        torch.onnx.export(
+            Stepper().eval(),
+            (tokens, mask, [torch.zeros(2, 2, 5, 16) for _ in range(4)]),
+            folder / "decoder.onnx",
+            dynamic_shapes=(
+                {0: "batch", 1: "new"},
+                {0: "batch", 1: "all"},
+                [{0: "batch", 2: "past"}] * 4,
+            ),
+            verbose=False,
+        )
+
+    return _once("decoder", export) / "decoder.onnx"
+
+
+def distance(outputs, exact):
+    """The root mean square of the first output's error, as a share of its own."""
+    return float(np.linalg.norm(outputs[0] - exact[0]) / np.linalg.norm(exact[0]))
+
+
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
@@ -114,6 +163,7 @@ class Workload:
     name: str
     model: Callable[[], Path]
     inputs: Callable[[], dict]
+    unquantised: Callable[[], Path] | None = None
 
 
 def _ocr(name, pattern, *shape):
@@ -126,7 +176,9 @@ WORKLOADS = [
     Workload("MiniLM 1x16", minilm, partial(tokens, 1, 16)),
     Workload("MiniLM 1x128", minilm, partial(tokens, 1, 128)),
     Workload("MiniLM 16x128", minilm, partial(tokens, 16, 128)),
-    Workload("MiniLM int8", partial(minilm, "model_quantized.onnx"), partial(tokens, 1, 128)),
+    Workload(
+        "MiniLM int8", partial(minilm, "model_quantized.onnx"), partial(tokens, 1, 128), minilm
+    ),
     Workload("ResNet-50", resnet, lambda: {"pixel_values": noise(1, 3, 224, 224)}),
     Workload("Silero VAD", silero, audio),
     Workload(

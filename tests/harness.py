@@ -128,7 +128,9 @@ def operations(module):
 
 def onnx_model(graph, opset=17, **initializers):
     """A model from a graph in ONNX's text syntax."""
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]> g {graph}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]> g {graph}'
+    )
     tensors = (
         onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in initializers.items()
     )

@@ -9,16 +9,19 @@ import pytest
 
 from opweld import Error, extend, opset
 from opweld.dsl.target import TILINGS, host
-from opweld.dtypes import DType, f32
+from opweld.dtypes import NARROW, REAL, DType, f32
 from opweld.ir import Invalid, Trait
 from opweld.kernels.registry import KERNELS
-from opweld.opset import indexing, ordering, random, views, windows
+from opweld.opset import indexing, loops, ordering, quantised, random, rare, views, windows
+from opweld.opset.interpreter import interpret
 from tests.harness import Compiled, assert_all_close, module_of, operations
 
 SIZES = (0, 1, 15, 16, 17, 67)
-REALS = [dtype for dtype in DType if not dtype.is_complex]
+REALS = [dtype for dtype in DType if dtype in REAL]
 ELEMENTWISE = [
-    d for d in KERNELS if d.has(Trait.ELEMENTWISE) and d not in (opset.cast, indexing.checked_index)
+    d
+    for d in KERNELS
+    if d.has(Trait.ELEMENTWISE) and d not in (opset.cast, indexing.checked_index, rare.reinterpret)
 ]
 REDUCTIONS = [d for d in KERNELS if d.has(Trait.REDUCTION)]
 
@@ -202,6 +205,32 @@ CASES = {
     "argmax": (partial(ordering.arg_extreme, axis=1, largest=True), "i32[n,19]"),
     "random": (lambda key, x: random.uniform(key, x.shape, f32), "i64[]", "f32[n,m]"),
     "bounded": (partial(views.bounded, axis=0, least=2, most=99), "f32[n]"),
+    "provided": (lambda x: views.provided(x, margin=x.shape[0] - 1, otherwise="empty"), "u4[n]"),
+    "reinterpret": (
+        lambda x, y: [rare.bit_cast(x, DType.i32), rare.bit_cast(y, DType.u16)],
+        "f32[n]",
+        "f16[m]",
+    ),
+    "append": (
+        lambda x: loops.scan(x.shape[0], [], lambda i: ([], [opset.gather(x, i, axis=0)]))[1],
+        "f32[n,m]",
+    ),
+    "integer matmul": (quantised.integer_matmul, "i16[2,n,m]", "i16[m,35]"),
+    "integer matmul deep": (
+        lambda a, b: quantised.integer_matmul(a * 28, b * 28) + 1,
+        "i16[n,3000]",
+        "i16[3000,m]",
+    ),
+    "integer conv": (
+        partial(quantised.integer_conv, groups=1, **geometry(before=1)),
+        "i16[2,6,n,5]",
+        "i16[19,6,3,3]",
+    ),
+    "integer conv odd groups": (
+        partial(quantised.integer_conv, groups=2, **geometry(1, stride=2)),
+        "i16[m,6,n]",
+        "i16[4,3,2]",
+    ),
     "callback": (running_sum, "f32[n,m]"),
     "nonzero": (opset.nonzero, "bool[n,m]"),
 }
@@ -244,7 +273,7 @@ def _elementwise(definition, a, b, condition):
     return definition(*{1: [a], 2: [a, b], 3: [condition, a, b]}[len(definition.operand_names)])
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
+@pytest.mark.parametrize("dtype", [each for each in DType if each not in NARROW], ids=str)
 def test_elementwise(dtype, compile_):
     function = _applications(ELEMENTWISE, dtype, _elementwise)
     compiled = compile_(function, f"{dtype}[n]", f"{dtype}[n]", "bool[n]")
@@ -305,6 +334,27 @@ def test_float64_rounds_to_float16_once():
     just_over_a_tie = np.array([1 + 2.0**-11 + 2.0**-40])
     (result,) = Compiled(lambda x: opset.cast(x, to=DType.f16), "f64[1]")(just_over_a_tie)
     assert result[0] == 1 + 2.0**-10
+
+
+@pytest.mark.parametrize("dtype", [each for each in DType if each in NARROW], ids=str)
+def test_narrow_casts(dtype):
+    """Every code is read, and every float16 and its neighbours are rounded, as ml_dtypes does."""
+    codes = np.arange(2**dtype.bits, dtype=np.uint8).view(dtype.numpy)
+    Compiled(lambda x: opset.cast(x, to=f32), f"{dtype}[n]").check(codes, looser=0)
+    if dtype is not DType.f8e8m0:
+        halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+        with np.errstate(all="ignore"):
+            x = np.concatenate(
+                [halves * np.float32(factor) for factor in (1, 1.0001, 0.9999, 1e20)]
+            )
+        rounding = Compiled(lambda x: opset.cast(x, to=dtype), "f32[n]")
+        (ours,), (theirs,) = rounding(x), interpret(rounding.reference, {"x0": x}).values()
+        assert ours.tobytes() == theirs.tobytes()
+
+
+def test_log_softmax_keeps_the_digits_of_a_near_certainty():
+    (result,) = Compiled(partial(opset.log_softmax, axes=(0,)), "f32[n]")(np.float32([0, -30, -30]))
+    np.testing.assert_allclose(result, [-2 * np.exp(-30), -30, -30], rtol=1e-6)
 
 
 def test_integer_division_is_exact_and_never_traps():

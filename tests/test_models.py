@@ -1,6 +1,9 @@
 """Real models against ONNX Runtime. They are downloaded once, into a cache."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 
 import opweld
@@ -96,3 +99,66 @@ def test_models_are_right_with_every_optional_pass_off():
         (workloads.minilm(), workloads.tokens(2, 9)),
     ):
         assert_agree((opweld.load(path, optimise=False), onnx_runtime(path, 2)), feeds)
+
+
+OTHERS = [w for w in workloads.WORKLOADS if w.name.startswith(("Magika", "PP-OCR", "Piper"))]
+
+
+@pytest.mark.parametrize("workload", OTHERS, ids=lambda workload: workload.name)
+def test_workload(workload):
+    assert_agree(pair(workload.model()), workload.inputs())
+
+
+def test_int8_is_as_near_to_the_float_model_as_onnx_runtime_is():
+    ours, theirs = pair(workloads.minilm("model_quantized.onnx"))
+    assert "paired_matmul" in ours.report()
+    sentences = [workloads.tokens(*shape) for shape in ((1, 128), (3, 37), (8, 16))]
+    exact = list(map(onnx_runtime(workloads.minilm(), 2), sentences))
+    our_error, their_error = (
+        np.mean(
+            [workloads.distance(run(feeds), y) for feeds, y in zip(sentences, exact, strict=True)]
+        )
+        for run in (lambda feeds: list(ours.run(feeds).values()), theirs)
+    )
+    assert our_error <= 1.1 * their_error
+
+
+LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
+
+
+@pytest.mark.parametrize("path", LIGHT, ids=lambda path: path.stem)
+def test_light_network(path, exhaustive, tmp_path):
+    """Their weights are all alike, and so are the classes. So the features are compared too."""
+    if not exhaustive and path.stem not in (
+        "light_squeezenet",
+        "light_shufflenet",
+        "light_inception_v1",
+    ):
+        pytest.skip("only with --exhaustive")
+    model = onnx.load(path)
+    features = model.graph.node[-1].input[0]
+    model.graph.output.append(onnx.ValueInfoProto(name=features))
+    onnx.save(model, tmp_path / "light.onnx")
+    engines = pair(tmp_path / "light.onnx")
+    (image,) = engines[0].inputs
+    assert_agree(engines, {image.name: workloads.noise(*image.shape)})
+
+
+def test_a_decoder_takes_32_steps_from_an_empty_cache_with_one_compile(compiles):
+    ours, theirs = pair(workloads.decoder())
+    compiles.clear()
+    token, cache = np.array([[5, 9, 2]] * 2), [np.zeros((2, 2, 0, 16), np.float32)] * 4
+    for _ in range(32):
+        mask = np.ones((2, cache[0].shape[2] + token.shape[1]), np.int64)
+        feeds = dict(zip((info.name for info in ours.inputs), [token, mask, *cache], strict=True))
+        logits, *cache = assert_agree((ours, theirs), feeds).values()
+        token = logits[:, -1:].argmax(-1)
+    assert cache[0].shape[2] == 34 and not compiles
+
+
+def test_a_model_by_its_name_on_the_hub(minilm):
+    model, feeds = (
+        opweld.load("hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx", 2),
+        workloads.tokens(1, 5),
+    )
+    np.testing.assert_equal(model.run(feeds), minilm[0].run(feeds))

@@ -17,16 +17,16 @@ X = np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)
 
 def test_unsupported_operators_are_all_listed_at_load():
     graph = """(float[2,2] x, bool c) => (float[2] y) {
-        a = Det(x)
-        b = Det(x)
+        a = StringSplit(x)
+        b = StringSplit(x)
         d = com.example.Relu(x)
-        y = If(c) <then_branch = t () => (float[2] p) { p = Hardmax(x) },
+        y = If(c) <then_branch = t () => (float[2] p) { p = ImageDecoder(x) },
                    else_branch = e () => (float[2] q) { q = Relu(x) }>
     }"""
     with pytest.raises(opweld.Error) as caught:
         load_text(graph)
     listed = [line.strip() for line in str(caught.value).splitlines()[1:]]
-    assert listed == ["Det (2 nodes)", "Hardmax (1 node)", "com.example.Relu (1 node)"]
+    assert listed == ["ImageDecoder (1 node)", "StringSplit (2 nodes)", "com.example.Relu (1 node)"]
     assert caught.value.status is opweld.Status.NO_KERNEL
 
 
@@ -46,16 +46,18 @@ def test_an_error_shows_the_operation_its_values_and_its_node(tmp_path):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("y = Relu(nothing)", '"nothing" is used before it is defined'),
+        ("y = Relu(nothing)", '"nothing" is used, but never defined'),
+        ("y = Relu(z) z = Relu(y)", "a cycle"),
+        ("y = Elu<slope=2>(x)", "the attribute slope is not supported"),
         ("y = Relu(x, x)", "Relu: its inputs and attributes do not fit"),
         ("y = Relu<slope=2>(x)", "the attribute slope is not supported"),
         ("y = Add(, x)", "the input a is missing"),
-        ("y, i = MaxPool<kernel_shape=[2]>(x)", 'the output "i" is not supported'),
+        ("y, i = Relu(x)", 'the output "i" is not supported'),
         ("y = Softmax<axis=3>(x)", "axis 3 is out of range for rank 3"),
     ],
 )
 def test_a_bad_node_is_named(body, message):
-    with pytest.raises(opweld.Error, match=f'(?s){message}.*from node "y"'):
+    with pytest.raises(opweld.Error, match=f'(?s){message}.* node "y"'):
         load_text(f"(float[2,3,4] x) => (float y) {{ {body} }}")
 
 

@@ -15,7 +15,7 @@ from opweld.formats.onnx.writing import model as writing
 from opweld.opset.interpreter import interpret
 from tests.harness import module_of, onnx_model, random_array
 from tests.random_graphs import TYPES, random_network, random_sizes
-from tests.test_onnx_nodes import CASES, as_array
+from tools.onnx_nodes import as_array, cases
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_random_graphs(out, seed):
 def test_onnx_node_tests_survive(out):
     """Each is optimised and read again. The reader passes the same tests, so it can be trusted."""
     written = 0
-    for case in (each for each in CASES.values() if len(each.model.graph.node) == 1):
+    for case in (each for each in cases().values() if len(each.model.graph.node) == 1):
         ((inputs, expected),) = case.data_sets
         try:
             opweld.optimize(case.model.SerializeToString(), out)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from opweld import opset
-from opweld.dtypes import f16, f32, i64
+from opweld.dtypes import f16, f32, i8, i64
 from opweld.opset import absolute, exp, less, less_equal, maximum, mean, minimum, relu, sqrt, where
 from opweld.opset.elementwise import conj
 from opweld.opset.interpreter import interpret
+from opweld.opset.quantised import dequantise, quantise
 from opweld.passes.pipeline import RULES, portable, run_passes
 from opweld.rewrite.log import Log
 from tests.harness import assert_all_close, module_of, operations, random_array
@@ -62,6 +63,17 @@ def conv_then_norm(x, groups=1, shift=(6, 1, 1)):
     y = opset.conv(x, weight(6, 6 // groups, 3, 3), groups=groups, **SAME)
     y = y + weight(*shift) if shift else y
     return opset.batch_norm(y, weight(6), weight(6) * 2, -weight(6), weight(6, low=0.1), eps=1e-3)
+
+
+def log_shares(x, axes):
+    shifted = x - opset.reduce_max(x, axes=(1,))
+    return shifted - opset.log(opset.reduce_sum(exp(shifted), axes=axes))
+
+
+def rounded(x, scales=()):
+    scale, zero = weight(*scales, low=0.1) * 0.03, opset.literal(3, i8)
+    steps = quantise(x, scale, zero)
+    return dequantise(steps, scale, zero)
 
 
 def reshapes(x, middle=lambda y: y):
@@ -307,6 +319,32 @@ CASES = {
             lambda x: used_twice(convolved(x), lambda y: y * 3),
             lambda x: x @ x * 3,
             lambda x: dense(x) * np.inf,
+        ],
+    ),
+    "find_log_softmax": (ROWS, [lambda x: log_shares(x, (1,))], [lambda x: log_shares(x, (0,))]),
+    "multiply_steps": (
+        ROWS,
+        [
+            lambda x: rounded(x) @ rounded(weight(8, 40), (40,)),
+            lambda x: rounded(x) @ opset.swap_last(rounded(weight(40, 8), (40, 1))),
+        ],
+        [
+            lambda x: rounded(x) @ rounded(weight(8, 40), (8, 1)),
+            lambda x: rounded(x, (8,)) @ rounded(weight(8, 40)),
+            lambda x: x @ rounded(weight(8, 40)),
+        ],
+    ),
+    "convolve_steps": (
+        IMAGE,
+        [
+            lambda x: opset.conv(
+                rounded(x), rounded(weight(12, 3, 3, 3), (12, 1, 1, 1)), groups=2, **SAME
+            )
+        ],
+        [
+            lambda x: opset.conv(
+                rounded(x), rounded(weight(12, 6, 3, 3), (6, 1, 1)), groups=1, **SAME
+            )
         ],
     ),
     "fold_batch_norm": (

@@ -51,9 +51,19 @@ def test_a_real_model_runs_from_its_text(tmp_path):
     np.testing.assert_equal(*(model.run(workloads.audio()) for model in models))
 
 
+def test_a_size_may_have_the_name_of_a_narrow_dtype(tmp_path):
+    def function(x):
+        return opset.cast(opset.reshape(x, shape=(x.shape[0], 1)), to=DType.i4)
+
+    again = assert_round_trip(module_of(function, "f32[i4]"), tmp_path)
+    assert str(again.outputs[0].type) == "i4[i4,1]"
+
+
 @pytest.mark.parametrize("dtype", [each for each in DType if not each.is_complex], ids=str)
 def test_constants_keep_every_bit(dtype, tmp_path):
-    bits = np.random.default_rng(0).integers(0, 2 if dtype is DType.bool else 256, 816, np.uint8)
+    bits = np.random.default_rng(0).integers(
+        0, 2 if dtype is DType.bool else 2 ** min(dtype.bits, 8), 816, np.uint8
+    )
     arrays = [x.view(dtype.numpy) for x in (bits, *np.split(bits[:800], 50))]
     if dtype.is_float:
         arrays = [np.where(np.isnan(x), np.zeros_like(x), x) for x in arrays]

@@ -459,3 +459,26 @@ def test_eager_cdist_under_autocast_vmap_and_compile():
     ]
     assert_close(*slopes)
     assert_close(compiled(cdist)(x, x + 1), torch.cdist(x, x + 1))
+
+
+@pytest.mark.parametrize("length", [8, 37, 400])
+@pytest.mark.parametrize("norm", ["backward", "ortho"])
+def test_fourier_transforms(length, norm):
+    def there_and_back(x):
+        spectrum = torch.fft.rfft2(x, norm=norm)
+        return torch.view_as_real(spectrum) * 2, torch.fft.irfft2(spectrum, norm=norm)
+
+    x = torch.randn(2, 6, length)
+    assert_close(compiled(there_and_back)(x), there_and_back(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+def test_pdist_and_its_gradient(p):
+    agree(lambda x: torch.pdist(x, p), torch.randn(7, 5, requires_grad=True))
+
+
+def test_a_gradient_may_be_missing():
+    x = torch.randn(3, 3, requires_grad=True)
+    with pytest.warns(UserWarning, match="in eager"):
+        ours = torch.autograd.grad(compiled(torch.linalg.eigvals, fallback=True)(x).abs().sum(), x)
+    assert_close(ours, torch.autograd.grad(torch.linalg.eigvals(x).abs().sum(), x))

@@ -202,6 +202,15 @@ def find_softmax(x: Value, *, axes: Axes) -> Value:
     return softmax(x, axes=axes)
 
 
+def _log_shares_of(x: Value, axes: Axes) -> Value:
+    return x - opset.log(reduce_sum(exp(x), axes=axes))
+
+
+@rule(lambda x, *, axes: _log_shares_of(x - reduce_max(x, axes=axes), axes))
+def find_log_softmax(x: Value, *, axes: Axes) -> Value:
+    return opset.log_softmax(x, axes=axes)
+
+
 @rule(
     lambda q, kt, v, scale, mask, *, axes: softmax(q @ kt * scale + mask, axes=axes) @ v,
     lambda q, kt, v, scale, *, axes: softmax(q @ kt * scale, axes=axes) @ v,
@@ -269,6 +278,7 @@ RULES = [
     find_prelu,
     find_negated_prelu,
     find_softmax,
+    find_log_softmax,
     find_attention,
     fold_attention_scale,
     find_rotary,

@@ -44,8 +44,10 @@ class Steps:
         return map_arg(self._outputs.args[0], values.__getitem__)
 
 
-def _plain(gradient: torch.Tensor) -> torch.Tensor:
+def _plain(gradient: torch.Tensor | None) -> torch.Tensor | None:
     """No guard keeps out zeros that have no memory, or a lazy negation."""
+    if gradient is None:
+        return None
     if gradient._is_zerotensor():
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     return gradient.resolve_neg()

@@ -1,6 +1,7 @@
 """Decompositions of our own, which run while PyTorch traces."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +47,61 @@ def _attention_backward(
     )
 
 
+_LIBRARY = torch.library.Library("opweld", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY.define(  # type: ignore[no-untyped-call]
+    "fourier(Tensor parts, int axis, SymInt length, bool inverse, bool onesided) -> Tensor"
+)
+
+
+def _fourier_type(parts: Tensor, axis: int, length: int, inverse: bool, onesided: bool) -> Tensor:
+    """A transform of [..., real and imaginary], so that no complex tensor enters a program."""
+    shape = [*parts.shape[:-1], 1 if inverse and onesided else 2]
+    shape[axis] = length // 2 + 1 if onesided and not inverse else length
+    return parts.new_empty(shape)
+
+
+torch.library.register_fake("opweld::fourier", _fourier_type, lib=_LIBRARY)
+
+
+def _transformed(
+    parts: Tensor, steps: Sequence[tuple[int, int, bool]], inverse: bool, normalisation: int
+) -> Tensor:
+    """Each step is an axis, its length, and whether the spectrum along it is one-sided."""
+    for axis, length, onesided in steps:
+        parts = torch.ops.opweld.fourier(parts, axis % (parts.ndim - 1), length, inverse, onesided)
+    count = math.prod(length for _, length, _ in steps)
+    return (
+        parts / (torch.sym_sqrt(count) if normalisation == 1 else count) if normalisation else parts
+    )
+
+
+def _real_to_complex(x: Tensor, axes: list[int], normalisation: int, onesided: bool) -> Tensor:
+    steps = [(axis, x.shape[axis], onesided and axis == axes[-1]) for axis in reversed(axes)]
+    return torch.view_as_complex(_transformed(x.unsqueeze(-1), steps, False, normalisation))
+
+
+def _complex_to_real(z: Tensor, axes: list[int], normalisation: int, length: int) -> Tensor:
+    steps = [*((axis, z.shape[axis], False) for axis in axes[:-1]), (axes[-1], length, True)]
+    return _transformed(torch.view_as_real(z.resolve_conj()), steps, True, normalisation).squeeze(
+        -1
+    )
+
+
+def _complex_to_complex(z: Tensor, axes: list[int], normalisation: int, forward: bool) -> Tensor:
+    steps, parts = (
+        [(axis, z.shape[axis], False) for axis in axes],
+        torch.view_as_real(z.resolve_conj()),
+    )
+    return (
+        torch.view_as_complex(_transformed(parts, steps, not forward, normalisation))
+        if axes
+        else z.clone()
+    )
+
+
 OURS: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+    aten._fft_r2c.default: _real_to_complex,
+    aten._fft_c2r.default: _complex_to_real,
+    aten._fft_c2c.default: _complex_to_complex,
 }

@@ -12,6 +12,7 @@ from opweld.formats.aten.table import (
     Out,
     Scalar,
     axes_of,
+    filled,
     need,
     number,
     tensor,
@@ -19,7 +20,8 @@ from opweld.formats.aten.table import (
     widened,
 )
 from opweld.ir import Size, Value
-from opweld.opset.indexing import positions
+from opweld.opset.fourier import transformed
+from opweld.opset.indexing import positions, scatter
 
 
 @translates("mm.default", "bmm.default")
@@ -156,3 +158,19 @@ def pdist(out: Out, x: Value, p: float = 2) -> Value:
     return opset.gather(
         opset.reshape(square, shape=(x.shape[0] * x.shape[0],)), _upper_places(x), axis=0
     )
+
+
+@translates("_pdist_backward")
+def pdist_backward(out: Out, grad: Value, x: Value, p: float, dist: Value) -> Value:
+    def square(upper: Value) -> Value:
+        rows = x.shape[0]
+        flat = scatter(filled((rows * rows,), 0, x.dtype), _upper_places(x), upper, axis=0)
+        half = opset.reshape(flat, shape=(rows, rows))
+        return half + opset.swap_last(half)
+
+    return opset.cdist_backward(square(grad), x, x, square(dist), p=number(p))
+
+
+@translates("opweld.fourier")
+def fourier(out: Out, x: Value, axis: int, length: Size, inverse: bool, onesided: bool) -> Value:
+    return transformed(x, axis, length, inverse=inverse, onesided=onesided)

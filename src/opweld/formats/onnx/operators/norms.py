@@ -1,5 +1,6 @@
 """Normalisation."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 from opweld import opset
@@ -81,6 +82,34 @@ def rms_norm(
 def instance_norm(x: Value, gain: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     gain, bias = per_channel(gain, x), per_channel(bias, x)
     return opset.layer_norm(x, gain, bias, axes=tuple(range(2, x.rank)), eps=epsilon)
+
+
+# The standard's bodies of these two take the variance as a difference of squares, which cancels.
+@translates("GroupNormalization")
+def group_norm(
+    x: Value,
+    gain: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    node: Node,
+) -> Value:
+    check(x.rank > 1 and num_groups > 0, "needs channels, and a group")
+    members = x.shape[1] // num_groups
+    grouped = reshape(x, shape=(x.shape[0], num_groups, members, *x.shape[2:]))
+    each = (num_groups, members if node.opset >= 21 else 1, *(1 for _ in x.shape[2:]))
+    gain, bias = reshape(gain, shape=each), reshape(bias, shape=each)
+    y = opset.layer_norm(grouped, gain, bias, axes=tuple(range(2, grouped.rank)), eps=epsilon)
+    return reshape(y, shape=x.shape)
+
+
+@translates("MeanVarianceNormalization")
+def standardised(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    wide = as_dtype(x, x.dtype.computed)
+    average, variance = moments(wide, tuple(axes or range(x.rank)))
+    return as_dtype((wide - average) / (opset.sqrt(variance) + epsilon), x.dtype)
 
 
 @translates("LpNormalization")

@@ -9,6 +9,9 @@ from opweld.dtypes import DType, i64
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import element_type, sole_use_of, spells
 from opweld.ir import Definition, Operation, Shape, Size, Value
+from opweld.opset import rare
+from opweld.opset.indexing import gather_elements
+from opweld.opset.ordering import cumulative
 from opweld.opset.windows import Ints
 
 _PLAIN: dict[Definition[...], str] = {
@@ -18,6 +21,7 @@ _PLAIN: dict[Definition[...], str] = {
     opset.logical_or: "Or",
     opset.less_equal: "LessOrEqual",
     opset.matmul: "MatMul",
+    gather_elements: "GatherElements",
 }
 _PLAIN |= {
     definition: definition.name.title()
@@ -25,8 +29,12 @@ _PLAIN |= {
         *(opset.add, opset.sub, opset.mul, opset.div, opset.power, opset.maximum, opset.neg),
         *(opset.floor, opset.ceil, opset.sqrt, opset.exp, opset.log, opset.sin, opset.cos),
         *(opset.tanh, opset.erf, opset.relu, opset.sigmoid, opset.equal, opset.less, opset.where),
-        *(opset.concat, opset.gather, opset.transpose),
+        *(opset.concat, opset.gather, opset.transpose, rare.round_even),
     )
+}
+_PLAIN |= {
+    rare.C_FUNCTIONS[name]: name.title()
+    for name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 }
 
 
@@ -44,6 +52,16 @@ def minimum(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
         return w.node("Min", a, b)
     x, *low = floor.operands
     return w.node("Clip", x, low[0] if low else w.array(np.zeros((), a.dtype.numpy)), b)
+
+
+@spells(rare.fmod)
+def remainder(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
+    return w.node("Mod", a, b, fmod=1)
+
+
+@spells(cumulative, fits=lambda op: op.attributes["combine"] == "add")
+def running_sum(w: GraphWriter, op: Operation, x: Value, *, axis: int, combine: str) -> str:
+    return w.node("CumSum", x, w.scalar(axis))
 
 
 @spells(opset.cast)

@@ -11,6 +11,7 @@ from opweld.formats.onnx.writing.spellings import SPELLINGS, need_opset, sole_us
 from opweld.ir import Operation, Shape, Value
 from opweld.ir.sizes import symbols_in
 from opweld.opset import known_array, known_scalar
+from opweld.opset.resampling import resize
 from opweld.opset.windows import Ints
 
 
@@ -174,3 +175,29 @@ def pool(
     if op.definition is opset.padded_average_pool:
         attributes |= {"count_include_pad": 1, "ceil_mode": int(ceil)}
     return w.node(op_type, x, **attributes)
+
+
+@spells(resize, fits=lambda op: op.attributes["coordinates"] != "tf_half_pixel_for_nn")
+def resized(
+    w: GraphWriter,
+    op: Operation,
+    x: Value,
+    *,
+    shape: Shape,
+    scales: tuple[float, ...],
+    **filter: Any,
+) -> str:
+    if filter["coordinates"] == "half_pixel_symmetric":
+        need_opset(w, op, 19)
+    wanted = [w.array(np.array(scales, np.float32))] if scales else ["", w.integers(shape)]
+    return w.node(
+        "Resize",
+        x,
+        "",
+        *wanted,
+        mode=filter["mode"],
+        coordinate_transformation_mode=filter["coordinates"],
+        nearest_mode=filter["rounding"],
+        cubic_coeff_a=filter["cubic"],
+        exclude_outside=int(filter["exclude_outside"]),
+    )

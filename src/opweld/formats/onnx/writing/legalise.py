@@ -5,12 +5,16 @@ from opweld.errors import Unsupported
 from opweld.formats.onnx.writing.spellings import SPELLINGS
 from opweld.ir import Composite, Module, Operation, Value
 from opweld.ir.printer import explain
+from opweld.opset import quantised
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.interpreter import interpret
 from opweld.opset.reductions import lowest
 from opweld.passes.pipeline import TIDYING, run_passes
 from opweld.passes.prepare import prepare_weights
 from opweld.rewrite.log import Log
+
+# Written out in floats, these would make a model larger and slower than it was.
+_QUANTISED = (quantised.quantise, quantised.integer_matmul, quantised.integer_conv)
 
 
 def legalise(module: Module, version: int) -> None:
@@ -47,7 +51,7 @@ def _is_writable(op: Operation, version: int) -> bool:
 
 def _replacement(op: Operation) -> Value:
     definition = op.definition
-    if isinstance(definition, Composite):
+    if isinstance(definition, Composite) and definition not in _QUANTISED:
         return definition.expand(op.operands, op.attributes)
     if definition not in (opset.conv, opset.max_pool, opset.average_pool):
         raise Unsupported(explain(op, "cannot be written as ONNX"))
