@@ -80,7 +80,7 @@ def test_old_resizing():
     x, scales = floats(1, 2, 10, 3), np.float32([1, 1, 1.7, 2.5])
     agree("Resize", x, scales, opset=10, mode="linear")
     agree("Upsample", x, opset=7, scales=scales.tolist())
-    agree("Resize", x, Fixed([], F32), Fixed([1, 1, 0.7, 1], F32), opset=11)
+    agree("Resize", x, Fixed([], F32), Fixed([1, 1, 0.7, 1], F32), opset=11, mode="linear")
 
 
 @pytest.mark.parametrize("align_corners", [0, 1])

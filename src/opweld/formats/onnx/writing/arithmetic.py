@@ -66,7 +66,8 @@ def running_sum(w: GraphWriter, op: Operation, x: Value, *, axis: int, combine: 
 
 @spells(opset.cast)
 def cast(w: GraphWriter, op: Operation, x: Value, *, to: DType) -> str:
-    return w.node("Cast", x, to=element_type(to))
+    overflowing = {"saturate": 0} if to.is_narrow and to.is_float else {}
+    return w.node("Cast", x, to=element_type(to), **overflowing)
 
 
 @spells(opset.constant)
