@@ -1,6 +1,7 @@
 """Matrix products, and the layers of neural networks in terms of simpler operations."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from opweld.ir import TensorType, Trait, Value, check, composite, primitive
 from opweld.ir.composite import composite_with
 from opweld.ir.requirements import broadcast_shapes, require_equal
 from opweld.opset.elementwise import (
+    absolute,
     as_dtype,
     common_dtype,
     equal,
@@ -25,7 +27,7 @@ from opweld.opset.elementwise import (
 )
 from opweld.opset.indexing import concat
 from opweld.opset.reductions import mean, reduce_max, reduce_sum
-from opweld.opset.views import broadcast_to, narrow, reshape, swap_last
+from opweld.opset.views import broadcast_to, narrow, reshape, squeeze, swap_last, unsqueeze
 
 
 def _matmul(a: Array, b: Array) -> Any:
@@ -186,3 +188,16 @@ def attention(q: Value, k: Value, v: Value, mask: Value, *, scale: float) -> Val
     """Scaled dot-product attention. `mask` is added to the scores, and cannot enlarge them."""
     scores = matmul(q, swap_last(k)) * scale
     return matmul(softmax(scores + broadcast_to(mask, shape=scores.shape), axes=(-1,)), v)
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)) as it stands would overflow from 89 on."""
+    return relu(x) + log_of_one_plus(exp(-absolute(x)))
+
+
+def with_vectors(multiply: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    """A vector is a row on the left and a column on the right, and the result loses that axis."""
+    left = unsqueeze(a, [0]) if a.rank == 1 else a
+    right = unsqueeze(b, [1]) if b.rank == 1 else b
+    dropped = [-2] * (a.rank == 1) + [-1] * (b.rank == 1)
+    return squeeze(multiply(left, right), dropped) if dropped else multiply(left, right)

@@ -1,6 +1,7 @@
 """Reading a tensor between its elements: resizing, and sampling at given places."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -12,9 +13,10 @@ from opweld.opset import elementwise as e
 from opweld.opset.indexing import gather
 from opweld.opset.rare import round_even
 from opweld.opset.reductions import reduce_sum
-from opweld.opset.sources import iota, literal, size_of, tensor_of
+from opweld.opset.sources import iota, known_scalar, literal, size_of, tensor_of
 from opweld.opset.views import moved_axis, reshape, squeeze, unsqueeze
 
+_FINEST_EXACT = 256  # the denominator of a scale whose products with sizes are exact in float32
 _REACHES = {"linear": 1, "cubic": 2}
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "floor": e.floor,
@@ -59,6 +61,17 @@ def index_within(place: Value, size: Size) -> Value:
 
 def is_inside(place: Value, size: Size) -> Value:
     return e.is_within(place, 0, tensor_of(size - 1, place.dtype))
+
+
+def scaled_size(size: Size, scale: Value) -> Size:
+    """Rounded down from a product in float32, as the frameworks have it."""
+    number = known_scalar(scale)
+    if number is not None:
+        check(0 < number < math.inf, f"the scale {number} is not positive and finite")
+        above, below = number.as_integer_ratio()
+        if below <= _FINEST_EXACT:
+            return size * above // below
+    return size_of(e.as_dtype(tensor_of(size, f32) * e.as_dtype(scale, f32), i64), signed=False)
 
 
 class Stretch(NamedTuple):

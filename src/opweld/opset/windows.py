@@ -14,11 +14,11 @@ from opweld.dtypes import FLOATS, NUMBERS, Array, DType, i64
 from opweld.ir import Shape, Size, TensorType, Value, check, composite, primitive
 from opweld.ir.requirements import require, require_at_most, require_equal
 from opweld.ir.sizes import ceil_div, greatest, least
-from opweld.opset.elementwise import common_dtype
-from opweld.opset.indexing import pad, padded
-from opweld.opset.reductions import lowest
-from opweld.opset.sources import literal
-from opweld.opset.views import narrow, reshape, transpose, unsqueeze
+from opweld.opset.elementwise import as_dtype, common_dtype, less, minimum, where
+from opweld.opset.indexing import gather, pad, padded, positions
+from opweld.opset.reductions import lowest, reduce_sum
+from opweld.opset.sources import literal, tensor_of
+from opweld.opset.views import moved_axis, narrow, reshape, squeeze, transpose, unsqueeze
 
 Ints = tuple[int, ...]
 
@@ -178,6 +178,11 @@ def max_pool_indices(
     return TensorType(i64, (*x.shape[:2], *_slide(x, window, strides, dilations, before, after)))
 
 
+def padding_for_same(size: Size, reach: Size, stride: int) -> Size:
+    """The sum of both sides' padding that gives a window for each stride, whole or not."""
+    return greatest((ceil_div(size, stride) - 1) * stride + reach - size, 0)
+
+
 def padding_for_ceil(size: Size, reach: Size, stride: int, before: Size, after: Size) -> Size:
     """The `after` that admits a last, overhanging window, unless it would start in the padding."""
     last = least(ceil_div(before + size + after - reach, stride), (before + size - 1) // stride)
@@ -224,3 +229,20 @@ def padded_average_pool(
     return average_pool(
         x, window=window, strides=strides, dilations=dilations, before=none, after=none
     )
+
+
+def adaptive_windows(size: Size, count: Size, dtype: DType) -> tuple[Value, Value, Value]:
+    """For `count` windows over `size`, a row each: the places, which are real, and how many are."""
+    shape = (count, ceil_div(size, count) + 1)
+    number, size_, count_ = positions(shape, 0), tensor_of(size), tensor_of(count)
+    start, stop = number * size_ / count_, ((number + 1) * size_ + count_ - 1) / count_
+    places = start + positions(shape, 1)
+    return minimum(places, stop - 1), less(places, stop), as_dtype(stop - start, dtype)
+
+
+def adaptive_average(x: Value, axis: int, count: Size) -> Value:
+    """The means of `count` windows that cover an axis, and may differ in length."""
+    x = moved_axis(x, axis, -1)
+    places, real, counts = adaptive_windows(x.shape[-1], count, x.dtype)
+    terms = where(real, gather(x, places, axis=-1), literal(0, x.dtype))
+    return moved_axis(squeeze(reduce_sum(terms, axes=(-1,)) / counts, [-1]), -1, axis)

@@ -7,10 +7,10 @@ from opweld import opset
 from opweld.dtypes import DType, i64
 from opweld.formats.aten.table import Out, filled, need, number, tensor, translates, widened
 from opweld.ir import Shape, Size, Value
-from opweld.ir.sizes import ceil_div, greatest, product
+from opweld.ir.sizes import greatest, product
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.views import with_size
-from opweld.opset.windows import max_pool_indices
+from opweld.opset.windows import adaptive_average, adaptive_windows, max_pool_indices
 
 Sizes = Sequence[Size]
 
@@ -256,15 +256,6 @@ def average_pool_backward(
     return _transposed(shares, ones, sizes[0], spreading)
 
 
-def _adaptive_windows(size: Size, count: Size, dtype: DType) -> tuple[Value, Value, Value]:
-    """For `count` windows over `size`, a row each: the places, which are real, and how many are."""
-    shape = (count, ceil_div(size, count) + 1)
-    number, size_, count_ = positions(shape, 0), tensor(size, i64), tensor(count, i64)
-    start, stop = number * size_ / count_, ((number + 1) * size_ + count_ - 1) / count_
-    places = start + positions(shape, 1)
-    return opset.minimum(places, stop - 1), opset.less(places, stop), tensor(stop - start, dtype)
-
-
 def _move_last(x: Value, axis: int) -> Value:
     """Its own inverse."""
     perm = list(range(x.rank))
@@ -276,10 +267,7 @@ def _move_last(x: Value, axis: int) -> Value:
 def adaptive_average_pool(out: Out, x: Value, result: Sizes) -> Value:
     x = widened(x)
     for axis, count in enumerate(result, -len(result)):
-        x = _move_last(x, axis)
-        places, real, counts = _adaptive_windows(x.shape[-1], count, x.dtype)
-        terms = opset.where(real, opset.gather(x, places, axis=-1), tensor(0, x.dtype))
-        x = _move_last(opset.squeeze(opset.reduce_sum(terms, axes=(-1,)) / counts, [-1]), axis)
+        x = adaptive_average(x, axis, count)
     return x
 
 
@@ -288,7 +276,7 @@ def adaptive_average_pool_backward(out: Out, grad: Value, x: Value) -> Value:
     grad = widened(grad)
     for axis in range(-_spatial_axes(out), 0):
         *others, count = (grad := _move_last(grad, axis)).shape
-        places, real, counts = _adaptive_windows(x.shape[axis], count, grad.dtype)
+        places, real, counts = adaptive_windows(x.shape[axis], count, grad.dtype)
         shares = opset.where(real, opset.unsqueeze(grad, [-1]) / counts, tensor(0, grad.dtype))
         total = product(places.shape)
         places = opset.reshape(places, shape=(*(1,) * len(others), total))

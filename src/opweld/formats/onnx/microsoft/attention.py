@@ -7,7 +7,8 @@ from functools import reduce
 from opweld import opset
 from opweld.dtypes import DType, i64
 from opweld.errors import Unsupported
-from opweld.formats.onnx.translation import size_in, static, translates
+from opweld.formats.integers import size_in, static
+from opweld.formats.onnx.translation import translates
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import greatest
 from opweld.opset import as_dtype, less, less_equal, literal, reshape, tensor_of, where

@@ -1,7 +1,7 @@
 """Matrix products, Einsum and determinants."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from opweld import opset
@@ -11,17 +11,10 @@ from opweld.ir import Size, Value, check
 from opweld.ir.sizes import broadcast, product
 from opweld.opset import literal, reshape, swap_last, where
 from opweld.opset.indexing import filled, gather_elements, positions
+from opweld.opset.layers import with_vectors
 from opweld.opset.loops import scan
 from opweld.opset.ordering import arg_extreme
 from opweld.opset.views import moved_axis
-
-
-def with_vectors(multiply: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
-    """A vector is a row on the left and a column on the right, and the result loses that axis."""
-    left = opset.unsqueeze(a, [0]) if a.rank == 1 else a
-    right = opset.unsqueeze(b, [1]) if b.rank == 1 else b
-    dropped = [-2] * (a.rank == 1) + [-1] * (b.rank == 1)
-    return opset.squeeze(multiply(left, right), dropped) if dropped else multiply(left, right)
 
 
 @translates("MatMul")

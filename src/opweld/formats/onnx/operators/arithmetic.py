@@ -6,13 +6,14 @@ from functools import reduce
 
 from opweld import opset
 from opweld.dtypes import boolean, f64, i64, u8
-from opweld.formats.onnx.translation import Integers, Node, static, translates
+from opweld.formats.integers import Integers, static
+from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, known_scalar, maximum, minimum, rare, where
 from opweld.opset.elementwise import clipped
 from opweld.opset.indexing import positions
-from opweld.opset.layers import log_of_one_plus
+from opweld.opset.layers import softplus
 from opweld.opset.ordering import arg_extreme
 
 _IN_C = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p")
@@ -20,16 +21,6 @@ _IN_C = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh
 
 def _widened(x: Value) -> Value:
     return as_dtype(x, x.dtype.computed)
-
-
-def _sign(x: Value) -> Value:
-    signs = as_dtype(opset.less(0, x), x.dtype) - as_dtype(opset.less(x, 0), x.dtype)
-    return where(opset.equal(x, x), signs, x)
-
-
-def softplus(x: Value) -> Value:
-    """The standard's body overflows from 89 on."""
-    return opset.relu(x) + log_of_one_plus(opset.exp(-opset.absolute(x)))
 
 
 def _in_floats(x: Value) -> Value:
@@ -59,7 +50,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Relu": opset.relu,
     "Round": rare.round_even,
     "Sigmoid": opset.sigmoid,
-    "Sign": _sign,
+    "Sign": rare.sign,
     "Sin": opset.sin,
     "Softplus": softplus,
     "Sqrt": opset.sqrt,
@@ -158,14 +149,7 @@ def power(base: Value, exponent: Value) -> Value:
 
 @translates("Mod")
 def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    rest = rare.fmod(a, b)
-    if fmod or a.dtype.kind == "uint":
-        return rest
-    agrees = opset.logical_or(
-        opset.equal(rest, 0), opset.equal(opset.less(rest, 0), opset.less(b, 0))
-    )
-    rest = where(agrees, rest, rest + b)
-    return rare.copysign(rest, b) if a.dtype.is_float else rest
+    return rare.fmod(a, b) if fmod else rare.modulo(a, b)
 
 
 @translates("BitShift")

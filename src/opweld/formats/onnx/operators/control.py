@@ -7,8 +7,9 @@ from functools import partial
 from opweld import opset
 from opweld.dtypes import boolean
 from opweld.errors import Error, Unsupported
+from opweld.formats.integers import scalar
 from opweld.formats.onnx.containers import Item, Kind, Optional, pieces
-from opweld.formats.onnx.translation import Node, Subgraph, scalar, translates
+from opweld.formats.onnx.translation import Node, Subgraph, translates
 from opweld.formats.questions import Undecided, decided, oracle
 from opweld.ir import Value, check
 from opweld.opset import literal, logical_and, loops

@@ -1,14 +1,14 @@
 """Resizing, and sampling between pixels."""
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 from opweld import opset
 from opweld.dtypes import f32, f64, i64
+from opweld.formats.integers import sizes_in, static
 from opweld.formats.onnx.operators.windows import geometry_of
-from opweld.formats.onnx.translation import Node, sizes_in, static, translates
+from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, rare, reshape, tensor_of, where
@@ -23,25 +23,13 @@ from opweld.opset.resampling import (
     is_inside,
     resampled,
     resize,
+    scaled_size,
 )
 from opweld.opset.views import moved_axis, pick
-
-_FINEST_EXACT = 256  # the denominator of a scale whose products with sizes are exact in float32
 
 
 def _elements(vector: Value, count: int) -> list[Value]:
     return [pick(as_dtype(reshape(vector, shape=(count,)), f64), 0, i) for i in range(count)]
-
-
-def _scaled(size: Size, scale: Value) -> Size:
-    """In float32, as ONNX's shape inference has it."""
-    number = opset.known_scalar(scale)
-    if number is not None:
-        check(0 < number < math.inf, f"the scale {number} is not positive and finite")
-        above, below = number.as_integer_ratio()
-        if below <= _FINEST_EXACT:
-            return size * above // below
-    return opset.size_of(as_dtype(tensor_of(size, f32) * as_dtype(scale, f32), i64), signed=False)
 
 
 def _stretches(
@@ -52,7 +40,7 @@ def _stretches(
         check(scales, "needs scales or sizes")
         assert scales is not None
         return [
-            Stretch(_scaled(n, scale), one, scale)
+            Stretch(scaled_size(n, scale), one, scale)
             for n, scale in zip(old, _elements(scales, len(old)), strict=True)
         ]
     new = sizes_in(reshape(sizes, shape=(len(old),)))

@@ -2,13 +2,14 @@
 
 from opweld import opset
 from opweld.dtypes import boolean, f64, i64, u64
-from opweld.formats.onnx.operators.arithmetic import modulo
+from opweld.formats.integers import scalar, size_in, static
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import Node, scalar, size_in, static, translates
+from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Shape, Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, rare, reshape, tensor_of, where
 from opweld.opset.indexing import checked_index, filled, gather_elements, positions, scatter
+from opweld.opset.recurrent import reversed_within
 from opweld.opset.views import flattened, pick, with_size
 
 
@@ -58,7 +59,7 @@ def _scattered(x: Value, indices: Value, updates: Value, axis: int, reduction: s
                 (filled(x.shape, 1, wide), filled(updates.shape, 1, wide)),
             )
         )
-        below = literal(0, wide) if x.dtype.is_float else modulo(total, count)
+        below = literal(0, wide) if x.dtype.is_float else rare.modulo(total, count)
         return as_dtype((total - below) / count, x.dtype)
     if x.dtype is boolean:
         numbers = _scattered(as_dtype(x, i64), indices, as_dtype(updates, i64), axis, reduction)
@@ -137,14 +138,6 @@ def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     edge = scalar(k) if k else literal(0, i64)
     kept = opset.less_equal(*((edge, _diagonal_of(x)) if upper else (_diagonal_of(x), edge)))
     return where(kept, x, literal(0, x.dtype))
-
-
-def reversed_within(x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
-    """Each sequence of a batch backward, but for what follows its length."""
-    shape = with_size((1,) * x.rank, batch_axis, x.shape[batch_axis])
-    time, length = positions(x.shape, time_axis), reshape(as_dtype(lengths, i64), shape=shape)
-    source = where(opset.less(time, length), length - 1 - time, time)
-    return gather_elements(x, opset.broadcast_to(source, shape=x.shape), axis=time_axis)
 
 
 @translates("ReverseSequence")

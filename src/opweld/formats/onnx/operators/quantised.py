@@ -5,14 +5,15 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import f32, i32, u8
-from opweld.formats.onnx.operators.algebra import with_vectors
+from opweld.formats.integers import scalar
 from opweld.formats.onnx.operators.casts import converted
 from opweld.formats.onnx.operators.windows import geometry_of
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import scalar, translates
+from opweld.formats.onnx.translation import translates
 from opweld.ir import Value, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, reshape
+from opweld.opset.layers import with_vectors
 from opweld.opset.quantised import centred, dequantise, integer_conv, integer_matmul, quantise
 from opweld.opset.views import with_size
 

@@ -6,8 +6,9 @@ from typing import Any
 from opweld import opset
 from opweld.dtypes import FLOATS, DType, boolean, f64, i64
 from opweld.errors import Unsupported
+from opweld.formats.integers import scalar
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import Node, scalar, translates
+from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Shape, Value, check
 from opweld.opset import as_dtype, literal, random
 from opweld.opset.indexing import filled

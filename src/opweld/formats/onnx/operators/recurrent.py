@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 from opweld import opset
 from opweld.dtypes import i64
 from opweld.errors import Unsupported
-from opweld.formats.onnx.operators.arithmetic import softplus
-from opweld.formats.onnx.operators.indexing import reversed_within
 from opweld.formats.onnx.translation import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest
 from opweld.opset import literal, rare, swap_last, where
 from opweld.opset.elementwise import clipped
 from opweld.opset.indexing import filled, stack
-from opweld.opset.loops import scan
-from opweld.opset.views import chunks, flipped, moved_axis, pick, provided
+from opweld.opset.layers import softplus
+from opweld.opset.recurrent import backward_in_time, recurrence
+from opweld.opset.views import chunks, moved_axis, pick, provided
 
 Activation = Callable[[Value], Value]
 
@@ -109,43 +108,19 @@ def _run(
         initial = [
             pick(s, layout, number) if s else filled((batch, hidden), 0, x.dtype) for s in states
         ]
-        projected = (_reversed(x, lengths) if back else x) @ swap_last(
+        projected = (backward_in_time(x, lengths) if back else x) @ swap_last(
             pick(w, 0, number)
         ) + input_bias
-        y, *final = _steps(partial(cell, way), projected, initial, lengths)
-        results.append([_reversed(y, lengths) if back else y, *final])
+        y, *final = recurrence(partial(cell, way), projected, initial, lengths)
+        if lengths:  # an empty sequence ends in zeros, not in its first state
+            is_empty = opset.unsqueeze(opset.less_equal(lengths, 0), [1])
+            final = [where(is_empty, literal(0, x.dtype), state) for state in final]
+        results.append([backward_in_time(y, lengths) if back else y, *final])
     outputs, *lasts = zip(*results, strict=True)
     return [
         moved_axis(stack(outputs, 1), 2, 2 - 2 * layout),
         *(stack(s, layout) for s in lasts),
     ]
-
-
-def _reversed(x: Value, lengths: Value | None) -> Value:
-    return reversed_within(x, lengths, 0, 1) if lengths else flipped(x, 0)
-
-
-def _steps(
-    cell: Callable[..., list[Value]], projected: Value, initial: list[Value], lengths: Value | None
-) -> list[Value]:
-    """The outputs of all steps, and the last states. Past its length, a sequence gives zeros."""
-    zero = literal(0, projected.dtype)
-    length = opset.unsqueeze(opset.as_dtype(lengths, i64), [1]) if lengths else None
-
-    def step(trip: Value, *states: Value) -> tuple[list[Value], list[Value]]:
-        following = cell(opset.gather(projected, trip, axis=0), *states)
-        following = [
-            opset.reshape(new, shape=old.shape) for new, old in zip(following, states, strict=True)
-        ]
-        if length is None:
-            return following, following[:1]
-        live = opset.less(trip, length)
-        kept = [where(live, new, old) for new, old in zip(following, states, strict=True)]
-        return kept, [where(live, following[0], zero)]
-
-    shape = (projected.shape[1], initial[0].shape[-1])
-    final, (y,) = scan(projected.shape[0], [opset.reshape(s, shape=shape) for s in initial], step)
-    return [y, *(where(opset.less(0, length), s, zero) if length else s for s in final)]
 
 
 @translates("RNN")

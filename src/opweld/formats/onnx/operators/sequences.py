@@ -4,10 +4,11 @@ import onnx
 
 from opweld import opset
 from opweld.dtypes import boolean, i64
+from opweld.formats.integers import size_in, sizes_in
 from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed, Sequence, pieces
 from opweld.formats.onnx.interface import absent, declared
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import size_in, sizes_in, translates
+from opweld.formats.onnx.translation import translates
 from opweld.ir import Invalid, Value, check, count_axis
 from opweld.ir.sizes import ceil_div
 from opweld.opset.indexing import stack

@@ -1,20 +1,20 @@
 """Operators that make, reshape, slice and join tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from opweld import opset
 from opweld.dtypes import Array, f32, i64
-from opweld.formats.onnx.translation import Integers, Node, scalar, sizes_in, static, translates
+from opweld.formats.integers import Integers, sizes_in, static
+from opweld.formats.onnx.translation import Node, translates
 from opweld.formats.questions import decided
 from opweld.ir import Size, Value, check, count_axis
-from opweld.ir.sizes import at_most, broadcast, ceil_div, clamp, floor_div, greatest, least, product
-from opweld.opset import as_dtype, literal, narrow, reshape, tensor_of
+from opweld.ir.sizes import at_most, broadcast, ceil_div, greatest, least, product
+from opweld.opset import literal, narrow, reshape, tensor_of
+from opweld.opset.shaping import arithmetic_range, reshaped, sliced, tiled
 from opweld.opset.sources import shortened
 from opweld.opset.views import chunks, with_size
-
-_ENDLESS = 1 << 60  # exporters write "to the end" as a number past this
 
 
 @translates("Constant")
@@ -48,20 +48,7 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
 
 @translates("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    dtype = start.dtype
-    start, limit, delta = (scalar(x, dtype.computed) for x in (start, limit, delta))
-    step = opset.known_scalar(delta)
-    if start.dtype.is_float:
-        count = opset.size_of(as_dtype(opset.ceil((limit - start) / delta), i64))
-    elif isinstance(step, int):
-        check(step, "the step is 0")
-        (first,), (stop,) = sizes_in(start), sizes_in(limit)
-        count = ceil_div((stop - first) * (1 if step > 0 else -1), abs(step))
-    else:
-        span, stride = as_dtype(limit, i64) - as_dtype(start, i64), as_dtype(delta, i64)
-        count = opset.size_of((span + stride - stride / opset.absolute(stride)) / stride)
-    steps = as_dtype(opset.iota(count=greatest(count, 0)), start.dtype)
-    return as_dtype(start + steps * delta, dtype)
+    return arithmetic_range(start, limit, delta)
 
 
 @translates("Shape")
@@ -74,25 +61,9 @@ def element_count(x: Value) -> Value:
     return tensor_of(product(x.shape))
 
 
-def _is(size: Size, number: int) -> Size:
-    """1 or 0. A size worked out from shapes is taken at its word, and never as a code."""
-    if not isinstance(size, int) and at_most(0, size):
-        return 0
-    return 1 - least(greatest(size - number, number - size), 1)
-
-
 @translates("Reshape")
 def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    """In `shape`, 0 copies the input's size, and -1 takes what is left."""
-    given = sizes_in(shape)
-    rests = [_is(size, -1) for size in given]
-    check(rests.count(1) < 2, "more than one size is -1")
-    copied = (0,) * len(given) if allowzero else (*x.shape, *(0,) * len(given))
-    entries = zip(given, copied, rests, strict=False)
-    sizes = [shortened(n + _is(n, 0) * old + 2 * rest) for n, old, rest in entries]
-    left = shortened(floor_div(product(x.shape), product(sizes)))
-    final = (shortened(n + rest * (left - 1)) for n, rest in zip(sizes, rests, strict=True))
-    return reshape(x, shape=tuple(final))
+    return reshaped(x, sizes_in(shape), zero_copies=not allowzero)
 
 
 @translates("Flatten")
@@ -134,32 +105,6 @@ def _expanded(own: Size, asked: Size) -> Size:
     return asked + (1 - least(greatest(asked - 1, 1 - asked), 1)) * (own - 1)
 
 
-def _from_start(index: Size, size: Size) -> Size:
-    """A slice's bound, where a negative one counts from the end. It is not yet clamped."""
-    if at_most(_ENDLESS, index):
-        return size
-    if at_most(index, -_ENDLESS):
-        return -1
-    if at_most(0, index) or at_most(index, -1):
-        return index if at_most(0, index) else index + size
-    index = clamp(index, -size - 1, size)
-    return index + size * clamp(-index, 0, 1)
-
-
-def slice_range(
-    size: Size, start: Size, end: Size, step: int, tidy: Callable[[Size], Size] = lambda size: size
-) -> tuple[Size, Size]:
-    """The first index and the count that Slice takes from an axis. `tidy` sees no negative size."""
-    start, end = _from_start(start, size), _from_start(end, size)
-    if step > 0:
-        start = tidy(clamp(start, 0, size))
-        span = clamp(end, 0, size) - start
-    else:
-        start = tidy(clamp(start, 0, size - 1) + 1) - 1
-        span = start - clamp(end, -1, size - 1)
-    return start, tidy(greatest(ceil_div(span, abs(step)), 0))
-
-
 @translates("Slice")
 def slice_of(
     x: Value,
@@ -173,9 +118,7 @@ def slice_of(
     strides = [1] * len(firsts) if steps is None else static(steps, "the steps")
     check(len(firsts) == len(stops) == len(along) == len(strides), "its lists differ in length")
     for axis, start, end, step in zip(along, firsts, stops, strides, strict=True):
-        step = max(min(step, 1 << 40), -(1 << 40))
-        first, count = slice_range(x.shape[count_axis(axis, x.rank)], start, end, step, shortened)
-        x = narrow(x, axis=axis, start=first, count=count, step=step)
+        x = sliced(x, axis, start, end, step)
     return x
 
 
@@ -201,10 +144,7 @@ def concat(first: Value, *others: Value, axis: int) -> Value:
 
 @translates("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    counts = sizes_in(reshape(repeats, shape=(x.rank,)))
-    spread = tuple(size for pair in zip(counts, x.shape, strict=True) for size in pair)
-    copies = opset.broadcast_to(opset.unsqueeze(x, range(0, 2 * x.rank, 2)), shape=spread)
-    return reshape(copies, shape=tuple(a * b for a, b in zip(counts, x.shape, strict=True)))
+    return tiled(x, sizes_in(reshape(repeats, shape=(x.rank,))))
 
 
 @translates("Pad")

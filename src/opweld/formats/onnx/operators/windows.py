@@ -7,13 +7,14 @@ from typing import Any
 from opweld import opset
 from opweld.dtypes import i64
 from opweld.errors import Unsupported
-from opweld.formats.onnx.translation import Node, sizes_in, translates
+from opweld.formats.integers import sizes_in
+from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Shape, Size, Value, check
-from opweld.ir.sizes import ceil_div, greatest, product
+from opweld.ir.sizes import greatest, product
 from opweld.opset import as_dtype, mean, rare, reshape, tensor_of
 from opweld.opset.indexing import checked_index, filled, positions, scatter
 from opweld.opset.views import flattened
-from opweld.opset.windows import max_pool_indices, padding_for_ceil
+from opweld.opset.windows import max_pool_indices, padding_for_ceil, padding_for_same
 
 
 def geometry_of(
@@ -40,7 +41,7 @@ def geometry_of(
     for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
         reach = (window[i] - 1) * dilations[i] + 1
         if auto_pad.startswith("SAME"):
-            total = greatest((ceil_div(size, stride) - 1) * stride + reach - size, 0)
+            total = padding_for_same(size, reach, stride)
             before[i] = (total + (auto_pad == "SAME_LOWER")) // 2
             after[i] = total - before[i]
         elif ceil_mode and auto_pad == "NOTSET":

@@ -1,12 +1,12 @@
 """Writing reshapes, slices and padding, in as few nodes as they allow."""
 
 from opweld import opset
-from opweld.formats.onnx.operators.shapes import slice_range
 from opweld.formats.onnx.writing.arithmetic import REDUCTIONS, reduction
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import need_opset, sole_use_of, spells
 from opweld.ir import Operation, Shape, Size, Value
 from opweld.ir.sizes import at_most, greatest, substitute, symbols_in
+from opweld.opset.shaping import slice_range
 from opweld.opset.windows import Ints
 
 _ENDLESS = 2**63 - 1

@@ -1,0 +1,88 @@
+"""Shapes and ranges as frameworks spell them: with -1 for "the rest", and bounds that clamp."""
+
+from collections.abc import Callable, Sequence
+
+from opweld.dtypes import i64
+from opweld.ir import Size, Value, check, count_axis
+from opweld.ir.sizes import at_most, ceil_div, clamp, floor_div, greatest, least, product
+from opweld.opset.elementwise import absolute, as_dtype, ceil
+from opweld.opset.sources import iota, known_scalar, shortened, size_of
+from opweld.opset.views import broadcast_to, narrow, reshape, unsqueeze
+
+_ENDLESS = 1 << 60  # exporters write "to the end" as a number past this
+
+
+def _is(size: Size, number: int) -> Size:
+    """1 or 0. A size worked out from shapes is taken at its word, and never as a code."""
+    if not isinstance(size, int) and at_most(0, size):
+        return 0
+    return 1 - least(greatest(size - number, number - size), 1)
+
+
+def reshaped(x: Value, given: Sequence[Size], *, zero_copies: bool = True) -> Value:
+    """A 0 copies the input's size, and -1 takes what is left."""
+    rests = [_is(size, -1) for size in given]
+    check(rests.count(1) < 2, "more than one size is -1")
+    copied = (*(x.shape if zero_copies else ()), *(0,) * len(given))
+    entries = zip(given, copied, rests, strict=False)
+    sizes = [shortened(n + _is(n, 0) * old + 2 * rest) for n, old, rest in entries]
+    left = shortened(floor_div(product(x.shape), product(sizes)))
+    final = (shortened(n + rest * (left - 1)) for n, rest in zip(sizes, rests, strict=True))
+    return reshape(x, shape=tuple(final))
+
+
+def tiled(x: Value, counts: Sequence[Size]) -> Value:
+    spread = tuple(size for pair in zip(counts, x.shape, strict=True) for size in pair)
+    copies = broadcast_to(unsqueeze(x, range(0, 2 * x.rank, 2)), shape=spread)
+    return reshape(copies, shape=tuple(a * b for a, b in zip(counts, x.shape, strict=True)))
+
+
+def _from_start(index: Size, size: Size) -> Size:
+    """A slice's bound, where a negative one counts from the end. It is not yet clamped."""
+    if at_most(_ENDLESS, index):
+        return size
+    if at_most(index, -_ENDLESS):
+        return -1
+    if at_most(0, index) or at_most(index, -1):
+        return index if at_most(0, index) else index + size
+    index = clamp(index, -size - 1, size)
+    return index + size * clamp(-index, 0, 1)
+
+
+def slice_range(
+    size: Size, start: Size, end: Size, step: int, tidy: Callable[[Size], Size] = lambda size: size
+) -> tuple[Size, Size]:
+    """The first index and the count of a slice along an axis. `tidy` sees no negative size."""
+    start, end = _from_start(start, size), _from_start(end, size)
+    if step > 0:
+        start = tidy(clamp(start, 0, size))
+        span = clamp(end, 0, size) - start
+    else:
+        start = tidy(clamp(start, 0, size - 1) + 1) - 1
+        span = start - clamp(end, -1, size - 1)
+    return start, tidy(greatest(ceil_div(span, abs(step)), 0))
+
+
+def sliced(x: Value, axis: int, start: Size, end: Size, step: int = 1) -> Value:
+    step = max(min(step, 1 << 40), -(1 << 40))
+    first, count = slice_range(x.shape[count_axis(axis, x.rank)], start, end, step, shortened)
+    return narrow(x, axis=axis, start=first, count=count, step=step)
+
+
+def arithmetic_range(start: Value, limit: Value, delta: Value) -> Value:
+    dtype = start.dtype
+    start, limit, delta = (
+        as_dtype(reshape(x, shape=()), dtype.computed) for x in (start, limit, delta)
+    )
+    step = known_scalar(delta)
+    if start.dtype.is_float:
+        count = size_of(as_dtype(ceil((limit - start) / delta), i64))
+    elif isinstance(step, int):
+        check(step, "the step is 0")
+        first, stop = (size_of(as_dtype(x, i64)) for x in (start, limit))
+        count = ceil_div((stop - first) * (1 if step > 0 else -1), abs(step))
+    else:
+        span, stride = as_dtype(limit, i64) - as_dtype(start, i64), as_dtype(delta, i64)
+        count = size_of((span + stride - stride / absolute(stride)) / stride)
+    steps = as_dtype(iota(count=greatest(count, 0)), start.dtype)
+    return as_dtype(start + steps * delta, dtype)
