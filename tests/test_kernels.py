@@ -12,7 +12,18 @@ from opweld.dsl.target import TILINGS, host
 from opweld.dtypes import NARROW, REAL, DType, f32
 from opweld.ir import Invalid, Trait
 from opweld.kernels.registry import KERNELS
-from opweld.opset import indexing, loops, ordering, quantised, random, rare, views, windows
+from opweld.opset import (
+    indexing,
+    loops,
+    ordering,
+    packed,
+    quantised,
+    random,
+    rare,
+    views,
+    windows,
+    winograd,
+)
 from opweld.opset.interpreter import interpret
 from tests.harness import Compiled, assert_all_close, module_of, operations
 
@@ -39,6 +50,19 @@ def geometry(axes=2, stride=1, dilation=1, before=0, after=None):
 
 def conv(groups=1, **options):
     return lambda x, w: opset.conv(x, w, groups=groups, **geometry(x.rank - 2, **options))
+
+
+def by_winograd(points, dilations):
+    def function(x, w):
+        panels = packed.pack(packed.filter_matrices(w, 1), width=32)
+        method = {"points": points, "window": w.shape[2:]}
+        padding = {"before": (1, 2, 3)[-len(points) :], "after": (9, 1, 0)[: len(points)]}
+        filters = winograd.winograd_filters(panels, **method)
+        return winograd.winograd_conv(
+            x, filters, outputs=w.shape[0], dilations=dilations, **method, **padding
+        )
+
+    return function
 
 
 def pad(mode):
@@ -100,6 +124,20 @@ CASES = {
         "f32[4,5,3,2]",
     ),
     "depthwise": (conv(groups=19, stride=2, before=2), "f32[2,19,n,m]", "f32[19,1,3,5]"),
+    "depthwise dilated": (
+        conv(groups=8, dilation=3, before=4, after=9),
+        "f32[1,8,n,m]",
+        "f32[8,1,2,3]",
+    ),
+    "depthwise 1-d": (conv(groups=9, before=1), "f32[2,9,n]", "f32[9,1,3]"),
+    "conv narrow": (conv(stride=2, before=2), "f32[m,3,n,2]", "f32[3,3,3,3]"),
+    "conv broad": (conv(dilation=3, before=3), "f32[m,400,n]", "f32[24,400,3]"),
+    "winograd small": (by_winograd((4, 4), (1, 1)), "f32[2,19,n,m]", "f32[70,19,3,2]"),
+    "winograd": (by_winograd((6, 6), (1, 1)), "f32[2,19,n,m]", "f32[70,19,3,3]"),
+    "winograd dilated": (by_winograd((4, 8), (2, 3)), "f32[1,5,n,m]", "f32[3,5,3,5]"),
+    "winograd 1-d": (by_winograd((8,), (1,)), "f32[m,33,n]", "f32[20,33,7]"),
+    "winograd down columns": (by_winograd((8, 1), (1, 2)), "f32[2,7,n,m]", "f32[9,7,3,1]"),
+    "winograd 3-d": (by_winograd((4, 1, 6), (1, 1, 1)), "f32[1,3,n,2,m]", "f32[4,3,2,1,4]"),
     "max pool": (
         partial(opset.max_pool, window=(3, 2), **geometry(stride=2, before=1)),
         "f32[2,m,n,7]",
@@ -215,21 +253,10 @@ CASES = {
         lambda x: loops.scan(x.shape[0], [], lambda i: ([], [opset.gather(x, i, axis=0)]))[1],
         "f32[n,m]",
     ),
-    "integer matmul": (quantised.integer_matmul, "i16[2,n,m]", "i16[m,35]"),
-    "integer matmul deep": (
-        lambda a, b: quantised.integer_matmul(a * 28, b * 28) + 1,
-        "i16[n,3000]",
-        "i16[3000,m]",
-    ),
+    "integer matmul": (quantised.integer_matmul, "u8[2,n,m]", "u8[n,1]", "i8[m,35]", "i8[35]"),
     "integer conv": (
         partial(quantised.integer_conv, groups=1, **geometry(before=1)),
-        "i16[2,6,n,5]",
-        "i16[19,6,3,3]",
-    ),
-    "integer conv odd groups": (
-        partial(quantised.integer_conv, groups=2, **geometry(1, stride=2)),
-        "i16[m,6,n]",
-        "i16[4,3,2]",
+        *("u8[2,6,n,5]", "u8[]", "i8[19,6,3,3]", "i8[19,1,1,1]"),
     ),
     "callback": (running_sum, "f32[n,m]"),
     "nonzero": (opset.nonzero, "bool[n,m]"),
@@ -247,6 +274,29 @@ def test_case(name, compile_):
         except Error:
             assert min(sizes) <= 1, "only an input smaller than the window may be refused"
     assert checked
+
+
+@pytest.mark.parametrize("dots_bytes", [False, True])
+@pytest.mark.parametrize("tiling", TILINGS)
+@pytest.mark.parametrize(("left", "right"), [("u8", "i8"), ("i8", "u8"), ("u8", "i4")])
+def test_integer_products_are_exact(left, right, tiling, dots_bytes):
+    def products(a, a_zero, b, b_zero, x, w):
+        middle = opset.literal(128 * (right == "u8"), b.dtype)
+        convolve = partial(quantised.integer_conv, groups=2, **geometry(1, stride=2, before=1))
+        return [
+            *(quantised.integer_matmul(a, a_zero, b, zero) for zero in (b_zero, middle)),
+            convolve(x, a_zero, w, middle),
+        ]
+
+    shapes = ("n,1999", "", "1999,50", "50", "2,10,n", "6,5,3")
+    dtypes = (left, left, right, right, left, right)
+    # The generic CPU has no dot product, so its portable spelling is tested too.
+    machine = BASELINE if tiling == "sse" else host()
+    target = replace(machine, tiling=replace(TILINGS[tiling], dots_bytes=dots_bytes))
+    compiled = Compiled(products, *map("{}[{}]".format, dtypes, shapes), target=target)
+    bits = np.random.default_rng(0)
+    arrays = [bits.integers(-128, 128, x.shape).astype(x.dtype) for x in compiled.inputs(n=19)]
+    compiled.check(*arrays)
 
 
 def test_every_kernel_has_a_case():

@@ -111,7 +111,7 @@ def test_workload(workload):
 
 def test_int8_is_as_near_to_the_float_model_as_onnx_runtime_is():
     ours, theirs = pair(workloads.minilm("model_quantized.onnx"))
-    assert "paired_matmul" in ours.report()
+    assert "dot_matmul" in ours.report()
     sentences = [workloads.tokens(*shape) for shape in ((1, 128), (3, 37), (8, 16))]
     exact = list(map(onnx_runtime(workloads.minilm(), 2), sentences))
     our_error, their_error = (

@@ -268,7 +268,7 @@ def test_a_quantised_network_multiplies_integers(name, tmp_path):
     )
     QUANTISERS[name](exact, small)
     model, feeds = opweld.load(small), {"x": floats(64, 3, 12, 12)}
-    assert "packed_" not in model.report() and "paired_conv" in model.report()
+    assert "packed_" not in model.report() and "dot_conv" in model.report()
     truth = onnx_runtime(exact, 1)(feeds)
     ours, theirs = list(model.run(feeds).values()), onnx_runtime(small, 1)(feeds)
     assert distance(ours, truth) <= 1.1 * distance(theirs, truth)

@@ -149,7 +149,18 @@ def flipped(x, perm=(1, 2, 0)):
 
 ROWS, CUBE, IMAGE, CHANNEL = "f32[n,8]", "f32[5,5,5]", "f32[1,6,4,4]", (6, 1, 1)
 
+
 # rule: (the input's type, networks where it must fire, networks where it must not)
+def is_class(x, classes):
+    """Some of the indices are no class."""
+    index = opset.unsqueeze(opset.cast(x * 3, to=i64), [-1])
+    return opset.equal(index, classes if hasattr(classes, "type") else opset.tensor_of(classes))
+
+
+def one_where(condition):
+    return opset.where(condition, *(opset.literal(n, f32) for n in (1, 0)))
+
+
 CASES = {
     "same_type_same_value": (
         ROWS,
@@ -322,6 +333,18 @@ CASES = {
         ],
     ),
     "find_log_softmax": (ROWS, [lambda x: log_shares(x, (1,))], [lambda x: log_shares(x, (0,))]),
+    "look_up_row": (
+        ROWS,
+        [
+            lambda x: opset.cast(is_class(x, np.arange(3)), to=x.dtype) @ weight(3, 7),
+            lambda x: one_where(is_class(x, opset.iota(count=300))) @ weight(300, 7),
+        ],
+        [
+            lambda x: one_where(is_class(x, np.array([0, 2, 1]))) @ weight(3, 7),
+            lambda x: one_where(is_class(x, np.arange(3))) @ (weight(3, 7) * np.inf),
+            lambda x: one_where(is_class(x, np.arange(3))) * 2 @ weight(3, 7),
+        ],
+    ),
     "multiply_steps": (
         ROWS,
         [

@@ -11,7 +11,7 @@ from opweld.dsl.control import loop
 from opweld.dsl.function import current, llvm_type, target
 from opweld.dsl.routine import Routine
 from opweld.dsl.values import Val, Var, clamp, fma, intrinsic, maximum, unify, val, where
-from opweld.dtypes import f32, f64, i16, i32
+from opweld.dtypes import f32, f64, i16, i32, u8
 
 _EXP = (1.0, 1.0, 0.49999998, 0.166665387, 0.0416672212, 0.00836718077, 0.00138823973)
 _TANH = (
@@ -124,6 +124,26 @@ def add_pair_products(a: Val, b: Val, total: Val) -> Val:
         halves = [current().builder.bitcast(x.llvm, llvm_type(i16, 2 * a.lanes)) for x in (a, b)]
         return total + a.like(current().call(f"llvm.x86.{name}", a.llvm.type, halves))
     return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+
+def add_byte_products(a: Val, b: Val, total: Val) -> Val:
+    """Each i32 lane of `a` holds four u8s, and of `b` four i8s. Adds their products."""
+    if name := _byte_dot_product(a.lanes):
+        left, right = (
+            current().builder.bitcast(x.llvm, llvm_type(u8, 4 * a.lanes)) for x in (a, b)
+        )
+        return total.like(current().call(name, a.llvm.type, [total.llvm, left, right]))
+    for shift in range(0, 32, 8):
+        total += (a >> shift & 0xFF) * (b << 24 - shift >> 24)
+    return total
+
+
+def _byte_dot_product(lanes: int) -> str | None:
+    has = target().has
+    if target().is_arm:
+        return "llvm.aarch64.neon.usdot.v4i32.v16i8" if lanes == 4 and has("i8mm") else None
+    is_native = (has("avx512vnni") and has("avx512vl")) or (has("avxvnni") and lanes < 16)
+    return f"llvm.x86.avx512.vpdpbusd.{32 * lanes}" if is_native else None
 
 
 def _saturating(x: Val, limit: float, coefficients: Sequence[Sequence[float]]) -> Val:

@@ -151,10 +151,18 @@ def stack(dtype: DType, count: int) -> Ptr:
 
 def text(string: str) -> Ptr:
     """A constant, zero-terminated UTF-8 string."""
-    module = current().module
     data = bytearray(string.replace("\0", "").encode(errors="replace") + b"\0")
-    array = ir.Constant(ir.ArrayType(llvm_type(u8), len(data)), data)
-    variable = ir.GlobalVariable(module, array.type, module.get_unique_name("text"))
+    return _constant(ir.Constant(ir.ArrayType(llvm_type(u8), len(data)), data))
+
+
+def zeros(size: int) -> Ptr:
+    """That many constant bytes."""
+    return _constant(ir.Constant(ir.ArrayType(llvm_type(i64), -(-size // 8)), None))
+
+
+def _constant(array: Any) -> Ptr:
+    module = current().module
+    variable = ir.GlobalVariable(module, array.type, module.get_unique_name("constant"))
     variable.initializer, variable.global_constant, variable.linkage = array, True, "private"
     variable.type = POINTER
     return Ptr(variable, u8)

@@ -8,6 +8,8 @@ import llvmlite.binding as llvm
 from opweld.dtypes import DType
 from opweld.errors import Error
 
+MOST_ROWS = 8  # of any tile: each needs a register for its address
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -19,7 +21,8 @@ class Tiling:
     vectors: int
     l1_bytes: int
     l2_bytes: int
-    broad_vectors: int = 0  # of a second tile, with as many accumulators but fewer loads
+    broad: tuple[int, int] = (0, 0)  # the rows and vectors of a second tile, with fewer loads
+    dots_bytes: bool = False  # whether one instruction sums four products of bytes in each lane
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.computed.bytes, 4)
@@ -29,22 +32,26 @@ class Tiling:
         return self.lanes(dtype) * self.vectors
 
     def width_for(self, dtype: DType, columns: int) -> int:
-        """The broad tile's width, where a matrix is wide enough to leave little of it unused."""
-        broad = self.lanes(dtype) * self.broad_vectors
-        fills = broad and columns > 8 * broad and -columns % broad * 50 < columns
-        return broad if fills else self.width(dtype)
+        """The width of tile that suits a matrix. `columns` is 0 where only the run knows them."""
+        lanes, usual = self.lanes(dtype), self.width(dtype)
+        if 0 < columns <= lanes:
+            return lanes
+        broad = lanes * self.broad[1] or usual
+        fills = columns > 8 * broad and -columns % broad * 50 < columns
+        return broad if fills or -columns % broad < -columns % usual else usual
 
     def with_width(self, dtype: DType, width: int) -> "Tiling":
         vectors = width // self.lanes(dtype)
-        return replace(self, rows=self.rows * self.vectors // vectors, vectors=vectors)
+        rows = self.broad[0] if vectors == self.broad[1] else self.rows * self.vectors // vectors
+        return replace(self, rows=min(rows, MOST_ROWS), vectors=vectors)
 
 
 TILINGS = {
     tiling.name: tiling
     for tiling in (
         Tiling("sse", 16, 4, 2, 32 << 10, 256 << 10),
-        Tiling("avx2", 32, 6, 2, 32 << 10, 512 << 10, broad_vectors=3),
-        Tiling("avx512", 64, 8, 2, 32 << 10, 1 << 20),
+        Tiling("avx2", 32, 6, 2, 32 << 10, 512 << 10, broad=(4, 3)),
+        Tiling("avx512", 64, 8, 2, 32 << 10, 1 << 20, broad=(8, 3)),
         Tiling("neon", 16, 6, 4, 64 << 10, 1 << 20),
     )
 }
@@ -79,7 +86,8 @@ class Target:
 
     def tiled_as(self, name: str) -> "Target":
         """The same machine with another's tiling. LLVM splits vectors that are too wide for it."""
-        return replace(self, tiling=TILINGS[name])
+        dots_bytes = not self.needs.isdisjoint({"avx512vnni", "avxvnni", "i8mm"})
+        return replace(self, tiling=replace(TILINGS[name], dots_bytes=dots_bytes))
 
 
 @cache

@@ -4,6 +4,7 @@ from opweld.kernels import (
     attention,
     callbacks,
     conv,
+    depthwise,
     distance_gradients,
     distances,
     elements,
@@ -12,12 +13,14 @@ from opweld.kernels import (
     ordering,
     sums,
     windows,
+    winograd,
 )
 
 __all__ = [
     "attention",
     "callbacks",
     "conv",
+    "depthwise",
     "distance_gradients",
     "distances",
     "elements",
@@ -26,4 +29,5 @@ __all__ = [
     "ordering",
     "sums",
     "windows",
+    "winograd",
 ]

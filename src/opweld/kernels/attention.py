@@ -18,7 +18,7 @@ from opweld.kernels.nest import count_of
 from opweld.kernels.product import Strip
 from opweld.kernels.registry import Form, kernel
 from opweld.kernels.task import scratch, share
-from opweld.kernels.tile import Rows, multiply
+from opweld.kernels.tile import Rows, Stretches, multiply
 
 
 def _larger(a: Val, b: Val) -> Val:
@@ -78,13 +78,14 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
             transposed = k.matrix(index).transposed((1, 0))
             pack_panels(transposed, packed_keys.first, width, 0, key_panels)
             pack_panels(v.matrix(index), packed_values.first, width, 0, value_panels)
-        part = queries_of(Strip(head, row, rows, val(0), val(depth)), spare)
+        part = Stretches.of(queries_of(Strip(head, row, rows, val(0), val(depth)), spare), depth)
         with loop(key_panels) as p:
-            multiply(t, rows, part, packed_keys.row(p), depth, scores.from_column(p * width))
+            multiply(t, rows, part, packed_keys.row(p), scores.from_column(p * width))
         with loop(rows) as i:
             totals[i] = _exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
+        weights = Stretches.of(scores, keys)
         with loop(value_panels) as p:
-            multiply(t, rows, scores, packed_values.row(p), keys, mixed.from_column(p * width))
+            multiply(t, rows, weights, packed_values.row(p), mixed.from_column(p * width))
         with loop(rows) as i:
             origin, factor = Point(index | {query_axis: row + i}), 1 / totals[i]
 

@@ -15,6 +15,7 @@ from opweld.dtypes import DType, i64
 from opweld.ir.sizes import ceil_div, estimate
 from opweld.kernels.nest import Body, count_of, sweep
 from opweld.kernels.task import share
+from opweld.kernels.tile import Rows
 
 _SQUARE, _BLOCK = 8, 64  # a transpose goes by blocks, and within them by squares in registers
 
@@ -72,6 +73,11 @@ def _transpose(source: View, destination: View, runs: Sequence[Run], read: Run) 
         )
 
 
+def transpose_square(source: Rows, destination: Rows, lanes: int) -> None:
+    for k, row in enumerate(transposed([source.row(k).load(lanes) for k in range(lanes)])):
+        destination.row(k).store(row)
+
+
 @cache
 def _transposing(dtype: DType) -> Routine:
     """For one block of `rows` by `columns`. It is compiled once, however many copies use it."""
@@ -82,9 +88,7 @@ def _transposing(dtype: DType) -> Routine:
             corner, to_corner = source + i * pitch + j, to + j * to_pitch + i
 
             def whole() -> None:
-                square = [(corner + pitch * k).load(lanes) for k in range(lanes)]
-                for k, row in enumerate(transposed(square)):
-                    (to_corner + to_pitch * k).store(row)
+                transpose_square(Rows(corner, pitch), Rows(to_corner, to_pitch), lanes)
 
             def edge() -> None:
                 with loop(minimum(columns - j, lanes)) as b, loop(minimum(rows - i, lanes)) as a:

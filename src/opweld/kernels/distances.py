@@ -25,7 +25,7 @@ from opweld.kernels.norms import NORMS, Norm, any_norm, larger_size, smallest_ex
 from opweld.kernels.product import Strip
 from opweld.kernels.registry import Form, kernel
 from opweld.kernels.task import scratch, share
-from opweld.kernels.tile import Rows, multiply
+from opweld.kernels.tile import Rows, Stretches, multiply
 
 _MOST_PANELS = 32
 _LONGEST_RUN = 256  # terms that are added one after another
@@ -187,7 +187,14 @@ class _Distances:
         with loop(panels) as j, loop(0, self.depth, _LONGEST_RUN) as k:
             left, right = self.spare.from_column(k), self.packed.row(j) + k * width
             deep = minimum(self.depth - k, _LONGEST_RUN)
-            multiply(self.t, count, left, right, deep, self.sums.from_column(j * width), k > 0)
+            multiply(
+                self.t,
+                count,
+                Stretches.of(left, deep),
+                right,
+                self.sums.from_column(j * width),
+                k > 0,
+            )
 
     def _finish(self, row: Ptr, i: Val, point: Point, place: Val) -> Val:
         norm, width, axis = self.norm, self.width, len(self.batches)

@@ -1,21 +1,24 @@
 """Matrix multiplication, and the packing of its right operand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
-from opweld.dsl.control import choose, loop, vectors, when
+from opweld.dsl.control import leave, loop, vectors, when
 from opweld.dsl.function import target
-from opweld.dsl.functions import add_pair_products
+from opweld.dsl.functions import add_byte_products, add_pair_products
 from opweld.dsl.layout import Layout, merge_axes
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, Var, fma, is_one, minimum, transposed, val, where
+from opweld.dsl.routine import Parameter, PointerTo, Routine
+from opweld.dsl.values import Int, Val, Var, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import NUMBERS, i16, i32
+from opweld.dtypes import NUMBERS, DType, i16, i32, i64, u8
 from opweld.ir import Size
 from opweld.ir.sizes import product
+from opweld.kernels.copying import transpose_square
 from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
 from opweld.kernels.nest import count_of
-from opweld.kernels.product import Extents, Left, Strip, blocked_product
+from opweld.kernels.product import Extents, Strip, blocked_product
 from opweld.kernels.registry import AGNOSTIC, Form, Takes, kernel
 from opweld.kernels.task import share
 from opweld.kernels.tile import AddProduct, Rows
@@ -26,29 +29,44 @@ _LARGEST_SQUARE = 8  # that is transposed in registers
 PANELS = Takes(Format.PANELS, dtype="any")  # they hold the computed type
 
 
+@cache
+def _packing(dtype: DType, width: int) -> Routine:
+    """One panel, of which `count` columns are real. It is compiled once, however many use it."""
+
+    def body(
+        source: Ptr, row_stride: Val, column_stride: Val, depth: Val, count: Val, panel: Ptr
+    ) -> None:
+        lanes, done = min(target().tiling.lanes(dtype), _LARGEST_SQUARE), Var(0)
+        with when((row_stride == 1) & (count == width)):
+            done.set(depth // lanes * lanes)
+            with loop(0, done, lanes) as k, loop(0, width, lanes) as j:
+                transpose_square(
+                    Rows(source + k + j * column_stride, column_stride),
+                    Rows(panel + k * width + j, width),
+                    lanes,
+                )
+        with when((column_stride == 1) & (count == width)):
+            with loop(done, depth) as k:
+                (panel + k * width).store((source + k * row_stride).load(width))
+            leave()
+        with loop(done, depth) as k:
+            row = source + k * row_stride
+            (panel + k * width).store(val(0, panel.dtype, width))
+            with loop(count) as j:
+                panel[k * width + j] = row[j * column_stride]
+
+    parameters: list[Parameter] = [PointerTo(dtype), i64, i64, i64, i64, PointerTo(dtype.computed)]
+    return Routine(f"opweld_panel_{dtype}_{width}", parameters, body=body)
+
+
 def pack_panels(b: View, panels: Ptr, width: int, first: Int, stop: Int) -> None:
     """Write panels `first` to `stop` of a matrix. Columns past its last are zeros."""
     depth, columns = b.shape
-    lanes = min(target().tiling.lanes(b.dtype), _LARGEST_SQUARE)
-
-    def one(column: Val, count: Int) -> None:
-        panel, done = panels + column * depth, Var(0)
-
-        def by_squares() -> None:
-            done.set(depth // lanes * lanes)
-            with loop(0, done, lanes) as k, loop(0, width, lanes) as j:
-                corner = b.pointer({0: k, 1: column + j})
-                square = [(corner + i * b.strides[1]).load(lanes) for i in range(lanes)]
-                for i, row in enumerate(transposed(square)):
-                    (panel + (k + i) * width + j).store(row)
-
-        if count is width:
-            choose(is_one(b.strides[0]), by_squares)
-        with loop(done, depth) as k:
-            point = Point({0: k}).along(1, column, width, count)
-            (panel + k * width).store(where(point.mask, b.load(point), 0))
-
-    vectors(columns, width, one, first * width, minimum(stop * width, columns))
+    with loop(first * width, stop * width, width) as column:
+        count = minimum(columns - column, width)
+        _packing(b.dtype, width)(
+            b.pointer({1: column}), *b.strides, depth, count, panels + column * depth
+        )
 
 
 @kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=PANELS)
@@ -61,7 +79,9 @@ def pack(out: Formula, b: View, *, width: int) -> None:
         pack_panels(b.matrix(unravel(matrix, batch)), panels, width, panel, panel + 1)
 
 
-def strips_of(a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth_axis: int) -> Left:
+def strips_of(
+    a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth_axis: int
+) -> Callable[[Strip, Rows], Rows]:
     """Strips of a tensor: in place if the tile can read them so, and otherwise gathered."""
     batch, rows = (merge_axes(a.shape, axes, [a.layout]) for axes in (batch_axes, row_axes))
 
@@ -87,7 +107,8 @@ def strips_of(a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth
                 gathered(part, spare)
         own = a.pointer(index(part, 0)) + part.start
         first = Ptr.at(where(adjacent, own.address, spare.first.address), a.dtype)
-        return Rows(first, where(adjacent, a.strides[rows[0].axis] if rows else 0, spare.pitch))
+        pitch = where(adjacent, a.strides[rows[0].axis] if rows else 0, spare.pitch)
+        return Rows(first, pitch)
 
     return in_place_if_adjacent if a.dtype.computed is a.dtype and len(rows) < 2 else gathered
 
@@ -121,15 +142,18 @@ def matmul(
     )
 
 
-def in_pairs(x: View, format: Format) -> View:
-    """Dense i16 elements as half as many i32s."""
+ADD_DOT = {i16: add_pair_products, u8: add_byte_products}
+
+
+def as_words(x: View, format: Format) -> View:
+    """Dense integers as the i32s that hold them."""
     order = format.order(x.rank)
-    shape = with_size(x.shape, order[-1], x.shape[order[-1]] // 2)
+    shape = with_size(x.shape, order[-1], x.shape[order[-1]] // packed.per_word(x.dtype))
     return View(x.origin.of(i32), Layout.dense(shape, order))
 
 
 @kernel(
-    packed.paired_matmul, Form.ANCHOR, dtypes=[i32], inputs=[Takes(Format.ND, dtype=i16), PANELS]
+    packed.dot_matmul, Form.ANCHOR, dtypes=[i32], inputs=[Takes(Format.ND, dtype="any"), PANELS]
 )
-def paired_matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
-    matmul(out, in_pairs(a, Format.ND), panels, add_pair_products, columns=columns)
+def dot_matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
+    matmul(out, as_words(a, Format.ND), panels, ADD_DOT[a.dtype], columns=columns)

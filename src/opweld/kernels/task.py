@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from opweld.dsl.control import when
+from opweld.dsl.control import loop, when
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Int, Val, lane_bits, lowest_bit, minimum, val
 from opweld.dsl.view import Point
@@ -88,6 +88,13 @@ def scratch(dtype: DType, count: Size) -> Ptr:
     task = current_task()
     pointer = (task.scratch + task.needs.scratch).of(dtype)
     task.needs.scratch += round_up(count * dtype.bytes, abi.ALIGNMENT)
+    return pointer
+
+
+def scratch_of_zeros(dtype: DType, count: Size) -> Ptr:
+    pointer, lanes = scratch(dtype, count), abi.ALIGNMENT // dtype.bytes
+    with loop(0, count, lanes) as position:
+        (pointer + position).store(val(0, dtype, lanes))
     return pointer
 
 

@@ -1,19 +1,23 @@
-"""The register tile: the one inner loop of matmul, convolution and attention."""
+"""The register tile: the one inner loop of matmul, convolution and attention.
+
+Its left operand is a list of stretches. Each is a length, and the address of that many adjacent
+elements for every row. So a window is read where it lies, with no copy.
+"""
 
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 from opweld.dsl.control import leave, loop, when
-from opweld.dsl.memory import Ptr
-from opweld.dsl.routine import Parameter, PointerTo, Routine
-from opweld.dsl.target import Tiling
-from opweld.dsl.values import Int, Val, Var, fma, val
+from opweld.dsl.memory import Ptr, stack
+from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
+from opweld.dsl.target import MOST_ROWS, Tiling
+from opweld.dsl.values import Int, Val, Var, fma, lane_numbers, val
 from opweld.dtypes import DType, boolean, i64
 
 PREFETCH_EVERY = 4  # rows of a panel
-_UNROLL = 8
-_CACHE_LINE = 64
+CACHE_LINE = 64
+STRETCH_WORDS = MOST_ROWS + 1  # the addresses, and then the length
 
 AddProduct = Callable[[Val, Val, Val], Val]  # (left, right, total) -> total
 
@@ -30,14 +34,23 @@ class Rows(NamedTuple):
     def from_column(self, j: Int) -> "Rows":
         return Rows(self.first + j, self.pitch)
 
-    def prefetch(self, rows: int, columns: int) -> None:
-        for i in range(rows):
-            for j in range(0, columns, _CACHE_LINE // self.first.dtype.bytes):
-                (self.row(i) + j).prefetch()
+    @property
+    def addresses(self) -> Val:
+        return self.first.address + lane_numbers(MOST_ROWS) * (
+            val(self.pitch) * self.first.dtype.bytes
+        )
 
 
-def rows_between(first: Ptr, second: Ptr) -> Rows:
-    return Rows(first, (second.address - first.address) / first.dtype.bytes)
+class Stretches(NamedTuple):
+    table: Ptr
+    number: Int
+
+    @staticmethod
+    def of(rows: Rows, depth: Int) -> "Stretches":
+        table = stack(i64, STRETCH_WORDS)
+        table.store(rows.addresses)
+        table[MOST_ROWS] = depth
+        return Stretches(table, 1)
 
 
 class Lookahead(NamedTuple):
@@ -51,30 +64,34 @@ _NO_LOOKAHEAD = Lookahead()
 
 
 def tile(
-    a: list[Ptr], panel: Ptr, depth: Val, t: Tiling, ahead: Lookahead, add_product: AddProduct
+    height: int, a: Stretches, panel: Ptr, t: Tiling, ahead: Lookahead, add_product: AddProduct
 ) -> dict[tuple[int, int], Var]:
     """A few rows times one panel, in registers: the vector at each row and column."""
-    lanes, width = t.lanes(panel.dtype), t.width(panel.dtype)
-    columns = range(0, width, lanes)
-    totals = {(i, j): Var(val(0, panel.dtype, lanes)) for i in range(len(a)) for j in columns}
+    dtype, lanes, width = panel.dtype, t.lanes(panel.dtype), t.width(panel.dtype)
+    columns, unroll = range(0, width, lanes), PREFETCH_EVERY * (1 + (height == t.rows))
+    totals = {(i, j): Var(val(0, dtype, lanes)) for i in range(height) for j in columns}
+    fetch, done = Var(panel.address + ahead.distance), Var(0)
+    with loop(a.number) as which:
+        stretch = a.table + which * STRETCH_WORDS
+        rows, depth = [Ptr.at(stretch[i], dtype) for i in range(height)], stretch[MOST_ROWS]
+        b, unrolled = panel + done * width, depth - depth % unroll
 
-    def step(k: Val) -> None:
-        right = {j: (panel + k * width + j).load(lanes) for j in columns}
-        for i, row in enumerate(a):
-            left = row[k].splat(lanes)
-            for j in columns:
-                totals[i, j].set(add_product(left, right[j], totals[i, j]))
+        def step(k: Val, offset: int = 0) -> None:
+            right = {j: (b + k * width + (offset * width + j)).load(lanes) for j in columns}
+            for i, row in enumerate(rows):
+                left = (row + k)[offset].splat(lanes)
+                for j in columns:
+                    totals[i, j].set(add_product(left, right[j], totals[i, j]))
 
-    unrolled = depth - depth % _UNROLL
-    fetch = Var(panel.address + ahead.distance)
-    with loop(0, unrolled, _UNROLL) as k:
-        for offset in range(_UNROLL):
-            if offset % PREFETCH_EVERY == 0:
-                Ptr.at(fetch).prefetch()
-                fetch.set(fetch + ahead.step)
-            step(k + offset)
-    with loop(unrolled, depth) as k:
-        step(k)
+        with loop(0, unrolled, unroll) as k:
+            for offset in range(unroll):
+                if offset % PREFETCH_EVERY == 0:
+                    Ptr.at(fetch).prefetch()
+                    fetch.set(fetch + ahead.step)
+                step(k, offset)
+        with loop(unrolled, depth) as k:
+            step(k)
+        done.set(done + depth)
     return totals
 
 
@@ -84,10 +101,9 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
 
     def body(
         rows: Val,
-        a: Ptr,
-        a_pitch: Val,
+        table: Ptr,
+        count: Val,
         panel: Ptr,
-        depth: Val,
         c: Ptr,
         c_pitch: Val,
         accumulate: Val,
@@ -96,8 +112,14 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
     ) -> None:
         for height in range(t.rows, 0, -1):
             with when(rows == height):
-                left = [a + a_pitch * i for i in range(height)]
-                totals = tile(left, panel, depth, t, Lookahead(distance, step), add_product)
+                totals = tile(
+                    height,
+                    Stretches(table, count),
+                    panel,
+                    t,
+                    Lookahead(distance, step),
+                    add_product,
+                )
                 sums = [(c + c_pitch * i + j, total) for (i, j), total in totals.items()]
                 with when(accumulate):
                     for place, total in sums:
@@ -106,22 +128,25 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
                     place.store(total)
                 leave()
 
-    matrix = (PointerTo(dtype), i64)
-    parameters: list[Parameter] = [i64, *matrix, *matrix, *matrix, boolean, i64, i64]
-    name = f"opweld_tile_{add_product.__name__}_{dtype}_{t.rows}x{t.vectors}"
-    return Routine(name, parameters, body=body)
+    data = PointerTo(dtype)
+    parameters: list[Parameter] = [i64, WORDS, i64, data, data, i64, boolean, i64, i64]
+    return Routine(f"opweld_tile_{flavour(dtype, t, add_product)}", parameters, body=body)
+
+
+def flavour(dtype: DType, t: Tiling, add_product: AddProduct = fma) -> str:
+    """Tells apart the names of the routines that are built on each tile."""
+    return f"{add_product.__name__}_{dtype}_{t.rows}x{t.vectors}"
 
 
 def multiply(
     t: Tiling,
     rows: Int,
-    a: Rows,
+    a: Stretches,
     panel: Ptr,
-    depth: Int,
     c: Rows,
     accumulate: Val | bool = False,
     ahead: Lookahead = _NO_LOOKAHEAD,
     add_product: AddProduct = fma,
 ) -> None:
     """`c = a @ panel`, or `+=`, for at most one tile's rows."""
-    _tile_routine(panel.dtype, t, add_product)(rows, *a, panel, depth, *c, accumulate, *ahead)
+    _tile_routine(panel.dtype, t, add_product)(rows, *a, panel, *c, accumulate, *ahead)

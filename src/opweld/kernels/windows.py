@@ -41,6 +41,12 @@ def _window_kernel(
     return register
 
 
+def taps_inside(corner: Val, size: Int, taps: Int, dilation: int) -> tuple[Val, Val]:
+    """The range of a window's taps, along one axis, that are not padding."""
+    first = ceil_div(maximum(-corner, 0), dilation)
+    return first, minimum(ceil_div(maximum(size - corner, 0), dilation), taps)
+
+
 @contextmanager
 def _taps(
     point: Point,
@@ -57,9 +63,8 @@ def _taps(
     with ExitStack() as loops:
         for i, (taps, stride, dilation) in enumerate(zip(window, strides, dilations, strict=True)):
             corner = point[i + 2] * stride - before[i]
-            first = ceil_div(maximum(-corner, 0), dilation)
-            stop = minimum(ceil_div(maximum(x.shape[i + 2] - corner, 0), dilation), taps)
-            tap[i] = position = loops.enter_context(loop(first, stop))
+            inside = taps_inside(corner, x.shape[i + 2], taps, dilation)
+            tap[i] = position = loops.enter_context(loop(*inside))
             under[i + 2] = corner + position * dilation
         yield point.moved(under), tap
 

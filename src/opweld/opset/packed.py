@@ -1,13 +1,15 @@
 """Products whose weights are arranged the way that their kernels read them."""
 
-from opweld.dtypes import i16, i32
+from functools import reduce
+
+from opweld.dtypes import DType, i16, i32, u8
 from opweld.ir import Invalid, Shape, Size, Trait, Value, check
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import ceil_div, product
-from opweld.opset.elementwise import as_dtype
+from opweld.opset.elementwise import add, as_dtype
 from opweld.opset.indexing import pad, stack
 from opweld.opset.layers import matmul
-from opweld.opset.quantised import integer_conv, integer_matmul
+from opweld.opset.quantised import exact_conv, exact_matmul
 from opweld.opset.rare import bit_and, shift_left, shift_right
 from opweld.opset.sources import literal
 from opweld.opset.views import moved_axis, narrow, reshape, swap_last, transpose, with_size
@@ -90,27 +92,38 @@ def depthwise_conv(
     )
 
 
-def paired(x: Value, axis: int) -> Value:
-    """Each two i16s along an axis of even size as one i32, which the tile multiplies at once."""
-    half = x.shape[axis] // 2
-    low, high = (as_dtype(narrow(x, axis=axis, start=i, count=half, step=2), i32) for i in (0, 1))
-    return bit_and(low, 0xFFFF) + shift_left(high, 16)
+def per_word(dtype: DType) -> int:
+    return i32.bytes // dtype.bytes
 
 
-def _unpaired(x: Value, axis: int) -> Value:
-    both = stack([as_dtype(x, i16), as_dtype(shift_right(x, 16), i16)], axis + 1)
-    return reshape(both, shape=with_size(x.shape, axis, 2 * x.shape[axis]))
+def in_words(x: Value, axis: int) -> Value:
+    """Each few integers along an axis as one i32, which the tile multiplies at once."""
+    count, bits = per_word(x.dtype), x.dtype.bits
+    parts = (
+        as_dtype(narrow(x, axis=axis, start=i, count=x.shape[axis] // count, step=count), i32)
+        for i in range(count)
+    )
+    return reduce(add, (shift_left(bit_and(p, 2**bits - 1), bits * i) for i, p in enumerate(parts)))
+
+
+def _from_words(words: Value, axis: int, other: Value) -> Value:
+    """They hold signed integers, as wide as those of the other operand."""
+    check(other.dtype in (i16, u8), f"multiplies i16s or u8s, not {other.dtype}s")
+    count, dtype = per_word(other.dtype), i16 if other.dtype is i16 else DType.i8
+    parts = [as_dtype(shift_right(words, dtype.bits * i), dtype) for i in range(count)]
+    shape = with_size(words.shape, axis, count * words.shape[axis])
+    return reshape(stack(parts, axis + 1), shape=shape)
 
 
 @composite_with(Trait.INTERNAL)
-def paired_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
-    """`integer_matmul` with `pack(paired(b))`."""
+def dot_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
+    """Of i16s by i16s, or u8s by i8s, given as `pack(in_words(b))`."""
     b = _unpack(panels, columns, panels)
-    return integer_matmul(a, _unpaired(b, b.rank - 2))
+    return exact_matmul(a, _from_words(b, b.rank - 2, a))
 
 
 @composite_with(Trait.INTERNAL)
-def paired_conv(
+def dot_conv(
     x: Value,
     panels: Value,
     *,
@@ -121,8 +134,8 @@ def paired_conv(
     after: Shape,
     groups: int,
 ) -> Value:
-    """`integer_conv` with filters that are `paired` along their channels, and then packed."""
-    w = _unpaired(_filters(panels, filters, groups, panels), 1)
-    return integer_conv(
+    """The same, with filters that are `in_words` along their channels, and then packed."""
+    w = _from_words(_filters(panels, filters, groups, panels), 1, x)
+    return exact_conv(
         x, w, strides=strides, dilations=dilations, before=before, after=after, groups=groups
     )

@@ -1,5 +1,7 @@
 """Numbers as small integers times a scale, and exact products of those integers."""
 
+from typing import Any
+
 from opweld.dtypes import DType, f32, f64, i16, i32
 from opweld.ir import Shape, Trait, Value, composite
 from opweld.ir.composite import composite_with
@@ -10,7 +12,6 @@ from opweld.opset.sources import literal
 from opweld.opset.views import reshape, unsqueeze
 from opweld.opset.windows import Ints, conv
 
-_CENTRED = frozenset({i16})
 BYTES = frozenset({DType.i8, DType.u8, DType.i4, DType.u4, DType.i2, DType.u2})
 
 
@@ -33,35 +34,42 @@ def dequantise(steps: Value, scale: Value, zero: Value) -> Value:
     )
 
 
-def centred(steps: Value, zero: Value | None) -> Value:
-    """Bytes less their zero, as the operand of an integer product."""
-    common_dtype(steps, zero or steps, among=BYTES)
-    return as_dtype(steps, i16) - as_dtype(zero, i16) if zero else as_dtype(steps, i16)
+def centred(steps: Value, zero: Value) -> Value:
+    """Bytes less their zero, as i16s."""
+    common_dtype(steps, zero, among=BYTES)
+    return as_dtype(steps, i16) - as_dtype(zero, i16)
+
+
+def exact_matmul(a: Value, b: Value) -> Value:
+    return matmul(as_dtype(a, i32), as_dtype(b, i32))
+
+
+def exact_conv(x: Value, w: Value, **geometry: Any) -> Value:
+    return as_dtype(as_dtype(conv(as_dtype(x, f64), as_dtype(w, f64), **geometry), DType.i64), i32)
 
 
 @composite
-def integer_matmul(a: Value, b: Value) -> Value:
-    """Of i16s, summed in i32."""
-    common_dtype(a, b, among=_CENTRED)
-    return matmul(as_dtype(a, i32), as_dtype(b, i32))
+def integer_matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
+    """Of bytes less their zeros, summed in i32."""
+    return exact_matmul(centred(a, a_zero), centred(b, b_zero))
 
 
 @composite
 def integer_conv(
-    x: Value, w: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape, groups: int
+    x: Value,
+    x_zero: Value,
+    w: Value,
+    w_zero: Value,
+    *,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+    groups: int,
 ) -> Value:
-    """Of i16s, summed in i32."""
-    common_dtype(x, w, among=_CENTRED)
-    exact = conv(
-        as_dtype(x, f64),
-        as_dtype(w, f64),
-        strides=strides,
-        dilations=dilations,
-        before=before,
-        after=after,
-        groups=groups,
-    )
-    return as_dtype(as_dtype(exact, DType.i64), i32)
+    """Of bytes less their zeros, summed in i32."""
+    geometry = {"strides": strides, "dilations": dilations, "before": before, "after": after}
+    return exact_conv(centred(x, x_zero), centred(w, w_zero), groups=groups, **geometry)
 
 
 def unpacked(x: Value, bits: int) -> Value:

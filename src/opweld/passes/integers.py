@@ -6,20 +6,19 @@ from opweld.dtypes import f32
 from opweld.ir import Value
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, conv, matmul, reshape, swap_last, transpose
-from opweld.opset.quantised import BYTES, centred, dequantise, integer_conv, integer_matmul
+from opweld.opset.quantised import BYTES, dequantise, integer_conv, integer_matmul
 from opweld.rewrite import need, rule
 
 _DEEPEST = 2**31 // 255**2  # products that an i32 can sum
 
 
-def _steps(x: Value, scale: Value, zero: Value, free_axis: int | None = None) -> Value:
+def _need_steps(x: Value, scale: Value, zero: Value, free_axis: int | None = None) -> None:
     """The scale must be the same throughout each sum, so it may vary along only one axis."""
     need(x.dtype in BYTES and zero.dtype is x.dtype, "the steps are not bytes")
     need(scale.dtype is f32, "the scale is not float32")
     sizes = enumerate(scale.shape, -scale.rank)
     along = all(size == 1 or axis == free_axis for axis, size in sizes)
     need(along and scale.rank <= x.rank, "the scale varies within a sum")
-    return centred(x, zero)
 
 
 def _need_short(depth: object) -> None:
@@ -47,10 +46,12 @@ def multiply_steps(
 ) -> Value:
     need(perm in ((), (1, 0)), "the weights are not one matrix")
     _need_short(a.shape[-1])
-    left, right = _steps(a, a_scale, a_zero, -2), _steps(b, scale, zero, -2 if perm else -1)
+    _need_steps(a, a_scale, a_zero, -2)
+    _need_steps(b, scale, zero, -2 if perm else -1)
     if perm:
-        right, scale = swap_last(right), reshape(scale, shape=(product(scale.shape),))
-    return as_dtype(integer_matmul(left, right), f32) * (a_scale * scale)
+        b, zero = swap_last(b), swap_last(reshape(zero, shape=(1, 1, *zero.shape)[-2:]))
+        scale = reshape(scale, shape=(product(scale.shape),))
+    return as_dtype(integer_matmul(a, a_zero, b, zero), f32) * (a_scale * scale)
 
 
 @rule(
@@ -64,7 +65,9 @@ def convolve_steps(
 ) -> Value:
     need(w.shape[1] != 1, "a filter of one channel is faster in floats")
     _need_short(product(w.shape[1:]))
-    sums = integer_conv(_steps(x, x_scale, x_zero), _steps(w, scale, zero, -w.rank), **geometry)
+    _need_steps(x, x_scale, x_zero)
+    _need_steps(w, scale, zero, -w.rank)
+    sums = integer_conv(x, x_zero, w, zero, **geometry)
     by_channel = reshape(scale, shape=(product(scale.shape), *(1,) * (w.rank - 2)))
     return as_dtype(sums, f32) * (x_scale * by_channel)
 

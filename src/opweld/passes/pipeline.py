@@ -8,16 +8,18 @@ from typing import NamedTuple
 from opweld.dsl.target import Tiling
 from opweld.errors import Error, Status
 from opweld.ir import Invalid, Module
-from opweld.passes import affine, integers, normalise, recognise, transposes
+from opweld.passes import affine, integers, lookups, normalise, recognise, transposes
 from opweld.passes.fuse import fuse
 from opweld.passes.hoist import hoist_invariants
 from opweld.passes.lower import lower
 from opweld.passes.simplify import simplify
+from opweld.passes.winograd import use_winograd
 from opweld.rewrite import Rule
 from opweld.rewrite.driver import apply_rules
 from opweld.rewrite.log import Log
 
-RULES = [*normalise.RULES, *integers.RULES, *recognise.RULES, *affine.RULES, *transposes.RULES]
+_LARGE_PATTERNS = [*normalise.RULES, *integers.RULES, *lookups.RULES, *recognise.RULES]
+RULES = [*_LARGE_PATTERNS, *affine.RULES, *transposes.RULES]
 
 
 class Pass(NamedTuple):
@@ -41,7 +43,7 @@ def portable(own_rules: Sequence[Rule] = ()) -> list[Pass]:
         *([_rewriting("your rules", own_rules, optional=False)] if own_rules else []),
         _rewriting("normalise", [*own_rules, *normalise.RULES]),
         Pass("simplify", simplify),
-        _rewriting("recognise", [*own_rules, *normalise.RULES, *integers.RULES, *recognise.RULES]),
+        _rewriting("recognise", [*own_rules, *_LARGE_PATTERNS]),
         _rewriting("combine", [*own_rules, *RULES]),
         Pass("hoist", hoist_invariants),
         Pass("simplify", simplify),
@@ -55,6 +57,7 @@ TIDYING = [_rewriting("normalise", normalise.RULES), Pass("simplify", simplify)]
 def lowering(tiling: Tiling) -> list[Pass]:
     """The target half, up to the point where weights are prepared."""
     return [
+        Pass("winograd", lambda module, log: use_winograd(module, log, tiling)),
         Pass("lower", lambda module, _: lower(module, tiling), optional=False),
         Pass("hoist", hoist_invariants),
         *TIDYING,

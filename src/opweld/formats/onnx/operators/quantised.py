@@ -86,8 +86,9 @@ def _by_column(parameter: Value) -> Value:
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    left, right = centred(a, a_zero and _by_row(a_zero)), centred(b, b_zero and _by_column(b_zero))
-    return with_vectors(integer_matmul, left, right)
+    by_row = _by_row(a_zero or literal(0, a.dtype))
+    by_column = _by_column(b_zero or literal(0, b.dtype))
+    return with_vectors(lambda left, right: integer_matmul(left, by_row, right, by_column), a, b)
 
 
 def scaled_product(
@@ -139,14 +140,14 @@ def conv_integer(
     **attributes: Any,
 ) -> Value:
     geometry = geometry_of(x, w.shape[2:], **attributes)
-    x, w = centred(x, x_zero and scalar(x_zero)), centred(w, w_zero and spread(w_zero, w, 0))
+    x_zero = scalar(x_zero) if x_zero else literal(0, x.dtype)
+    w_zero = spread(w_zero, w, 0) if w_zero else literal(0, w.dtype)
     taps = product(w.shape[2:])
     if w.shape[1] == 1 and isinstance(taps, int) and taps <= _MOST_EXACT_TAPS:
-        # There are no channels to multiply in pairs, and floats give the same sums.
-        return as_dtype(
-            opset.conv(as_dtype(x, f32), as_dtype(w, f32), groups=group, **geometry), i32
-        )
-    return integer_conv(x, w, groups=group, **geometry)
+        # There are no channels to multiply in words, and floats give the same sums.
+        x, w = as_dtype(centred(x, x_zero), f32), as_dtype(centred(w, w_zero), f32)
+        return as_dtype(opset.conv(x, w, groups=group, **geometry), i32)
+    return integer_conv(x, x_zero, w, w_zero, groups=group, **geometry)
 
 
 @translates("QLinearConv")

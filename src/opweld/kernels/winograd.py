@@ -1,0 +1,195 @@
+"""The kernels of `opset.winograd`. A block of patches is transformed, multiplied and transformed
+back within one thread's cache.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
+from typing import NamedTuple
+
+from opweld.dsl.control import loop, when
+from opweld.dsl.layout import Layout, Run
+from opweld.dsl.memory import Ptr, stack
+from opweld.dsl.routine import Parameter, PointerTo, Routine
+from opweld.dsl.target import Tiling
+from opweld.dsl.values import Val, ceil_div, lane_numbers, minimum, val, where
+from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import f32, i64
+from opweld.ir import Shape, Size, sizes
+from opweld.kernels.depthwise import addresses_along
+from opweld.kernels.formats import Format
+from opweld.kernels.group import Formula
+from opweld.kernels.matmul import PANELS
+from opweld.kernels.nest import count_of
+from opweld.kernels.product import finish_row, tiling_of
+from opweld.kernels.registry import Form, Takes, kernel
+from opweld.kernels.task import scratch, scratch_of_zeros, share
+from opweld.kernels.tile import PREFETCH_EVERY, Lookahead, Rows, Stretches, flavour, multiply
+from opweld.kernels.winograd_transforms import (
+    transforming_filters,
+    transforming_inputs,
+    transforming_products,
+)
+from opweld.opset import winograd
+from opweld.opset.windows import Ints
+
+_MOST_PATCHES, _MOST_COLUMNS = 24, 64  # in a block
+
+
+class _Axis(NamedTuple):
+    """The pixels of a patch lie `gap` apart, so that many patches interleave."""
+
+    number: int
+    size: Size  # in the result
+    points: int
+    side: int  # outputs in a patch
+    gap: int
+    before: Size
+
+    @property
+    def patches(self) -> Run:
+        return Run(self.number, sizes.ceil_div(self.size, self.side * self.gap) * self.gap)
+
+    def start(self, patch: Val) -> Val:
+        return patch * self.side - patch % self.gap * (self.side - 1)
+
+
+@kernel(winograd.winograd_filters, Form.WHOLE, dtypes=[f32], inputs=[PANELS], output=PANELS)
+def filters(out: Formula, panels: View, *, points: Ints, window: Ints) -> None:
+    _, count, channels, width = out.shape
+    with loop(*share(count, cycles=sizes.product(out.shape) // 4)) as panel:
+        size = channels * width
+        transforming_filters(points, window)(
+            panels.pointer({1: panel}), size, out.view.pointer({1: panel}), count * size, size
+        )
+
+
+@cache
+def _multiplying(t: Tiling) -> Routine:
+    """At each point, the block's patches times some panels. All three are stacks of planes."""
+
+    def body(
+        points: Val,
+        patches: Val,
+        channels: Val,
+        panels: Val,
+        a: Ptr,
+        a_plane: Val,
+        a_pitch: Val,
+        b: Ptr,
+        b_plane: Val,
+        c: Ptr,
+        c_plane: Val,
+        c_pitch: Val,
+    ) -> None:
+        width, strips = t.width(f32), ceil_div(patches, t.rows)
+        size, step = channels * width, ceil_div(PREFETCH_EVERY * width * f32.bytes, strips)
+        with loop(points) as point, loop(panels) as p, loop(strips) as s:
+            # While the strips pass, each fetches its part of the panel that comes next.
+            next_point = where(point + 1 < points, b_plane, (1 - points) * b_plane + panels * size)
+            following = where(p + 1 < panels, size, next_point - p * size) * f32.bytes
+            ahead = Lookahead(following + s * step * (channels // PREFETCH_EVERY), step)
+            row, panel = s * t.rows, b + point * b_plane + p * size
+            left = Stretches.of(Rows(a + point * a_plane + row * a_pitch, a_pitch), channels)
+            sums = Rows(c + point * c_plane + row * c_pitch + p * width, c_pitch)
+            multiply(t, minimum(patches - row, t.rows), left, panel, sums, ahead=ahead)
+
+    planes: list[Parameter] = [PointerTo(f32), i64, i64]
+    parameters = [*[i64] * 4, *planes, *planes[:2], *planes]
+    return Routine(f"opweld_winograd_{flavour(f32, t)}", parameters, body=body)
+
+
+def _list_pixels(table: Ptr, x: View, axes: Sequence[_Axis], corner: Point, blank: Ptr) -> None:
+    """The address of each input of the patch whose first output is at `corner`."""
+    *outer, last = sorted(axes, key=lambda axis: axis.points > 1)
+    lines = [Run(axis.number, axis.points) for axis in outer]
+    along = lane_numbers(last.points) * last.gap + (corner[last.number] - last.before)
+    with loop(count_of(lines)) as line:
+        step, index, size = Point(unravel(line, lines)), {0: corner[0]}, val(x.shape[last.number])
+        for axis in outer:
+            index[axis.number] = at = (
+                corner[axis.number] + step[axis.number] * axis.gap - axis.before
+            )
+            size = where((at >= 0) & (at < x.shape[axis.number]), size, 0)
+        pixels = addresses_along(x.pointer(index), along, size, x.strides[last.number], blank)
+        (table + line * last.points).store(pixels)
+
+
+@kernel(
+    winograd.winograd_conv,
+    Form.ANCHOR,
+    dtypes=[f32],
+    inputs=[Takes(Format.NHWC), PANELS],
+    output=Takes(Format.NHWC),
+)
+def conv(
+    out: Formula,
+    x: View,
+    transformed: View,
+    *,
+    points: Ints,
+    window: Ints,
+    outputs: int,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+) -> None:
+    x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(x.rank)))
+    t, (planes, panels, channels, width) = tiling_of(transformed), transformed.shape
+    axes = [
+        _Axis(
+            i + 2, out.shape[i + 2], n, n - window[i] + 1, dilations[i] if n > 1 else 1, before[i]
+        )
+        for i, n in enumerate(points)
+    ]
+    grid = [Run(0, out.shape[0]), *(axis.patches for axis in axes)]
+    patches, widest = count_of(grid), sizes.least(sizes.ceil_div(_MOST_COLUMNS, width), panels)
+    blocks, column_blocks = sizes.ceil_div(patches, _MOST_PATCHES), sizes.ceil_div(panels, widest)
+    tall = sizes.round_up(sizes.ceil_div(patches, blocks), t.rows)
+
+    def stack_of_planes(pitch: Size) -> Rows:
+        size = sizes.round_up(_MOST_PATCHES * pitch, 32) + 16  # which spreads them over the cache
+        return Rows(scratch(f32, planes * size), size)
+
+    in_pitch, pitch = sizes.round_up(channels, t.lanes(f32)), widest * width
+    inputs, products = stack_of_planes(in_pitch), stack_of_planes(pitch)
+    sums = Rows(scratch(f32, math.prod(axis.side for axis in axes) * pitch), pitch)
+    table, blank = stack(i64, math.prod(points)), scratch_of_zeros(f32, channels)
+
+    def corner_of(patch: Val) -> Point:
+        place = Point(unravel(patch, grid), 1)
+        return place.moved({axis.number: axis.start(place[axis.number]) for axis in axes})
+
+    def finish(pixel: Point, first: Val, stop: Val) -> None:
+        with ExitStack() as loops:
+            row = val(0)
+            for axis in axes:
+                start = pixel[axis.number]
+                end = minimum(start + axis.side * axis.gap, axis.size)
+                at = loops.enter_context(loop(start, end, axis.gap))
+                pixel, row = (
+                    pixel.moved({axis.number: at}),
+                    row * axis.side + (at - start) // axis.gap,
+                )
+            finish_row(out, pixel, sums.row(row), outputs, t.lanes(f32), first, stop)
+
+    cycles = patches * planes * channels * panels * t.vectors
+    first, stop = share(blocks * column_blocks, cycles=cycles)
+    with loop(first, stop) as unit:
+        start, block = unit // column_blocks * tall, unit % column_blocks
+        count = minimum(patches - start, tall)
+        with when((unit == first) | (block == 0)), loop(count) as s:
+            _list_pixels(table, x, axes, corner_of(start + s), blank)
+            transforming_inputs(points)(table, channels, *inputs.from_column(s * in_pitch))
+        low, high = ((block + i) * panels // column_blocks for i in (0, 1))
+        right = Rows(transformed.pointer({1: low}), transformed.strides[0])
+        with when(count > 0):
+            _multiplying(t)(
+                planes, count, channels, high - low, *inputs, in_pitch, *right, *products, pitch
+            )
+        with loop(count) as s:
+            column, end = low * width, minimum(high * width, outputs)
+            patch = products.from_column(s * pitch)
+            transforming_products(points, window)(*patch, *sums, end - column)
+            finish(corner_of(start + s), column, end)

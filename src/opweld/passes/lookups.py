@@ -1,0 +1,52 @@
+"""The rule that reads a row of a table where a model multiplies it by a one-hot vector."""
+
+import numpy as np
+
+from opweld.dtypes import INTEGERS, DType, i64
+from opweld.ir import Value
+from opweld.opset import (
+    as_dtype,
+    cast,
+    equal,
+    gather,
+    iota,
+    known_array,
+    less,
+    logical_and,
+    matmul,
+    reshape,
+    squeeze,
+    where,
+)
+from opweld.opset.indexing import padded
+from opweld.rewrite import need, rule
+
+
+def _counts_up(classes: Value) -> bool:
+    if set(classes.shape[:-1]) - {1}:
+        return False
+    while (op := classes.producer) and op.definition is reshape:
+        classes = op.operands[0]
+    array = known_array(classes)
+    if array is None:
+        return op is not None and op.definition is iota
+    return np.array_equal(array.ravel(), np.arange(array.size))
+
+
+@rule(
+    lambda index, classes, table, *, to: matmul(cast(equal(index, classes), to=to), table),
+    lambda index, classes, table: matmul(where(equal(index, classes), 1, 0), table),
+)
+def look_up_row(index: Value, classes: Value, table: Value, *, to: DType | None = None) -> Value:
+    rows = known_array(table)
+    need(rows is not None and rows.ndim == 2, "the table is not a constant matrix")
+    assert rows is not None
+    need(np.isfinite(rows).all(), "zero times an element of the table is not zero")
+    need(index.dtype in INTEGERS and index.shape[-1:] == (1,), "a row has more than one index")
+    need(classes.shape[-1:] == (len(rows),) and _counts_up(classes), "it is not one-hot")
+    place = as_dtype(squeeze(index, [-1]), i64)
+    is_class = logical_and(less(-1, place), less(place, len(rows)))
+    return gather(padded(table, 0, 0, 1), where(is_class, place, len(rows)), axis=0)
+
+
+RULES = [look_up_row]
