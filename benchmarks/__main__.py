@@ -12,9 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 import opweld
 from benchmarks.optimizer import node_counts, optimizer_scaling
-from benchmarks.peak import peak_meter
 from benchmarks.workloads import WORKLOADS, distance, minilm, noise, tokens
 from opweld.cli.engines import difference, installed_peers, onnx_runtime
+from opweld.cli.limits import peak_meter
 from opweld.cli.timing import alternate
 from opweld.dsl.target import host
 

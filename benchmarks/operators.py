@@ -16,8 +16,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks.peak import read_meter
 from opweld import ops
+from opweld.cli.limits import read_meter
 from opweld.cli.timing import alternate
 from opweld.dsl.target import host
 

@@ -22,6 +22,7 @@ from opweld.runtime.threads import thread_count
 from opweld.variants import VariantExecutor, Variants
 
 if TYPE_CHECKING:
+    from opweld.compiler.tracing import Tracer
     from opweld.formats.imported import Operators
     from opweld.ir import Module
     from opweld.rewrite import Rule
@@ -112,6 +113,13 @@ def load(
     )
 
 
+def load_traced(
+    path: Source, threads: int | None, tracer: Tracer, rules: Sequence[Rule], operators: Operators
+) -> Model:
+    """A model whose calls log their kernels."""
+    return Model(_Recipe(as_source(path), thread_count(threads), True, rules, operators, tracer))
+
+
 def as_source(path: Source) -> Path | bytes | Module:
     if isinstance(path, str | os.PathLike):
         if os.fspath(path).startswith(_HUB):
@@ -143,6 +151,7 @@ class _Recipe:
     optimise: bool
     rules: Sequence[Rule]
     operators: Operators
+    tracer: Tracer | None = None
 
     def program(self, facts: Facts) -> Program:
         entry = self._cache_entry(facts)
@@ -155,7 +164,7 @@ class _Recipe:
 
     def _cache_entry(self, facts: Facts) -> cache.Entry | None:
         """There is none where a user's code takes part, since no key could tell that it changed."""
-        if self.rules or self.operators or not isinstance(self.source, Path | bytes):
+        if self.rules or self.operators or self.tracer or not isinstance(self.source, Path | bytes):
             return None
         try:
             return cache.Entry(self.source, host(), (self.optimise, facts))
@@ -171,7 +180,12 @@ class _Recipe:
         module = imported.module
         only_built_ins = all(op.definition.is_built_in for op in module.walk())
         image = Compilation(
-            module, host(), self.threads, optimise=self.optimise, rules=self.rules
+            module,
+            host(),
+            self.threads,
+            optimise=self.optimise,
+            rules=self.rules,
+            tracer=self.tracer,
         ).image()
         description = imported.described(image.interface)
         interface = replace(

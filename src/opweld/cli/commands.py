@@ -16,7 +16,7 @@ from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extens
 from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.model import as_source, load
+from opweld.model import as_source, load, load_traced
 
 app = typer.Typer(
     help="Compile neural networks to native code, and run them.",
@@ -138,6 +138,34 @@ def bench(
             line += f"   opweld is {measured.median / times['opweld'].median:.2f}x as fast"
             line += f"; outputs differ by {differences[name]:.1e} of the largest"
         print(line)
+
+
+@app.command()
+def profile(
+    path: ModelPath,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    threads: Threads = None,
+    top: Annotated[int, typer.Option(min=1, help="How many of the slowest kernels to list.")] = 20,
+    every: Annotated[bool, typer.Option("--all", help="List every launch, in order.")] = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="OUT.json", help="Save one run's trace, for Perfetto.")
+    ] = None,
+    rules: Rules = None,
+) -> None:
+    """Time each kernel, against this machine's measured limits."""
+    from opweld.cli import profile
+    from opweld.compiler.tracing import Tracer
+
+    model = load_traced(path, threads, tracer := Tracer(), **extensions(rules))
+    feeds = gather_inputs(model, inputs or [], shapes or [])
+    runs = profile.record(partial(model.run, feeds), tracer)
+    rows, limits = profile.rows_of(runs, tracer.sites), profile.measured_limits(model.threads)
+    print(f"{model.threads} threads on {host().cpu}, median of {len(runs)} runs")
+    print(*profile.table(rows, limits, None if every else top), sep="\n")
+    if trace:
+        profile.write_trace(trace, runs[-1], tracer.sites)
+        print(f"wrote {trace}")
 
 
 for command in (

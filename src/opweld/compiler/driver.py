@@ -11,6 +11,7 @@ from opweld.compiler.memory import MemoryPlan
 from opweld.compiler.progress import Progress
 from opweld.compiler.report import count_layers, report
 from opweld.compiler.schedule import Schedule
+from opweld.compiler.tracing import Tracer
 from opweld.dsl.routine import compiling_ahead, units_of
 from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
@@ -43,10 +44,11 @@ class Compilation:
         optimise: bool = True,
         rules: Sequence[Rule] = (),
         calling: Calling = ANY_STRIDES,
+        tracer: Tracer | None = None,
     ) -> None:
         self.module, self.target, self.threads, self.optimise = module, target, threads, optimise
         self.rules, self.calling, self.log = rules, calling, Log()
-        self._progress = Progress()
+        self.tracer, self._progress = tracer, Progress()
         self._layers: Counter[str] = Counter()
 
     def stages(self) -> Iterator[str]:
@@ -71,7 +73,9 @@ class Compilation:
 
     def finish(self) -> Image:
         """The image of a module that is through all the stages."""
-        image = self._emit(Schedule(self.module, self.target, self.calling), "compiling")
+        image = self._emit(
+            Schedule(self.module, self.target, self.calling), "compiling", self.tracer
+        )
         gathered = carve([array.nbytes for array in image.weights])
         for place, array in zip(gathered, image.weights, strict=True):
             place[:] = array.reshape(-1).view(np.uint8)
@@ -88,13 +92,13 @@ class Compilation:
         program = Program(self._emit(schedule, "preparing weights"), self.threads)
         return list(Executor(program, {}).run().values())
 
-    def _emit(self, schedule: Schedule, doing: str) -> Image:
+    def _emit(self, schedule: Schedule, doing: str, tracer: Tracer | None = None) -> Image:
         target, module = schedule.target, schedule.module
         with compiling_ahead() as ahead:
             for op in self._progress.track(schedule.kernel_ops, doing):
                 ahead(schedule.launch(op).routine.unit(target))
             memory = MemoryPlan(schedule)
-            units = units_of(host_routines(schedule, memory), target)
+            units = units_of(host_routines(schedule, memory, tracer), target)
             runtime = units_of(ROUTINES, target)
         interface = Interface(
             inputs=tuple(_info(value.name, value) for value in module.inputs),

@@ -1,10 +1,12 @@
 """The host program: plan and run as native code, with the schedule, sizes, `if` and `while`."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from opweld.compiler.frame import NUMBER, Frame, byte_count, slot_offsets, template
 from opweld.compiler.memory import MemoryPlan, byte_factors
 from opweld.compiler.schedule import Schedule
+from opweld.compiler.tracing import Tracer
 from opweld.dsl.control import leave, loop, repeat_while, when
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import BYTES, WORDS, Routine
@@ -23,14 +25,14 @@ _NO_MEMORY = "cannot allocate {} bytes"
 _CELL_WORDS = 2  # an allocation's address, and the bytes that `append` knows it to have
 
 
-def host_routines(schedule: Schedule, memory: MemoryPlan) -> list[Routine]:
+def host_routines(schedule: Schedule, memory: MemoryPlan, tracer: Tracer | None) -> list[Routine]:
     """They run once per call, and are long, so LLVM is asked not to optimise them."""
 
     def plan(words: Ptr) -> None:
         _plan(Frame(words, schedule), memory)
 
     def steps(words: Ptr, workspace: Ptr, cells: Ptr) -> None:
-        _Run(Frame(words, schedule), memory, workspace, cells).emit()
+        _Run(Frame(words, schedule), memory, workspace, cells, tracer).emit()
 
     inner = Routine("opweld_steps", [WORDS, BYTES, WORDS], i32, steps, optimise=False)
 
@@ -80,7 +82,10 @@ def _plan(frame: Frame, memory: MemoryPlan) -> None:
 
 
 class _Run:
-    def __init__(self, frame: Frame, memory: MemoryPlan, workspace: Ptr, cells: Ptr) -> None:
+    def __init__(
+        self, frame: Frame, memory: MemoryPlan, workspace: Ptr, cells: Ptr, tracer: Tracer | None
+    ) -> None:
+        self.tracer, self.alive = tracer, dict[Value, None]()
         self.frame, self.memory, self.schedule = frame, memory, frame.schedule
         self.cells = {
             owner: cells + _CELL_WORDS * number for owner, number in memory.cell_of.items()
@@ -126,6 +131,7 @@ class _Run:
     def _block(self, block: Block) -> None:
         for op in list(block)[:-1]:
             self.frame.check_requirements(op, planned=False)
+            self.alive |= dict.fromkeys(x for x in op.results if x in self.memory.slot_of)
             if op.definition is constant:
                 self.buffers[op.result] = Ptr.at(self.weights[self.weight_number[op]])
             elif op.definition in (read_size, name_size) and op not in self.frame.planned_sizes:
@@ -137,6 +143,7 @@ class _Run:
             elif op in self.schedule.kernel_ops:
                 self._launch(op)
             for root in self.memory.dying[op]:
+                self.alive.pop(root, None)
                 if root in self.cells:
                     self._release(root)
 
@@ -185,12 +192,12 @@ class _Run:
         pointers = [self._pointer(value).address for value in (*op.operands, op.result)]
         for i, word in enumerate([*pointers, *map(val, launch.symbols)], FIRST_OPERAND):
             self.arguments[i] = word
-        for phase, cycles in enumerate(launch.cycles):
-            if len(launch.cycles) > 1:
-                self.arguments[PHASE] = phase
-            _PARALLEL(
-                words, launch.routine.address, self.arguments, cycles, scratch, launch.scratch
-            )
+        timing = self.tracer and self.tracer.launching(op, self.memory, list(self.alive))
+        with timing or nullcontext(launch.routine.address) as kernel:
+            for phase, cycles in enumerate(launch.cycles):
+                if len(launch.cycles) > 1:
+                    self.arguments[PHASE] = phase
+                _PARALLEL(words, kernel, self.arguments, cycles, scratch, launch.scratch)
         if own_scratch:
             self._release(op)
         for number, (culprit, message) in enumerate(launch.faults, 1):

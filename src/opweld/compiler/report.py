@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from opweld.compiler.memory import MemoryPlan
 from opweld.compiler.schedule import Schedule
-from opweld.ir import Composite, Module
+from opweld.ir import Composite, Module, Operation
 from opweld.kernels.group import Group, is_scalar_source
 from opweld.kernels.registry import kernel_of
 from opweld.opset.callbacks import callback
@@ -18,6 +18,14 @@ def count_layers(module: Module) -> Counter[str]:
     return Counter(op.name for op in module.body.walk() if isinstance(op.definition, Composite))
 
 
+def _steps(op: Operation) -> list[Operation]:
+    return [each for each in Group(op).ops if not is_scalar_source(each)] or [op]
+
+
+def kernel_name(op: Operation) -> str:
+    return " + ".join(each.name for each in _steps(op))
+
+
 def _tally(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
 
@@ -28,15 +36,13 @@ def report(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> str:
 
 def _lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> Iterator[str]:
     target, launched = schedule.target, schedule.kernel_ops
-    groups = [
-        [op for op in Group(each).ops if not is_scalar_source(op)] or [each] for each in launched
-    ]
+    groups = list(map(_steps, launched))
     distinct = len({schedule.launch(op).routine for op in launched})
     weights = sum(op.attributes["value"].nbytes for op in schedule.constants)
     yield f"target:    {target.cpu} ({target.triple}), {target.tiling.name} tiling"
     yield f"layers:    {_tally(layers)}"
     yield f"kernels:   {len(launched)} launches of {distinct} distinct"
-    for name, count in Counter(" + ".join(op.name for op in ops) for ops in groups).most_common():
+    for name, count in Counter(map(kernel_name, launched)).most_common():
         yield f"{count:9}  {name}"
     yield f"weights:   {weights / 1e6:.1f} MB, prepared once"
     yield f"workspace: {len(memory.slot_of)} buffers in {len(memory.slots) - 1} slots"

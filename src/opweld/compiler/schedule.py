@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from opweld.dsl.layout import Layout
 from opweld.dsl.target import Target
 from opweld.ir import Module, Operation, Shape, Symbol, Value
 from opweld.ir.sizes import symbols_in
@@ -60,8 +61,10 @@ class Schedule:
             return (launch.scratch, THREADS)
         return (launch.common + launch.scratch * THREADS,)
 
+    def layouts(self, op: Operation) -> list[Layout]:
+        return [self.placed[value].layout for value in (*op.operands, op.result)]
+
     def launch(self, op: Operation) -> Launch:
         if op not in self._launches:
-            layouts = [self.placed[value].layout for value in (*op.operands, op.result)]
-            self._launches[op] = launch_of(op, layouts, self.target)
+            self._launches[op] = launch_of(op, self.layouts(op), self.target)
         return self._launches[op]

@@ -44,6 +44,18 @@ def yield_core() -> None:
     _call("SwitchToThread" if target().is_windows else "sched_yield")
 
 
+def thread_identity() -> Val:
+    if target().is_windows:
+        return _call("GetCurrentThreadId").to(i64)
+    return _call("pthread_self", result=i64)
+
+
+def nanoseconds() -> Val:
+    now, utc = stack(i64, 2), val(1, i32)
+    _call("_timespec64_get" if target().is_windows else "timespec_get", now, utc)
+    return now[0] * 10**9 + (now + 1).of(i32).load().to(i64)
+
+
 class Signal:
     """A mutex with a condition variable, in zeroed memory. `with signal:` holds the mutex."""
 
