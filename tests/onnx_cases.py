@@ -61,6 +61,11 @@ def by_reference(model, feeds):
     return ReferenceEvaluator(model).run(None, feeds)
 
 
+def run(operator, *inputs, outputs=1, opset=21, **attributes):
+    model, feeds = model_of(operator, inputs, outputs, opset, attributes)
+    return list(opweld.load(model.SerializeToString()).run(feeds).values())
+
+
 def agree(operator, *inputs, outputs=1, opset=21, judge=by_onnx_runtime, looser=5, **attributes):
     model, feeds = model_of(operator, inputs, outputs, opset, attributes)
     loaded = opweld.load(model.SerializeToString())

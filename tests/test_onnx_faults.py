@@ -34,7 +34,8 @@ CASES = {
             NORM | {"w": floats(4, 1, 2)},
         ),
         (
-            "g = Gemm<alpha=2.0, beta=3.0>(x, w, gain) y = BatchNormalization(g, gain, bias, mean, var)",
+            "g = Gemm<alpha=2.0, beta=3.0>(x, w, gain) "
+            "y = BatchNormalization(g, gain, bias, mean, var)",
             floats(2, 4),
             NORM | {"w": floats(4, 4)},
         ),
@@ -164,9 +165,13 @@ def test_a_fully_masked_attention_row_is_as_the_standard_has_it():
 @pytest.mark.parametrize(("trips", "expected"), [(0, 10), (3, 40)])
 def test_a_body_shadows_an_outer_name(trips, expected):
     """The reference evaluator gets this wrong too."""
-    graph = """(float x, int64 trips, float[n] rows) => (float y, float x, float last, float[n] before) {
-        y = Loop<body = b (int64 i, bool c, float x) => (bool c, float z) { z = Add(x, w) }>(trips, , w)
-        last, before = Scan<num_scan_inputs=1, body = s (float w, float x) => (float x, float w) {}>(w, rows)
+    graph = """(float x, int64 trips, float[n] rows)
+    => (float y, float x, float last, float[n] before) {
+        y = Loop<body = b (int64 i, bool c, float x) => (bool c, float z) {
+            z = Add(x, w)
+        }>(trips, , w)
+        last, before = Scan<num_scan_inputs=1,
+            body = s (float w, float x) => (float x, float w) {}>(w, rows)
     }"""
     outputs = load_text(graph, w=F32(10)).run(
         {"x": 1, "trips": trips, "rows": F32([5, 6, 7][:trips])}

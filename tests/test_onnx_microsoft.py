@@ -10,10 +10,10 @@ from onnxruntime import quantization
 import opweld
 from benchmarks.workloads import distance
 from opweld.cli.engines import onnx_runtime
-from tests.harness import onnx_model
-from tests.onnx_cases import Fixed, agree, floats, integers
+from tests.harness import assert_all_close, onnx_model
+from tests.onnx_cases import Fixed, agree, by_onnx_runtime, floats, integers, model_of, run
 
-I32, U8 = np.int32, np.uint8
+F32, I32, U8 = np.float32, np.int32, np.uint8
 MASK = I32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
 TABLES = (Fixed(np.cos(angles := floats(16, 8))), Fixed(np.sin(angles)))
 
@@ -54,13 +54,14 @@ def microsoft(operator, *inputs, **options):
         (
             "SkipLayerNormalization",
             [floats(2, 3, 8), floats(3, 8), floats(8), floats(8), floats(8)],
-            {"outputs": [1, 0, 0, 1]},
+            {"outputs": 4},
         ),
         (
             "SkipSimplifiedLayerNormalization",
             [floats(2, 3, 8), floats(2, 3, 8), floats(8)],
             {"outputs": [1, 0, 0, 1]},
         ),
+        ("SkipSimplifiedLayerNormalization", [*floats(2, 2, 3, 8), floats(8)], {"outputs": 4}),
         (
             "EmbedLayerNormalization",
             [
@@ -90,7 +91,73 @@ def test_layer(operator, inputs, options):
 
 
 def test_simplified_layer_norm():
-    agree("SimplifiedLayerNormalization", floats(2, 3, 8), floats(8), epsilon=1e-3)
+    agree("SimplifiedLayerNormalization", floats(2, 3, 8), floats(8), epsilon=1e-3, outputs=2)
+    agree("SimplifiedLayerNormalization", floats(2, 8) * 1e6, np.float16(floats(8)))
+
+
+@pytest.mark.parametrize(
+    ("activation", "second"), [("Selu", "gamma"), ("ParametricSoftplus", "beta"), ("Celu", "beta")]
+)
+def test_fused_activations(activation, second):
+    numbers = {"activation_alpha": 2.0, f"activation_{second}": 0.7}
+    microsoft("FusedGemm", floats(3, 4), floats(4, 5), activation=activation, **numbers)
+
+
+@pytest.mark.parametrize(
+    ("channels_last", "skip"), [(1, ()), (0, ()), (1, (2, 6)), (1, (2, 3, 4, 6))]
+)
+def test_group_norm(channels_last, skip):
+    """ONNX Runtime has it only for GPUs, so its GroupNormalization is the judge."""
+    x, (gain, shift, bias), added = floats(2, 3, 4, 6), floats(3, 6), floats(*skip)
+    total = x + bias + (added[:, None, None] if len(skip) == 2 else added) if skip else x
+    plain = [total.transpose(0, 3, 1, 2), gain, shift]
+    (y,) = by_onnx_runtime(*model_of("GroupNormalization", plain, 1, 21, {"num_groups": 2}))
+    ours = run(
+        f"com.microsoft.{'Skip' * bool(skip)}GroupNorm",
+        *([x, gain, shift] if channels_last else plain),
+        *[added, bias] * bool(skip),
+        outputs=1 + bool(skip),
+        groups=2,
+        activation=channels_last,
+        channels_last=channels_last,
+    )
+    y = (y / (1 + np.exp(-y))).transpose(0, 2, 3, 1) if channels_last else y
+    assert_all_close(ours, [y, total] if skip else [y], 5)
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_a_quantised_softmax_is_along_the_last_axis(opset):
+    steps = [np.zeros((1, 2, 4), U8), *map(Fixed, (F32(1), U8(0), F32(1 / 256), U8(0)))]
+    model, feeds = model_of("com.microsoft.QLinearSoftmax", steps, 1, 21, {"opset": opset})
+    assert (opweld.load(model.SerializeToString()).run(feeds)["y0"] == 256 / 4).all()
+
+
+def test_a_quantised_vector_by_scaled_columns():
+    a, b = integers(0, 99, 4, dtype=U8), integers(0, 99, 4, 3, dtype=U8)
+    microsoft("MatMulIntegerToFloat", a, b, floats(1), floats(3), U8([5]), U8([1, 2, 3]))
+
+
+@pytest.mark.parametrize("each", [(2,), (2, 20)])
+def test_lstm_with_quantised_weights(each):
+    w, r = (integers(-60, 60, 2, n, 20, dtype=np.int8) for n in (3, 5))
+    x, rest = floats(6, 2, 3), [Fixed(floats(2, 40)), I32([6, 4]), *floats(2, 2, 2, 5) / 2, None]
+    scale, zero = abs(floats(*each)) / 200 + 0.002, np.full(each, 0, np.int8)
+    options = {"hidden_size": 5, "direction": "bidirectional", "outputs": 3}
+    inputs = [x, Fixed(w), Fixed(r), *rest, *map(Fixed, (scale, zero) * 2)]
+    microsoft("DynamicQuantizeLSTM", *inputs, looser=3000, **options)  # it rounds its states too
+    exact = (Fixed((y * scale.reshape(2, 1, -1)).swapaxes(1, 2)) for y in (w, r))
+    ours = run("com.microsoft.DynamicQuantizeLSTM", *inputs, **options)
+    assert_all_close(ours, run("LSTM", x, *exact, *rest, **options))
+
+
+@pytest.mark.parametrize("columns", [(), (24,)])
+@pytest.mark.parametrize("mask", [MASK, I32([5, 3])])
+def test_quantised_attention(columns, mask):
+    x, w = integers(0, 256, 2, 2, 6, dtype=U8), integers(0, 128, 6, 24, dtype=U8)
+    scales = F32([0.01]), Fixed(abs(floats(*columns)) / 99)
+    zeros = U8([120]), Fixed(integers(50, 70, *columns, dtype=U8))
+    inputs = (x, Fixed(w), Fixed(floats(24)), *scales, mask, *zeros, floats(2, 2, 2, 3, 4))
+    microsoft("QAttention", *inputs, outputs=2, num_heads=2, unidirectional=1)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +167,9 @@ def test_simplified_layer_norm():
         MASK,
         I32([5, 3]),
         I32([5, 4, 0, 1]),
+        I32([5, 3, 0, 5, 10, 0, 5, 8]),
+        I32([[1], [0]]),
+        I32([[0]]),
         integers(0, 2, 2, 5, 5, dtype=I32) | np.eye(5, dtype=I32),
     ],
 )
@@ -116,6 +186,18 @@ def test_attention(mask, unidirectional):
         num_heads=2,
         unidirectional=unidirectional,
     )
+
+
+def test_a_mask_of_no_known_length_is_an_error():
+    with pytest.raises(opweld.Error, match="a mask of rank 1 must have batch, 2"):
+        run(
+            "com.microsoft.Attention",
+            floats(2, 5, 6),
+            floats(6, 24),
+            None,
+            I32([5] * 3),
+            num_heads=2,
+        )
 
 
 def test_attention_with_a_past():
@@ -163,6 +245,42 @@ def test_attention_with_a_past():
 )
 def test_multi_head_attention(inputs, options):
     microsoft("MultiHeadAttention", *inputs, num_heads=2, **options)
+
+
+@pytest.mark.parametrize(("queries", "keys", "past"), [(3, 5, 0), (1, 4, 0), (4, 2, 0), (3, 4, 2)])
+def test_causal_attention_counts_from_the_past(queries, keys, past):
+    cache = list(floats(2, 2, 2, past, 4)) if past else []
+    inputs = (floats(2, queries, 8), *floats(2, 2, keys, 8), None, None, None, *cache)
+    microsoft("MultiHeadAttention", *inputs, outputs=1 + len(cache), num_heads=2, unidirectional=1)
+
+
+def grouped(new, past, lengths, *later, **options):
+    batch = len(lengths)
+    parts = (floats(batch, new, 16 * heads) for heads in (2, 1, 1))
+    inputs = (*parts, *floats(2, batch, 1, past, 16), I32(lengths) - 1, I32(new + past), *later)
+    microsoft("GroupQueryAttention", *inputs, outputs=3, num_heads=2, kv_num_heads=1, **options)
+
+
+@pytest.mark.parametrize(("past", "lengths"), [(0, [3, 3]), (2, [5])])
+def test_a_first_prompt_counts_on_from_its_first_position(past, lengths):
+    grouped(
+        3, past, lengths, *TABLES, np.array([[5, 9, 2], [1, 1, 1]][: len(lengths)]), do_rotary=1
+    )
+
+
+def test_a_query_that_sees_no_key_gives_zeros():
+    grouped(4, 0, [2, 4], local_window_size=1)
+    bias = floats(1, 2, 4, 4)
+    bias[0, 0, 1], bias[0, 1, 2] = -np.inf, np.finfo(F32).min
+    grouped(4, 0, [4], None, None, None, bias)
+
+
+def test_options_of_group_query_attention_are_refused_only_if_they_are_on():
+    grouped(1, 2, [3], qk_output=0, k_quant_type="NONE", qk_norm_epsilon=1e-6)
+    with pytest.raises(opweld.Error, match="qk_output is not supported"):
+        grouped(1, 2, [3], qk_output=1)
+    with pytest.raises(opweld.Error, match="q_norm_weight is not supported"):
+        grouped(1, 2, [3], *[None] * 7, floats(16), floats(16))
 
 
 @pytest.mark.parametrize(

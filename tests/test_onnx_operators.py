@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import opweld
-from tests.harness import load_text
-from tests.onnx_cases import Fixed, agree, by_reference, floats, integers
+from tests.harness import assert_all_close, load_text
+from tests.onnx_cases import Fixed, agree, by_reference, floats, integers, model_of, run
 
-F32 = np.float32
+F16, F32, U8 = np.float16, np.float32, np.uint8
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
@@ -74,6 +74,95 @@ def test_resize_with_ties(coordinates, options):
     x, options = floats(1, 2, 6, 5), options | {"coordinate_transformation_mode": coordinates}
     agree("Resize", x, None, Fixed([1, 1, 0.5, 2], F32), judge=by_reference, **options)
     agree("Resize", x, None, None, Fixed([1, 2, 12, 3]), judge=by_reference, **options)
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize(
+    "coordinates", ["half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners"]
+)
+def test_nearest_pixels_are_those_of_float32(coordinates, rounding):
+    x = np.arange(70, dtype=F32)
+    options = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    agree("Resize", x, None, Fixed([0.2], F32), **options)
+    for scale in (0.1, 0.2, 0.3, 1 / 3, 0.4, 0.6, 0.7, 1, 1.1, 1.2, 2.4, 3):
+        agree("Resize", x, None, F32([scale]), **options)
+    for size in (6, 30, 46, 110):
+        agree("Resize", x, None, None, Fixed([size]), **options)
+
+
+@pytest.mark.parametrize("scales", [[1, 1, 0.6, 0.3], [1, 1, 0.7, 1.7]])
+@pytest.mark.parametrize("given", [F32, lambda scales: Fixed(scales, F32)])
+def test_opset_10_rounds_up_where_it_shrinks(scales, given):
+    agree("Resize", floats(1, 2, 10, 9), given(scales), opset=10)
+
+
+@pytest.mark.parametrize("target", [[F32([1, 1, 2, 2])], [None, Fixed([2, 3, 8, 6])]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "linear"},
+        {"mode": "cubic"},
+        {"mode": "linear", "antialias": 1},
+        {"mode": "linear", "coordinate_transformation_mode": "tf_crop_and_resize"},
+        {"mode": "linear", "coordinate_transformation_mode": "tf_half_pixel_for_nn"},
+        {"nearest_mode": "ceil", "coordinate_transformation_mode": "tf_half_pixel_for_nn"},
+    ],
+    ids=str,
+)
+def test_resize_keeps_samples_and_channels_apart(target, options):
+    x = floats(2, 3, 4, 3)
+    x[1, 1] = np.nan
+    agree("Resize", x, Fixed([0] * 4 + [1] * 4, F32), *target, **options)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_the_border_has_no_end(mode):
+    grid = F32([[[[x, -1] for x in (np.inf, 1e30, -1e30, -np.inf)]]])
+    options = {"mode": mode, "padding_mode": "border", "align_corners": 1}
+    (y,) = run("GridSample", F32([[[[1, 2], [3, 4]]]]), grid, **options)
+    assert y.ravel().tolist() == [2, 2, 1, 1]
+
+
+@pytest.mark.parametrize(("opset", "expected"), [(10, [3, 2, 1, 0]), (13, [])])
+def test_a_backward_slice_up_to_the_largest_integer(opset, expected):
+    bounds = (Fixed([n]) for n in (3, 2**63 - 1, 0, -1))
+    assert run("Slice", np.arange(5), *bounds, opset=opset)[0].tolist() == expected
+
+
+def test_an_average_counts_what_overhangs_the_padding():
+    options = {"kernel_shape": [3], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
+    assert run("AveragePool", F32([[[3] * 6]]), **options)[0].tolist() == [[[3, 3, 2]]]
+
+
+def test_an_unknown_approximation_of_gelu_is_an_error():
+    with pytest.raises(opweld.Error, match="there is no approximation 'fast'"):
+        run("Gelu", floats(3), approximate="fast")
+
+
+def test_a_number_past_the_range_of_an_integer_is_an_error():
+    with pytest.raises(opweld.Error, match="cannot be an operand beside i32"):
+        run("Gemm", np.int32([[1]]), np.int32([[1]]), alpha=2.0**40)
+
+
+@pytest.mark.filterwarnings("error")
+def test_numbers_past_the_range_of_a_half_give_no_warning():
+    graph = """(float16[n,2] x) => (float16 y, float16 z) {
+        y = HardSigmoid<alpha=1e9>(x)
+        p = MatMul(x, w)
+        q = Mul(p, s)
+        z = LeakyRelu<alpha=1e9>(q)
+    }"""
+    outputs = load_text(graph, w=np.eye(2, dtype=F16), s=F16([2, 3])).run({"x": F16([[1, -1]])})
+    assert [y.tolist() for y in outputs.values()] == [[[1, 0]], [[2, -np.inf]]]
+
+
+@pytest.mark.parametrize(("x_dtype", "gain_dtype"), [(F32, F16), (F16, F32)])
+@pytest.mark.parametrize("operator", ["LayerNormalization", "RMSNormalization"])
+def test_norms_of_mixed_dtypes(operator, x_dtype, gain_dtype):
+    x, gain = (floats(3, 8) * (1e6 if x_dtype is F32 else 1e3)).astype(x_dtype), F16(floats(8))
+    (exact,) = by_reference(*model_of(operator, [np.float64(x), np.float64(gain)], 1, 23, {}))
+    result = gain_dtype if operator == "RMSNormalization" else x_dtype
+    assert_all_close(run(operator, x, gain.astype(gain_dtype), opset=23), [exact.astype(result)])
 
 
 def test_old_resizing():
@@ -272,6 +361,29 @@ CASES = {
         np.uint8(9),
         {"group": 4, "pads": [1] * 4},
     ),
+    "integer vector by matrix": (
+        "MatMulInteger",
+        U8([1, 2]),
+        U8([[1, 2, 3], [3, 4, 5]]),
+        U8([7]),
+        U8([1, 2, 3]),
+    ),
+    "integer matrix by vector": ("MatMulInteger", U8([[1, 2]] * 3), U8([3, 5]), U8([7]), U8([1])),
+    "quantised matrix by vector": (
+        "QLinearMatMul",
+        *(U8([[1, 2], [9, 4], [5, 6]]), F32([0.5]), U8([2])),
+        *(U8([3, 5]), F32([2]), U8([1])),
+        *(F32([1]), U8([9])),
+    ),
+    "quantising a vector": ("QuantizeLinear", floats(5) * 9, F32([0.2]), U8([99])),
+    "dequantising a vector": ("DequantizeLinear", U8([1, 2, 3]), F32([0.2])),
+    "range to just past a step": ("Range", F32(0), F32(0.3), F32(0.1)),
+    "constant range": ("Range", *(Fixed(x, F32) for x in (0.1, 1.1, 0.1))),
+    "bounds with an axis": ("Clip", F32(3), F32([0]), Fixed([1], F32)),
+    "split by no sizes": ("Split", floats(4), Fixed([], np.int64), {"outputs": 2, "opset": 13}),
+    "rows after nothing": ("Concat", Fixed(floats(0, 0)), floats(2, 3), {"axis": 0}),
+    "nothing after columns": ("Concat", floats(2, 3), Fixed(floats(0, 0)), {"axis": -1}),
+    "blank auto_pad": ("Conv", floats(1, 2, 5), floats(3, 2, 2), {"auto_pad": "", "pads": [1, 0]}),
     "quantising zeros": ("DynamicQuantizeLinear", np.zeros(5, F32), {"outputs": 3}),
 }
 

@@ -118,9 +118,10 @@ def table(outcomes):
         "",
         f"`python -m tools.onnx_nodes` writes this page. Of the {len(outcomes):,} cases in onnx",
         f"{onnx.__version__}, {totals['passed']:,} pass ({totals['passed'] / len(outcomes):.1%}),",
-        f"{totals['refused']} are refused by name, and {totals['fault']} are wrong or crash. The other",
-        f"{totals['near']} miss their tolerance by less than one rounding step of their largest element. A case",
-        f"that draws random numbers is judged by shape, dtype, and the means of {RUNS} runs.",
+        f"{totals['refused']} are refused by name, and {totals['fault']} are wrong or crash.",
+        f"The other {totals['near']} miss their tolerance by less than one rounding step of their",
+        "largest element. A case that draws random numbers is judged by shape, dtype, and the",
+        f"means of {RUNS} runs.",
         "",
         "| operator | pass | refused | near or wrong | why |",
         "|---|---|---|---|---|",
@@ -128,9 +129,9 @@ def table(outcomes):
     for operator, counts in sorted(by_operator.items()):
         if counts.keys() != {"passed"}:
             why = min(filter(None, reasons[operator]), key=len)
-            lines.append(
-                f"| {operator} | {counts['passed']} | {counts['refused']} | {counts['near'] + counts['fault']} | {why} |"
-            )
+            passed, refused = counts["passed"], counts["refused"]
+            others = counts.total() - passed - refused
+            lines.append(f"| {operator} | {passed} | {refused} | {others} | {why} |")
     every = ", ".join(f"{op} ({by_operator[op]['passed']})" for op in whole)
     return "\n".join([*lines, "", f"Every case passes for: {every}.", ""])
 

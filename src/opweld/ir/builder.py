@@ -50,9 +50,11 @@ class Builder:
     def lift(self, number: float | RunTimeFloat, like: Value) -> Value:
         if isinstance(number, RunTimeFloat):
             return BUILT_IN["from_sizes"](values=(number,), shape=(), dtype=like.dtype)
-        whole = like.dtype.is_float or number % 1 == 0
-        check(whole, f"{number} cannot be an operand beside {like.type}")
-        return BUILT_IN["constant"](value=np.array(number, like.dtype.numpy))
+        dtype = like.dtype
+        fits = dtype.is_float or (number % 1 == 0 and dtype.limits[0] <= number <= dtype.limits[1])
+        check(fits, f"{number} cannot be an operand beside {like.type}")
+        with np.errstate(over="ignore"):  # too large a float is infinite, as in arithmetic
+            return BUILT_IN["constant"](value=np.array(number, dtype.numpy))
 
     def create(
         self,

@@ -18,11 +18,12 @@ from opweld.opset.views import moved_axis, reshape, squeeze, unsqueeze
 
 _FINEST_EXACT = 256  # the denominator of a scale whose products with sizes are exact in float32
 _REACHES = {"linear": 1, "cubic": 2}
+_HALF = 0.5 + 1e-6  # ONNX Runtime takes a position this near to a tie for one
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "floor": e.floor,
     "ceil": e.ceil,
-    "round_prefer_floor": lambda x: e.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: e.floor(x + 0.5),
+    "round_prefer_floor": lambda x: e.ceil(x - _HALF),
+    "round_prefer_ceil": lambda x: e.floor(x + _HALF),
     "even": round_even,
 }
 
@@ -74,46 +75,60 @@ def scaled_size(size: Size, scale: Value) -> Size:
     return size_of(e.as_dtype(tensor_of(size, f32) * e.as_dtype(scale, f32), i64), signed=False)
 
 
-class Stretch(NamedTuple):
-    """An axis becomes `size` long, and grows by `new` for each `old`. Those are float64 scalars.
+def _in_single(x: Value) -> Value:
+    return e.as_dtype(e.as_dtype(x, f32), f64)
 
-    Dividing last keeps a position that is a tie exact.
-    """
+
+class Stretch(NamedTuple):
+    """An axis becomes `size` long, and grows by `new` for each `old`. Those are float64 scalars."""
 
     size: Size
     old: Value
     new: Value
 
-    def positions(self, size: Size, coordinates: str) -> Value:
+    def is_idle(self) -> Value | None:
+        """Whether the scale is 1 in this run. It is None if it never is."""
+        old, new = known_scalar(self.old), known_scalar(self.new)
+        return e.equal(self.old, self.new) if None in (old, new) or old == new else None
+
+    def positions(self, size: Size, coordinates: str, filter: Filter) -> Value:
         """Where in the input each element of the result lies."""
-        i, count = e.as_dtype(iota(count=self.size), f64), tensor_of(self.size, f64)
-        centres, length = (i + 0.5) * self.old / self.new - 0.5, tensor_of(size, f64)
+        i = e.as_dtype(iota(count=self.size), f64)
+        # The float32 nearest to 0.2 is above it. Only in float32 is 1 / 0.2 then 5, and not 4.99.
+        rounded = _in_single if filter.mode == "nearest" else lambda x: x
+        scale, count = rounded(self.new / self.old), tensor_of(self.size, f64)
+        edges, length = rounded((i + 0.5) / scale), tensor_of(size, f64)
         match coordinates:
             case "half_pixel":
-                return centres
+                places = edges - 0.5
             case "half_pixel_symmetric":
-                return centres + (length - count * self.old / self.new) * 0.5
+                kept = rounded(count / rounded(length * scale))
+                places = rounded((i + 0.5) / scale - 0.5 + rounded(length * 0.5 * (1 - kept)))
             case "pytorch_half_pixel":
-                return e.where(e.less(1, count), centres, i)
+                places = e.where(e.less(1, count), edges - 0.5, i)
             case "align_corners":
-                return i * (length - 1) / e.maximum(count - 1, 1)
+                places = rounded(i * (length - 1) / e.maximum(count - 1, 1))
             case "tf_half_pixel_for_nn":
-                return centres + 0.5
-        check(coordinates == "asymmetric", f"there are no coordinates {coordinates!r}")
-        return i * self.old / self.new
+                places = edges
+            case _:
+                check(coordinates == "asymmetric", f"there are no coordinates {coordinates!r}")
+                places = rounded(i / scale)
+        idle = self.is_idle()
+        return e.where(idle, i, places) if idle else places
 
 
 def resampled(x: Value, axis: int, positions: Value, filter: Filter, stretch: Stretch) -> Value:
     """`x` at these positions along an axis. Past its ends, the last element repeats."""
-    size, rest = x.shape[axis], (1,) * (x.rank - axis - 1)
+    size, rest, idle = x.shape[axis], (1,) * (x.rank - axis - 1), stretch.is_idle()
 
     def term(place: Value, weight: Value | None) -> Value:
         picked = gather(x, index_within(place, size), axis=axis)
-        return (
-            picked * e.as_dtype(reshape(weight, shape=(*weight.shape, *rest)), x.dtype)
-            if weight
-            else picked
-        )
+        if weight is None:
+            return picked
+        weight = e.as_dtype(reshape(weight, shape=(*weight.shape, *rest)), x.dtype)
+        if idle:  # as a batch usually is: a NaN in one sample must not reach the next
+            picked = e.where(e.logical_and(idle, e.equal(weight, 0)), weight, picked)
+        return picked * weight
 
     def kept(place: Value, weight: Value) -> Value:
         return (
@@ -169,7 +184,7 @@ def resize(
                 stretch = Stretch(count, literal(1, f64), literal(scales[axis], f64))
             else:
                 stretch = Stretch(count, tensor_of(size, f64), tensor_of(count, f64))
-            y = resampled(y, axis, stretch.positions(size, coordinates), filter, stretch)
+            y = resampled(y, axis, stretch.positions(size, coordinates, filter), filter, stretch)
     return as_dtype_of(y, x)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from opweld.dtypes import i64
+from opweld.dtypes import f64, i64
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, ceil_div, clamp, floor_div, greatest, least, product
 from opweld.opset.elementwise import absolute, as_dtype, ceil
@@ -76,7 +76,8 @@ def arithmetic_range(start: Value, limit: Value, delta: Value) -> Value:
     )
     step = known_scalar(delta)
     if start.dtype.is_float:
-        count = size_of(as_dtype(ceil((limit - start) / delta), i64))
+        low, high, stride = (as_dtype(x, f64) for x in (start, limit, delta))
+        count = size_of(as_dtype(ceil((high - low) / stride), i64))
     elif isinstance(step, int):
         check(step, "the step is 0")
         first, stop = (size_of(as_dtype(x, i64)) for x in (start, limit))

@@ -80,7 +80,8 @@ def shortened(size: Size) -> Size:
 
 
 def literal(value: Any, dtype: DType) -> Value:
-    return constant(value=np.array(value, dtype.numpy))
+    with np.errstate(over="ignore"):
+        return constant(value=np.array(value, dtype.numpy))
 
 
 def tensor_of(sizes: Size | Sequence[Size] | Array, dtype: DType = i64) -> Value:

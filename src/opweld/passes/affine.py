@@ -37,7 +37,7 @@ def _vector(weight: Value, like: Value, axis: int) -> Value:
 
 def _need_below(weight: Value, limit: float, otherwise: str) -> None:
     array = known_array(weight)
-    need(array is None or (abs(array) < limit).all(), otherwise)
+    need(array is None or float(abs(array).max(initial=0)) < limit, otherwise)
 
 
 def _channel_axis(y: Value) -> int:

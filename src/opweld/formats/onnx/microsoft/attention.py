@@ -3,18 +3,22 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 from opweld import opset
 from opweld.dtypes import DType, i64
 from opweld.errors import Unsupported
-from opweld.formats.integers import size_in, static
+from opweld.formats.integers import scalar, size_in, static
+from opweld.formats.onnx.microsoft.quantised import matmul_to_float
 from opweld.formats.onnx.translation import translates
 from opweld.ir import Size, Value, check
-from opweld.ir.sizes import greatest
+from opweld.ir.sizes import greatest, least
 from opweld.opset import as_dtype, less, less_equal, literal, reshape, tensor_of, where
 from opweld.opset.elementwise import is_within
 from opweld.opset.indexing import checked_index, padded, positions, stack
-from opweld.opset.views import chunks, moved_axis, pick
+from opweld.opset.views import chunks, flattened, moved_axis, pick, provided
+
+_LATER_INPUTS = ("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
 
 
 def _refuse(**options: object) -> None:
@@ -42,15 +46,27 @@ def _penalty(seen: Value, amount: float, dtype: DType) -> Value:
 
 
 def _seen_keys(mask: Value, batch: Size, queries: Size, keys: Size) -> Value:
-    """From lengths, from ends and then starts, or from ones and zeros."""
-    if mask.rank > 1:
-        check(mask.rank < 4, "a mask of rank 4 is not supported")
-        return less(0, reshape(mask, shape=(batch, 1, queries if mask.rank == 3 else 1, keys)))
-    (rows,) = static([mask.shape[0] // batch], "the kind of the mask")
-    check(rows in (1, 2), "a mask of rank 1 must hold lengths, or ends and then starts")
-    edges = reshape(as_dtype(mask, i64), shape=(rows, batch, 1, 1, 1))
-    first = pick(edges, 0, 1) if rows == 2 else literal(0, i64)
-    return is_within(opset.iota(count=keys), first, pick(edges, 0, 0) - 1)
+    """From ones and zeros, or from a vector that starts with each sample's end."""
+    check(0 < mask.rank < 4, f"a mask of rank {mask.rank} is not supported")
+    if mask.rank == 3:
+        return less(0, reshape(mask, shape=(batch, 1, queries, keys)))
+    if mask.rank == 2:
+        is_dummy = opset.equal(tensor_of(mask.shape[1]), 1)  # one column masks nothing
+        seen = opset.unsqueeze(opset.logical_or(less(0, mask), is_dummy), [1, 2])
+        return opset.broadcast_to(seen, shape=(batch, 1, 1, keys))
+    # The ends are alone, or are followed by the starts, or by offsets that only a GPU reads.
+    count, lengths = mask.shape[0], (batch, 2 * batch, 3 * batch + 2)
+    mask = provided(
+        as_dtype(mask, i64),
+        margin=-least(*(greatest(count - n, n - count) for n in lengths)),
+        otherwise="a mask of rank 1 must have batch, 2 * batch or 3 * batch + 2 elements",
+    )
+    ends, starts = (
+        reshape(opset.narrow(mask, axis=0, start=start, count=batch), shape=(batch, 1, 1, 1))
+        for start in (0, least(count - batch, batch))
+    )
+    first = where(opset.equal(tensor_of(count), tensor_of(2 * batch)), starts, literal(0, i64))
+    return is_within(opset.iota(count=keys), first, ends - 1)
 
 
 def _attended(
@@ -61,13 +77,18 @@ def _attended(
     bias: Value | None,
     *,
     causal: bool,
+    past: Size,
     scale: float,
     penalty: float,
 ) -> Value:
     (batch, _, queries, _), keys, dtype = q.shape, k.shape[2], q.dtype
     added = [_penalty(_seen_keys(mask, batch, queries, keys), penalty, dtype)] if mask else []
     if causal:
-        latest = positions((queries, 1), 0) + tensor_of(keys - queries)
+        # As in ONNX Runtime, the last query sees every key, even if they outnumber the queries.
+        query = positions((queries, 1), 0)
+        latest = where(
+            less(query, tensor_of(queries - 1)), query + tensor_of(past), tensor_of(keys)
+        )
         seen = less_equal(opset.iota(count=keys), latest)
         added = [
             where(
@@ -76,6 +97,40 @@ def _attended(
         ]
     total = reduce(opset.add, [*added, *filter(None, [bias])] or [literal(0, dtype)])
     return _merged(opset.attention(q, k, v, total, scale=_scale_for(q, scale)))
+
+
+def _self_attention(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    bias: Value | None,
+    *,
+    num_heads: int = 0,
+    unidirectional: int = 0,
+    scale: float = 0,
+    mask_filter_value: float = -10000,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    **others: object,
+) -> list[Value]:
+    """`projected` has the queries, keys and values side by side."""
+    _refuse(**others)
+    widths: Sequence[Size] = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
+    q, k, v = (_heads(part, num_heads) for part in chunks(projected, -1, widths))
+    if past:
+        k, v = (opset.concat(pick(past, 0, i), new, axis=2) for i, new in enumerate((k, v)))
+    y = _attended(
+        q,
+        k,
+        v,
+        mask,
+        bias,
+        causal=bool(unidirectional),
+        past=k.shape[2] - q.shape[2],
+        scale=scale,
+        penalty=mask_filter_value,
+    )
+    return [y, stack([k, v], 0)] if k.shape[-1] == v.shape[-1] else [y]
 
 
 @translates("com.microsoft.Attention")
@@ -87,33 +142,28 @@ def attention(
     past: Value | None = None,
     attention_bias: Value | None = None,
     past_length: Value | None = None,
-    *,
-    num_heads: int,
-    unidirectional: int = 0,
-    scale: float = 0,
-    mask_filter_value: float = -10000,
-    qkv_hidden_sizes: Sequence[int] = (),
-    do_rotary: int = 0,
-    rotary_embedding_dim: int = 0,
-    past_present_share_buffer: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = x @ weights + bias if bias else x @ weights
-    widths: Sequence[Size] = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
-    q, k, v = (_heads(part, num_heads) for part in chunks(projected, -1, widths))
-    if past:
-        k, v = (opset.concat(pick(past, 0, i), new, axis=2) for i, new in enumerate((k, v)))
-    y = _attended(
-        q,
-        k,
-        v,
-        mask,
-        attention_bias,
-        causal=bool(unidirectional),
-        scale=scale,
-        penalty=mask_filter_value,
-    )
-    return [y, stack([k, v], 0)] if k.shape[-1] == v.shape[-1] else [y]
+    return _self_attention(projected, mask, past, attention_bias, **attributes)
+
+
+@translates("com.microsoft.QAttention")
+def quantised_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    x_scale, x_zero = scalar(x_scale), x_zero and scalar(x_zero)
+    projected = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return _self_attention(projected, mask, past, None, **attributes)
 
 
 @translates("com.microsoft.MultiHeadAttention")
@@ -156,6 +206,7 @@ def multi_head_attention(
         mask,
         attention_bias,
         causal=bool(unidirectional),
+        past=past_k.shape[2] if past_k and past_v else 0,
         scale=scale,
         penalty=mask_filter_value,
     )
@@ -238,7 +289,7 @@ def group_query_attention(
     position_ids: Value | None = None,
     bias: Value | None = None,
     sinks: Value | None = None,
-    *,
+    *later: Value | None,
     num_heads: int,
     kv_num_heads: int,
     scale: float = 0,
@@ -248,7 +299,10 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
     causal: int = 1,
+    **others: object,
 ) -> list[Value]:
+    _refuse(**dict(zip(_LATER_INPUTS, later, strict=False)))
+    _refuse(**{name: x != "NONE" and x for name, x in others.items() if "epsilon" not in name})
     if k and v:
         q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
     else:
@@ -257,20 +311,17 @@ def group_query_attention(
     (batch, _, length, _), dtype, longest = q.shape, q.dtype, size_in(total)
     ends = reshape(as_dtype(last_places, i64), shape=(batch, 1)) + 1
     # A first prompt may be padded on the right. Later tokens follow each sample's own past.
-    starts = where(
-        opset.equal(tensor_of(longest), tensor_of(length)),
-        literal(0, i64),
-        ends - tensor_of(length),
-    )
+    is_first = opset.equal(tensor_of(longest), tensor_of(length))
+    starts = where(is_first, literal(0, i64), ends - tensor_of(length))
     starts = checked_index(starts, size=(past_k.shape[2] if past_k else 0) + 1, wrap=False)
     places = starts + opset.iota(count=length)
     if do_rotary:
         check(cos and sin, "do_rotary needs the tables of cosines and sines")
         assert cos and sin
-        q, k = (
-            _rotated(x, position_ids or places, cos, sin, interleaved=rotary_interleaved)
-            for x in (q, k)
-        )
+        turns = places
+        if position_ids:  # of which a first prompt reads only the first, and counts on from it
+            turns = where(is_first, pick(flattened(position_ids), 0, 0) + places, position_ids)
+        q, k = (_rotated(x, turns, cos, sin, interleaved=rotary_interleaved) for x in (q, k))
     capacity = greatest(longest, past_k.shape[2] if past_k else 0, 0)
     k, v = _cached(past_k, k, starts, capacity), _cached(past_v, v, starts, capacity)
     place, key = reshape(places, shape=(batch, 1, 1, length, 1)), opset.iota(count=capacity)
@@ -286,7 +337,7 @@ def group_query_attention(
             0,
             capacity - bias.shape[3],
         )
-        mask += reshape(bias, shape=(batch, *groups, length, capacity))
+        mask = where(seen, reshape(bias, shape=(batch, *groups, length, capacity)), mask)
     queries, keys, values = (
         reshape(q, shape=(batch, *groups, *q.shape[2:])),
         opset.unsqueeze(k, [2]),
@@ -300,6 +351,9 @@ def group_query_attention(
         else None
     )
     y = _capped_attention(queries, keys, values, mask, _scale_for(q, scale), softcap, sink)
+    if bias or local_window_size >= 0:  # either can hide every key from a query
+        sees_any = less(dtype.limits[0], opset.reduce_max(mask, axes=(-1,)))
+        y = where(sees_any, y, literal(0, dtype))
     return [_merged(reshape(y, shape=(batch, num_heads, length, y.shape[-1]))), k, v]
 
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld import opset
-from opweld.dtypes import i32
+from opweld.dtypes import f32, i32
 from opweld.formats.onnx.operators.algebra import gemm, matmul
+from opweld.formats.onnx.operators.norms import normalised_groups, shift_and_scale
 from opweld.formats.onnx.operators.recurrent import activation_named
 from opweld.formats.onnx.operators.windows import conv
-from opweld.formats.onnx.translation import translates
-from opweld.ir import Value
+from opweld.formats.onnx.translation import Node, translates
+from opweld.ir import Value, check
 from opweld.opset import gather, literal, swap_last
 from opweld.opset.elementwise import clipped
 from opweld.opset.indexing import checked_index, filled
@@ -50,14 +51,12 @@ def fused_matmul(
     return y if alpha == 1 else y * alpha
 
 
-def _activated(y: Value, name: str, parameters: Sequence[float]) -> Value:
-    if name == "Clip" and len(parameters) == 2:
-        return clipped(y, *parameters)
-    return (
-        activation_named(name, [iter([each]) for each in parameters] + [iter(())] * 2)(y)
-        if name
-        else y
-    )
+def _activated(y: Value, name: str, parameters: Sequence[float | None]) -> Value:
+    """A parameter that is None has its default."""
+    given = [[] if each is None else [each] for each in (*parameters, None, None)]
+    if name == "Clip" and given[0] and given[1]:
+        return clipped(y, given[0][0], given[1][0])
+    return activation_named(name, list(map(iter, given)))(y) if name else y
 
 
 @translates("com.microsoft.FusedConv")
@@ -88,15 +87,21 @@ def fused_gemm(
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    activation_gamma: float | None = None,
 ) -> Value:
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activated(
-        y, activation, [x for x in (activation_alpha, activation_beta) if x is not None]
-    )
+    second = activation_gamma if activation == "Selu" else activation_beta
+    return _activated(y, activation, [activation_alpha, second])
 
 
 def _with_skip(x: Value, skip: Value, bias: Value | None) -> Value:
     return (x + bias if bias else x) + skip
+
+
+def _statistics(x: Value, epsilon: float, node: Node, *, centred: bool) -> Sequence[Value | None]:
+    if not (node.wants(1) or node.wants(2)):
+        return [None, None]
+    return shift_and_scale(opset.as_dtype(x, f32), (-1,), epsilon, centred=centred)
 
 
 @translates("com.microsoft.SkipLayerNormalization")
@@ -108,18 +113,50 @@ def skip_layer_norm(
     bias: Value | None = None,
     *,
     epsilon: float = 1e-12,
+    node: Node,
 ) -> list[Value | None]:
     total = _with_skip(x, skip, bias)
     y = opset.layer_norm(total, gain, shift or literal(0, x.dtype), axes=(-1,), eps=epsilon)
-    return [y, None, None, total]
+    return [y, *_statistics(total, epsilon, node, centred=True), total]
 
 
 @translates("com.microsoft.SkipSimplifiedLayerNormalization")
 def skip_rms_norm(
-    x: Value, skip: Value, gain: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+    x: Value,
+    skip: Value,
+    gain: Value,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    node: Node,
 ) -> list[Value | None]:
     total = _with_skip(x, skip, bias)
-    return [opset.rms_norm(total, gain, axes=(-1,), eps=epsilon), None, None, total]
+    y = opset.rms_norm(total, gain, axes=(-1,), eps=epsilon)
+    return [y, *_statistics(total, epsilon, node, centred=False), total]
+
+
+@translates("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm")
+def group_norm(
+    x: Value,
+    gain: Value,
+    shift: Value,
+    skip: Value | None = None,
+    bias: Value | None = None,
+    *,
+    groups: int,
+    activation: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> list[Value]:
+    check(x.rank == 4 and activation in (0, 1), "needs rank 4, and the activation 0 or 1")
+    channels = -1 if channels_last else 1
+    total = moved_axis(x, channels, -1)
+    if skip:
+        skip = opset.unsqueeze(skip, [1, 2]) if skip.rank == 2 else moved_axis(skip, channels, -1)
+        total = _with_skip(total, skip, bias)
+    y = normalised_groups(moved_axis(total, -1, 1), gain, shift, groups, epsilon)
+    y = moved_axis(opset.silu(y) if activation else y, 1, channels)
+    return [y, moved_axis(total, -1, channels)]
 
 
 @translates("com.microsoft.EmbedLayerNormalization")

@@ -15,10 +15,11 @@ from opweld.formats.onnx.operators.quantised import (
     scaled_product,
     spread,
 )
+from opweld.formats.onnx.operators.recurrent import lstm
 from opweld.formats.onnx.translation import TRANSLATIONS, Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
-from opweld.opset import as_dtype, literal, narrow, reshape, swap_last
+from opweld.opset import as_dtype, literal, narrow, reshape, swap_last, unsqueeze
 from opweld.opset.quantised import dequantise, unpacked
 from opweld.opset.views import moved_axis
 
@@ -112,6 +113,32 @@ def quantise_and_matmul(
     return matmul_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
 
 
+@translates("com.microsoft.DynamicQuantizeLSTM")
+def lstm_of_bytes(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    h: Value | None,
+    c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    **attributes: Any,
+) -> list[Value]:
+    """The inputs and states stay floats, which is more exact than quantising them at each step."""
+
+    def weights(steps: Value, *parameters: Value) -> Value:
+        scale, zero = (unsqueeze(p, range(p.rank, 3)) for p in parameters)
+        return dequantise(swap_last(steps), scale, zero)
+
+    w, r = weights(w, w_scale, w_zero), weights(r, r_scale, r_zero)
+    return lstm(x, w, r, bias, lengths, h, c, peepholes, **attributes)
+
+
 @translates("com.microsoft.QGemm")
 def quantised_gemm(
     a: Value,
@@ -164,6 +191,8 @@ def _unary(name: str) -> None:
         **attributes: Any,
     ) -> Value:
         y = dequantise_linear(moved_axis(x, -1, 1) if channels_last else x, x_scale, x_zero)
+        if name == "Softmax":  # even for the opsets whose own default is 1
+            attributes.setdefault("axis", -1)
         (result,) = TRANSLATIONS[name](replace(node, opset=opset), [y], attributes)
         assert isinstance(result, Value)
         y = moved_axis(result, 1, -1) if channels_last else result

@@ -6,7 +6,7 @@ from functools import reduce
 
 from opweld import opset
 from opweld.dtypes import boolean, f64, i64, u8
-from opweld.formats.integers import Integers, static
+from opweld.formats.integers import Integers, scalar, static
 from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
@@ -169,8 +169,10 @@ def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1)
 
 @translates("Clip")
 def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    for bound, limit in ((min, maximum), (max, minimum)):
+        if bound is not None:
+            x = limit(x, scalar(bound) if isinstance(bound, Value) else bound)
+    return x
 
 
 @translates("LeakyRelu")
@@ -190,6 +192,7 @@ def swish(x: Value, *, alpha: float = 1) -> Value:
 
 @translates("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
+    check(approximate in ("none", "tanh"), f"there is no approximation {approximate!r}")
     return opset.gelu(x, approximate=approximate == "tanh")
 
 

@@ -91,17 +91,29 @@ def _resized(
     y = for_weighting(x, filter)
     for axis, stretch in stretches.items():
         if stretch.size != x.shape[axis] or (by_scales and scales[axis] != 1):
-            y = resampled(y, axis, stretch.positions(x.shape[axis], coordinates), filter, stretch)
+            places = stretch.positions(x.shape[axis], coordinates, filter)
+            y = resampled(y, axis, places, filter, stretch)
     return as_dtype_of(y, x)
+
+
+def _by_scales(x: Value, scales: Value, filter: Filter) -> Value:
+    stretches = dict(enumerate(_stretches(x.shape, scales, None, "")))
+    return _resized(x, stretches, filter, "asymmetric", by_scales=True)
 
 
 @translates("Upsample")
 def upsample(x: Value, scales: Value | Sequence[float], *, mode: str = "nearest") -> Value:
     scales = scales if isinstance(scales, Value) else literal(scales, f32)
-    stretches = dict(enumerate(_stretches(x.shape, scales, None, "")))
-    return _resized(
-        x, stretches, Filter(mode.removeprefix("bi"), "floor"), "asymmetric", by_scales=True
-    )
+    return _by_scales(x, scales, Filter(mode.removeprefix("bi"), "floor"))
+
+
+def _resize_of_opset_10(x: Value, scales: Value, mode: str) -> Value:
+    """Its text does not say which pixel is nearest. ONNX Runtime rounds up on axes that shrink."""
+    known = opset.known_array(scales)
+    if mode == "nearest" and (known is None or (known < 1).any()):
+        x = _by_scales(x, opset.minimum(scales, 1), Filter(mode, "ceil"))
+        scales = opset.maximum(scales, 1)
+    return upsample(x, scales, mode=mode)
 
 
 @translates("Resize")
@@ -123,7 +135,9 @@ def resize_image(
     node: Node,
 ) -> Value:
     if node.opset < 11:  # whose second input is the scales
-        return upsample(x, roi or (), mode=mode)
+        check(roi, "needs scales")
+        assert roi is not None
+        return _resize_of_opset_10(x, roi, mode)
     along, sizes = [count_axis(axis, x.rank) for axis in axes or range(x.rank)], _is_given(sizes)
     old = [x.shape[axis] for axis in along]
     stretches = dict(
@@ -172,6 +186,8 @@ def grid_sample(
         margin = literal(0 if align_corners else 0.5, grid.dtype)
         if padding_mode == "reflection":
             position = _reflected(position, -margin, last + margin)
+        elif padding_mode == "border":  # where every tap is the edge, and the weights are finite
+            position = clipped(position, -2, last + 2)
         around = filter.taps(position)
         if padding_mode == "reflection":
             around = [

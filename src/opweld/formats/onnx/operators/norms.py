@@ -1,16 +1,17 @@
 """Normalisation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 from opweld import opset
+from opweld.dtypes import DType
 from opweld.formats.onnx.operators.windows import p_norm
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, mean, per_channel, reshape
-from opweld.opset.indexing import padded
+from opweld.opset.indexing import filled, padded
 from opweld.opset.views import flattened
 
 
@@ -18,6 +19,29 @@ def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
     """The mean and the variance."""
     centred = x - (average := mean(x, axes=axes))
     return average, mean(centred * centred, axes=axes)
+
+
+def shift_and_scale(
+    x: Value, axes: tuple[int, ...], epsilon: float, *, centred: bool = True
+) -> list[Value]:
+    """What a normalisation subtracts, and what it then multiplies by."""
+    if centred:
+        average, square = moments(x, axes)
+    else:
+        square = mean(x * x, axes=axes)
+        average = filled(square.shape, 0, x.dtype)
+    return [average, 1 / opset.sqrt(square + epsilon)]
+
+
+def _normalised(
+    norm: Callable[..., Value], *operands: Value, axes: tuple[int, ...], eps: float, to: DType
+) -> Value:
+    """Operands of mixed dtypes meet in one that holds them all, so that nothing overflows."""
+    dtypes = {x.dtype for x in operands}
+    if len(dtypes) > 1:
+        wide = max((dtype.computed for dtype in dtypes), key=lambda dtype: dtype.bits)
+        operands = tuple(as_dtype(x, wide) for x in operands)
+    return as_dtype(norm(*operands, axes=axes, eps=eps), to)
 
 
 @translates("BatchNormalization")
@@ -63,25 +87,44 @@ def layer_norm(
     node: Node,
 ) -> list[Value]:
     axes = tuple(range(count_axis(axis, x.rank), x.rank))
-    results = [opset.layer_norm(x, gain, bias or literal(0, x.dtype), axes=axes, eps=epsilon)]
-    if len(node.outputs) > 1:
-        average, variance = moments(as_dtype(x, dtype_of(stash_type)), axes)
-        results += [average, 1 / opset.sqrt(variance + epsilon)]
-    return results
+    # Before opset 17 it is ONNX Runtime's operator, whose result has the gain's dtype.
+    to, bias = x.dtype if node.opset >= 17 else gain.dtype, bias or literal(0, x.dtype)
+    y = _normalised(opset.layer_norm, x, gain, bias, axes=axes, eps=epsilon, to=to)
+    if len(node.outputs) == 1:
+        return [y]
+    return [y, *shift_and_scale(as_dtype(x, dtype_of(stash_type)), axes, epsilon)]
 
 
 @translates("RMSNormalization", "SimplifiedLayerNormalization")  # the second is ONNX Runtime's
 def rms_norm(
-    x: Value, gain: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
+    x: Value, gain: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, node: Node
+) -> list[Value]:
     axes = tuple(range(count_axis(axis, x.rank), x.rank))
-    return opset.rms_norm(as_dtype(x, gain.dtype), gain, axes=axes, eps=epsilon)
+    y = _normalised(opset.rms_norm, x, gain, axes=axes, eps=epsilon, to=gain.dtype)
+    if not node.wants(1):
+        return [y]
+    _, scale = shift_and_scale(as_dtype(x, dtype_of(stash_type)), axes, epsilon, centred=False)
+    return [y, scale]
 
 
 @translates("InstanceNormalization")
 def instance_norm(x: Value, gain: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    gain, bias = per_channel(gain, x), per_channel(bias, x)
-    return opset.layer_norm(x, gain, bias, axes=tuple(range(2, x.rank)), eps=epsilon)
+    gain, bias, axes = per_channel(gain, x), per_channel(bias, x), tuple(range(2, x.rank))
+    return _normalised(opset.layer_norm, x, gain, bias, axes=axes, eps=epsilon, to=x.dtype)
+
+
+def normalised_groups(
+    x: Value, gain: Value, bias: Value, groups: int, epsilon: float, *, by_channel: bool = True
+) -> Value:
+    """`gain` and `bias` have an element for each channel, or else for each group."""
+    check(x.rank > 1 and groups > 0, "needs channels, and a group")
+    members = x.shape[1] // groups
+    grouped = reshape(x, shape=(x.shape[0], groups, members, *x.shape[2:]))
+    each = (groups, members if by_channel else 1, *(1 for _ in x.shape[2:]))
+    gain, bias = reshape(gain, shape=each), reshape(bias, shape=each)
+    axes = tuple(range(2, grouped.rank))
+    y = _normalised(opset.layer_norm, grouped, gain, bias, axes=axes, eps=epsilon, to=x.dtype)
+    return reshape(y, shape=x.shape)
 
 
 # The standard's bodies of these two take the variance as a difference of squares, which cancels.
@@ -96,13 +139,7 @@ def group_norm(
     stash_type: int = 1,
     node: Node,
 ) -> Value:
-    check(x.rank > 1 and num_groups > 0, "needs channels, and a group")
-    members = x.shape[1] // num_groups
-    grouped = reshape(x, shape=(x.shape[0], num_groups, members, *x.shape[2:]))
-    each = (num_groups, members if node.opset >= 21 else 1, *(1 for _ in x.shape[2:]))
-    gain, bias = reshape(gain, shape=each), reshape(bias, shape=each)
-    y = opset.layer_norm(grouped, gain, bias, axes=tuple(range(2, grouped.rank)), eps=epsilon)
-    return reshape(y, shape=x.shape)
+    return normalised_groups(x, gain, bias, num_groups, epsilon, by_channel=node.opset >= 21)
 
 
 @translates("MeanVarianceNormalization")

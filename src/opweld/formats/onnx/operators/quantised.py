@@ -22,12 +22,14 @@ _MOST_EXACT_TAPS = 2**24 // 255**2  # whose sum a float32 holds
 
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or a zero, in a shape that broadcasts to `x`."""
-    if product(parameter.shape) == 1:
+    count = product(parameter.shape)
+    # One number needs no axis, and the default axis is not there in a vector.
+    if count == 1 or not (isinstance(count, int) or -x.rank <= axis < x.rank):
         return scalar(parameter)
     axis = count_axis(axis, x.rank)
     if block_size:
         return opset.gather(parameter, opset.iota(count=x.shape[axis]) / block_size, axis=axis)
-    return reshape(parameter, shape=with_size((1,) * x.rank, axis, product(parameter.shape)))
+    return reshape(parameter, shape=with_size((1,) * x.rank, axis, count))
 
 
 @translates("QuantizeLinear")
@@ -102,14 +104,18 @@ def scaled_product(
 ) -> Value:
     """In float32. `bias` is in steps of the product."""
     scale = as_dtype(_by_row(a_scale), f32) * as_dtype(_by_column(b_scale), f32)
-    if a.dtype.is_float:
-        parts = ((a, a_zero and _by_row(a_zero)), (b, b_zero and _by_column(b_zero)))
-        left, right = (
-            as_dtype(x, f32) - as_dtype(zero or literal(0, f32), f32) for x, zero in parts
-        )
-        return with_vectors(opset.matmul, left, right) * scale
-    sums = matmul_integer(a, b, a_zero, b_zero)
-    return as_dtype(sums + bias if bias else sums, f32) * scale
+
+    def multiply(a: Value, b: Value) -> Value:
+        if a.dtype.is_float:
+            parts = ((a, a_zero and _by_row(a_zero)), (b, b_zero and _by_column(b_zero)))
+            left, right = (
+                as_dtype(x, f32) - as_dtype(zero or literal(0, f32), f32) for x, zero in parts
+            )
+            return left @ right * scale
+        sums = matmul_integer(a, b, a_zero, b_zero)
+        return as_dtype(sums + bias if bias else sums, f32) * scale
+
+    return with_vectors(multiply, a, b)
 
 
 @translates("QLinearMatMul")

@@ -19,7 +19,12 @@ from opweld.opset.views import chunks, moved_axis, pick, provided
 
 Activation = Callable[[Value], Value]
 
-# Each with the defaults of the parameters that it takes: alpha, and then beta.
+
+def _elu(x: Value, alpha: float) -> Value:
+    return where(opset.less(x, 0), rare.C_FUNCTIONS["expm1"](x) * alpha, x)
+
+
+# Each with the defaults of the parameters that it takes: alpha, and then beta or gamma.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "relu": (opset.relu, ()),
     "tanh": (opset.tanh, ()),
@@ -31,7 +36,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "hardsigmoid": (lambda x, a, b: opset.hard_sigmoid(x, slope=a, offset=b), (0.2, 0.5)),
     "leakyrelu": (lambda x, a: opset.prelu(x, literal(a, x.dtype)), (0.01,)),
     "thresholdedrelu": (lambda x, a: where(opset.less(a, x), x, literal(0, x.dtype)), (1,)),
-    "elu": (lambda x, a: where(opset.less(x, 0), rare.C_FUNCTIONS["expm1"](x) * a, x), (1,)),
+    "elu": (_elu, (1,)),
+    "celu": (lambda x, a: _elu(x / a, 1) * a, (1,)),
+    "selu": (lambda x, a, gamma: _elu(x, a) * gamma, (1.67326324, 1.05070099)),
+    "parametricsoftplus": (lambda x, a, b: softplus(x * b) * a, (1, 1)),
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opweld import opset
-from opweld.dtypes import Array, f32, i64
+from opweld.dtypes import Array, f32, i32, i64
 from opweld.formats.integers import Integers, sizes_in, static
 from opweld.formats.onnx.translation import Node, translates
 from opweld.formats.questions import decided
@@ -112,12 +112,16 @@ def slice_of(
     ends: Integers,
     axes: Integers | None = None,
     steps: Integers | None = None,
+    *,
+    node: Node,
 ) -> Value:
     firsts, stops = sizes_in(starts), sizes_in(ends)
     along = range(len(firsts)) if axes is None else static(axes, "the axes")
     strides = [1] * len(firsts) if steps is None else static(steps, "the steps")
     check(len(firsts) == len(stops) == len(along) == len(strides), "its lists differ in length")
     for axis, start, end, step in zip(along, firsts, stops, strides, strict=True):
+        if node.opset == 10 and step < 0 and end in (i32.limits[1], i64.limits[1]):
+            end = -(2**63)  # only this opset has INT_MAX for "to the end" in either direction
         x = sliced(x, axis, start, end, step)
     return x
 
@@ -127,11 +131,10 @@ def split_up(
     x: Value, split: Integers | None = None, *, axis: int = 0, num_outputs: int = 0, node: Node
 ) -> list[Value]:
     size, parts = x.shape[count_axis(axis, x.rank)], len(node.outputs)
-    if split is None:
+    counts = [] if split is None else sizes_in(split)
+    if not counts:
         each = ceil_div(size, parts)
         counts = [each] * (parts - 1) + [size - each * (parts - 1)]
-    else:
-        counts = sizes_in(split)
     check(len(counts) == parts, f"{len(counts)} sizes are given for {parts} outputs")
     whole = reshape(x, shape=with_size(x.shape, axis % x.rank, sum(counts)))  # they must add up
     return chunks(whole, axis, counts)
@@ -139,7 +142,11 @@ def split_up(
 
 @translates("Concat")
 def concat(first: Value, *others: Value, axis: int) -> Value:
-    return opset.concat(first, *others, axis=axis)
+    """A piece that adds nothing may have any sizes: exporters start a cache from [0, 0]."""
+    axis, pieces = count_axis(axis, first.rank), (first, *others)
+    is_alike = all((x.rank, x.dtype) == (first.rank, first.dtype) for x in others)
+    kept = [x for x in pieces if not is_alike or x.shape[axis] != 0]
+    return opset.concat(*(kept or pieces), axis=axis)
 
 
 @translates("Tile")

@@ -31,7 +31,7 @@ def geometry_of(
     """The attributes of our windowed operations. `ceil_mode` becomes more padding."""
     for name in unknown:
         raise Unsupported(f"the attribute {name} is not supported")
-    axes = x.rank - 2
+    axes, auto_pad = x.rank - 2, auto_pad or "NOTSET"
     strides, dilations = tuple(strides or [1] * axes), tuple(dilations or [1] * axes)
     widths = list[Size](pads if pads and auto_pad == "NOTSET" else [0] * 2 * axes)
     lengths = {len(window), len(strides), len(dilations), len(widths) / 2}
@@ -124,7 +124,7 @@ def average_pool(
     window = tuple(kernel_shape)
     if not count_include_pad:
         return opset.average_pool(x, window=window, **geometry_of(x, window, **attributes))
-    ceil = bool(attributes.pop("ceil_mode", 0)) and attributes.get("auto_pad", "NOTSET") == "NOTSET"
+    ceil = bool(attributes.pop("ceil_mode", 0)) and attributes.get("auto_pad", "") in ("", "NOTSET")
     return opset.padded_average_pool(
         x, window=window, ceil=ceil, **geometry_of(x, window, **attributes)
     )
