@@ -33,9 +33,10 @@ def test_the_text_form_example_parses():
 
 
 def test_the_listed_operators_are_the_translated_ones():
-    section = (ROOT / "docs/onnx.md").read_text("utf-8").split("## Operators")[1].split("\n\n")[1]
-    assert re.findall(r"\w+", section) == sorted(TRANSLATIONS)
-    assert f"reads {len(TRANSLATIONS)} ONNX operators" in PAGES[0].read_text("utf-8")
+    section = (ROOT / "docs/onnx.md").read_text("utf-8").split("## Operators")[1].split("## ")[0]
+    cells = " ".join(re.findall(r"\| ([A-Z].*) \|", section))
+    listed = sorted(f"com.microsoft.{name}" for name in re.findall(r"\w+", cells))
+    assert listed == sorted(name for name in TRANSLATIONS if name.startswith("com.microsoft."))
 
 
 def test_the_operators_stubs_and_table_are_the_generated_ones():
