@@ -1,5 +1,6 @@
-"""Models whose graph is not plain: variants, functions, sequences, and files that bend the rules."""
+"""Models whose graph is not plain: variants, functions, sequences, and irregular files."""
 
+import shutil
 import sys
 import types
 
@@ -8,6 +9,7 @@ import onnx
 import pytest
 
 import opweld
+from opweld import onnx_backend
 from opweld.errors import Unsupported
 from tests.harness import assert_all_close, load_text, onnx_model
 from tests.onnx_cases import by_onnx_runtime, floats
@@ -134,7 +136,9 @@ g (float[n] x) => (float[n] y, float[n] z) { y = local.Twice<slope=0.5>(x) z = l
 <domain: "local", opset_import: ["" : 17]>
 Leaky <a: float = 0.25> (x, low) => (y) { z = LeakyRelu<alpha: float = @a>(x) y = Clip(z, low) }
 <domain: "local", opset_import: ["" : 17, "local" : 1]>
-Twice <slope> (x) => (y) { z = local.Leaky<a: float = @slope>(x) y = local.%s<a: float = @slope>(z) }
+Twice <slope> (x) => (y) {
+    z = local.Leaky<a: float = @slope>(x) y = local.%s<a: float = @slope>(z)
+}
 """
 
 
@@ -192,7 +196,8 @@ def test_a_long_loop_appends_in_place():
 
 def test_a_carried_value_that_is_read_after_it_grows_is_kept():
     graph = """(int64 trips, float[n] x) => (float grown, float sums) {
-        grown, sums = Loop<body = b (int64 i, bool c, float[m] old) => (bool c, float[k] new, float sum) {
+        grown, sums = Loop<body = b (int64 i, bool c, float[m] old)
+                             => (bool c, float[k] new, float sum) {
             new = Concat<axis=0>(old, x)
             sum = ReduceSum<keepdims=0>(old)
         }>(trips, , x)
@@ -221,3 +226,209 @@ def test_the_hub_gives_a_model_with_its_external_data(tmp_path, monkeypatch):
         opweld.load("hf:owner/name/other.onnx")
     with pytest.raises(opweld.Error, match="not of the form hf:owner/repository/file"):
         opweld.load("hf:owner/name")
+
+
+def test_rebinding_refuses_a_variant_that_only_looks_the_same():
+    model = load_text("(float[2,2] x, int64[1] axes) => (y) { y = CumSum(x, axes) }")
+    executor = model.plan({"x": np.float32([[1, 2], [3, 4]]), "axes": [0]})
+    with pytest.raises(opweld.Error, match="need another variant"):
+        executor.rebind({"axes": [1]})
+    executor.rebind({"x": np.ones((2, 2), np.float32)})
+    assert executor.run()["y"].tolist() == [[1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"), [("Mul(x, w)", [3, 8]), ("SequenceConstruct(x, w)", [[1, 2], [3, 4]])]
+)
+def test_an_executor_of_a_variant_returns_its_outputs(result, expected):
+    model = load_text(f"(float[2] x, float[2] w) => (y) {{ y = {result} }}", w=floats(2))
+    executor = model.plan({"x": [1, 2], "w": [3, 4]})
+    outputs = executor.outputs
+    assert list(outputs) == ["y"] and executor.run() is outputs is executor.outputs
+    np.testing.assert_equal(list(outputs["y"]), expected)
+
+
+def saved(folder, factor, size, external, shape="[]"):
+    (folder / "weights").unlink(missing_ok=True)
+    graph = f"""(float{shape} x, float b) => (y) {{
+        m = ReduceMax<keepdims=0>(w) p = Mul(x, m) y = Add(p, b)
+    }}"""
+    model = onnx_model(graph, w=np.full(size, factor, np.float32), b=np.float32(0))
+    onnx.save(model, folder / "m.onnx", save_as_external_data=external, location="weights")
+    return folder / "m.onnx"
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize(("shape", "size"), [("[]", 400_000), ("[n]", 400)])
+def test_a_loaded_model_outlives_its_files(tmp_path, external, shape, size):
+    replaced, removed = (opweld.load(saved(tmp_path, k, size, external, shape)) for k in (2, 3))
+    assert replaced.run({"x": [1], "b": 10})["y"].tolist() == [12]
+    shutil.rmtree(tmp_path)
+    assert removed.run({"x": [1], "b": 10})["y"].tolist() == [13]
+
+
+def test_a_large_plain_model_is_not_copied_and_says_if_it_needs_its_file(tmp_path):
+    model = opweld.load(saved(tmp_path, 2, 400_000, True, "[n]"))
+    (tmp_path / "weights").write_bytes(bytes(1_600_000))
+    assert model.run({"x": [1]})["y"].tolist() == [2]
+    with pytest.raises(
+        opweld.Error, match="weights has been changed or removed since it was loaded"
+    ):
+        model.run({"x": [1], "b": 10})
+
+
+def test_a_probe_on_a_stream_waits_for_its_inputs():
+    slow = """(int64 trips, float x) => (int64 axis) {
+        total = Loop<body = b (int64 i, bool c, float old) => (bool c, float new) {
+            new = Cos(old)
+        }>(trips, , x)
+        up = Ceil(total)
+        axis = Cast<to=7>(up)
+    }"""
+    writer = load_text(slow).plan({"trips": 3 * 10**6, "x": 0})
+    failing = load_text("(int64 a) => (int64 y) { y = Div(a, a) }").plan({"a": 0})
+    axis = writer.run()["axis"]
+    reader = load_text("(float[2,2] x, int64 axis) => (y) { y = CumSum(x, axis) }")
+    executor, stream = reader.plan({"x": [[1, 2], [3, 4]], "axis": axis}), opweld.Stream()
+    axis[...] = 0
+    failing.run(stream=stream)
+    writer.run(stream=stream)
+    y = executor.run(stream=stream)["y"]
+    with pytest.raises(opweld.Error, match="by zero"):
+        stream.synchronize()
+    assert y.tolist() == [[1, 3], [3, 7]]
+
+
+def test_only_runs_advance_the_random_numbers():
+    graph = "(float[n] x) => (float[n] y) { y = RandomUniformLike<seed=1.0>(x) }"
+    called, planned, feeds = load_text(graph), load_text(graph), {"x": floats(4)}
+    expected = [called.run(feeds)["y"].tolist() for _ in range(3)]
+    planned.plan(feeds)
+    executor = planned.plan(feeds)
+    executor.rebind(feeds)
+    drawn = [executor.run()["y"].tolist(), planned.run(feeds)["y"].tolist()]
+    with opweld.Stream() as stream:
+        last = executor.run(stream=stream)["y"]
+    assert [*drawn, last.tolist()] == expected and len(np.unique(expected)) == 12
+
+
+def test_each_sample_of_a_batched_scan_draws_its_own_numbers():
+    graph = """(float[b,t,2] x) => (float[b,t,2] y) {
+        y = Scan<num_scan_inputs=1, body = b (float[2] item) => (float[2] z) {
+            z = RandomUniformLike<seed=1.0>(item)
+        }>("", x)
+    }"""
+    assert len(np.unique(load_text(graph, opset=8).run({"x": floats(3, 4, 2)})["y"])) == 24
+
+
+def test_optimize_refuses_random_numbers_only_if_they_are_used(tmp_path):
+    graph = "(float[n] x) => (float[n] y) {{ noise = RandomNormalLike(x) y = Add(x, {}) }}"
+    idle, used = (onnx_model(graph.format(y)).SerializeToString() for y in ("x", "noise"))
+    opweld.optimize(idle, tmp_path / "m.onnx")
+    assert by_onnx_runtime(onnx.load(tmp_path / "m.onnx"), {"x": [1, 2]})[0].tolist() == [2, 4]
+    assert [x.name for x in opweld.read(idle).inputs] == ["x"]
+    with pytest.raises(Unsupported, match="draws random numbers cannot be written as ONNX"):
+        opweld.optimize(used, tmp_path / "m.onnx")
+
+
+def test_run_node_takes_sequences_and_optionals():
+    def run(operator, *inputs):
+        node = onnx.helper.make_node(operator, list("ab"[: len(inputs)]), ["y"])
+        return onnx_backend.run_node(node, inputs)[0]
+
+    items = [np.arange(2), np.arange(6).reshape(2, 3)]
+    np.testing.assert_equal(run("SequenceAt", items, np.array(1)), items[1])
+    np.testing.assert_equal(run("SequenceInsert", [], items[0]), items[:1])
+    assert not run("OptionalHasElement", None) and run("Neg", [1, 2]).tolist() == [-1, -2]
+
+
+def test_joining_items_that_may_differ_in_rank():
+    graph = """(seq(float[]) items, int64 at) => (y) {
+        rest = SequenceErase(items, at)
+        y = ConcatFromSequence<axis=0>(rest)
+    }"""
+    model, items = load_text(graph), [floats(1, 2), floats(3), floats(2, 2)]
+    np.testing.assert_equal(model.run({"items": items, "at": 1})["y"], np.concatenate(items[::2]))
+    with pytest.raises(opweld.Error, match="the items differ in rank"):
+        model.run({"items": items, "at": 2})
+
+
+def test_an_empty_sequence_has_no_rank():
+    graph = """(seq(float[]) items, float[2] x) => (y) {
+        more = SequenceInsert(items, x)
+        y = SequenceMap<body = b (float[] item) => (float[] z) { z = MatMul(item, x) }>(more)
+    }"""
+    np.testing.assert_equal(load_text(graph).run({"items": [], "x": [1, 2]})["y"], [5])
+    model = load_text(graph.replace("(more)", "(items)"))
+    assert model.run({"items": [], "x": [1, 2]})["y"] == []
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        """later = Greater(i, zero)
+        last = If(later) <then_branch = t () => (float[n] p) { p = SequenceAt(s, back) },
+                          else_branch = e () => (float[n] q) { q = Identity(x) }>""",
+        """last = Loop<body = b (int64 j, bool d, float[n] a) => (bool d, float[n] sum) {
+            item = SequenceAt(s, j)
+            sum = Add(a, item)
+        }>(i, , x)""",
+    ],
+    ids=["if", "loop"],
+)
+def test_a_loop_reads_back_a_sequence_that_starts_empty(reading):
+    graph = f"""(int64 trips, float[n] x) => (seq(float[n]) all) {{
+        none = SequenceEmpty()
+        all = Loop<body = b (int64 i, bool c, seq(float[n]) s) => (bool c, seq(float[n]) t) {{
+            {reading}
+            next = Add(last, x)
+            t = SequenceInsert(s, next)
+        }}>(trips, , none)
+    }}"""
+    model = onnx_model(graph, zero=0, back=-1)
+    for trips in (0, 4):
+        feeds = {"trips": np.array(trips), "x": np.float32([1, 2, 3])}
+        np.testing.assert_equal(load(model).run(feeds)["all"], by_onnx_runtime(model, feeds)[0])
+
+
+SUM_ALONG = "along = Gather(axes, at) p = ReduceSum<keepdims=0>(x, along)"
+CHOICES = {"x": [[1, 2], [3, 4]], "axes": [1, 7]}
+FAULTS = [({"at": [1]}, "axis 7"), ({"at": [5]}, "out of range")]
+
+
+@pytest.mark.parametrize(("bad", "message"), FAULTS)
+def test_a_question_in_a_loop_matters_only_if_there_is_a_trip(bad, message):
+    model = load_text(f"""(int64 trips, int64[2] axes, int64[1] at, float[2,2] x) => (all) {{
+        all = Loop<body = b (int64 i, bool c) => (bool c, float[2] p) {{ {SUM_ALONG} }}>(trips, )
+    }}""")
+    assert model.run(CHOICES | {"trips": 2, "at": [0]})["all"].tolist() == [[3, 7]] * 2
+    assert model.run(CHOICES | {"trips": 0} | bad)["all"].shape == (0, 2)
+    with pytest.raises(opweld.Error, match=message):
+        model.run(CHOICES | {"trips": 1} | bad)
+
+
+@pytest.mark.parametrize(("bad", "message"), FAULTS)
+def test_a_question_in_a_branch_matters_only_if_a_trip_takes_it(bad, message):
+    graph = f"""(int64 trips, int64[2] axes, int64[1] at, float[2,2] x) => (all) {{
+        all = Loop<body = b (int64 i, bool c) => (bool c, float[2] y) {{
+            later = Greater(i, zero)
+            y = If(later) <then_branch = t () => (float[2] p) {{ {SUM_ALONG} }},
+                           else_branch = e () => (float[2] q) {{ q = Gather(x, zero) }}>
+        }}>(trips, )
+    }}"""
+    model = load_text(graph, zero=0)
+    assert model.run(CHOICES | {"trips": 2, "at": [0]})["all"].tolist() == [[1, 2], [3, 7]]
+    assert model.run(CHOICES | {"trips": 1} | bad)["all"].tolist() == [[1, 2]]
+    with pytest.raises(opweld.Error, match=message):
+        model.run(CHOICES | {"trips": 2} | bad)
+    with pytest.raises(Unsupported, match=r"differ in dtype or rank.*same on every trip"):
+        load_text(graph.replace(SUM_ALONG, "p = Neg(x)"), zero=0)
+
+
+def test_a_question_in_a_scan_of_nothing_does_not_matter():
+    graph = """(float[t,2] x, int64[1] axes) => (y) {
+        y = Scan<num_scan_inputs=1, body = b (float[2] item) => (float z) {
+            z = ReduceSum<keepdims=0>(item, axes)
+        }>(x)
+    }"""
+    assert load_text(graph).run({"x": floats(0, 2), "axes": [3]})["y"].shape == (0,)

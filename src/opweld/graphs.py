@@ -18,9 +18,10 @@ from opweld.formats.reading import read_model
 from opweld.ir import Module
 from opweld.model import Source, as_source, checked_rules
 from opweld.passes.pipeline import collector_paused, portable, run_passes
+from opweld.passes.simplify import remove_dead_code
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log, Rewrite
-from opweld.runtime.facts import Facts
+from opweld.runtime.facts import RANDOM_STATE, Facts
 
 DEFAULT_OPSET = 20
 
@@ -36,8 +37,13 @@ class Optimisation:
 
 def read(path: Source, *, operators: Operators | None = None) -> Module:
     """The IR of a model, as it is written. The arguments are those of `load`."""
-    module = read_model(as_source(path), operators or {}).whole().module
-    run_passes(module, portable()[:1], Log())  # only folding and dead code
+    return tidied(read_model(as_source(path), operators or {}).whole().module)
+
+
+def tidied(module: Module) -> Module:
+    """The same module, after only folding and the removal of dead code."""
+    run_passes(module, portable()[:1], Log())
+    _drop_idle_random_state(module)
     return module
 
 
@@ -101,6 +107,12 @@ def _overridable(imported: Imported) -> tuple[str, ...]:
     return tuple(info.name for info in imported.declared.overridable) if imported.declared else ()
 
 
+def _drop_idle_random_state(module: Module) -> None:
+    """The draws that made it an input may since have proved dead."""
+    remove_dead_code(module)
+    module.body.arguments = tuple(x for x in module.inputs if x.uses or x.name != RANDOM_STATE)
+
+
 def _is_text(path: Path) -> bool:
     return path.suffix.lower() == text.SUFFIX
 
@@ -111,11 +123,14 @@ def _operation_counts(module: Module) -> Counter[str]:
 
 def _write(imported: Imported, path: Path, opset: int, folder: Path | None = None) -> Counter[str]:
     module, original = imported.module, imported.original
+    _drop_idle_random_state(module)
     if _is_text(path):
         text.write(module, path)
         return _operation_counts(module)
     if path.suffix.lower() != ".onnx":
         raise Error(f"cannot tell the format of {path}: its name must end in .onnx or .opw")
     names = [value.name for value in module.inputs]
+    if RANDOM_STATE in names:
+        raise Unsupported("a model that draws random numbers cannot be written as ONNX")
     defaults = default_values(original, names, folder) if original else {}
     return operator_counts(writing.write(module, path, opset, original, defaults).graph)

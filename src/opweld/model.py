@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -15,8 +14,9 @@ from opweld.errors import Error
 from opweld.runtime import cache
 from opweld.runtime.containers import is_piece
 from opweld.runtime.executor import Executor
-from opweld.runtime.facts import RANDOM_STATE, Facts
+from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, Facts
 from opweld.runtime.image import Image, TensorInfo
+from opweld.runtime.pinning import FileChanged, PinnedFiles
 from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
 from opweld.variants import VariantExecutor, Variants
@@ -31,6 +31,8 @@ __all__ = ["Executor", "Model", "load"]
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | Module"
 _HUB = "hf:"
+# The most bytes of a model's files to keep in memory: if calls are sure to need variants, or not.
+_WORTH_KEEPING, _FREE_TO_KEEP = 2**30, 2**20
 
 
 class Model:
@@ -38,7 +40,7 @@ class Model:
 
     def __init__(self, recipe: _Recipe) -> None:
         """Use `load`."""
-        self._threads, self._variants = recipe.threads, Variants(recipe.program)
+        self._threads, self._variants = recipe.threads, recipe.variants()
         self._program = program = self._variants.first
         self._overridable = frozenset(info.name for info in self._variants.description.overridable)
         self._is_direct = not (
@@ -62,21 +64,26 @@ class Model:
 
     def plan(self, inputs: Mapping[str, object]) -> Executor:
         """Validate the inputs and work out every size, without computing any result."""
-        if not isinstance(inputs, Mapping):
-            raise Error(f"inputs must map names to arrays, but a {type(inputs).__name__} was given")
-        if not (self._is_direct and self._overridable.isdisjoint(inputs)):
-            return VariantExecutor(self._variants, inputs)
-        try:
-            return Executor(self._program, inputs)
-        except Error:
-            with suppress(Error):  # exporters give one name to sizes that need not be equal
-                return VariantExecutor(self._variants, inputs)
-            raise
+        return self._direct(inputs) or VariantExecutor(self._variants, inputs)
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         """The outputs by name, in the model's order. Each is a fresh array."""
-        executor = self.plan(inputs)
-        return executor.run_as_planned() if type(executor) is VariantExecutor else executor.run()
+        executor = self._direct(inputs)
+        return executor.run() if executor else self._variants.run(inputs)
+
+    def _direct(self, inputs: Mapping[str, object]) -> Executor | None:
+        """An executor, unless the call is known to need more than the first program."""
+        if not isinstance(inputs, Mapping):
+            raise Error(f"inputs must map names to arrays, but a {type(inputs).__name__} was given")
+        if not (self._is_direct and self._overridable.isdisjoint(inputs)):
+            return None
+        try:
+            return Executor(self._program, inputs)
+        except Error as refusal:
+            try:  # exporters give one name to sizes that need not be equal
+                return VariantExecutor(self._variants, inputs)
+            except Error as error:
+                raise (error if isinstance(error, FileChanged) else refusal) from None
 
     def report(self) -> str:
         """What was recognised and fused, the kernels, the workspace, and anything slow."""
@@ -106,11 +113,8 @@ def load(
         rules: rewrite rules of your own, which are tried before the built-in ones.
         operators: your translations of ONNX operators, by a name such as "com.example.Swish".
     """
-    return Model(
-        _Recipe(
-            as_source(path), thread_count(threads), optimise, checked_rules(rules), operators or {}
-        )
-    )
+    source, own = as_source(path), dict(operators or {})
+    return Model(_Recipe(source, thread_count(threads), optimise, checked_rules(rules), own))
 
 
 def load_traced(
@@ -152,6 +156,21 @@ class _Recipe:
     rules: Sequence[Rule]
     operators: Operators
     tracer: Tracer | None = None
+
+    def variants(self) -> Variants:
+        if not isinstance(self.source, Path):
+            return Variants(self.program(NO_FACTS), self.program)
+        pinned = PinnedFiles(self.source)
+        first = self.program(NO_FACTS)
+        pinned.keep(
+            first.interface.files, _WORTH_KEEPING if first.interface.question else _FREE_TO_KEEP
+        )
+
+        def later(facts: Facts) -> Program:
+            with pinned.as_loaded() as path:
+                return replace(self, source=path).program(facts)
+
+        return Variants(first, later)
 
     def program(self, facts: Facts) -> Program:
         entry = self._cache_entry(facts)

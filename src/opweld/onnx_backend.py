@@ -1,6 +1,6 @@
 """The `onnx.backend` interface, which ONNX's own test runner drives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,29 @@ from opweld.model import Model, load
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
+def _named(names: Sequence[str], inputs: Any, taker: str) -> dict[str, Any]:
+    inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(inputs) != len(names):
+        raise Error(f"the {taker} takes {len(names)} inputs, not {len(inputs)}")
+    return dict(zip(names, inputs, strict=True))
+
+
+def _type_of(given: Any, all_given: Iterable[Any]) -> onnx.TypeProto:
+    """A list of arrays is a sequence, and None an empty optional.
+
+    Where there is no array to tell the dtype, it is that of the node's first tensor, or float32.
+    """
+    helper = onnx.helper
+    is_sequence = isinstance(given, list) and all(isinstance(x, np.ndarray) for x in given)
+    if given is not None and not is_sequence:
+        element = helper.np_dtype_to_tensor_dtype(np.asarray(given).dtype)
+        return helper.make_tensor_type_proto(element, np.shape(given))
+    dtypes = (x.dtype for x in (*(given or ()), *all_given) if isinstance(x, np.ndarray))
+    element = helper.np_dtype_to_tensor_dtype(next(dtypes, np.dtype(np.float32)))
+    contain = helper.make_sequence_type_proto if is_sequence else helper.make_optional_type_proto
+    return contain(helper.make_tensor_type_proto(element, None))
+
+
 class _Prepared(BackendRep):
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -20,11 +43,7 @@ class _Prepared(BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` are by name, in the model's order, or the only one by itself."""
         if not isinstance(inputs, Mapping):
-            names = [info.name for info in self._model.inputs]
-            inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(inputs) != len(names):
-                raise Error(f"the model takes {len(names)} inputs, not {len(inputs)}")
-            inputs = dict(zip(names, inputs, strict=True))
+            inputs = _named([info.name for info in self._model.inputs], inputs, "model")
         outputs = self._model.run(inputs)
         names = [info.name for info in self._model.outputs]
         return namedtupledict("Outputs", names)(*(outputs[name] for name in names))
@@ -59,11 +78,9 @@ class _Backend(Backend):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         if not isinstance(inputs, Mapping):
-            inputs = dict(zip(filter(None, node.input), inputs, strict=True))
+            inputs = _named(list(filter(None, node.input)), inputs, "node")
         declared = [
-            onnx.helper.make_tensor_value_info(
-                name, onnx.helper.np_dtype_to_tensor_dtype(np.asarray(x).dtype), np.shape(x)
-            )
+            onnx.helper.make_value_info(name, _type_of(x, inputs.values()))
             for name, x in inputs.items()
         ]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
@@ -72,7 +89,7 @@ class _Backend(Backend):
             onnx.helper.make_graph([node], "node", declared, outputs),
             opset_imports=[onnx.helper.make_opsetid("", version)],
         )
-        return cls.run_model(model, inputs, device)
+        return cls.run_model(model, inputs, device, **kwargs)
 
 
 is_compatible, prepare, supports_device = (

@@ -6,11 +6,10 @@ computes the tensor in question. Its result is the next fact, until a whole prog
 
 from __future__ import annotations
 
-import itertools
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,22 +17,43 @@ from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.runtime import containers
 from opweld.runtime.executor import Executor, as_tensor, refuse_names
-from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, Facts
+from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, TENTATIVE_ANSWER, Answer, Facts, Fault
 from opweld.runtime.image import Description, TensorInfo
 from opweld.runtime.program import Program
-from opweld.runtime.streams import Stream
+from opweld.runtime.streams import Stream, checked
 
 _MOST_VARIANTS, _MOST_PROBES = 8, 256
 
 
+class Variant(NamedTuple):
+    facts: Facts
+    probes: Sequence[Program]  # one for each of the facts' answers
+    program: Program
+
+
+def _feeds(program: Program, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tensors[name] for name, _ in program.inputs}
+
+
+def _answer(probe: Program, tensors: Mapping[str, Any]) -> Answer:
+    try:
+        (answer,) = Executor(probe, _feeds(probe, tensors)).run().values()
+    except Error as error:
+        if probe.interface.outputs[0].name != TENTATIVE_ANSWER:
+            raise
+        return Fault(str(error), error.status)
+    return tuple(answer.ravel().tolist())
+
+
 class Variants:
-    def __init__(self, compile_: Callable[[Facts], Program]) -> None:
+    def __init__(self, first: Program, compile_: Callable[[Facts], Program]) -> None:
         self._compile, self._lock = compile_, threading.Lock()
         self._kept: dict[Facts, Program] = {}  # the least recently used first
-        self.first = compile_(NO_FACTS)
+        self.first = first
         assert self.first.interface.description is not None
         self.description: Description = self.first.interface.description
-        self._entropy, self._runs = secrets.randbits(63), itertools.count()
+        self.entropy = secrets.randbits(63)  # for random operators that have no seed
+        self._runs, self._counting = 0, threading.Lock()
 
     def __len__(self) -> int:
         return sum(not program.interface.question for program in list(self._kept.values()))
@@ -49,19 +69,31 @@ class Variants:
                 del self._kept[alike[0]]
         return program
 
-    def resolve(self, inputs: Mapping[str, Any]) -> tuple[Facts, Program, dict[str, Any]]:
-        """The facts of a call, its program, and the tensors that this takes."""
-        facts, tensors = self._marshal(inputs)
-        tensors[RANDOM_STATE] = np.array([self._entropy, next(self._runs)], np.int64)
-        while True:
-            program = self._program(facts)
-            feeds = {name: tensors[name] for name, _ in program.inputs}
-            if not program.interface.question:
-                return facts, program, feeds
-            (answer,) = Executor(program, feeds).run().values()
-            facts = facts._replace(answers=(*facts.answers, tuple(answer.ravel().tolist())))
+    def random_state(self, *, is_run: bool) -> Array:
+        """That of the next run, which only a run uses up."""
+        with self._counting:
+            state = np.array([self.entropy, self._runs], np.int64)
+            self._runs += is_run
+        return state
 
-    def _marshal(self, inputs: Mapping[str, Any]) -> tuple[Facts, dict[str, Any]]:
+    def resolve(
+        self, inputs: Mapping[str, Any], *, is_run: bool = False
+    ) -> tuple[Variant, dict[str, Any]]:
+        """The variant for a call, and the tensors that its program takes."""
+        facts, tensors = self.marshal(inputs)
+        tensors[RANDOM_STATE] = self.random_state(is_run=is_run)
+        probes: list[Program] = []
+        while (program := self._program(facts)).interface.question:
+            probes.append(program)
+            facts = facts._replace(answers=(*facts.answers, _answer(program, tensors)))
+        return Variant(facts, probes, program), _feeds(program, tensors)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        variant, feeds = self.resolve(inputs, is_run=True)
+        return containers.put_together(Executor(variant.program, feeds).run())
+
+    def marshal(self, inputs: Mapping[str, Any]) -> tuple[Facts, dict[str, Any]]:
+        """The facts that need no probe, and the inputs as tensors."""
         tensors = {name: x for name, x in inputs.items() if x is not None}
         description = self.description
         overridden = [info for info in description.overridable if info.name in tensors]
@@ -69,21 +101,21 @@ class Variants:
         names = [info.name for info in (*wanted, *overridden)]
         if tensors.keys() != set(names):
             raise refuse_names(names, tensors)
-        ranks: list[tuple[str, int | None]] = []
+        ranks: list[tuple[str, tuple[int, ...]]] = []
         sizes: set[tuple[str, int]] = set()
         for info in (*wanted, *overridden):
             name, dtype = info.name, DType.named(info.dtype).numpy
             if info.is_sequence:
                 items = [as_tensor(name, item, dtype) for item in _items(info, tensors[name])]
                 tensors |= containers.taken_apart(name, items, dtype)
-                found = {item.ndim for item in items} or {len(info.shape)}
-                ranks.append((name, found.pop() if len(found) == 1 else None))
+                declared = [len(info.shape)] if info.is_ranked else []
+                ranks.append((name, tuple(sorted({item.ndim for item in items} or declared))))
                 continue
             tensor = as_tensor(name, tensors[name], dtype)
             named = zip(info.shape, tensor.shape, strict=False)
             sizes.update((size, actual) for size, actual in named if isinstance(size, str))
             if not info.is_plain:
-                ranks.append((name, tensor.ndim))
+                ranks.append((name, (tensor.ndim,)))
         is_open = not all(info.is_plain for info in (*description.inputs, *overridden))
         differ = description.names_are_hints and len(dict(sizes)) < len(sizes)
         replaced = tuple(info.name for info in overridden)
@@ -97,29 +129,64 @@ def _items(info: TensorInfo, given: Any) -> Sequence[Any]:
 
 
 class VariantExecutor(Executor):
-    """Each later run draws new random numbers, and makes sure that its variant still holds."""
+    """Stands before the executor of one variant, whose tensors are not quite the caller's.
+
+    Each run draws new random numbers, and makes sure that the variant's facts still hold.
+    """
 
     def __init__(self, variants: Variants, inputs: Mapping[str, object]) -> None:
         self._variants, self._inputs = variants, dict(inputs)
-        super().__init__(*variants.resolve(inputs)[1:])
+        self._variant, feeds = variants.resolve(inputs)
+        self._program = self._variant.program
+        self._inner = Executor(self._program, feeds)
+        self.workspace_size = self._inner.workspace_size
+        self._reads_inputs = bool(self._variant.probes) or any(map(containers.is_piece, feeds))
+        self._containers = {
+            containers.owner(name) for name in self._inner.outputs if containers.is_piece(name)
+        }
+        self._show_outputs()
+
+    def _show_outputs(self) -> None:
+        self.outputs = pieces = self._inner.outputs
+        if self._containers:
+            self.outputs = {name: x for name, x in pieces.items() if not containers.is_piece(name)}
+            self.outputs |= dict.fromkeys(self._containers)
+
+    def _checked_feeds(self, inputs: Mapping[str, object], *, is_run: bool) -> dict[str, Any]:
+        facts, tensors = self._variants.marshal(inputs)
+        tensors[RANDOM_STATE] = self._variants.random_state(is_run=is_run)
+        planned, probes, program = self._variant
+        if facts != planned._replace(answers=()):
+            raise Error("these inputs need another variant of the model, and so a new plan")
+        for probe, answer in zip(probes, planned.answers, strict=True):
+            if _answer(probe, tensors) != answer:
+                raise Error(
+                    "these inputs need another variant of the model, and so a new plan: they"
+                    f" change {probe.interface.question}"
+                )
+        return _feeds(program, tensors)
 
     def run(self, workspace: Any = None, stream: Stream | None = None) -> dict[str, Array]:
-        self.rebind()
-        if stream is None:
-            return self.run_as_planned(workspace)
-        if any(map(containers.is_piece, self.outputs)):
+        if stream is not None and self._containers:
             raise Error("a model that gives a sequence or an optional cannot run on a stream")
-        return super().run(workspace, stream)
-
-    def run_as_planned(self, workspace: Any = None) -> dict[str, Array]:
-        return containers.put_together(super().run(workspace))
+        if stream is not None and self._reads_inputs:
+            with Stream() as follower:  # which leaves the stream's failures for its owner
+                follower.wait(checked(stream).record())
+        if self._reads_inputs or RANDOM_STATE in dict(self._program.inputs):
+            pieces = self._inner.outputs
+            self._inner.rebind(self._checked_feeds(self._inputs, is_run=True))
+            self._inner.outputs = pieces  # the same arrays, in the dict that the caller holds
+        pieces = self._inner.run(workspace, stream)
+        if self._containers:
+            self.outputs.update(containers.put_together(pieces))
+        return self.outputs
 
     def rebind(
         self, inputs: Mapping[str, object] | None = None, outputs: Mapping[str, Any] | None = None
     ) -> None:
+        for name in self._containers.intersection(outputs or ()):
+            raise Error(f'output "{name}" is a sequence or an optional, which cannot be bound')
         given = {**self._inputs, **(inputs or {})}
-        _, program, feeds = self._variants.resolve(given)
-        if program.interface != self._program.interface:
-            raise Error("these inputs need another variant of the model, and so a new plan")
-        super().rebind(feeds, outputs)
+        self._inner.rebind(self._checked_feeds(given, is_run=False), outputs)
         self._inputs = given
+        self._show_outputs()

@@ -2,22 +2,27 @@
 
 Answers are replayed in the order of the questions. At the first one without an answer, translation
 stops, and gives a probe: the module that computes that tensor from the model's inputs.
+
+A probe has no open loops or branches. A tensor inside one is computed outside it, where the model
+itself might not compute it at all, so such a probe is tentative: its failure is an answer too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
 
 from opweld.dtypes import Array, i64
-from opweld.errors import Unsupported
+from opweld.errors import Error, Unsupported
 from opweld.ir import Block, Builder, Module, Operation, Size, Symbol, Value, yield_
 from opweld.ir.sizes import product
 from opweld.opset import known_array, reshape, tensor_of
+from opweld.opset.folding import FoldingBuilder
 from opweld.passes.simplify import remove_dead_code
+from opweld.runtime.facts import ANSWER, TENTATIVE_ANSWER, Answer, Fault
 
 _MOST_ELEMENTS = 64
 _DEEPEST_KEY = 6  # operations
@@ -33,21 +38,29 @@ class Undecided(Exception):
 
 
 class Oracle:
-    def __init__(self, answers: Sequence[Sequence[float]]) -> None:
+    def __init__(self, answers: Sequence[Answer]) -> None:
         self._answers = list(answers)
-        self._known: dict[Hashable, Sequence[float]] = {}
+        self._known: dict[Hashable, Answer] = {}
         self._blocks: list[Block] = []  # those being filled, outermost first
         self._open_branches = 0
+        self.consulted = 0  # how many times it has answered
 
     @contextmanager
-    def filling(self, block: Block) -> Iterator[None]:
-        token, depth = _oracle.set(self), len(self._blocks)
-        self._blocks += [block] * (block not in self._blocks)
+    def answering(self) -> Iterator[None]:
+        """Be the oracle of all that an `AskingBuilder` builds meanwhile."""
+        token = _oracle.set(self)
         try:
             yield
         finally:
-            del self._blocks[depth:]
             _oracle.reset(token)
+
+    @contextmanager
+    def filling(self, block: Block) -> Iterator[None]:
+        self._blocks.append(block)
+        try:
+            yield
+        finally:
+            self._blocks.pop()
 
     @contextmanager
     def in_branches(self) -> Iterator[None]:
@@ -62,17 +75,24 @@ class Oracle:
         if key not in self._known:
             if self._open_branches:
                 raise Undecided
+            if self.varies(x):
+                raise Unsupported(f"{subject} must be the same on every trip of a loop")
             if not self._answers:
-                raise Question(subject, self._probe(x, subject))
-            self._check_invariant(x, subject)
+                raise Question(subject, self._probe(x))
             self._known[key] = self._answers.pop(0)
-        return self._known[key]
+        self.consulted += 1
+        if isinstance(answer := self._known[key], Fault):
+            raise Error(*answer)
+        return answer
+
+    def varies(self, x: Value) -> bool:
+        """Whether it may differ between the trips of a loop that is being built."""
+        return x in self._invariants()[1]
 
     def _invariants(self) -> tuple[list[Operation], set[Value | Symbol]]:
-        """What has been built so far and is the same on every trip of the loops, and the rest."""
-        top, *bodies = self._blocks
-        kept, varying = list(top), set[Value | Symbol]()
-        for body in bodies:
+        """What the open regions hold that is the same on every trip of the loops, and the rest."""
+        kept, varying = list[Operation](), set[Value | Symbol]()
+        for body in self._blocks[1:]:
             varying.update(body.arguments, body.defines)
             for op in body:
                 whole = [op, *(inner for block in op.blocks for inner in block.walk())]
@@ -82,23 +102,25 @@ class Oracle:
                     varying.update(op.results, op.defines)
         return kept, varying
 
-    def _check_invariant(self, x: Value, subject: str) -> list[Operation]:
-        kept, varying = self._invariants()
-        if x in varying:
-            raise Unsupported(f"{subject} must be the same on every trip of a loop")
-        return kept
-
-    def _probe(self, x: Value, subject: str) -> Module:
-        top = self._blocks[0]
+    def _probe(self, x: Value) -> Module:
+        top, *regions = self._blocks
         body = Block((argument.type for argument in top.arguments), top.defines)
         twins = dict(zip(top.arguments, body.arguments, strict=True))
         for argument, twin in twins.items():
             twin.name = argument.name
-        for op in self._check_invariant(x, subject):
+        for op in (*top, *self._invariants()[0]):
             body.insert(op.clone(twins))
         Builder(body).create(yield_, [twins[x]])
-        remove_dead_code(probe := Module(body, ("answer",)))
+        remove_dead_code(probe := Module(body, (TENTATIVE_ANSWER if regions else ANSWER,)))
         return probe
+
+
+class AskingBuilder(FoldingBuilder):
+    """Tells the oracle of every block that is open, whoever builds it."""
+
+    def fill(self, block: Block, body: Callable[..., Value | Sequence[Value]]) -> Block:
+        with oracle().filling(block):
+            return super().fill(block, body)
 
 
 _oracle: ContextVar[Oracle] = ContextVar("oracle")

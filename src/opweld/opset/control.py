@@ -157,7 +157,11 @@ def loop(
     varying: list[Symbol] = []
     while True:
         block = builder.fill(Block(types, varying), body)
-        loose = _loosen(types, block.yielded[1:], varying, "the values before and after a trip")
+        try:
+            loose = _loosen(types, block.yielded[1:], varying, "the values before and after a trip")
+        except Error:
+            block.erase()
+            raise
         if loose == types:
             break
         block.erase()

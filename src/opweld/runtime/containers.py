@@ -49,3 +49,12 @@ def put_together(pieces: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_piece(name: str) -> bool:
     return name.endswith((TABLE, PRESENT))
+
+
+def owner(piece: str) -> str:
+    return piece.rpartition("\0")[0]
+
+
+def legible(name: str) -> str:
+    """A piece's name for people to read, such as "items.table"."""
+    return name.replace("\0", ".") if is_piece(name) else name

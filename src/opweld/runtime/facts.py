@@ -1,25 +1,40 @@
 """What a variant of a model is compiled for, beyond what its file says."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+from opweld.errors import Status
 
 # An i64[2] input of a program that draws random numbers: entropy, and the number of the run.
 RANDOM_STATE = "opweld:random state"
+
+# The name of a probe's output. It is tentative if the model itself might not compute that tensor.
+ANSWER, TENTATIVE_ANSWER = "answer", "tentative answer"
+
+
+class Fault(NamedTuple):
+    """Why a tentative probe failed. That matters only if the model gets as far as the question."""
+
+    message: str
+    status: Status
+
+
+Answer: TypeAlias = tuple[float, ...] | Fault
 
 
 class Facts(NamedTuple):
     """
     Attributes:
         overridden: the initializers that the call replaces.
-        ranks: of each given input that is unranked, optional or a sequence. It is None for a
-            sequence whose items differ in rank, and the whole is None until there is a call.
+        ranks: for each given input that is unranked, optional or a sequence, its rank or those of
+            its items. It is None until there is a call.
         distinct_sizes: whether sizes that share a name may differ.
         answers: the elements of each tensor that translation has asked for, in turn.
     """
 
     overridden: tuple[str, ...] = ()
-    ranks: tuple[tuple[str, int | None], ...] | None = None
+    ranks: tuple[tuple[str, tuple[int, ...]], ...] | None = None
     distinct_sizes: bool = False
-    answers: tuple[tuple[float, ...], ...] = ()
+    answers: tuple[Answer, ...] = ()
 
 
 NO_FACTS = Facts()

@@ -11,13 +11,21 @@ from opweld import opset
 from opweld.dtypes import DType, boolean, i64
 from opweld.errors import Unsupported
 from opweld.formats.questions import decided
-from opweld.ir import Size, Value, check
+from opweld.ir import Invalid, Size, Value, check
 from opweld.ir.sizes import clamp, least, product
 from opweld.opset.indexing import filled
 from opweld.opset.views import chunks, flattened, pick, provided
 from opweld.runtime.containers import MOST_AXES, RANK, ROW, SIZES, START
 
 _OUTSIDE = "the position is outside the sequence"
+_WITHOUT_BRACES = str.maketrans("{}", "()")
+
+
+class NoItems(Invalid):
+    """An item is read from a sequence that is sure to be empty, at least on a loop's first trip."""
+
+    def __init__(self) -> None:
+        super().__init__("the sequence is empty")
 
 
 def _from_start(position: Size, count: Size) -> Size:
@@ -50,12 +58,17 @@ class Packed:
         table = provided(self.table, margin=least(at, after), otherwise=_OUTSIDE)
         return chunks(table, 0, [at, taken, after])
 
-    def at(self, position: Size) -> Value:
+    def at(self, position: Size, rank: int | None = None) -> Value:
+        """Where items differ in rank, a `rank` that this one must have saves asking for it."""
+        if not self.ranks:
+            raise NoItems
         row = flattened(self._cut(position, 1)[1])
-        if len(self.ranks) > 1:
+        if len(self.ranks) == 1:
+            (rank,) = self.ranks
+        elif rank is None:
             rank = int(decided(pick(row, 0, RANK), "the rank of a sequence's item"))
         else:
-            rank = min(self.ranks, default=0)
+            row = _provided(row, opset.equal(pick(row, 0, RANK), rank), "the items differ in rank")
         start, *shape = (
             opset.size_of(pick(row, 0, column), signed=False)
             for column in (START, *range(SIZES, SIZES + rank))
@@ -107,6 +120,8 @@ class Listed:
     def at(self, position: Size) -> Value:
         if not isinstance(position, int):
             return self.packed().at(position)
+        if not self.items:
+            raise NoItems
         return self.items[self._place(position, 1)]
 
     def inserted(self, item: Value, position: Size | None = None) -> Sequence:
@@ -137,12 +152,9 @@ class Optional:
         return item if isinstance(item, Optional) else Optional(opset.literal(True, boolean), item)
 
     def taken(self) -> Value | Sequence:
-        margin = opset.size_of(opset.as_dtype(self.present, i64)) - 1
-        if margin == 0:
-            return self.content
-        first, *others = pieces(self.content)
-        checked = provided(first, margin=margin, otherwise="the optional is empty")
-        return Kind.of(self).content(iter([checked, *others]))
+        content = checked(self.content, self.present, "the optional is empty")
+        assert not isinstance(content, Optional)
+        return content
 
 
 Item: TypeAlias = Value | Sequence | Optional
@@ -156,6 +168,18 @@ def pieces(item: Item) -> list[Value]:
         return [item]
     packed = item.packed()
     return [packed.elements, packed.table]
+
+
+def checked(item: Item, holds: Value, otherwise: str) -> Item:
+    """The same item, but the run fails with this message unless the condition `holds`."""
+    if opset.known_scalar(holds):
+        return item
+    return Kind.of(item).assembled(_provided(x, holds, otherwise) for x in pieces(item))
+
+
+def _provided(x: Value, holds: Value, otherwise: str) -> Value:
+    margin = opset.size_of(opset.as_dtype(holds, i64)) - 1
+    return provided(x, margin=margin, otherwise=otherwise.translate(_WITHOUT_BRACES))
 
 
 class Kind(NamedTuple):

@@ -11,7 +11,7 @@ from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed,
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Size, Symbol, TensorType, Value
 from opweld.opset.indexing import filled
-from opweld.runtime.containers import MOST_AXES, PRESENT, ROW, TABLE
+from opweld.runtime.containers import PRESENT, ROW, TABLE
 from opweld.runtime.facts import Facts
 from opweld.runtime.image import Description, TensorInfo
 
@@ -81,7 +81,7 @@ def input_types(info: TensorInfo, facts: Facts) -> dict[str, TensorType]:
             name + TABLE: TensorType(i64, (Symbol.fresh(), ROW)),
         }
     shape: list[Size] = []
-    for axis, size in enumerate(info.shape if info.is_ranked else [None] * (ranks[name] or 0)):
+    for axis, size in enumerate(info.shape if info.is_ranked else [None] * ranks[name][0]):
         hint = 64 if axis else 2  # a batch is usually small
         if size is None or (isinstance(size, str) and facts.distinct_sizes):
             shape.append(Symbol.fresh(f"{name}_{axis}", hint=hint))
@@ -102,8 +102,7 @@ def input_item(info: TensorInfo, facts: Facts, tensors: Mapping[str, Value]) -> 
         return absent(info)
     item: Item = tensors[info.name]
     if info.is_sequence:
-        rank = dict(facts.ranks or ())[info.name]
-        ranks = frozenset(range(MOST_AXES + 1) if rank is None else [rank])
+        ranks = frozenset(dict(facts.ranks or ())[info.name])
         item = Packed(tensors[info.name], tensors[info.name + TABLE], ranks)
     return Optional.of(item) if info.is_optional else item
 

@@ -1,25 +1,25 @@
 """From an ONNX file to a module."""
 
 from collections import ChainMap, Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from opweld.dtypes import Array
 from opweld.errors import Error, NotAModel, Unsupported
+from opweld.formats.files import beside
 from opweld.formats.imported import Imported, Operators
 from opweld.formats.onnx import microsoft, operators  # noqa: F401  (they fill the table)
 from opweld.formats.onnx.functions import default_opset, schema_at, standard_schema
 from opweld.formats.onnx.interface import description_of, input_item, input_types, output_tensors
 from opweld.formats.onnx.nodes import DEFAULT_DOMAIN, all_nodes, operator_of, subgraphs
-from opweld.formats.onnx.tensors import TensorReader, external_fields
+from opweld.formats.onnx.tensors import TensorReader, dtype_of, external_fields
 from opweld.formats.onnx.translation import TRANSLATIONS, Translation
 from opweld.formats.onnx.translator import Randomness, Translator
-from opweld.formats.questions import Oracle, Question
+from opweld.formats.questions import AskingBuilder, Oracle, Question
 from opweld.ir import Module, Value, build_module, current_builder
-from opweld.opset.folding import FoldingBuilder
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import TensorInfo
 
@@ -33,22 +33,24 @@ def read(source: Path | bytes, facts: Facts = NO_FACTS, own: Operators | None = 
     translations = TRANSLATIONS | {name: Translation(f) for name, f in (own or {}).items()}
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     _refuse_unknown_operators(model, translations, file or "the model")
-    declared, tensors = (
-        description_of(model),
-        TensorReader(source.parent if isinstance(source, Path) else None),
-    )
+    declared, tensors = description_of(model), _tensor_reader(source)
     inputs = [*declared.inputs, *(x for x in declared.overridable if x.name in facts.overridden)]
     try:
         if facts.ranks is None and (info := next((x for x in inputs if not x.is_plain), None)):
             raise Question(f'what input "{info.name}" holds', build_module({}, tuple))
         opset = default_opset(model.opset_import)
-        translator = Translator(
-            opset, file, tensors, translations, functions, Oracle(facts.answers), Randomness()
-        )
-        module, question = _module(translator, model.graph, inputs, facts), ""
+        translator = Translator(opset, file, tensors, translations, functions, Randomness())
+        with Oracle(facts.answers).answering():
+            module, question = _module(translator, model.graph, inputs, facts), ""
     except Question as asked:
         module, question = asked.probe, asked.subject
-    return Imported(module, tuple(tensors.files), declared, model, question)
+    # Those of every variant, whichever of them this one has read.
+    files = _external_files(model) if isinstance(source, Path) else ()
+    return Imported(module, files, declared, model, question)
+
+
+def _tensor_reader(source: Path | bytes) -> TensorReader:
+    return TensorReader(source.parent if isinstance(source, Path) else None)
 
 
 def _module(
@@ -67,7 +69,7 @@ def _module(
             outputs.update(output_tensors(info.name, item))
         return list(outputs.values())
 
-    return Module(build_module(types, body, builder=FoldingBuilder).body, tuple(outputs))
+    return Module(build_module(types, body, builder=AskingBuilder).body, tuple(outputs))
 
 
 def default_values(
@@ -79,15 +81,59 @@ def default_values(
     }
 
 
-def external_files(path: Path) -> set[str]:
-    model = _parse(path, path.name)
+def with_initializers(
+    source: Path | bytes, arrays: Mapping[str, Array], required: Collection[str]
+) -> bytes:
+    """The model in one piece, with these values for its initializers of the same names."""
+    model, reader = (
+        _parse(source, source.name if isinstance(source, Path) else "the model"),
+        _tensor_reader(source),
+    )
+    tensors = _every_tensor(model)
+    for name in sorted(set(required) - {tensor.name for tensor in tensors}):
+        raise Error(f'the model has no initializer "{name}"')
+    for tensor in tensors:
+        if (array := arrays.get(tensor.name)) is not None:
+            dtype, shape = dtype_of(tensor.data_type).numpy, tuple(tensor.dims)
+            if (array.dtype, array.shape) != (dtype, shape):
+                given = f"{array.dtype}{list(array.shape)}"
+                raise Error(f'initializer "{tensor.name}" is {dtype}{list(shape)}, not {given}')
+        elif tensor.data_location == tensor.EXTERNAL:
+            array = reader.read(tensor)
+        else:
+            continue
+        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    try:
+        data: bytes = model.SerializeToString()
+    except (EncodeError, ValueError):
+        raise Unsupported("initializers can be replaced only in a model of under 2 GB") from None
+    return data
+
+
+def external_files(path: Path) -> tuple[str, ...]:
+    return _external_files(_parse(path, path.name))
+
+
+def _external_files(model: onnx.ModelProto) -> tuple[str, ...]:
+    external = (t for t in _every_tensor(model) if t.data_location == t.EXTERNAL)
+    names = dict.fromkeys(external_fields(tensor).get("location", "") for tensor in external)
+    for name in names:
+        beside(Path(), name)  # which refuses one that is elsewhere
+    return tuple(names)
+
+
+def _every_tensor(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     nodes = _every_node(model)
     graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [attribute.t for node in nodes for attribute in node.attribute]
-    return {
-        external_fields(t).get("location", "") for t in tensors if t.data_location == t.EXTERNAL
-    }
+    attributes = [each for node in nodes for each in node.attribute]
+    attributes += [each for function in model.functions for each in function.attribute_proto]
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    sparse += [each.sparse_tensor for each in attributes if each.HasField("sparse_tensor")]
+    return [
+        *(tensor for graph in graphs for tensor in graph.initializer),
+        *(each.t for each in attributes if each.HasField("t")),
+        *(part for tensor in sparse for part in (tensor.values, tensor.indices)),
+    ]
 
 
 def _parse(source: Path | bytes, name: str) -> onnx.ModelProto:
@@ -131,7 +177,8 @@ def _refuse_unknown_operators(model: onnx.ModelProto, known: Collection[str], na
             oldest = schema_at(node.op_type, "", _OLDEST_OPSET)
             if oldest and oldest.since_version > opset:
                 raise Unsupported(
-                    f"the model uses {operator} of opset {opset}; the oldest supported is {_OLDEST_OPSET}"
+                    f"the model uses {operator} of opset {opset};"
+                    f" the oldest supported is {_OLDEST_OPSET}"
                 )
     if unknown:
         listing = "".join(

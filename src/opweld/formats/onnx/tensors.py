@@ -26,11 +26,10 @@ def external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
 
 
 class TensorReader:
-    """Reads tensors, and keeps the names of the external files that it needed."""
+    """`folder` holds the external data. A model that was given as bytes has none."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self.files: dict[str, None] = {}
 
     def read(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         if isinstance(tensor, onnx.SparseTensorProto):
@@ -70,7 +69,6 @@ class TensorReader:
             data = np.fromfile(path, np.uint8, size, offset=offset)
         except OSError as error:
             raise Error(f"{what}, which cannot be read: {error.strerror}") from None
-        self.files[name] = None
         if dtype.bits < 8:  # several to a byte
             inline = onnx.TensorProto(
                 dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from opweld.errors import Unsupported
 from opweld.formats.onnx.containers import Item
 from opweld.ir import Definition, Invalid, Value, check
+from opweld.runtime.image import TensorInfo
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,12 +29,13 @@ class Subgraph:
 
     build: Callable[[Sequence[Item], Sequence[Value]], list[Item]]
     input_count: int
+    declared_outputs: Sequence[TensorInfo]
 
-    def __call__(self, *arguments: Item, trip: Value | None = None) -> list[Item]:
-        """A loop's body is told its `trip`, so that each draws other random numbers."""
+    def __call__(self, *arguments: Item, trips: Sequence[Value] = ()) -> list[Item]:
+        """A loop's body is told which trip it is on, so that each draws other random numbers."""
         wanted = self.input_count
         check(len(arguments) == wanted, f"a subgraph takes {wanted} inputs, not {len(arguments)}")
-        return self.build(arguments, [trip] if trip else [])
+        return self.build(arguments, trips)
 
 
 class Translation:

@@ -20,11 +20,11 @@ from opweld.formats.onnx.functions import (
     standard_body,
     standard_schema,
 )
-from opweld.formats.onnx.interface import type_proto
+from opweld.formats.onnx.interface import declared, type_proto
 from opweld.formats.onnx.nodes import in_order, name_of, operator_of, subgraphs
 from opweld.formats.onnx.tensors import TensorReader
 from opweld.formats.onnx.translation import Node, Subgraph, Translation
-from opweld.formats.questions import Oracle, Question
+from opweld.formats.questions import Question
 from opweld.ir import Block, Location, TensorType, Value, check, current_builder
 from opweld.opset.random import derived_key
 from opweld.opset.views import pick
@@ -36,7 +36,7 @@ _DEEPEST_CALL = 40
 
 @dataclass
 class Randomness:
-    """Gives each draw a key of its own. The module has a random state only once one is asked for."""
+    """Gives each draw a key of its own. The module takes a random state from the first on."""
 
     block: Block = field(default_factory=Block)
     draws: int = 0
@@ -58,7 +58,6 @@ class Translator:
     tensors: TensorReader
     translations: Mapping[str, Translation]
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
-    oracle: Oracle
     randomness: Randomness
     trips: tuple[Value, ...] = ()  # of the enclosing loops
     calls: int = 0  # how many functions' bodies enclose this
@@ -79,12 +78,11 @@ class Translator:
         builder = current_builder()
         enclosing = builder.location, builder.result_name
         try:
-            with self.oracle.filling(builder.block):
-                for node in in_order(nodes):
-                    if self.is_named:
-                        builder.location = Location((name_of(node),), self.file)
-                        builder.result_name = next(iter(node.output), "")
-                    self._blaming(node, scope, builder.location)
+            for node in in_order(nodes):
+                if self.is_named:
+                    builder.location = Location((name_of(node),), self.file)
+                    builder.result_name = next(iter(node.output), "")
+                self._blaming(node, scope, builder.location)
         finally:
             builder.location, builder.result_name = enclosing
 
@@ -151,7 +149,8 @@ class Translator:
                 inner = replace(self, trips=(*self.trips, *trips))
                 return inner.graph(value, dict(zip(names, arguments, strict=True)), scope)
 
-            return Subgraph(build, len(names))
+            outputs = [declared(info.name, info.type, lenient=True) for info in value.output]
+            return Subgraph(build, len(names), outputs)
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return self.tensors.read(value)
         if attribute.type == attribute.STRINGS:

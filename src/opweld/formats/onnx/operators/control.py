@@ -1,19 +1,24 @@
 """If, Loop and Scan."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from opweld import opset
-from opweld.dtypes import boolean
+from opweld.dtypes import DType, boolean
 from opweld.errors import Error, Unsupported
 from opweld.formats.integers import scalar
-from opweld.formats.onnx.containers import Item, Kind, Optional, pieces
+from opweld.formats.onnx.containers import Item, Kind, NoItems, Optional, checked, pieces
 from opweld.formats.onnx.translation import Node, Subgraph, translates
 from opweld.formats.questions import Undecided, decided, oracle
 from opweld.ir import Value, check
 from opweld.opset import literal, logical_and, loops
+from opweld.opset.indexing import filled
 from opweld.opset.views import flipped, moved_axis, with_size
+from opweld.runtime.image import TensorInfo
+
+Build = Callable[[], Sequence[Item]]
 
 
 def _tensors(items: Sequence[Item | None]) -> list[Value]:
@@ -27,19 +32,49 @@ def _assembled(kinds: Sequence[Kind], tensors: Sequence[Value]) -> list[Item]:
     return [kind.assembled(remaining) for kind in kinds]
 
 
-def _both_branches(condition: Value, *graphs: Subgraph) -> list[Item]:
+def _both_branches(condition: Value, *graphs: Build) -> list[Item]:
     kinds: list[list[Kind]] = []
 
-    def build(graph: Subgraph) -> list[Value]:
+    def build(graph: Build) -> list[Value]:
         results = graph()
         kinds.append(list(map(Kind.of, results)))
         optional = ([kind.is_optional for kind in each] for each in (kinds[0], kinds[-1]))
         check(next(optional) == next(optional), "the branches' results differ in count or kind")
         return [piece for result in results for piece in pieces(result)]
 
-    with oracle().in_branches():
-        tensors = opset.branch(condition, *(partial(build, graph) for graph in graphs))
+    tensors = opset.branch(condition, *(partial(build, graph) for graph in graphs))
     return _assembled(list(map(Kind.joined, *kinds)), tensors)
+
+
+def _failing_if(condition: Value, obstacle: Error, items: Sequence[Item]) -> list[Item]:
+    """In place of a region that could not be built, a check that the run never enters it."""
+    reason = str(obstacle).partition("\n")[0]
+    return [checked(item, opset.logical_not(condition), reason) for item in items]
+
+
+def _branch_by_trip(condition: Value, then_branch: Build, else_branch: Build) -> list[Item]:
+    """No variant can settle its condition, so the run does."""
+    unfit: list[Build] = []
+
+    def build(graph: Build) -> Sequence[Item]:
+        try:
+            return graph()
+        except Error:
+            unfit.append(graph)
+            raise
+
+    try:
+        return _both_branches(condition, partial(build, then_branch), partial(build, else_branch))
+    except Unsupported:
+        raise
+    except Error as obstacle:
+        if not unfit:
+            raise Unsupported(
+                f"{obstacle}, so the condition must be the same on every trip of a loop"
+            ) from None
+        if unfit[0] is then_branch:
+            return _failing_if(condition, obstacle, else_branch())
+        return _failing_if(opset.logical_not(condition), obstacle, then_branch())
 
 
 @translates("If")
@@ -47,16 +82,37 @@ def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) ->
     """Branches that differ in rank, or of which one does not suit these shapes, become variants."""
     condition = scalar(condition)
     if opset.known_scalar(condition) is None:
-        try:
+        if oracle().varies(condition):
+            return _branch_by_trip(condition, then_branch, else_branch)
+        with suppress(Undecided, Error), oracle().in_branches():
             return _both_branches(condition, then_branch, else_branch)
-        except (Undecided, Error) as obstacle:
-            try:
-                taken = decided(condition, "the condition")
-            except Unsupported as varying:
-                raise (obstacle if isinstance(obstacle, Error) else varying) from None
-    else:
-        taken = decided(condition, "the condition")
-    return then_branch() if taken else else_branch()
+    return then_branch() if decided(condition, "the condition") else else_branch()
+
+
+def _unless_idle(
+    build: Build, enters: Value, initial: Sequence[Item], stacked: Sequence[TensorInfo]
+) -> list[Item]:
+    """Build a loop. A body that does not suit this call is no fault if the loop makes no trip."""
+    consulted = oracle().consulted
+    try:
+        return list(build())
+    except Error as obstacle:
+        is_of_this_call = isinstance(obstacle, NoItems) or (
+            oracle().consulted > consulted and not isinstance(obstacle, Unsupported)
+        )
+        if not (is_of_this_call or opset.known_scalar(enters) == 0):
+            raise
+        idle = [*initial, *map(_empty_stack, stacked)]
+        if oracle().varies(enters):
+            return _failing_if(enters, obstacle, idle)
+        if decided(enters, "whether there is any trip"):
+            raise
+        return idle
+
+
+def _empty_stack(item: TensorInfo) -> Value:
+    shape = (size if isinstance(size, int) else 0 for size in item.shape)
+    return filled((0, *shape), 0, DType.named(item.dtype))
 
 
 @translates("Loop", containers=True)
@@ -75,7 +131,7 @@ def loop(
         return list(itertools.chain(*map(Kind.pieces, kinds, items)))
 
     def step(trip: Value, *carried: Value) -> tuple[Value, list[Value], list[Value]]:
-        results = body(trip, literal(True, boolean), *_assembled(kinds, carried), trip=trip)
+        results = body(trip, literal(True, boolean), *_assembled(kinds, carried), trips=[trip])
         check(len(results) > count, f"its body must give a condition and {count} values")
         still, *results = results
         made[:] = map(Kind.of, results[:count])
@@ -83,38 +139,47 @@ def loop(
             raise _KindsGrew
         return goes_on(trip + 1, still), taken_apart(results[:count]), _tensors(results[count:])
 
-    while True:
-        try:
-            first = goes_on(opset.tensor_of(0), condition)
-            final, stacks = loops.stacking_loop(first, taken_apart(initial), step)
-            break
-        except _KindsGrew:
-            kinds = list(map(Kind.joined, kinds, made))
-    items = zip(_assembled(kinds, final), made, strict=True)
-    return [
-        *(
-            x.taken() if isinstance(x, Optional) and not kind.is_optional else x
-            for x, kind in items
-        ),
-        *stacks,
-    ]
+    def build() -> list[Item]:
+        while True:
+            try:
+                final, stacks = loops.stacking_loop(first, taken_apart(initial), step)
+                break
+            except _KindsGrew:
+                kinds[:] = list(map(Kind.joined, kinds, made))
+        items = zip(_assembled(kinds, final), made, strict=True)
+        return [
+            *(
+                x.taken() if isinstance(x, Optional) and not kind.is_optional else x
+                for x, kind in items
+            ),
+            *stacks,
+        ]
+
+    first = goes_on(opset.tensor_of(0), condition)
+    return _unless_idle(build, first, initial, body.declared_outputs[1 + count :])
 
 
 class _KindsGrew(Exception):
     pass
 
 
-def _scan(body: Subgraph, states: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
-    """Along the first axis of each input."""
+def _scan(
+    body: Subgraph, states: Sequence[Value], inputs: Sequence[Value], sample: Sequence[Value]
+) -> list[Value]:
+    """Along the first axis of each input. `sample` is its place in a batch, if it has one."""
     count = inputs[0].shape[0]
     inputs = [opset.reshape(x, shape=with_size(x.shape, 0, count)) for x in inputs]
 
     def step(trip: Value, *carried: Value) -> tuple[list[Value], list[Value]]:
         slices = (opset.gather(x, trip, axis=0) for x in inputs)
-        results = _tensors(body(*carried, *slices, trip=trip))
+        results = _tensors(body(*carried, *slices, trips=[*sample, trip]))
         return results[: len(states)], results[len(states) :]
 
-    return list(itertools.chain(*loops.scan(count, states, step)))
+    def build() -> list[Value]:
+        return list(itertools.chain(*loops.scan(count, states, step)))
+
+    enters = opset.less(0, opset.tensor_of(count))
+    return _tensors(_unless_idle(build, enters, states, body.declared_outputs[len(states) :]))
 
 
 @translates("Scan")
@@ -139,7 +204,7 @@ def scan(
     def each(numbers: Sequence[int]) -> itertools.chain[int]:
         return itertools.chain(numbers, itertools.repeat(0))
 
-    def one_sample(tensors: Sequence[Value]) -> list[Value]:
+    def one_sample(tensors: Sequence[Value], *sample: Value) -> list[Value]:
         ways = zip(
             tensors[states:],
             each(scan_input_axes),
@@ -147,7 +212,7 @@ def scan(
             strict=False,
         )
         inputs = [moved_axis(flipped(x, axis) if back else x, axis, 0) for x, axis, back in ways]
-        results = _scan(body, tensors[:states], inputs)
+        results = _scan(body, tensors[:states], inputs, sample)
         ways = zip(
             results[states:], each(scan_output_axes), each(scan_output_directions), strict=False
         )
@@ -160,5 +225,5 @@ def scan(
     return loops.scan(
         tensors[0].shape[0],
         [],
-        lambda i: ([], one_sample([opset.gather(x, i, axis=0) for x in tensors])),
+        lambda i: ([], one_sample([opset.gather(x, i, axis=0) for x in tensors], i)),
     )[1]

@@ -5,11 +5,20 @@ import onnx
 from opweld import opset
 from opweld.dtypes import boolean, i64
 from opweld.formats.integers import size_in, sizes_in
-from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed, Sequence, pieces
+from opweld.formats.onnx.containers import (
+    Item,
+    Kind,
+    Listed,
+    NoItems,
+    Optional,
+    Packed,
+    Sequence,
+    pieces,
+)
 from opweld.formats.onnx.interface import absent, declared
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.formats.onnx.translation import translates
-from opweld.ir import Invalid, Value, check, count_axis
+from opweld.ir import Invalid, Value, count_axis
 from opweld.ir.sizes import ceil_div
 from opweld.opset.indexing import stack
 from opweld.opset.loops import scan
@@ -99,14 +108,14 @@ def split_up(x: Value, split: Value | None = None, *, axis: int = 0, keepdims: i
 
 
 def _joined(items: Packed, axis: int, new_axis: int) -> Value:
-    def item(position: Value) -> Value:
-        x = items.at(size_in(position))
+    def ready(x: Value) -> Value:
         return opset.unsqueeze(x, [0]) if new_axis else moved_axis(x, axis, 0)
 
     def add(trip: Value, total: Value) -> tuple[list[Value], list[Value]]:
-        return [opset.concat(total, item(trip + 1), axis=0)], []
+        return [opset.concat(total, ready(items.at(size_in(trip + 1), first.rank)), axis=0)], []
 
-    (total,), _ = scan(items.count - 1, [item(opset.tensor_of(0))], add)
+    first = items.at(0)
+    (total,), _ = scan(items.count - 1, [ready(first)], add)
     return moved_axis(total, 0, axis)
 
 
@@ -115,7 +124,8 @@ def join(items: Item, *, axis: int, new_axis: int = 0) -> Value:
     sequence = _sequence(items)
     if isinstance(sequence, Packed):
         return _joined(sequence, axis, new_axis)
-    check(sequence.items, "the sequence is empty")
+    if not sequence.items:
+        raise NoItems
     return stack(sequence.items, axis) if new_axis else opset.concat(*sequence.items, axis=axis)
 
 
