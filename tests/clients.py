@@ -1,4 +1,7 @@
-"""Unmodified programs that use onnxruntime: `python -m tests.clients ENGINE CLIENT RESULTS`."""
+"""Unmodified programs that use onnxruntime: `python -m tests.clients ENGINE CLIENT FILE`.
+
+The file holds the client's pickled arguments, and its outcome takes their place.
+"""
 
 import json
 import pickle
@@ -60,30 +63,25 @@ def fastembed():
     return {"exact": [], "close": list(model.embed([*SENTENCES, "Short."]))}
 
 
-def speech():
+def piper():
     from piper import PiperVoice, SynthesisConfig
 
     model, config = (
         workloads.from_hub("rhasspy/piper-voices", VOICE + end) for end in ("", ".json")
     )
     without_noise = SynthesisConfig(noise_scale=0, noise_w_scale=0)
-    return list(PiperVoice.load(model, config).synthesize(" ".join(SENTENCES), without_noise))
-
-
-def piper():
-    chunks = speech()
+    chunks = list(PiperVoice.load(model, config).synthesize(" ".join(SENTENCES), without_noise))
     return {
         "exact": [len(chunk.audio_float_array) for chunk in chunks],
         "close": [chunk.audio_float_array for chunk in chunks],
     }
 
 
-def silero():
-    """On Piper's two sentences, with a pause between them."""
+def silero(first, second):
+    """On two sentences that Piper has spoken, with a pause between them."""
     import torch
     from silero_vad import get_speech_timestamps, load_silero_vad
 
-    first, second = (chunk.audio_float_array for chunk in speech())
     sound = np.concatenate([first, np.zeros(22050), second])
     sound = torch.tensor(
         np.interp(np.arange(0, len(sound), 22050 / 16000), np.arange(len(sound)), sound)
@@ -96,11 +94,11 @@ def silero():
 
 
 if __name__ == "__main__":
-    engine, client, results = sys.argv[1:]
+    engine, client, file = sys.argv[1:]
     if engine == "opweld":
         from opweld import ort
 
         ort.install()
-    outcome = globals()[client]()
+    outcome = globals()[client](*pickle.loads(Path(file).read_bytes()))
     outcome["engine"] = sys.modules["onnxruntime"].InferenceSession.__module__.partition(".")[0]
-    Path(results).write_bytes(pickle.dumps(outcome))
+    Path(file).write_bytes(pickle.dumps(outcome))

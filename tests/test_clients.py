@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,17 +11,32 @@ import pytest
 from opweld.cli.engines import difference
 
 
-@pytest.mark.parametrize(
-    ("client", "findings"),
-    {"rapidocr": 2, "magika": 4, "fastembed": 0, "piper": 2, "silero": 2}.items(),
-)
-def test_client(client, findings, tmp_path):
-    def outcome(engine):
-        command = [sys.executable, "-m", "tests.clients", engine, client, tmp_path / engine]
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    @cache
+    def of(engine, client):
+        arguments = of("onnxruntime", "piper")["close"] if client == "silero" else []
+        file = tmp_path_factory.mktemp(client) / engine
+        file.write_bytes(pickle.dumps(arguments))
+        command = [sys.executable, "-m", "tests.clients", engine, client, file]
         subprocess.run(command, check=True, cwd=Path(__file__).parents[1])
-        return pickle.loads((tmp_path / engine).read_bytes())
+        return pickle.loads(file.read_bytes())
 
-    ours, theirs = outcome("opweld"), outcome("onnxruntime")
+    return of
+
+
+@pytest.mark.parametrize(
+    ("client", "findings", "tolerance"),
+    [
+        ("rapidocr", 2, 1e-4),
+        ("magika", 4, 1e-4),
+        ("fastembed", 0, 1e-4),
+        ("piper", 2, 1e-3),
+        ("silero", 2, 1e-4),
+    ],
+)
+def test_client(client, findings, tolerance, outcome):
+    ours, theirs = outcome("opweld", client), outcome("onnxruntime", client)
     assert (ours["engine"], theirs["engine"]) == ("opweld", "onnxruntime")
     assert ours["exact"] == theirs["exact"] and len(ours["exact"]) >= findings
-    assert difference(ours["close"], theirs["close"]) <= 1e-3
+    assert difference(ours["close"], theirs["close"]) <= tolerance

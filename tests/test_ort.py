@@ -1,6 +1,9 @@
 """`opweld.ort` beside the real onnxruntime."""
 
+import importlib
 import queue
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -65,7 +68,9 @@ def module(request):
 
 @pytest.fixture
 def path(tmp_path):
-    graph = "(float[batch,2] x, float shift, float[2] w) => (float[rows,2] y) { z = Mul(x, w) y = Add(z, shift) }"
+    graph = """(float[batch,2] x, float shift, float[2] w) => (float[rows,2] y) {
+        z = Mul(x, w) y = Add(z, shift)
+    }"""
     model = onnx_model(graph, w=np.float32([1, 10]))
     model.producer_name, model.model_version, model.doc_string = "tests", 7, "about"
     onnx.helper.set_model_props(model, {"labels": "a\nb"})
@@ -173,3 +178,93 @@ def test_errors_have_the_same_names(module, path, tmp_path):
 def test_installing_after_the_real_one_is_an_error():
     with pytest.raises(opweld.Error, match="already imported"):
         ort.install()
+
+
+def test_the_exceptions_are_in_capi_with_or_without_installing(module, path):
+    state = importlib.import_module(f"{module.__name__}.capi.onnxruntime_pybind11_state")
+    assert module.capi.onnxruntime_pybind11_state is state
+    with pytest.raises(state.InvalidArgument):
+        module.InferenceSession(path).run(["z"], {"x": X, "shift": SHIFT})
+
+
+def test_installing_gives_the_submodules_too():
+    script = """
+from opweld import ort
+ort.install()
+from onnxruntime.capi.onnxruntime_pybind11_state import EPFail, Fail
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+import onnxruntime.capi._pybind_state as C
+print(InferenceSession is ort.InferenceSession, C.Fail is Fail)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True True\n"
+
+
+def test_the_lesser_names(module, path):
+    session, device = module.InferenceSession(path), module.OrtDevice.make("cpu", 0)
+    assert (device.device_id(), device.device_type(), device.device_vendor_id()) == (0, 0, 0)
+    assert module.get_version_string() == module.__version__ and module.get_build_info()
+    assert session.end_profiling() == "" and not module.has_collective_ops()
+    assert described(session._inputs_meta) == described(session.get_inputs())
+
+
+def test_a_seed_makes_sessions_repeatable(monkeypatch):
+    monkeypatch.setattr(ort.environment, "seed", None)
+    model = onnx_model("() => (float[4] y) { y = RandomUniform<shape=[4]>() }").SerializeToString()
+
+    def drawn(seed=None):
+        if seed is not None:
+            ort.set_seed(seed)
+        session = ort.InferenceSession(model)
+        return [session.run(None, {})[0].tolist() for _ in range(2)]
+
+    assert drawn() != drawn() and drawn(1) == drawn(1) != drawn(-2)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_initializers_from_the_options(module, tmp_path, external):
+    graph = "(float[400] x) => (float[400] y) { z = Mul(x, w) y = Add(z, b) }"
+    ones, path = np.ones(400, np.float32), tmp_path / "m.onnx"
+    model = onnx_model(graph, w=ones, b=ones)
+    onnx.save(model, path, save_as_external_data=external, all_tensors_to_one_file=False)
+    options, value = module.SessionOptions(), module.OrtValue.ortvalue_from_numpy(ones * 5)
+    if external:
+        (tmp_path / "w").unlink()
+        options.add_external_initializers(["w"], [value])
+    else:
+        options.add_initializer("w", value)
+    assert module.InferenceSession(path, options).run(None, {"x": ones})[0].tolist() == [6] * 400
+
+
+def test_what_cannot_be_honoured_is_said(path, tmp_path):
+    with pytest.raises(opweld.Error, match="no device 'cuda'"):
+        ort.OrtDevice.make("cuda", 0)
+    with pytest.raises(opweld.Error, match=r"cannot use the operators of ops\.so"):
+        ort.SessionOptions().register_custom_ops_library("ops.so")
+    for name, message in (("w", r"is float32\[2\], not float32\[2, 2\]"), ("v", "no initializer")):
+        options = ort.SessionOptions()
+        options.add_external_initializers([name], [ort.OrtValue.ortvalue_from_numpy(X)])
+        with pytest.raises(opweld.Error, match=message):
+            ort.InferenceSession(path, options)
+    with pytest.warns(UserWarning, match="profiles"):
+        session = ort.InferenceSession(path, ort.SessionOptions(enable_profiling=True))
+    with pytest.raises(opweld.Error, match="profiles"):
+        session.end_profiling()
+
+
+def test_an_optimised_model_is_written_if_it_can_be(path, tmp_path):
+    options = ort.SessionOptions(optimized_model_filepath=str(tmp_path / "out.onnx"))
+    unranked = onnx_model("(float[] x) => (y) { y = Neg(x) }").SerializeToString()
+    with pytest.warns(UserWarning, match="not written.*no one graph"):
+        assert ort.InferenceSession(unranked, options).run(None, {"x": [1]})[0].tolist() == [-1]
+    ort.InferenceSession(path, options)
+    written = onnxruntime.InferenceSession(tmp_path / "out.onnx")
+    assert written.run(None, {"x": X, "shift": SHIFT})[0].tolist() == Y
+
+
+def test_a_key_error_of_the_callers_is_not_taken_for_an_unknown_output(path):
+    class Lazy:
+        def __array__(self, *arguments, **options):
+            raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        ort.InferenceSession(path).run(None, {"x": Lazy(), "shift": SHIFT})

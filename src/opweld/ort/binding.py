@@ -97,3 +97,6 @@ class IOBinding:
 
     def synchronize_outputs(self) -> None:
         """The CPU has nothing to wait for."""
+
+
+SessionIOBinding = IOBinding  # onnxruntime's IOBinding wraps one of these

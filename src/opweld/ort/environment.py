@@ -1,13 +1,15 @@
 """What onnxruntime offers at the top of its module, and standing in for that module."""
 
+import operator
 import sys
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
 
+import opweld
+from opweld.dsl.target import host
 from opweld.errors import Error
-from opweld.ort import exceptions
 
 CPU = "CPUExecutionProvider"
+
+seed: int | None = None
 
 
 def get_available_providers() -> list[str]:
@@ -19,6 +21,31 @@ get_all_providers = get_available_providers
 
 def get_device() -> str:
     return "CPU"
+
+
+def get_version_string() -> str:
+    """Of the interface that this follows, which is what clients test for."""
+    return "1.32.0"
+
+
+def get_build_info() -> str:
+    return f"opweld {opweld.__version__} for {host().cpu}, as onnxruntime {get_version_string()}"
+
+
+def has_collective_ops() -> bool:
+    return False
+
+
+def set_seed(value: int) -> None:
+    """Make later sessions repeatable, in the random operators that have no seed of their own."""
+    global seed
+    seed = operator.index(value) % 2**63
+
+
+def preload_dlls(
+    cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None
+) -> None:
+    """These are the libraries of providers that opweld lacks. It needs none of them."""
 
 
 def disable_telemetry_events() -> None:
@@ -44,8 +71,6 @@ def install() -> None:
         raise Error(
             "onnxruntime is already imported; call ort.install() before anything imports it"
         )
-    capi = module_from_spec(ModuleSpec("onnxruntime.capi", None, is_package=True))
-    vars(ours)["capi"] = sys.modules[capi.__name__] = capi
-    for name in ("onnxruntime_pybind11_state", "_pybind_state"):
-        vars(capi)[name] = sys.modules[f"{capi.__name__}.{name}"] = exceptions
+    for name in [name for name in sys.modules if name.startswith("opweld.ort.capi")]:
+        sys.modules[name.replace("opweld.ort", "onnxruntime")] = sys.modules[name]
     sys.modules["onnxruntime"] = ours

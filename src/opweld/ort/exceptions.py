@@ -12,6 +12,14 @@ class Fail(Error):
     pass
 
 
+class EPFail(Error):
+    """Never raised, as there is no other provider to fail."""
+
+
+class EngineError(Error):
+    """Never raised."""
+
+
 class InvalidArgument(Error):
     pass
 

@@ -1,9 +1,13 @@
 """Options of a session, and of a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from opweld.dtypes import Array
+from opweld.ort import exceptions
 from opweld.ort.exceptions import InvalidArgument
+from opweld.ort.values import OrtValue
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -33,7 +37,7 @@ def _entry(entries: dict[str, str], key: str) -> str:
 
 @dataclass(kw_only=True)
 class SessionOptions:
-    """Only the first three have an effect. The rest tune parts of onnxruntime that opweld lacks."""
+    """The first three fields and initializers have an effect. The rest tune what opweld lacks."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -52,6 +56,25 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _required: set[str] = field(default_factory=set, init=False, repr=False)
+
+    def add_initializer(self, name: str, ortvalue: OrtValue) -> None:
+        """Replace this initializer, in those models that have it."""
+        self._initializers[name] = ortvalue.numpy()
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Replace these initializers, whose files need not exist."""
+        if len(names) != len(values):
+            raise InvalidArgument(f"there are {len(names)} names, but {len(values)} values")
+        for name, value in zip(names, values, strict=True):
+            self.add_initializer(name, value)
+        self._required.update(names)
+
+    def register_custom_ops_library(self, path: str) -> None:
+        raise exceptions.NotImplemented(
+            f"opweld cannot use the operators of {path}; give opweld.load translations of them"
+        )
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value

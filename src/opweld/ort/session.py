@@ -6,11 +6,12 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 from opweld.errors import Error, Status
-from opweld.model import load
-from opweld.ort import exceptions
+from opweld.model import Source, as_source, load
+from opweld.ort import environment, exceptions
 from opweld.ort.binding import IOBinding
 from opweld.ort.environment import CPU
 from opweld.ort.options import GraphOptimizationLevel, RunOptions, SessionOptions
@@ -18,6 +19,7 @@ from opweld.ort.values import OrtValue, type_name
 from opweld.runtime.image import TensorInfo
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
+_NO_PROFILE = "opweld does not write onnxruntime's profiles"
 
 
 @dataclass
@@ -48,6 +50,25 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str] = field(default_factory=dict)
 
 
+def _with_initializers(given: Source, options: SessionOptions) -> Source:
+    source = as_source(given)
+    if not (options._initializers and isinstance(source, Path | bytes)):
+        return source
+    from opweld.formats.onnx.reader import with_initializers
+
+    return with_initializers(source, options._initializers, options._required)
+
+
+def _write_optimised(source: Source, path: str) -> None:
+    """The session does not need this file, so it is of use even where there can be none."""
+    from opweld.graphs import optimize
+
+    try:
+        optimize(source, path)
+    except Error as error:
+        warnings.warn(f"the optimised model was not written to {path}: {error}", stacklevel=3)
+
+
 class InferenceSession:
     def __init__(
         self,
@@ -67,14 +88,17 @@ class InferenceSession:
         self._sess_options = options = sess_options or SessionOptions()
         optimise = int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL
         with exceptions.while_loading(path_or_bytes):
-            self._opweld = load(
-                path_or_bytes, options.intra_op_num_threads or None, optimise=optimise
-            )
-            if options.optimized_model_filepath:
-                from opweld.graphs import optimize
-
-                optimize(path_or_bytes, options.optimized_model_filepath)
+            source = _with_initializers(path_or_bytes, options)
+            self._opweld = load(source, options.intra_op_num_threads or None, optimise=optimise)
         self._output_names = [info.name for info in self._opweld.outputs]
+        self._known_outputs = frozenset(self._output_names)
+        if environment.seed is not None:
+            self._opweld._variants.entropy = environment.seed
+        if options.optimized_model_filepath:
+            _write_optimised(source, options.optimized_model_filepath)
+        self._wants_profile = options.enable_profiling
+        if self._wants_profile:
+            warnings.warn(_NO_PROFILE, stacklevel=2)
 
     def _choose_providers(
         self, providers: Providers | None, options: Sequence[Mapping[str, Any]] | None
@@ -117,11 +141,19 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return list(map(NodeArg._of, self._opweld.outputs))
 
+    _inputs_meta, _outputs_meta = property(get_inputs), property(get_outputs)
+
     def get_overridable_initializers(self) -> list[NodeArg]:
         return list(map(NodeArg._of, self._opweld._variants.description.overridable))
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(**copy.deepcopy(self._opweld._variants.description.metadata))
+
+    def end_profiling(self) -> str:
+        """The profile's path, which is empty if none was asked for."""
+        if self._wants_profile:
+            raise exceptions.NotImplemented(_NO_PROFILE)
+        return ""
 
     def run(
         self,
@@ -132,15 +164,17 @@ class InferenceSession:
         """The named outputs in that order, or all of them."""
         if run_options is not None and getattr(run_options, "terminate", False):
             raise exceptions.Fail("the run's options say to terminate", Status.RUNTIME_FAULT)
+        names = output_names or self._output_names
+        if not self._known_outputs.issuperset(names):
+            unknown = next(name for name in names if name not in self._known_outputs)
+            gives = ", ".join(f'"{name}"' for name in self._output_names)
+            message = f'there is no output "{unknown}" (the model gives {gives})'
+            raise exceptions.InvalidArgument(message)
         try:
             outputs = self._opweld.run(input_feed)
-            return [outputs[name] for name in output_names or self._output_names]
         except Error as error:
             raise exceptions.for_a_run(error) from error.__cause__
-        except KeyError as unknown:
-            gives = ", ".join(f'"{name}"' for name in self._output_names)
-            message = f'there is no output "{unknown.args[0]}" (the model gives {gives})'
-            raise exceptions.InvalidArgument(message) from None
+        return [outputs[name] for name in names]
 
     def run_async(
         self,
@@ -150,7 +184,7 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Call `callback(outputs, user_data, error text)` on another thread, once the run is over."""
+        """Call `callback(outputs, user_data, error text)` on another thread, after the run."""
         feeds = dict(input_feed)
 
         def work() -> None:

@@ -37,6 +37,24 @@ def check_device(device_type: str) -> None:
         raise InvalidArgument(f"opweld has no device {device_type!r}; it runs models on the CPU")
 
 
+class OrtDevice:
+    """The CPU, which is the only one."""
+
+    @classmethod
+    def make(cls, ort_device_name: str, device_id: int = 0, vendor_id: int = -1) -> OrtDevice:
+        check_device(ort_device_name)
+        return cls()
+
+    def device_id(self) -> int:
+        return 0
+
+    def device_type(self) -> int:
+        return 0  # onnxruntime's number for the CPU
+
+    def device_vendor_id(self) -> int:
+        return 0
+
+
 class OrtValue:
     def __init__(self, content: Any) -> None:
         """Use one of the class methods. An output may also hold a list of arrays, or None."""
