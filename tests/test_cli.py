@@ -104,3 +104,29 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(opweld):
         while chunk := os.read(screen, 65536):
             shown += chunk
     assert process.wait() == 0 and b"opweld: compiling" in shown and b"All results match" in shown
+
+
+def test_show_and_verify_take_one_variant_and_say_so(opweld, tmp_path):
+    graph = "(float[] x) => (y) { y = Transpose<perm=[1,0]>(x) }"
+    onnx.save(onnx_model(graph), tmp_path / "v.onnx")
+    shown = opweld("show v.onnx --shape x=2x3")
+    assert "transpose(%x" in shown and "one variant of a model" in shown
+    assert "no one graph" in opweld("show v.onnx -o v.opw", 1)
+    assert "is well formed; no other was checked" in opweld("verify v.onnx --shape x=2x3")
+    assert "well formed" not in opweld("verify v.onnx", 1) + opweld("verify v.onnx --shape x=2", 1)
+
+
+def test_the_commands_take_sequences_and_optionals(opweld, tmp_path):
+    graph = """(seq(float[n]) items, optional(float[2]) extra) => (seq(float[n]) rest, bool has) {
+        rest = SequenceErase(items)
+        has = OptionalHasElement(extra)
+    }"""
+    onnx.save(onnx_model(graph), tmp_path / "s.onnx")
+    np.savez(tmp_path / "items.npz", np.float32([1, 2]), np.float32([3]))
+    printed = opweld("run s.onnx --input items=items.npz --shape extra=2")
+    assert "rest.0: float32[2]  1.0 2.0\nhas: bool[]  True" in printed
+    assert "x.npy is not a .npz file" in opweld("run s.onnx --input items=x.npy", 1)
+    checked, shown = opweld("check s.onnx"), opweld("show s.onnx")
+    assert "rest.1: float32[128]  differs by 0.0e+00" in checked and "\0" not in checked + shown
+    assert "rest.table" in shown
+    assert "outputs differ by 0.0e+00" in opweld("bench s.onnx --shape extra=2 --rounds 1")

@@ -4,14 +4,14 @@ import time
 import zipfile
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
 import opweld
 from opweld.cli import engines, graph_commands, kernels, timing
-from opweld.cli.inputs import gather_inputs, spell
+from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
 from opweld.dsl.target import host
 from opweld.dtypes import Array
@@ -67,7 +67,7 @@ def run(
         print(model.report())
     feeds = gather_inputs(model, inputs or [], shapes or [])
     started = time.perf_counter()
-    results = _tensors_in(model.run(feeds))
+    results = tensors_in(model.run(feeds))
     elapsed = time.perf_counter() - started
     for name, array in results.items():
         print(f"{name}: {spell(array)}  {_summary(array)}")
@@ -75,17 +75,6 @@ def run(
     if output:
         _save(output, results)
         print(f"wrote {output}")
-
-
-def _tensors_in(outputs: dict[str, Any]) -> dict[str, Array]:
-    """A sequence's items are numbered after its name, and an empty optional is left out."""
-    tensors: dict[str, Array] = {}
-    for name, output in outputs.items():
-        if isinstance(output, list):
-            tensors |= {f"{name}.{i}": item for i, item in enumerate(output)}
-        elif output is not None:
-            tensors[name] = output
-    return tensors
 
 
 def _summary(array: Array) -> str:
@@ -120,13 +109,14 @@ def bench(
     assert isinstance(source, Path)
     model = load(source, threads)
     feeds = gather_inputs(model, inputs or [], shapes or [])
-    ours = list(model.run(feeds).values())
+    ours = model.run(feeds)
     calls: dict[str, timing.Call] = {"opweld": lambda: model.run(feeds)}
     differences = {}
     for name, start in engines.installed_peers().items():
         try:
             engine = start(source, model.threads)
-            differences[name] = engines.difference(ours, engine(feeds))
+            theirs = dict(zip(ours, engine(feeds), strict=True))
+            differences[name] = max(engines.differences(ours, theirs).values(), default=0)
             calls[name] = partial(engine, feeds)
         except Exception as error:  # each peer has exceptions of its own
             print(f"{name} cannot run this model: {str(error).strip().splitlines()[0]}")

@@ -6,9 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from opweld.cli.inputs import tensors_in
 from opweld.dtypes import Array
 
 Engine = Callable[[Mapping[str, Array]], Sequence[Array]]
@@ -54,3 +56,12 @@ def difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
         largest = np.abs(b[np.isfinite(b)]).max(initial=0) or 1
         worst = max(worst, float(errors.max(initial=0) / largest))
     return worst
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, float]:
+    """For each tensor in a model's outputs. It is infinite for one that only one side has."""
+    a, b = tensors_in(ours), tensors_in(theirs)
+    return {
+        name: difference([a[name]], [b[name]]) if name in a and name in b else math.inf
+        for name in a | b
+    }

@@ -1,18 +1,24 @@
 """The commands that work on a model's graph. Each imports the compiler only when it runs."""
 
+import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from opweld.cli.engines import difference
-from opweld.cli.inputs import gather_inputs, spell
+from opweld.cli.engines import differences
+from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, extensions
 from opweld.dsl.target import host
 from opweld.errors import Error
 from opweld.model import Executor, as_source, load
+from opweld.runtime.containers import legible, put_together
+from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
+
+if TYPE_CHECKING:
+    from opweld.ir import Module
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
 
@@ -22,6 +28,24 @@ class Stage(StrEnum):
     OPTIMISED = "optimised"
     LOWERED = "lowered"
     FUSED = "fused"
+
+
+def _for_a_call(
+    path: Path, inputs: Inputs, shapes: Shapes, own: dict[str, Any]
+) -> "tuple[Module, Program, dict[str, Any]]":
+    """The variant for given or generated inputs: its module, its program and what they take."""
+    from opweld.formats.reading import read_model
+
+    model = load(path, **own)
+    variant, feeds = model._variants.resolve(gather_inputs(model, inputs or [], shapes or []))
+    module = read_model(as_source(path), own["operators"], variant.facts).module
+    return module, variant.program, feeds
+
+
+def _make_legible(module: "Module") -> None:
+    module.output_names = tuple(map(legible, module.output_names))
+    for argument in module.inputs:
+        argument.name = legible(argument.name)
 
 
 def show(
@@ -35,17 +59,27 @@ def show(
         typer.Option("--output", "-o", metavar="OUT.opw", help="Save it, with its weights."),
     ] = None,
     rules: Rules = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
 ) -> None:
-    """Print a model's IR."""
+    """Print a model's IR. Where it has variants, print the one for some inputs."""
     from opweld.compiler.driver import Compilation
-    from opweld.graphs import read, write
+    from opweld.formats.reading import read_model
+    from opweld.graphs import tidied, write
     from opweld.passes.pipeline import RULES
     from opweld.rewrite.driver import near_misses
 
     if (output or explain) and stage not in (Stage.IMPORTED, Stage.OPTIMISED):
         raise typer.BadParameter("-o and --explain stop at optimised", param_hint="--stage")
     own = extensions(rules)
-    module = read(path, operators=own["operators"])
+    imported = read_model(as_source(path), own["operators"])
+    module = (imported.whole() if output else imported).module
+    if imported.question:
+        print(
+            f"this is one variant of a model that depends on {imported.question}", file=sys.stderr
+        )
+        module, _, _ = _for_a_call(path, inputs, shapes, own)
+    _make_legible(tidied(module))
     compilation = Compilation(module, host(), thread_count(None), rules=own["rules"])
     for reached in compilation.stages():
         if reached == stage:
@@ -63,20 +97,27 @@ def show(
         print(module, end="")
 
 
-def verify(path: ModelPath, rules: Rules = None) -> None:
-    """Check that a model is well formed."""
+def verify(
+    path: ModelPath, rules: Rules = None, inputs: Inputs = None, shapes: Shapes = None
+) -> None:
+    """Check that a model is well formed. Where it has variants, check the one for some inputs."""
     from opweld.formats import text
     from opweld.formats.reading import read_model
 
-    operators = extensions(rules)["operators"]
-    source = as_source(path)
+    own, source = extensions(rules), as_source(path)
     assert isinstance(source, Path)
     is_text = path.suffix.lower() == text.SUFFIX
-    module = (
-        text.read(source, without_weights=True) if is_text else read_model(source, operators)
-    ).module
+    imported = (
+        text.read(source, without_weights=True) if is_text else read_model(source, own["operators"])
+    )
+    if not imported.question:
+        imported.module.verify()
+        print(f"{path} is well formed")
+        return
+    print(f"{path} has variants, which depend on {imported.question}", flush=True)
+    module, _, _ = _for_a_call(path, inputs, shapes, own)
     module.verify()
-    print(f"{path} is well formed")
+    print("the variant for these inputs is well formed; no other was checked")
 
 
 def check(
@@ -91,23 +132,20 @@ def check(
 ) -> None:
     """Compare native and reference results, and name the first rewrite or operation to differ."""
     from opweld.cli.check import Investigation
-    from opweld.formats.reading import read_model
     from opweld.opset.interpreter import interpret
 
     own = extensions(rules)
-    model = load(path, **own)
-    feeds = gather_inputs(model, inputs or [], shapes or [])
-    facts, program, feeds = model._variants.resolve(feeds)
-    actual = Executor(program, feeds).run()
-    module = read_model(as_source(path), own["operators"], facts).module
-    expected = interpret(module, feeds)
+    module, program, feeds = _for_a_call(path, inputs, shapes, own)
+    actual, expected = put_together(Executor(program, feeds).run()), interpret(module, feeds)
     if tolerance is None:
         dtypes = {x.dtype.full_name for op in module.walk() for x in op.results}
         tolerance = max((_TOLERANCES.get(name, 1e-4) for name in dtypes), default=0)
-    errors = {name: difference([actual[name]], [expected[name]]) for name in actual}
-    for name, error in errors.items():
-        print(f"{name}: {spell(actual[name])}  differs by {error:.1e} of its largest value")
+    errors = differences(actual, put_together(expected))
+    for name, array in tensors_in(actual).items():
+        print(f"{name}: {spell(array)}  differs by {errors[name]:.1e} of its largest value")
     if max(errors.values(), default=0) > tolerance:
+        _make_legible(module)
+        feeds = {legible(name): x for name, x in feeds.items()}
         raise Error(
             Investigation(module, feeds, list(expected.values()), own["rules"], tolerance).culprit()
         )

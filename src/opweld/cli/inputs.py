@@ -1,9 +1,11 @@
-"""A model's inputs on the command line: read from files, or generated."""
+"""A model's tensors on the command line: inputs read from files or generated, and their names."""
 
 import re
 import sys
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import typer
@@ -15,26 +17,45 @@ from opweld.runtime.image import TensorInfo
 
 _LENGTH, _IMAGE_SIDE = 128, 224
 _LONGER = (1, 4, 16)  # tried in turn, for a model that needs a long input
+_ITEMS = 3  # of a generated sequence
 
 
 def spell(array: Array) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
-def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> dict[str, Array]:
-    given = {name: _read(name, Path(file)) for name, file in _pairs(files, "--input").items()}
+def tensors_in(named: Mapping[str, Any]) -> dict[str, Array]:
+    """A sequence's items are numbered after its name, and an empty optional is left out."""
+    tensors: dict[str, Array] = {}
+    for name, each in named.items():
+        if isinstance(each, list):
+            tensors |= {f"{name}.{i}": item for i, item in enumerate(each)}
+        elif each is not None:
+            tensors[name] = each
+    return tensors
+
+
+def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> dict[str, Any]:
+    """An optional input is left empty, unless an option names it."""
+    sequences = {info.name for info in model.inputs if info.is_sequence}
+    given = {
+        name: _read(name, Path(file), is_sequence=name in sequences)
+        for name, file in _pairs(files, "--input").items()
+    }
     asked = {name: _parse_shape(text) for name, text in _pairs(shapes, "--shape").items()}
-    missing = [info for info in model.inputs if info.name not in given and not info.is_optional]
+    missing = [
+        info
+        for info in model.inputs
+        if info.name not in given and (info.name in asked or not info.is_optional)
+    ]
     for name in asked.keys() - {info.name for info in missing}:
         reason = "is given by --input" if name in given else "is not an input of the model"
         inputs = ", ".join(f'"{info.name}"' for info in model.inputs)
         raise Error(f'--shape names "{name}", which {reason} (the model takes {inputs})')
     for info in missing:
-        if info.is_sequence:
-            raise Error(f'input "{info.name}" is a sequence, which only Python can give')
         if not info.is_ranked and info.name not in asked:
             raise Error(f'input "{info.name}" declares no rank, so it needs --input or --shape')
-    known = {name: array.shape for name, array in given.items()} | asked
+    known = {name: array.shape for name, array in given.items() if name not in sequences} | asked
     for scale in _LONGER:
         chosen = _choose_shapes(model.inputs, known, scale)
         generated = {info.name: _generate(info, chosen[info.name]) for info in missing}
@@ -45,8 +66,9 @@ def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> 
             break
         except Error:
             continue
-    for name, array in generated.items():
-        print(f'input "{name}" was not given: generated {spell(array)}', file=sys.stderr)
+    for name, made in generated.items():
+        what = f"{_ITEMS} of {spell(made[0])}" if name in sequences else spell(made)
+        print(f'input "{name}" was not given: generated {what}', file=sys.stderr)
     return given | generated
 
 
@@ -67,15 +89,20 @@ def _parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall("[0-9]+", text)))
 
 
-def _read(name: str, path: Path) -> Array:
+def _read(name: str, path: Path, *, is_sequence: bool) -> Any:
+    """A sequence's items are the arrays of an archive, in their order."""
+    read = np.lib.format.read_array
     try:
         with path.expanduser().open("rb") as file:
-            array: Array = np.lib.format.read_array(file)
-            return array
+            if not is_sequence:
+                return read(file)
+            with zipfile.ZipFile(file) as archive:
+                return [read(archive.open(member)) for member in archive.infolist()]
     except OSError as error:
         raise Error(f'input "{name}": cannot read {path}: {error.strerror}') from None
-    except (ValueError, EOFError) as error:
-        raise Error(f'input "{name}": {path} is not a .npy file of numbers: {error}') from None
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        kind = ".npz" if is_sequence else ".npy"
+        raise Error(f'input "{name}": {path} is not a {kind} file of numbers: {error}') from None
 
 
 def _choose_shapes(
@@ -104,13 +131,13 @@ def _choose_shapes(
     return shapes
 
 
-def _generate(info: TensorInfo, shape: tuple[int, ...]) -> Array:
+def _generate(info: TensorInfo, shape: tuple[int, ...]) -> Any:
     """Seeded noise for floats. Ones for the rest, which suit token ids and masks alike."""
     dtype = DType.named(info.dtype)
+    make: Any = np.random.default_rng(0).standard_normal if dtype.is_float else np.ones
     try:
-        values = (
-            np.random.default_rng(0).standard_normal(shape) if dtype.is_float else np.ones(shape)
-        )
-        return np.asarray(values).astype(dtype.numpy)
+        count = _ITEMS if info.is_sequence else 1
+        arrays = [np.asarray(make(shape)).astype(dtype.numpy) for _ in range(count)]
+        return arrays if info.is_sequence else arrays[0]
     except (MemoryError, ValueError):
         raise Error(f'input "{info.name}" is too large to generate with shape {shape}') from None

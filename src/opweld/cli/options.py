@@ -17,7 +17,9 @@ ModelPath = Annotated[
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
-        "--input", metavar="NAME=FILE.npy", help="An input's value. Others are generated."
+        "--input",
+        metavar="NAME=FILE.npy",
+        help="An input's value (.npz for a sequence). Others are generated.",
     ),
 ]
 Shapes = Annotated[
