@@ -19,7 +19,7 @@ from opweld.ort.values import OrtValue, type_name
 from opweld.runtime.image import TensorInfo
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
-_NO_PROFILE = "opweld does not write onnxruntime's profiles"
+_NO_PROFILE = "opweld does not write onnxruntime's profiles; use `opweld profile`"
 
 
 @dataclass
