@@ -11,28 +11,35 @@ import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
 
 import opweld
+from benchmarks.growth import eight_callers, larger_batches, many_shapes, more_threads
+from benchmarks.held_out import HELD_OUT
 from benchmarks.optimizer import node_counts, optimizer_scaling
+from benchmarks.starting import first_results, ocr_page
 from benchmarks.workloads import WORKLOADS, distance, minilm, noise, tokens
 from opweld.cli.engines import difference, installed_peers, onnx_runtime
 from opweld.cli.limits import peak_meter
 from opweld.cli.timing import alternate
+from opweld.compiler.tracing import Tracer
 from opweld.dsl.target import host
+from opweld.model import load_traced
 
 TOLERANCE = 1e-4
 ORT = "ONNX Runtime"
 
 
+def _flops(path, feeds):
+    """Of the products in one call, as `opweld profile` counts them."""
+    load_traced(path, 1, tracer := Tracer(), [], {}).run(feeds)
+    return 2 * sum(event.multiply_adds for event in tracer.take())
+
+
 def models(workloads, threads, rounds):
-    peers, ratios, right = installed_peers(), {}, True
-    print(f"{'':19}{'opweld':>16}", *(f"{name:>16}  ratio" for name in peers), "   noise    error")
+    peers, ratios, right = installed_peers(), [], True
+    header = (f"{name:>16}  ratio" for name in peers)
+    print(f"{'':21}{'opweld':>16}", *header, "   noise    error  of peak")
     for workload in workloads:
         path, feeds = workload.model(), workload.inputs()
-        try:
-            model = opweld.load(path, threads)
-        except opweld.Error as error:
-            reason = " ".join(str(error).split()).partition(": ")[2]
-            print(f"{workload.name:19} not supported: {reason}")
-            continue
+        model = opweld.load(path, threads)
         calls = {name: partial(start(path, threads), feeds) for name, start in peers.items()}
         outputs = list(model.run(feeds).values())
         error, limit = difference(outputs, calls[ORT]()), TOLERANCE
@@ -41,15 +48,23 @@ def models(workloads, threads, rounds):
             error, limit = distance(outputs, exact) / distance(calls[ORT](), exact), 1.1
         twin = partial(onnx_runtime(path, threads), feeds)  # a peer against itself shows the noise
         times = alternate({"opweld": partial(model.run, feeds), **calls, "twin": twin}, rounds)
+        measure_peak = peak_meter(threads)
+        peak = max(measure_peak() for _ in range(rounds))
+        share = _flops(path, feeds) / times["opweld"].median / peak
         ratio = {name: times[name].median / times["opweld"].median for name in peers}
         drift = abs(times["twin"].median / times[ORT].median - 1)
         columns = (f"{times[name]!s:>16}  {ratio[name]:.2f}x" for name in peers)
-        print(f"{workload.name:19}{times['opweld']!s:>16}", *columns, f"{drift:8.0%}  {error:.1e}")
-        ratios[workload.name], right = ratio, right and error <= limit
-    for name in peers if ratios else ():
-        mean = statistics.geometric_mean(ratio[name] for ratio in ratios.values())
-        print(f"geometric mean against {name}, over the {len(ratios)} that ran: {mean:.2f}x")
+        figures = f"{drift:8.0%}  {error:.1e}  {share:7.0%}"
+        print(f"{workload.name:21}{times['opweld']!s:>16}", *columns, figures, flush=True)
+        ratios.append(min(ratio.values()))
+        right &= error <= limit
+    mean = statistics.geometric_mean(ratios)
+    print(f"against the faster peer: geometric mean {mean:.2f}x, least {min(ratios):.2f}x")
     return right
+
+
+def held_out(threads, rounds):
+    return models(HELD_OUT, threads, rounds)
 
 
 def matmul(threads, rounds, size=2048):
@@ -128,11 +143,16 @@ def small_steps(threads, rounds):
     return difference(list(ours.run(feeds).values()), theirs(feeds)) <= TOLERANCE
 
 
+PARTS = (
+    *(held_out, matmul, unseen_lengths, small_steps, first_results, ocr_page),
+    *(more_threads, larger_batches, many_shapes, eight_callers, node_counts, optimizer_scaling),
+)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "only", nargs="*", help="part of a workload's name; matmul, lengths, steps, counts, scaling"
-    )
+    names = ", ".join(part.__name__ for part in PARTS)
+    parser.add_argument("only", nargs="*", help=f"part of a workload's name, or of one of {names}")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args()
@@ -143,11 +163,7 @@ def main():
     print(f"{host().cpu}, {host().tiling.name}, {options.threads} threads, {options.rounds} rounds")
     workloads = [workload for workload in WORKLOADS if chosen(workload.name)]
     parts = [partial(models, workloads)] * bool(workloads)
-    parts += [
-        part
-        for part in (matmul, unseen_lengths, small_steps, node_counts, optimizer_scaling)
-        if chosen(part.__name__)
-    ]
+    parts += [part for part in PARTS if chosen(part.__name__)]
     results = [part(options.threads, options.rounds) for part in parts]
     if not all(results):
         sys.exit(f"an output differs by more than {TOLERANCE} of its largest value")

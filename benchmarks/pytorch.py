@@ -9,7 +9,6 @@ import ctypes
 import gc
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +19,7 @@ import torch
 import torch._inductor.config
 
 from benchmarks import networks
+from benchmarks.processes import in_new_process, resident
 from opweld.cli.timing import alternate
 from opweld.dsl.target import host
 
@@ -69,13 +69,6 @@ def stepper(net, inputs, use, engine):
     return step
 
 
-def resident(field):
-    line = next(
-        x for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(field)
-    )
-    return int(line.split()[1]) * 1024
-
-
 def alone(name, engine):
     """The time of the first call, and the peak memory of later steps: the process's, and the
     model's own, which is its weights, our workspace, and whatever a step adds."""
@@ -97,28 +90,12 @@ def alone(name, engine):
     print(json.dumps([first, resident("VmHWM"), resident("VmHWM") - at_rest + kept]))
 
 
-def in_new_process(name, engine, threads, caches):
-    environment = os.environ | {
-        "OPWELD_CACHE_DIR": caches,
-        "TORCHINDUCTOR_CACHE_DIR": caches,
-        "TMPDIR": caches,
-    }
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.pytorch",
-        name,
-        "--alone",
-        engine,
-        f"--threads={threads}",
-    ]
-    return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
-
-
 def compare(name, engines, threads, rounds):
     make, use = CASES[name]
     with tempfile.TemporaryDirectory() as caches:
-        cold = {engine: in_new_process(name, engine, threads, caches) for engine in engines}
+        folders = dict.fromkeys(("OPWELD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), caches)
+        command = ("benchmarks.pytorch", name, f"--threads={threads}", "--alone")
+        cold = {engine: in_new_process(*command, engine, **folders) for engine in engines}
         os.environ["OPWELD_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = caches
         net, inputs = make()
         steps, results = {}, {}

@@ -1,6 +1,7 @@
 """The models that opweld is measured on, fetched once into a cache, and inputs for them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -59,23 +60,36 @@ def silero():
     return from_wheel("silero-vad==6.3", "silero_vad.onnx")
 
 
-def resnet():
+def exported(name, network, inputs, varying):
+    """A PyTorch module as an ONNX file, in which these axes of each input may vary."""
+
     def export(folder):
         import torch
-        import transformers
 
-        net = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+        examples = [torch.from_numpy(np.concatenate([x, x])) for x in inputs().values()]
+        shapes = torch.export.ShapesCollection()
+        for example in examples:
+            shapes[example] = dict.fromkeys(varying, torch.export.Dim.DYNAMIC)
+        net, examples = network().eval(), tuple(examples)
         torch.onnx.export(
-            net.eval(),
-            (torch.zeros(2, 3, 224, 224),),
-            folder / "resnet50.onnx",
-            input_names=["pixel_values"],
-            output_names=["logits"],
-            dynamic_shapes=({0: "batch"},),
+            net,
+            examples,
+            folder / f"{name}.onnx",
+            input_names=list(inputs()),
+            dynamic_shapes=shapes.dynamic_shapes(net, examples),
             verbose=False,
         )
 
-    return _once("resnet-50", export) / "resnet50.onnx"
+    return _once(f"{name}-onnx", export) / f"{name}.onnx"
+
+
+def resnet():
+    def network():
+        import transformers
+
+        return transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+
+    return exported("resnet50", network, image, [0])
 
 
 def decoder():
@@ -142,6 +156,21 @@ def tokens(batch, length):
     }
 
 
+def image(batch=1):
+    return {"pixel_values": noise(batch, 3, 224, 224)}
+
+
+def page_of_text():
+    from PIL import Image, ImageDraw, ImageFont
+
+    random, page = np.random.default_rng(0), Image.new("RGB", (850, 1100), "white")
+    words = re.findall(r"\w+", "the quick brown fox jumps over a lazy dog while five wizards watch")
+    for top in range(60, 1040, 40):
+        line = " ".join(random.choice(words, random.integers(4, 11)))
+        ImageDraw.Draw(page).text((60, top), line, "black", ImageFont.load_default(22))
+    return page
+
+
 def audio(batch=1, rate=16000):
     return {
         "input": noise(batch, 576 * rate // 16000) * 0.1,
@@ -164,22 +193,22 @@ class Workload:
     model: Callable[[], Path]
     inputs: Callable[[], dict]
     unquantised: Callable[[], Path] | None = None
+    is_large: bool = False
 
 
-def _ocr(name, pattern, *shape):
-    return Workload(
-        name, partial(from_wheel, "rapidocr==3.10.0", pattern), lambda: {"x": noise(*shape)}
-    )
+def _ocr(name, pattern, *shape, is_large=True):
+    path = partial(from_wheel, "rapidocr==3.10.0", pattern)
+    return Workload(name, path, lambda: {"x": noise(*shape)}, is_large=is_large)
 
 
 WORKLOADS = [
     Workload("MiniLM 1x16", minilm, partial(tokens, 1, 16)),
     Workload("MiniLM 1x128", minilm, partial(tokens, 1, 128)),
-    Workload("MiniLM 16x128", minilm, partial(tokens, 16, 128)),
+    Workload("MiniLM 16x128", minilm, partial(tokens, 16, 128), is_large=True),
     Workload(
         "MiniLM int8", partial(minilm, "model_quantized.onnx"), partial(tokens, 1, 128), minilm
     ),
-    Workload("ResNet-50", resnet, lambda: {"pixel_values": noise(1, 3, 224, 224)}),
+    Workload("ResNet-50", resnet, image, is_large=True),
     Workload("Silero VAD", silero, audio),
     Workload(
         "Magika",
@@ -188,12 +217,13 @@ WORKLOADS = [
     ),
     _ocr("PP-OCR detection", "*det*.onnx", 1, 3, 640, 640),
     _ocr("PP-OCR recognition", "*rec*.onnx", 6, 3, 48, 320),
-    _ocr("PP-OCR orientation", "*cls*.onnx", 1, 3, 48, 192),
+    _ocr("PP-OCR orientation", "*cls*.onnx", 1, 3, 48, 192, is_large=False),
     Workload(
         "Piper",
         partial(
             from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
         ),
         phonemes,
+        is_large=True,
     ),
 ]

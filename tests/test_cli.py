@@ -1,6 +1,7 @@
 """The commands, as a user runs them."""
 
 import contextlib
+import json
 import os
 import pty
 import subprocess
@@ -11,6 +12,8 @@ import onnx
 import pytest
 
 from benchmarks import workloads
+from opweld.compiler.tracing import Tracer
+from opweld.model import load_traced
 from tests.harness import onnx_model
 
 COMMAND = [sys.executable, "-m", "opweld"]
@@ -68,6 +71,27 @@ def test_run_finds_inputs_that_a_real_model_takes(opweld):
 )
 def test_a_mistake_gets_a_message_and_a_status(opweld, line, status, message):
     assert message in opweld(line, status)
+
+
+def test_profile_counts_the_work_and_writes_a_trace(opweld, tmp_path):
+    graph = """(float[n,64] x) => (float y) {
+        [dense] h = MatMul(x, w) [squash] t = Tanh(h) [normalise] y = Softmax(t)
+    }"""
+    onnx.save(onnx_model(graph, w=np.ones((64, 96), np.float32)), tmp_path / "m.onnx")
+    model = load_traced(tmp_path / "m.onnx", 2, tracer := Tracer(), [], {})
+    model.run({"x": np.ones((500, 64), np.float32)})
+    product, softmax = tracer.take()
+    assert (product.multiply_adds, softmax.multiply_adds) == (500 * 64 * 96, 0)
+    assert softmax.bytes_moved == 2 * 500 * 96 * 4 and softmax.workspace >= 500 * 96 * 4
+    assert all(product.start <= task.start <= task.end <= product.end for task in product.tasks)
+    assert tracer.sites[product.site].nodes == ("dense", "squash")
+
+    printed = opweld("profile m.onnx --trace trace.json")
+    assert "packed_matmul + tanh" in printed and "dense and 1 more" in printed
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {event["args"]["name"] for event in events if event["ph"] == "M"}
+    assert {"kernels", "thread 1"} <= tracks
+    assert [event["name"] for event in events if event["ph"] == "C"] == ["workspace"] * 2
 
 
 def test_show_prints_each_stage(opweld):

@@ -157,8 +157,8 @@ def is_class(x, classes):
     return opset.equal(index, classes if hasattr(classes, "type") else opset.tensor_of(classes))
 
 
-def one_where(condition):
-    return opset.where(condition, *(opset.literal(n, f32) for n in (1, 0)))
+def one_where(condition, otherwise=0):
+    return opset.where(condition, *(opset.literal(n, f32) for n in (1, otherwise)))
 
 
 CASES = {
@@ -342,7 +342,7 @@ CASES = {
         [
             lambda x: one_where(is_class(x, np.array([0, 2, 1]))) @ weight(3, 7),
             lambda x: one_where(is_class(x, np.arange(3))) @ (weight(3, 7) * np.inf),
-            lambda x: one_where(is_class(x, np.arange(3))) * 2 @ weight(3, 7),
+            lambda x: one_where(is_class(x, np.arange(3)), otherwise=0.1) @ weight(3, 7),
         ],
     ),
     "multiply_steps": (

@@ -1,7 +1,7 @@
 """The compiler from end to end."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -73,13 +73,8 @@ class Compilation:
 
     def finish(self) -> Image:
         """The image of a module that is through all the stages."""
-        image = self._emit(
-            Schedule(self.module, self.target, self.calling), "compiling", self.tracer
-        )
-        gathered = carve([array.nbytes for array in image.weights])
-        for place, array in zip(gathered, image.weights, strict=True):
-            place[:] = array.reshape(-1).view(np.uint8)
-        return replace(image, weights=gathered)
+        schedule = Schedule(self.module, self.target, self.calling)
+        return self._emit(schedule, "compiling", _gathered, self.tracer)
 
     def _run(self, module: Module, passes: list[pipeline.Pass]) -> None:
         tracked = self._progress.track(passes, "optimising")
@@ -89,17 +84,24 @@ class Compilation:
         """Weights are prepared on this machine, in the tiling of the one that will read them."""
         self._run(preparation, pipeline.FUSION)
         schedule = Schedule(preparation, replace(host(), tiling=self.target.tiling))
-        program = Program(self._emit(schedule, "preparing weights"), self.threads)
+        program = Program(self._emit(schedule, "preparing weights", _in_place), self.threads)
         return list(Executor(program, {}).run().values())
 
-    def _emit(self, schedule: Schedule, doing: str, tracer: Tracer | None = None) -> Image:
+    def _emit(
+        self,
+        schedule: Schedule,
+        doing: str,
+        place: Callable[[list[Array]], list[Array]],
+        tracer: Tracer | None = None,
+    ) -> Image:
         target, module = schedule.target, schedule.module
         with compiling_ahead() as ahead:
+            runtime = ahead(units_of(ROUTINES, target))
             for op in self._progress.track(schedule.kernel_ops, doing):
-                ahead(schedule.launch(op).routine.unit(target))
+                ahead(units_of([schedule.launch(op).routine], target))
             memory = MemoryPlan(schedule)
-            units = units_of(host_routines(schedule, memory, tracer), target)
-            runtime = units_of(ROUTINES, target)
+            units = ahead(units_of(host_routines(schedule, memory, tracer), target))
+            weights = place([op.attributes["value"] for op in schedule.constants])
         interface = Interface(
             inputs=tuple(_info(value.name, value) for value in module.inputs),
             outputs=tuple(map(_info, module.output_names, module.outputs)),
@@ -112,13 +114,22 @@ class Compilation:
             interface,
             runtime=[unit.compile() for unit in runtime],
             objects=[unit.compile() for unit in units],
-            weights=[
-                np.require(op.attributes["value"], None, ["C", "A"]) for op in schedule.constants
-            ],
+            weights=weights,
             functions=[
                 op.attributes["function"] for op in schedule.ops if op.definition is callback
             ],
         )
+
+
+def _in_place(weights: list[Array]) -> list[Array]:
+    return [np.require(array, None, ["C", "A"]) for array in weights]
+
+
+def _gathered(weights: list[Array]) -> list[Array]:
+    places = carve([array.nbytes for array in weights])
+    for place, array in zip(places, weights, strict=True):
+        place.view(array.dtype).reshape(array.shape)[...] = array
+    return places
 
 
 def _info(name: str, value: Value) -> TensorInfo:

@@ -4,10 +4,10 @@ import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from rich.console import Console
-from rich.progress import Progress as Display
+if TYPE_CHECKING:
+    from rich.progress import Progress as Display
 
 T = TypeVar("T")
 _PATIENCE = 0.5  # seconds
@@ -29,6 +29,9 @@ class Progress(ExitStack):
             on_terminal = sys.stderr is not None and sys.stderr.isatty()
             if not on_terminal or time.monotonic() - self._started < _PATIENCE:
                 return
+            from rich.console import Console  # slow to import, and rarely needed
+            from rich.progress import Progress as Display
+
             self._display = self.enter_context(
                 Display(console=Console(stderr=True), transient=True, redirect_stdout=False)
             )

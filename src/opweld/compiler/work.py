@@ -18,7 +18,7 @@ def _depth(op: Operation) -> Size:
     if definition in (packed.packed_matmul, packed.dot_matmul, opset.mv):
         return shapes[0][-1]
     if definition in (packed.packed_conv, packed.dot_conv):
-        return product(op.attributes["filters"][2:]) * shapes[0][1] // op.attributes["groups"]
+        return product((*op.attributes["filters"][2:], shapes[0][1] // op.attributes["groups"]))
     if definition is packed.depthwise_conv:
         return product(shapes[1][:-1])
     if definition is winograd.winograd_conv:

@@ -20,16 +20,25 @@ def _machine(target: Target, optimise: bool) -> Any:
     )
 
 
+def _tidy(module: Any, machine: Any) -> None:
+    """Kernels arrive vectorised and unrolled, and the code generator hoists what is invariant.
+
+    LLVM's whole -O1 would double the time to compile, for the same speed.
+    """
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+
+
 def object_code(source: str, target: Target, *, optimise: bool) -> bytes:
     with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         machine = _machine(target, optimise)
         module.data_layout = str(machine.target_data)
         module.verify()
         if optimise:
-            # Kernels arrive vectorised and unrolled; they need only scalar clean-up and hoisting.
-            options = llvm.create_pipeline_tuning_options(speed_level=1)
-            options.loop_vectorization = options.slp_vectorization = False
-            options.loop_unrolling = options.loop_interleaving = False
-            passes = llvm.create_pass_builder(machine, options)
-            passes.getModulePassManager().run(module, passes)
+            _tidy(module, machine)
         return bytes(machine.emit_object(module))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,6 +17,8 @@ from opweld.dsl.memory import Ptr
 from opweld.dsl.target import Target
 from opweld.dsl.values import Number, Val, val
 from opweld.dtypes import DType, i64, u8
+
+_SHORT_TURN = 2**-13  # seconds
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Unit:
     optimise: bool
     callees: tuple[Routine, ...]
     _code: bytes = b""
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._code)
 
     def compile(self) -> bytes:
         if not self._code:
@@ -114,28 +121,37 @@ def routine(
 
 
 @contextmanager
-def compiling_ahead() -> Iterator[Callable[[Unit], None]]:
-    """A function that has LLVM compile a unit on another thread, while Python emits the next."""
+def compiling_ahead() -> Iterator[Callable[[Iterable[Unit]], list[Unit]]]:
+    """A function that has LLVM compile units on another thread, while Python emits the next."""
     llvm = ThreadPoolExecutor(1, "opweld compiler")
 
-    def ahead(unit: Unit) -> None:
-        with suppress(RuntimeError):  # no thread starts once the interpreter is ending
-            llvm.submit(unit.compile)
+    def ahead(units: Iterable[Unit]) -> list[Unit]:
+        emitted = []
+        for unit in units:
+            emitted.append(unit)
+            if not unit.is_compiled:
+                with suppress(RuntimeError):  # no thread starts once the interpreter is ending
+                    llvm.submit(unit.compile)
+        return emitted
 
+    # Between its calls, that thread waits this long for the GIL: by default, longer than they take.
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SHORT_TURN))
     try:
         yield ahead
         llvm.shutdown()
     finally:
         llvm.shutdown(cancel_futures=True)
+        if usual > _SHORT_TURN:  # or else another thread's compile will restore it
+            sys.setswitchinterval(usual)
 
 
-def units_of(routines: Iterable[Routine], target: Target) -> list[Unit]:
-    """The units of these routines and of all that they call."""
-    units: dict[str, Unit] = {}
-    pending = list(routines)
+def units_of(routines: Iterable[Routine], target: Target) -> Iterator[Unit]:
+    """The units of these routines and of all that they call, each as soon as it is emitted."""
+    seen, pending = set[str](), list(routines)
     while pending:
         each = pending.pop()
-        if each.name not in units:
-            units[each.name] = each.unit(target)
-            pending += units[each.name].callees
-    return list(units.values())
+        if each.name not in seen:
+            seen.add(each.name)
+            yield (unit := each.unit(target))
+            pending += unit.callees

@@ -38,6 +38,7 @@ from opweld.kernels.tile import (
 
 _MOST_STRIPS = 32  # in a block
 _MOST_PANELS = 32
+_BYTES_PER_STRIP = 4096  # of a block's panels
 
 
 class Strip(NamedTuple):
@@ -192,9 +193,10 @@ def blocked_product(
     chunk = greatest(round_up(ceil_div(depth, chunks), width), width)
     widest = clamp(t.l2_bytes // 3 // (chunk * panel_row), 1, least(panels, _MOST_PANELS))
     tall = ceil_div(strips, ceil_div(strips, _MOST_STRIPS))
-    # There may be more than the cache asks for, so that a few rows can still be shared out.
+    # A few rows make narrower blocks. Nothing prefetches the first, and threads must share them.
+    narrow = ceil_div(panels * chunk * panel_row, greatest(strips, 1) * _BYTES_PER_STRIP)
     to_go_round = values.ceil_div(threads(), greatest(batches * strips, 1))
-    column_blocks = maximum(ceil_div(panels, widest), minimum(to_go_round, panels))
+    column_blocks = maximum(ceil_div(panels, widest), minimum(maximum(to_go_round, narrow), panels))
     spare, pitch = Rows(scratch(dtype, t.rows * (most + width)), most + width), widest * width
     sums = Rows(scratch(dtype, t.rows * pitch * (1 if chunks == 1 else tall)), pitch)
     per_vector = depth * greatest(rows, 4) // 2 + rows * out.cost

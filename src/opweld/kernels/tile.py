@@ -68,13 +68,19 @@ def tile(
 ) -> dict[tuple[int, int], Var]:
     """A few rows times one panel, in registers: the vector at each row and column."""
     dtype, lanes, width = panel.dtype, t.lanes(panel.dtype), t.width(panel.dtype)
-    columns, unroll = range(0, width, lanes), PREFETCH_EVERY * (1 + (height == t.rows))
+    # Lower tiles are rare, and unrolling each would treble the time to compile.
+    columns, is_whole = range(0, width, lanes), height == t.rows
     totals = {(i, j): Var(val(0, dtype, lanes)) for i in range(height) for j in columns}
+    unroll = PREFETCH_EVERY * (2 if len(totals) < 16 else 1)
     fetch, done = Var(panel.address + ahead.distance), Var(0)
     with loop(a.number) as which:
         stretch = a.table + which * STRETCH_WORDS
         rows, depth = [Ptr.at(stretch[i], dtype) for i in range(height)], stretch[MOST_ROWS]
-        b, unrolled = panel + done * width, depth - depth % unroll
+        b, unrolled = panel + done * width, depth - depth % unroll if is_whole else 0
+
+        def prefetch(distance: Int) -> None:
+            Ptr.at(fetch).prefetch()
+            fetch.set(fetch + distance)
 
         def step(k: Val, offset: int = 0) -> None:
             right = {j: (b + k * width + (offset * width + j)).load(lanes) for j in columns}
@@ -83,13 +89,14 @@ def tile(
                 for j in columns:
                     totals[i, j].set(add_product(left, right[j], totals[i, j]))
 
-        with loop(0, unrolled, unroll) as k:
-            for offset in range(unroll):
-                if offset % PREFETCH_EVERY == 0:
-                    Ptr.at(fetch).prefetch()
-                    fetch.set(fetch + ahead.step)
-                step(k, offset)
+        if is_whole:
+            with loop(0, unrolled, unroll) as k:
+                for offset in range(unroll):
+                    if offset % PREFETCH_EVERY == 0:
+                        prefetch(ahead.step)
+                    step(k, offset)
         with loop(unrolled, depth) as k:
+            prefetch(ahead.step // PREFETCH_EVERY)
             step(k)
         done.set(done + depth)
     return totals

@@ -12,6 +12,7 @@ from opweld.opset import (
     iota,
     known_array,
     less,
+    literal,
     logical_and,
     matmul,
     reshape,
@@ -19,7 +20,7 @@ from opweld.opset import (
     where,
 )
 from opweld.opset.indexing import padded
-from opweld.rewrite import need, rule
+from opweld.rewrite import need, need_scalar, rule
 
 
 def _counts_up(classes: Value) -> bool:
@@ -35,9 +36,13 @@ def _counts_up(classes: Value) -> bool:
 
 @rule(
     lambda index, classes, table, *, to: matmul(cast(equal(index, classes), to=to), table),
-    lambda index, classes, table: matmul(where(equal(index, classes), 1, 0), table),
+    lambda index, classes, table, on, off: matmul(where(equal(index, classes), on, off), table),
 )
-def look_up_row(index: Value, classes: Value, table: Value, *, to: DType | None = None) -> Value:
+def look_up_row(
+    index: Value, classes: Value, table: Value, *, to: DType | None = None, **marks: Value
+) -> Value:
+    is_one_hot = not marks or (need_scalar(marks["on"]), need_scalar(marks["off"])) == (1, 0)
+    need(is_one_hot, "the row is not a one among zeros")
     rows = known_array(table)
     need(rows is not None and rows.ndim == 2, "the table is not a constant matrix")
     assert rows is not None
@@ -46,7 +51,7 @@ def look_up_row(index: Value, classes: Value, table: Value, *, to: DType | None 
     need(classes.shape[-1:] == (len(rows),) and _counts_up(classes), "it is not one-hot")
     place = as_dtype(squeeze(index, [-1]), i64)
     is_class = logical_and(less(-1, place), less(place, len(rows)))
-    return gather(padded(table, 0, 0, 1), where(is_class, place, len(rows)), axis=0)
+    return gather(padded(table, 0, 0, 1), where(is_class, place, literal(len(rows), i64)), axis=0)
 
 
 RULES = [look_up_row]

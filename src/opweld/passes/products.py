@@ -103,9 +103,9 @@ def _integer_conv(
         return _dot_conv(tiling, centred(x, x_zero), centred(w, w_zero), **geometry)
     (x, zero), (w, _) = _as_bytes(u8, x, x_zero), _as_bytes(DType.i8, w, w_zero)
     zero, none = opset.reshape(zero, shape=()), (0,) * (x.rank - 2)
-    widths = {side: (0, 0, *geometry[side]) for side in ("before", "after")}
-    x = opset.pad(x, as_dtype(zero, u8), **widths)
-    sums = _dot_conv(tiling, x, w, **geometry | dict.fromkeys(widths, none))
+    before, after = ((0, 0, *geometry.pop(side)) for side in ("before", "after"))
+    x = opset.pad(x, as_dtype(zero, u8), before=before, after=after)
+    sums = _dot_conv(tiling, x, w, before=none, after=none, **geometry)
     return sums - zero * opset.per_channel(_total(w, tuple(range(1, w.rank))), sums)
 
 

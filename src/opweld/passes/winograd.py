@@ -18,7 +18,7 @@ _CHANNELS = range(12, 2049)
 _MOST_POINTS = 36  # the error grows with their number: see docs/accuracy.md
 # In the time of one product.
 _TO_TRANSFORM, _TO_PLACE = 7, 100  # a number on its way in or out; a pixel of a patch
-_TO_READ, _TO_MAKE = 10, 40  # a weight from memory; and one that changes with every call
+_TO_READ, _TO_MAKE = 40, 40  # a weight from memory; and one that changes with every call
 
 
 def _best_points(op: Operation, tiling: Tiling) -> Ints | None:
