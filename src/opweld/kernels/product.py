@@ -220,15 +220,18 @@ def blocked_product(
             finish_row(out, locate(batch, row + i), c.row(i), columns, lanes, column, stop)
 
 
-def _touched(out: Formula, first: Point, second: Point, column: Val) -> tuple[Ptr, int]:
-    """Roughly the memory that the epilogue will go through, from its first two rows."""
-    views = [
+def streamed_rows(out: Formula, axis: int | None) -> list[View]:
+    """The epilogue's tensors that have many rows, each of them adjacent along `axis`."""
+    return [
         view
         for view in out.addressed
-        if first.axis is not None
-        and view.strides[first.axis] == 1
-        and len(view.layout.moving_axes) > 1
+        if axis is not None and view.strides[axis] == 1 and len(view.layout.moving_axes) > 1
     ]
+
+
+def _touched(out: Formula, first: Point, second: Point, column: Val) -> tuple[Ptr, int]:
+    """Roughly the memory that the epilogue will go through, from its first two rows."""
+    views = streamed_rows(out, first.axis)
     table = stack(i64, 2 * len(views) + 1)
     for i, view in enumerate(views):
         here, below = (view.pointer(point.index) for point in (first, second))

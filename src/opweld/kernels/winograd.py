@@ -3,8 +3,8 @@ back within one thread's cache.
 """
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from opweld.dsl.layout import Layout, Run
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.target import Tiling
-from opweld.dsl.values import Val, ceil_div, lane_numbers, minimum, val, where
+from opweld.dsl.values import Val, ceil_div, clamp, lane_numbers, maximum, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import f32, i64
 from opweld.ir import Shape, Size, sizes
@@ -22,10 +22,18 @@ from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
 from opweld.kernels.matmul import PANELS
 from opweld.kernels.nest import count_of
-from opweld.kernels.product import finish_row, tiling_of
+from opweld.kernels.product import finish_row, streamed_rows, tiling_of
 from opweld.kernels.registry import Form, Takes, kernel
-from opweld.kernels.task import scratch, scratch_of_zeros, share
-from opweld.kernels.tile import PREFETCH_EVERY, Lookahead, Rows, Stretches, flavour, multiply
+from opweld.kernels.task import scratch, scratch_of_zeros, share, threads
+from opweld.kernels.tile import (
+    CACHE_LINE,
+    PREFETCH_EVERY,
+    Lookahead,
+    Rows,
+    Stretches,
+    flavour,
+    multiply,
+)
 from opweld.kernels.winograd_transforms import (
     transforming_filters,
     transforming_inputs,
@@ -34,7 +42,7 @@ from opweld.kernels.winograd_transforms import (
 from opweld.opset import winograd
 from opweld.opset.windows import Ints
 
-_MOST_PATCHES, _MOST_COLUMNS = 24, 64  # in a block
+_MOST_PATCHES, _MOST_COLUMNS = 32, 64  # in a block
 
 
 class _Axis(NamedTuple):
@@ -84,7 +92,10 @@ def _multiplying(t: Tiling) -> Routine:
         c_pitch: Val,
     ) -> None:
         width, strips = t.width(f32), ceil_div(patches, t.rows)
-        size, step = channels * width, ceil_div(PREFETCH_EVERY * width * f32.bytes, strips)
+        size, step = (
+            channels * width,
+            ceil_div(PREFETCH_EVERY * width * f32.bytes, maximum(strips, 1)),
+        )
         with loop(points) as point, loop(panels) as p, loop(strips) as s:
             # While the strips pass, each fetches its part of the panel that comes next.
             next_point = where(point + 1 < points, b_plane, (1 - points) * b_plane + panels * size)
@@ -116,6 +127,29 @@ def _list_pixels(table: Ptr, x: View, axes: Sequence[_Axis], corner: Point, blan
         (table + line * last.points).store(pixels)
 
 
+@contextmanager
+def _outputs(axes: Sequence[_Axis], corner: Point) -> Iterator[tuple[Point, Val]]:
+    """Loop over the pixels of a patch that are in the result, each with its number in the patch."""
+    with ExitStack() as loops:
+        pixel, number = corner, val(0)
+        for axis in axes:
+            start = corner[axis.number]
+            end = minimum(start + axis.side * axis.gap, axis.size)
+            at = loops.enter_context(loop(start, end, axis.gap))
+            pixel = pixel.moved({axis.number: at})
+            number = number * axis.side + (at - start) // axis.gap
+        yield pixel, number
+
+
+def _fetch_for_epilogue(
+    out: Formula, axes: Sequence[_Axis], corner: Point, first: Val, stop: Val
+) -> None:
+    """Its accesses are too scattered for the hardware to foresee."""
+    with _outputs(axes, corner) as (pixel, _), loop(first, stop, CACHE_LINE // f32.bytes) as at:
+        for view in streamed_rows(out, 1):
+            view.pointer({**pixel.index, 1: at}).prefetch()
+
+
 @kernel(
     winograd.winograd_conv,
     Form.ANCHOR,
@@ -145,8 +179,11 @@ def conv(
     ]
     grid = [Run(0, out.shape[0]), *(axis.patches for axis in axes)]
     patches, widest = count_of(grid), sizes.least(sizes.ceil_div(_MOST_COLUMNS, width), panels)
-    blocks, column_blocks = sizes.ceil_div(patches, _MOST_PATCHES), sizes.ceil_div(panels, widest)
-    tall = sizes.round_up(sizes.ceil_div(patches, blocks), t.rows)
+    fewest = val(sizes.ceil_div(patches, _MOST_PATCHES))
+    sharing = clamp(threads(), 1, maximum(fewest, 1))
+    blocks = ceil_div(fewest, sharing) * sharing
+    to_go_round = minimum(ceil_div(threads(), sharing), panels)
+    column_blocks = maximum(sizes.ceil_div(panels, widest), to_go_round)
 
     def stack_of_planes(pitch: Size) -> Rows:
         size = sizes.round_up(_MOST_PATCHES * pitch, 32) + 16  # which spreads them over the cache
@@ -161,35 +198,25 @@ def conv(
         place = Point(unravel(patch, grid), 1)
         return place.moved({axis.number: axis.start(place[axis.number]) for axis in axes})
 
-    def finish(pixel: Point, first: Val, stop: Val) -> None:
-        with ExitStack() as loops:
-            row = val(0)
-            for axis in axes:
-                start = pixel[axis.number]
-                end = minimum(start + axis.side * axis.gap, axis.size)
-                at = loops.enter_context(loop(start, end, axis.gap))
-                pixel, row = (
-                    pixel.moved({axis.number: at}),
-                    row * axis.side + (at - start) // axis.gap,
-                )
-            finish_row(out, pixel, sums.row(row), outputs, t.lanes(f32), first, stop)
-
     cycles = patches * planes * channels * panels * t.vectors
     first, stop = share(blocks * column_blocks, cycles=cycles)
     with loop(first, stop) as unit:
-        start, block = unit // column_blocks * tall, unit % column_blocks
-        count = minimum(patches - start, tall)
-        with when((unit == first) | (block == 0)), loop(count) as s:
-            _list_pixels(table, x, axes, corner_of(start + s), blank)
-            transforming_inputs(points)(table, channels, *inputs.from_column(s * in_pitch))
+        start, after = ((unit // column_blocks + i) * patches // blocks for i in (0, 1))
+        block, count = unit % column_blocks, after - start
         low, high = ((block + i) * panels // column_blocks for i in (0, 1))
-        right = Rows(transformed.pointer({1: low}), transformed.strides[0])
-        with when(count > 0):
-            _multiplying(t)(
-                planes, count, channels, high - low, *inputs, in_pitch, *right, *products, pitch
-            )
+        column, end = low * width, minimum(high * width, outputs)
         with loop(count) as s:
-            column, end = low * width, minimum(high * width, outputs)
+            corner = corner_of(start + s)
+            _fetch_for_epilogue(out, axes, corner, column, end)
+            with when((unit == first) | (block == 0)):
+                _list_pixels(table, x, axes, corner, blank)
+                transforming_inputs(points)(table, channels, *inputs.from_column(s * in_pitch))
+        right = Rows(transformed.pointer({1: low}), transformed.strides[0])
+        _multiplying(t)(
+            planes, count, channels, high - low, *inputs, in_pitch, *right, *products, pitch
+        )
+        with loop(count) as s:
             patch = products.from_column(s * pitch)
             transforming_products(points, window)(*patch, *sums, end - column)
-            finish(corner_of(start + s), column, end)
+            with _outputs(axes, corner_of(start + s)) as (pixel, row):
+                finish_row(out, pixel, sums.row(row), outputs, t.lanes(f32), column, end)
