@@ -131,11 +131,11 @@ def build(
 ) -> None:
     """Compile operators into a pack. With no choice of them, an existing pack is rebuilt."""
     from opweld.compiler.progress import Progress
-    from opweld.dsl.target import host, x86_level
+    from opweld.dsl.target import host, named
     from opweld.ops import packs, store
     from opweld.ops.catalogue import CATALOGUE
 
-    target = x86_level(cpu) if cpu else host()
+    target = named(cpu) if cpu else host()
     chosen = [_known(name, CATALOGUE) for name in names or CATALOGUE]
     dtypes = [DType.named(name).full_name for name in dtypes or []]
     wanted = packs.graphs_in(folder)

@@ -1,5 +1,6 @@
 """What code is compiled for. A new kind of CPU is a new row of `TILINGS`."""
 
+import sys
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -106,18 +107,35 @@ _X86_LEVELS = {
     "x86-64-v3": ("avx2", "avx avx2 bmi bmi2 f16c fma lzcnt movbe"),
     "x86-64-v4": ("avx512", "avx512f avx512bw avx512cd avx512dq avx512vl"),
 }
+_ARM = "aarch64"
+# For each system, its triples on x86-64 and on AArch64.
+_SYSTEMS = {
+    "linux": ("x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"),
+    "macos": ("x86_64-apple-macosx12.0", "arm64-apple-macosx12.0"),
+    "windows": ("x86_64-pc-windows-msvc", "aarch64-pc-windows-msvc"),
+}
 
 
-def x86_level(name: str) -> Target:
-    """This system on any CPU of one of the x86-64 levels."""
-    if not host().is_x86:
-        raise Error(f"this machine is {host().triple}, so it cannot build for {name}")
-    features: list[str] = []
-    for level, (tiling, added) in _X86_LEVELS.items():
-        features += (f"+{feature}" for feature in added.split())
-        if level == name:
-            return Target(host().triple, name, ",".join(features), TILINGS[tiling])
-    raise Error(f"the CPU must be one of {', '.join(_X86_LEVELS)}, not {name}")
+def named(name: str) -> Target:
+    """`native`, or a kind of CPU with an optional system, such as `x86-64-v3-windows`."""
+    if name == "native":
+        return host()
+    cpu, _, system = name.rpartition("-")
+    if system not in _SYSTEMS:
+        cpu, system = name, ""
+    if cpu not in (*_X86_LEVELS, _ARM):
+        raise Error(
+            f"the target must be native, or one of {', '.join([*_X86_LEVELS, _ARM])}, which may "
+            f"end in -{', -'.join(_SYSTEMS)}; not {name}"
+        )
+    is_arm, here = cpu == _ARM, {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux")
+    is_like_host = system in ("", here) and is_arm == host().is_arm
+    triple = host().triple if is_like_host else _SYSTEMS[system or here][is_arm]
+    if is_arm:
+        return Target(triple, "generic", "+neon", TILINGS["neon"])
+    levels = list(_X86_LEVELS.values())[: list(_X86_LEVELS).index(cpu) + 1]
+    features = ",".join(f"+{feature}" for _, added in levels for feature in added.split())
+    return Target(triple, cpu, features, TILINGS[levels[-1][0]])
 
 
 def llvm_version() -> tuple[int, ...]:

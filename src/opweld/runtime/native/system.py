@@ -9,7 +9,7 @@ from opweld.dtypes import DType, i32, i64
 from opweld.runtime.abi import SIGNAL_WORDS
 
 
-def _call(name: str, *arguments: Int | Ptr, result: DType | None = i32) -> Val:
+def call(name: str, *arguments: Int | Ptr, result: DType | None = i32) -> Val:
     parameters = [
         BYTES if isinstance(x, Ptr) else x.dtype if isinstance(x, Val) else i64 for x in arguments
     ]
@@ -17,42 +17,42 @@ def _call(name: str, *arguments: Int | Ptr, result: DType | None = i32) -> Val:
 
 
 def allocate(size: Int) -> Val:
-    return _call("malloc", size, result=i64)
+    return call("malloc", size, result=i64)
 
 
 def reallocate(address: Val, size: Int) -> Val:
-    return _call("realloc", address, size, result=i64)
+    return call("realloc", address, size, result=i64)
 
 
 def free(address: Val) -> None:
-    _call("free", address, result=None)
+    call("free", address, result=None)
 
 
 def start_thread(entry: Routine, argument: Ptr) -> None:
     """Run `entry(argument)` on a detached thread, unless the system refuses one."""
     if target().is_windows:
-        handle = _call("CreateThread", 0, 0, entry.address, argument, val(0, i32), 0, result=i64)
+        handle = call("CreateThread", 0, 0, entry.address, argument, val(0, i32), 0, result=i64)
         with when(handle != 0):
-            _call("CloseHandle", handle)
+            call("CloseHandle", handle)
         return
     thread = stack(i64, 1)
-    with when(_call("pthread_create", thread, 0, entry.address, argument) == 0):
-        _call("pthread_detach", thread[0])
+    with when(call("pthread_create", thread, 0, entry.address, argument) == 0):
+        call("pthread_detach", thread[0])
 
 
 def yield_core() -> None:
-    _call("SwitchToThread" if target().is_windows else "sched_yield")
+    call("SwitchToThread" if target().is_windows else "sched_yield")
 
 
 def thread_identity() -> Val:
     if target().is_windows:
-        return _call("GetCurrentThreadId").to(i64)
-    return _call("pthread_self", result=i64)
+        return call("GetCurrentThreadId").to(i64)
+    return call("pthread_self", result=i64)
 
 
 def nanoseconds() -> Val:
     now, utc = stack(i64, 2), val(1, i32)
-    _call("_timespec64_get" if target().is_windows else "timespec_get", now, utc)
+    call("_timespec64_get" if target().is_windows else "timespec_get", now, utc)
     return now[0] * 10**9 + (now + 1).of(i32).load().to(i64)
 
 
@@ -65,14 +65,14 @@ class Signal:
 
     def initialise(self) -> None:
         if not self.windows:
-            _call("pthread_mutex_init", self.mutex, 0)
-            _call("pthread_cond_init", self.condition, 0)
+            call("pthread_mutex_init", self.mutex, 0)
+            call("pthread_cond_init", self.condition, 0)
 
     def __enter__(self) -> None:
-        _call("AcquireSRWLockExclusive" if self.windows else "pthread_mutex_lock", self.mutex)
+        call("AcquireSRWLockExclusive" if self.windows else "pthread_mutex_lock", self.mutex)
 
     def __exit__(self, *_: object) -> None:
-        _call("ReleaseSRWLockExclusive" if self.windows else "pthread_mutex_unlock", self.mutex)
+        call("ReleaseSRWLockExclusive" if self.windows else "pthread_mutex_unlock", self.mutex)
 
     def wait(self, milliseconds: Val | None = None) -> None:
         if self.windows:
@@ -80,17 +80,17 @@ class Signal:
                 val(-1 if milliseconds is None else milliseconds).to(i32),
                 val(0, i32),
             )
-            _call("SleepConditionVariableSRW", self.condition, self.mutex, limit, exclusive)
+            call("SleepConditionVariableSRW", self.condition, self.mutex, limit, exclusive)
         elif milliseconds is None:
-            _call("pthread_cond_wait", self.condition, self.mutex)
+            call("pthread_cond_wait", self.condition, self.mutex)
         else:
             deadline, wall_clock = stack(i64, 2), val(0, i32)
-            _call("clock_gettime", wall_clock, deadline)
+            call("clock_gettime", wall_clock, deadline)
             nanoseconds = deadline[1] + milliseconds * 10**6
             deadline[0], deadline[1] = deadline[0] + nanoseconds // 10**9, nanoseconds % 10**9
-            _call("pthread_cond_timedwait", self.condition, self.mutex, deadline)
+            call("pthread_cond_timedwait", self.condition, self.mutex, deadline)
 
     def wake(self) -> None:
-        _call(
+        call(
             "WakeAllConditionVariable" if self.windows else "pthread_cond_broadcast", self.condition
         )
