@@ -10,8 +10,9 @@ from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import element_type, sole_use_of, spells
 from opweld.ir import Definition, Operation, Shape, Size, Value
 from opweld.opset import rare
-from opweld.opset.indexing import gather_elements
-from opweld.opset.ordering import cumulative
+from opweld.opset.indexing import checked_index, gather_elements, scatter
+from opweld.opset.ordering import argsort, cumulative
+from opweld.opset.views import bounded, provided
 from opweld.opset.windows import Ints
 
 _PLAIN: dict[Definition[...], str] = {
@@ -59,9 +60,44 @@ def remainder(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
     return w.node("Mod", a, b, fmod=1)
 
 
+@spells(rare.copysign)
+def with_sign(w: GraphWriter, op: Operation, x: Value, sign: Value) -> str:
+    """The reciprocal shows the sign of a zero."""
+    size, zero = w.node("Abs", x), w.array(np.zeros((), x.dtype.numpy))
+    is_negative = w.node("Less", w.node("Add", sign, w.node("Reciprocal", sign)), zero)
+    signs = (w.array(np.array(n, x.dtype.numpy)) for n in (-1, 1))
+    return w.node("Mul", size, w.node("Where", is_negative, *signs))
+
+
 @spells(cumulative, fits=lambda op: op.attributes["combine"] == "add")
 def running_sum(w: GraphWriter, op: Operation, x: Value, *, axis: int, combine: str) -> str:
     return w.node("CumSum", x, w.scalar(axis))
+
+
+@spells(argsort)
+def sorted_order(w: GraphWriter, op: Operation, x: Value, *, axis: int, descending: bool) -> str:
+    every = w.integers([x.shape[axis]])
+    return w.nodes_with(2, "TopK", x, every, axis=axis, largest=int(descending))[1]
+
+
+@spells(scatter, fits=lambda op: op.attributes["combine"] == "replace")
+def scatter_elements(
+    w: GraphWriter, op: Operation, x: Value, indices: Value, updates: Value, *, axis: int, **_: str
+) -> str:
+    places = w.node("Expand", indices, w.integers(updates.shape))
+    return w.node("ScatterElements", x, places, updates, axis=axis)
+
+
+@spells(checked_index)
+def index(w: GraphWriter, op: Operation, indices: Value, *, size: Size, wrap: bool) -> str:
+    """A Gather from all the indices there are, which a runtime checks."""
+    return w.node("Gather", iota(w, op, count=size), indices)
+
+
+@spells(provided, bounded)
+def unchecked(w: GraphWriter, op: Operation, x: Value, **_: Any) -> str:
+    """ONNX has no assertions."""
+    return w.name(x)
 
 
 @spells(opset.cast)
