@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.errors import Error
+from opweld.formats.paddle.files import graph_file
 from opweld.runtime import cache
 from opweld.runtime.containers import is_piece
 from opweld.runtime.executor import Executor
@@ -106,8 +107,9 @@ def load(
     """Compile a model, or take it from the disk cache.
 
     Args:
-        path: an `.onnx`, `.pt2` or `.opw` file, the bytes of an ONNX model, a `Module`, or
-            `hf:owner/repository/file.onnx` for a model on the Hugging Face Hub.
+        path: an `.onnx`, `.pt2` or `.opw` file, a Paddle model's folder or either of its files,
+            the bytes of an ONNX model, a `Module`, or `hf:owner/repository/file` for a model on
+            the Hugging Face Hub.
         threads: how many threads a call may use. By default, as many as there are cores for.
         optimise: False turns off every optional pass, to rule them out as the cause of a fault.
         rules: rewrite rules of your own, which are tried before the built-in ones.
@@ -130,7 +132,7 @@ def as_source(path: Source) -> Path | bytes | Module:
             from opweld.formats import hub
 
             return hub.download(Path(os.fspath(path).removeprefix(_HUB)).as_posix())
-        return Path(path).absolute()
+        return graph_file(Path(path).absolute())
     if not isinstance(path, bytes):
         from opweld.ir import Module
 

@@ -11,7 +11,8 @@ from opweld.errors import Error
 ModelPath = Annotated[
     Path,
     typer.Argument(
-        metavar="MODEL", help="An .onnx, .pt2 or .opw file, or hf:owner/repository/file.onnx."
+        metavar="MODEL",
+        help="An .onnx, .pt2 or .opw file, a Paddle model, or hf:owner/repository/file.",
     ),
 ]
 Inputs = Annotated[

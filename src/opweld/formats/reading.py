@@ -7,6 +7,7 @@ from typing import cast
 from opweld.errors import Error, Unsupported
 from opweld.formats import onnx, text
 from opweld.formats.imported import Imported, Operators
+from opweld.formats.paddle.files import GRAPHS
 from opweld.ir import Module, Trait
 from opweld.ir.printer import explain
 from opweld.runtime.facts import NO_FACTS, Facts
@@ -25,6 +26,10 @@ def read_model(
         if not importlib.util.find_spec("torch"):
             raise Unsupported(f"reading {source.name} needs PyTorch: pip install 'opweld[torch]'")
         return cast(Imported, importlib.import_module("opweld.formats.aten.exported").read(source))
+    elif isinstance(source, Path) and source.suffix.lower() in GRAPHS:
+        from opweld.formats.paddle import reader
+
+        return reader.read(source, facts)
     else:
         return onnx.read(source, facts, operators)
     for op in imported.module.walk():

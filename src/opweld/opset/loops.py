@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from opweld.dtypes import i64
-from opweld.ir import Size, Value
+from opweld.ir import Block, Shape, Size, Value
 from opweld.ir.sizes import symbols_in
 from opweld.opset.control import loop
 from opweld.opset.elementwise import less
@@ -52,13 +52,16 @@ def scan(
 
 
 def _empty_stacks(result: Value, items: Values) -> Iterator[Value]:
-    """Where only a trip can tell an item's size, the empty stack has 0."""
     assert result.producer is not None
     (body,) = result.producer.blocks
-    inner = {*body.defines, *(symbol for op in body.walk() for symbol in op.defines)}
     for item in items:
-        shape = (size if inner.isdisjoint(symbols_in(size)) else 0 for size in item.shape)
-        yield filled((0, *shape), 0, item.dtype)
+        yield filled((0, *seen_from_outside(body, item.shape)), 0, item.dtype)
+
+
+def seen_from_outside(block: Block, shape: Shape) -> Shape:
+    """With 0 for each size that only the block can tell."""
+    inner = {*block.defines, *(symbol for op in block.walk() for symbol in op.defines)}
+    return tuple(size if inner.isdisjoint(symbols_in(size)) else 0 for size in shape)
 
 
 def _pushed(stack: Value, item: Value) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from opweld.dtypes import f32, f64, i64
+from opweld.dtypes import DType, f32, f64, i64
 from opweld.ir import Shape, Size, Value, check, composite
 from opweld.ir.sizes import product
 from opweld.opset import elementwise as e
@@ -64,15 +64,15 @@ def is_inside(place: Value, size: Size) -> Value:
     return e.is_within(place, 0, tensor_of(size - 1, place.dtype))
 
 
-def scaled_size(size: Size, scale: Value) -> Size:
-    """Rounded down from a product in float32, as the frameworks have it."""
+def scaled_size(size: Size, scale: Value, dtype: DType = f32) -> Size:
+    """Rounded down from a product in `dtype`."""
     number = known_scalar(scale)
     if number is not None:
         check(0 < number < math.inf, f"the scale {number} is not positive and finite")
         above, below = number.as_integer_ratio()
         if below <= _FINEST_EXACT:
             return size * above // below
-    return size_of(e.as_dtype(tensor_of(size, f32) * e.as_dtype(scale, f32), i64), signed=False)
+    return size_of(e.as_dtype(tensor_of(size, dtype) * e.as_dtype(scale, dtype), i64), signed=False)
 
 
 def _in_single(x: Value) -> Value:

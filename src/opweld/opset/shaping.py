@@ -63,9 +63,14 @@ def slice_range(
     return start, tidy(greatest(ceil_div(span, abs(step)), 0))
 
 
-def sliced(x: Value, axis: int, start: Size, end: Size, step: int = 1) -> Value:
-    step = max(min(step, 1 << 40), -(1 << 40))
-    first, count = slice_range(x.shape[count_axis(axis, x.rank)], start, end, step, shortened)
+def sliced(
+    x: Value, axis: int, start: Size, end: Size, step: int = 1, *, as_python: bool = False
+) -> Value:
+    """Going backward from before the first element, ONNX takes that one, and Python none."""
+    step, size = max(min(step, 1 << 40), -(1 << 40)), x.shape[count_axis(axis, x.rank)]
+    first, count = slice_range(size, start, end, step, shortened)
+    if as_python and step < 0 and not at_most(-1, start):
+        count = shortened(count * clamp(_from_start(start, size) + 1, 0, 1))
     return narrow(x, axis=axis, start=first, count=count, step=step)
 
 

@@ -1,0 +1,215 @@
+"""Element-wise operators and activations."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Literal
+
+from opweld import opset
+from opweld.dtypes import DType, boolean
+from opweld.formats.paddle.table import Number, scalar, tensor, translates
+from opweld.ir import Value, check
+from opweld.ir.sizes import at_most
+from opweld.opset import as_dtype, known_scalar, less, logical_not, rare, where
+from opweld.opset.elementwise import clipped
+from opweld.opset.layers import softplus
+from opweld.opset.sources import known_sizes
+
+
+def _are_sizes(a: Value, b: Value) -> bool:
+    """Then plain division does, and it folds into the size algebra."""
+    above, below = known_sizes(a), known_sizes(b)
+    if above is None or below is None:
+        return False
+    return all(at_most(0, n) for n in above.flat) and all(at_most(1, n) for n in below.flat)
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    if _are_sizes(a, b):
+        return a / b
+    whole = (a - rare.modulo(a, b)) / b
+    return rare.round_even(whole) if a.dtype.is_float else whole
+
+
+def _differs(a: Value, b: Value) -> Value:
+    return logical_not(opset.equal(a, b))
+
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    "abs": opset.absolute,
+    "atan": rare.C_FUNCTIONS["atan"],
+    "bitwise_not": logical_not,
+    "ceil": opset.ceil,
+    "cos": opset.cos,
+    "erf": opset.erf,
+    "exp": opset.exp,
+    "floor": opset.floor,
+    "isnan": lambda x: _differs(x, x),
+    "log": opset.log,
+    "logical_not": lambda x: logical_not(as_dtype(x, boolean)),
+    "logsigmoid": lambda x: -softplus(-x),
+    "reciprocal": lambda x: 1 / x,
+    "relu": opset.relu,
+    "rsqrt": lambda x: 1 / opset.sqrt(x),
+    "sigmoid": opset.sigmoid,
+    "sign": rare.sign,
+    "silu": opset.silu,
+    "sin": opset.sin,
+    "softsign": lambda x: x / (1 + opset.absolute(x)),
+    "sqrt": opset.sqrt,
+    "square": lambda x: x * x,
+    "tanh": opset.tanh,
+}
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "add": opset.add,
+    "bitwise_and": opset.logical_and,
+    "bitwise_or": opset.logical_or,
+    "divide": opset.div,
+    "elementwise_pow": opset.power,
+    "equal": opset.equal,
+    "floor_divide": _floor_divide,
+    "greater_equal": lambda a, b: opset.less_equal(b, a),
+    "greater_than": lambda a, b: less(b, a),
+    "less_equal": opset.less_equal,
+    "less_than": less,
+    "logical_and": lambda a, b: opset.logical_and(as_dtype(a, boolean), as_dtype(b, boolean)),
+    "logical_or": lambda a, b: opset.logical_or(as_dtype(a, boolean), as_dtype(b, boolean)),
+    "logical_xor": lambda a, b: _differs(as_dtype(a, boolean), as_dtype(b, boolean)),
+    "maximum": opset.maximum,
+    "minimum": opset.minimum,
+    "multiply": opset.mul,
+    "not_equal": _differs,
+    "remainder": lambda a, b: a - a / b * b if _are_sizes(a, b) else rare.modulo(a, b),
+    "subtract": opset.sub,
+}
+
+
+def _unary(function: Callable[[Value], Value]) -> Callable[..., Value]:
+    def translate(x: Value) -> Value:
+        return function(x)
+
+    return translate
+
+
+def _binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    def translate(a: Value, b: Value, *, axis: int = -1) -> Value:
+        """In old files, the operand of the lower rank may start at `axis` of the other."""
+        rank = max(a.rank, b.rank)
+
+        def aligned(x: Value) -> Value:
+            if axis == -1 or x.rank == rank:
+                return x
+            check(0 <= axis <= rank - x.rank, f"{x.type} cannot start at axis {axis}")
+            return opset.reshape(x, shape=(*x.shape, *(1,) * (rank - axis - x.rank)))
+
+        return function(aligned(a), aligned(b))
+
+    return translate
+
+
+for _kind, _of_one in _UNARY.items():
+    translates(_kind)(_unary(_of_one))
+for _kind, _of_two in _BINARY.items():
+    translates(_kind)(_binary(_of_two))
+
+
+@translates("add_n")
+def add_all(terms: list[Value]) -> Value:
+    check(terms, "has nothing to add")
+    return reduce(opset.add, terms)
+
+
+@translates("where")
+def choose(condition: Value, a: Value, b: Value) -> Value:
+    return where(condition, a, b)
+
+
+@translates("cast")
+def cast(x: Value, *, dtype: DType) -> Value:
+    return as_dtype(x, dtype)
+
+
+@translates("scale")
+def scale(x: Value, factor: Number, *, bias: float = 0, bias_after_scale: bool = True) -> Value:
+    """Both numbers take the tensor's dtype first, so an integer is never scaled by a fraction."""
+
+    def scaled(y: Value) -> Value:
+        by = scalar(factor, x.dtype)
+        return y if known_scalar(by) == 1 else y * by
+
+    def shifted(y: Value) -> Value:
+        return y + tensor(bias, x.dtype) if bias else y
+
+    return shifted(scaled(x)) if bias_after_scale else scaled(shifted(x))
+
+
+@translates("increment")
+def increment(x: Value, *, value: float = 1) -> Value:
+    return x + tensor(value, x.dtype)
+
+
+@translates("pow")
+def power(x: Value, *, y: float) -> Value:
+    return (opset.power if x.dtype.is_float else rare.integer_power)(x, tensor(y, x.dtype))
+
+
+@translates("clip")
+def clip(x: Value, low: Number, high: Number) -> Value:
+    return clipped(x, scalar(low, x.dtype), scalar(high, x.dtype))
+
+
+@translates("hardtanh")
+def hard_tanh(x: Value, *, t_min: float, t_max: float) -> Value:
+    return clip(x, t_min, t_max)
+
+
+@translates("relu6")
+def relu6(x: Value, *, threshold: Literal[6] = 6) -> Value:
+    return clip(x, 0, 6)
+
+
+@translates("leaky_relu")
+def leaky_relu(x: Value, *, negative_slope: float) -> Value:
+    return opset.prelu(x, tensor(negative_slope, x.dtype))
+
+
+@translates("elu")
+def elu(x: Value, *, alpha: float = 1) -> Value:
+    return where(less(0, x), x, (opset.exp(x) - 1) * alpha)
+
+
+@translates("selu")
+def selu(x: Value, *, scale: float, alpha: float) -> Value:
+    return elu(x, alpha=alpha) * scale
+
+
+@translates("gelu")
+def gelu(x: Value, *, approximate: bool = False) -> Value:
+    return opset.gelu(x, approximate=approximate)
+
+
+@translates("swish")
+def swish(x: Value, *, beta: Literal[1] = 1) -> Value:
+    return opset.silu(x)
+
+
+@translates("hardsigmoid")
+def hard_sigmoid(x: Value, *, slope: float, offset: float) -> Value:
+    return opset.hard_sigmoid(x, slope=slope, offset=offset)
+
+
+@translates("hardswish")
+def hard_swish(
+    x: Value, *, threshold: Literal[6] = 6, scale: Literal[6] = 6, offset: Literal[3] = 3
+) -> Value:
+    return opset.hard_swish(x)
+
+
+@translates("softplus")
+def soft_plus(x: Value, *, beta: float = 1, threshold: float = 20) -> Value:
+    steep = x * tensor(beta, x.dtype)
+    return where(less(tensor(threshold, x.dtype), steep), x, softplus(steep) / beta)
+
+
+@translates("mish")
+def mish(x: Value, *, lambda_: float = 20) -> Value:
+    return x * opset.tanh(soft_plus(x, threshold=lambda_))

@@ -1,0 +1,160 @@
+"""Matrix products, normalisation and dropout."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from opweld import opset
+from opweld.errors import Unsupported
+from opweld.formats.paddle.operators.shapes import as_matrix
+from opweld.formats.paddle.table import Number, scalar, tensor, translates
+from opweld.ir import Shape, Value, check, count_axis
+from opweld.opset import reshape, swap_last
+from opweld.opset.indexing import filled
+from opweld.opset.layers import with_vectors
+from opweld.opset.views import moved_axis
+
+Layout = Literal["NC", "NCL", "NCHW", "NCDHW", "AnyLayout", "NLC", "NHWC", "NDHWC"]
+
+
+def channels_first(x: Value, layout: Layout, function: Callable[[Value], Value]) -> Value:
+    """Applies a function of [batch, channels, *space]. Moving the axis costs nothing."""
+    check(x.rank >= 2, f"a tensor of rank {x.rank} has no channels")
+    axis = -1 if layout.endswith("C") else 1
+    return moved_axis(function(moved_axis(x, axis, 1)), 1, axis)
+
+
+def _exported_for_training() -> Unsupported:
+    return Unsupported("it is in training mode: call eval() on the model before exporting it")
+
+
+@translates("matmul", "bmm")
+def matmul(
+    a: Value, b: Value, *, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1
+) -> Value:
+    a = swap_last(a) if transpose_x and a.rank > 1 else a
+    b = swap_last(b) if transpose_y and b.rank > 1 else b
+    y = with_vectors(opset.matmul, a, b)
+    return y if alpha == 1 else y * tensor(alpha, y.dtype)
+
+
+@translates("matmul_with_flatten")
+def flat_matmul(a: Value, b: Value, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Value:
+    y = as_matrix(a, axis=x_num_col_dims) @ as_matrix(b, axis=y_num_col_dims)
+    return reshape(y, shape=(*a.shape[:x_num_col_dims], *b.shape[y_num_col_dims:]))
+
+
+@translates("addmm")
+def add_product(c: Value, a: Value, b: Value, *, alpha: float = 1, beta: float = 1) -> Value:
+    return matmul(a, b, alpha=alpha) + c * tensor(beta, c.dtype)
+
+
+@translates("softmax")
+def softmax(x: Value, *, axis: int = -1) -> Value:
+    return opset.softmax(x, axes=(axis,))
+
+
+@translates("log_softmax")
+def log_softmax(x: Value, *, axis: int = -1) -> Value:
+    return opset.log_softmax(x, axes=(axis,))
+
+
+@translates("dropout")
+def dropout(
+    x: Value,
+    seed_tensor: Value | None,
+    p: Number,
+    *,
+    is_test: bool = True,
+    mode: Literal["upscale_in_train", "downgrade_in_infer"] = "downgrade_in_infer",
+) -> Value:
+    if not is_test:
+        raise _exported_for_training()
+    return x if mode == "upscale_in_train" else x * (1 - scalar(p, x.dtype))
+
+
+@translates("prelu")
+def prelu(
+    x: Value, slope: Value, *, mode: Literal["all", "channel"], data_format: Layout = "NCHW"
+) -> Value:
+    if mode == "all":
+        return opset.prelu(x, scalar(slope, x.dtype))
+    return channels_first(x, data_format, lambda y: opset.prelu(y, opset.per_channel(slope, y)))
+
+
+@translates("batch_norm")
+def batch_norm(
+    x: Value,
+    average: Value,
+    variance: Value,
+    gain: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-5,
+    data_format: Layout = "NCHW",
+    is_test: bool = True,
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> Value:
+    if not use_global_stats and (trainable_statistics or not is_test):
+        raise _exported_for_training()
+    dtype = average.dtype  # a model in a half type keeps its statistics wider
+    gain, bias = gain or filled(average.shape, 1, dtype), bias or filled(average.shape, 0, dtype)
+
+    def normalised(y: Value) -> Value:
+        return opset.batch_norm(y, gain, bias, average, variance, eps=epsilon)
+
+    return opset.as_dtype(
+        channels_first(opset.as_dtype(x, dtype), data_format, normalised), x.dtype
+    )
+
+
+def _normalised(
+    x: Value, first: int, gain: Value | None, bias: Value | None, each: Shape, epsilon: float
+) -> Value:
+    """Over the axes from `first` on. The gain and the bias take the shape `each`."""
+    gain, bias = (
+        opset.as_dtype(reshape(given, shape=each), x.dtype) if given else tensor(neutral, x.dtype)
+        for given, neutral in ((gain, 1), (bias, 0))
+    )
+    return opset.layer_norm(x, gain, bias, axes=tuple(range(first, x.rank)), eps=epsilon)
+
+
+@translates("layer_norm")
+def layer_norm(
+    x: Value,
+    gain: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = 1,
+) -> Value:
+    first = count_axis(begin_norm_axis, x.rank)
+    return _normalised(x, first, gain, bias, x.shape[first:], epsilon)
+
+
+@translates("instance_norm")
+def instance_norm(
+    x: Value, gain: Value | None = None, bias: Value | None = None, *, epsilon: float = 1e-5
+) -> Value:
+    return _normalised(x, 2, gain, bias, (*x.shape[1:2], *(1 for _ in x.shape[2:])), epsilon)
+
+
+@translates("group_norm")
+def group_norm(
+    x: Value,
+    gain: Value | None = None,
+    bias: Value | None = None,
+    *,
+    groups: int,
+    epsilon: float = 1e-5,
+    data_format: Layout = "NCHW",
+) -> Value:
+    check(groups > 0, "needs a group")
+
+    def by_group(y: Value) -> Value:
+        batch, channels, *space = y.shape
+        grouped = reshape(y, shape=(batch, groups, channels // groups, *space))
+        each = (*grouped.shape[1:3], *(1 for _ in space))
+        return reshape(_normalised(grouped, 2, gain, bias, each, epsilon), shape=y.shape)
+
+    return channels_first(x, data_format, by_group)

@@ -1,0 +1,188 @@
+"""Convolution and pooling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from opweld import opset
+from opweld.formats.paddle.operators.layers import Layout, channels_first
+from opweld.formats.paddle.table import Integers, sizes_in, static, tensor, translates
+from opweld.ir import Shape, Size, Value, check
+from opweld.ir.sizes import least
+from opweld.opset.windows import adaptive_average, adaptive_windows, padding_for_same
+
+Padding = Literal["EXPLICIT", "SAME", "VALID"]
+
+
+def _geometry(
+    x: Value,
+    window: Shape,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    algorithm: Padding,
+    dilations: Sequence[int] = (),
+) -> dict[str, Any]:
+    """The attributes of our windowed operations. With SAME, Paddle drops the dilations."""
+    space = x.shape[2:]
+    axes = len(space)
+    dilations = dilations if dilations and algorithm != "SAME" else [1] * axes
+    fits = {len(window), len(strides), len(dilations)} == {axes} and len(paddings) in (
+        axes,
+        2 * axes,
+    )
+    check(axes and fits, f"its attributes do not fit an input of rank {x.rank}")
+    before: Sequence[Size] = paddings if len(paddings) == axes else paddings[::2]
+    after: Sequence[Size] = paddings if len(paddings) == axes else paddings[1::2]
+    if algorithm == "VALID":
+        before = after = [0] * axes
+    elif algorithm == "SAME":
+        totals = list(map(padding_for_same, space, window, strides))
+        before, after = [n // 2 for n in totals], [n - n // 2 for n in totals]
+    each = {"strides": strides, "dilations": dilations, "before": before, "after": after}
+    return {name: tuple(values) for name, values in each.items()}
+
+
+@translates("conv2d", "conv3d", "depthwise_conv2d")
+def conv(
+    x: Value,
+    w: Value,
+    *,
+    strides: list[int],
+    paddings: list[int],
+    dilations: list[int],
+    groups: int = 1,
+    padding_algorithm: Padding = "EXPLICIT",
+    data_format: Layout = "NCHW",
+) -> Value:
+    def convolved(y: Value) -> Value:
+        geometry = _geometry(y, w.shape[2:], strides, paddings, padding_algorithm, dilations)
+        return opset.conv(y, w, groups=groups, **geometry)
+
+    return channels_first(x, data_format, convolved)
+
+
+@translates("conv2d_transpose", "depthwise_conv2d_transpose")
+def conv_transpose(
+    x: Value,
+    w: Value,
+    output_size: Integers | None = None,
+    *,
+    strides: list[int],
+    paddings: list[int],
+    dilations: list[int],
+    output_padding: Sequence[int] = (),
+    groups: int = 1,
+    padding_algorithm: Padding = "EXPLICIT",
+    data_format: Layout = "NCHW",
+) -> Value:
+    def convolved(y: Value) -> Value:
+        g = _geometry(y, w.shape[2:], strides, paddings, padding_algorithm, dilations)
+        wanted, after = sizes_in(output_size or []), list(g["after"])
+        check({len(wanted), len(output_padding)} <= {0, len(after)}, "needs a size for each axis")
+        for i, size in enumerate(y.shape[2:]):
+            if wanted:
+                whole = (size - 1) * strides[i] + (w.shape[i + 2] - 1) * g["dilations"][i] + 1
+                after[i] = whole - g["before"][i] - wanted[i]
+            elif output_padding:
+                after[i] -= output_padding[i]
+        return opset.conv_transpose(y, w, groups=groups, **g | {"after": tuple(after)})
+
+    return channels_first(x, data_format, convolved)
+
+
+@dataclass(frozen=True)
+class _Pool:
+    is_max: bool
+
+    def sliding(self, x: Value, **geometry: Any) -> Value:
+        return (opset.max_pool if self.is_max else opset.average_pool)(x, **geometry)
+
+    def adaptive(self, x: Value, counts: Sequence[Size]) -> Value:
+        space, axes = x.shape[2:], tuple(range(2, x.rank))
+        check(len(counts) == len(space), f"needs a size for each of {len(space)} axes")
+        check(all(not isinstance(n, int) or n > 0 for n in counts), "a size is not positive")
+        if set(counts) == {1}:
+            return (opset.reduce_max if self.is_max else opset.mean)(x, axes=axes)
+        pairs = list(zip(space, counts, strict=True))
+        window = [
+            n // k for n, k in pairs if isinstance(n, int) and isinstance(k, int) and not n % k
+        ]
+        if len(window) == len(space):
+            geometry = _geometry(x, tuple(window), window, [0] * len(window), "EXPLICIT")
+            return x if set(window) == {1} else self.sliding(x, window=tuple(window), **geometry)
+        for axis, count in zip(axes, counts, strict=True):
+            x = _adaptive_max(x, axis, count) if self.is_max else adaptive_average(x, axis, count)
+        return x
+
+
+def _adaptive_max(x: Value, axis: int, count: Size) -> Value:
+    places, _, _ = adaptive_windows(x.shape[axis], count, x.dtype)
+    windows = opset.gather(x, places, axis=axis)
+    return opset.squeeze(opset.reduce_max(windows, axes=(axis + 1,)), [axis + 1])
+
+
+def _overhang(size: Size, taps: int, stride: int, padding: Size, ceil: bool) -> int:
+    """How far the last window may reach past the padding."""
+    if ceil:
+        return stride - 1
+    lacking = taps - size - padding  # Paddle's division rounds toward zero, which admits a window
+    return lacking if isinstance(lacking, int) and 0 < lacking < stride else 0
+
+
+@translates("pool2d", "pool3d")
+def pool(
+    x: Value,
+    kernel_size: Integers,
+    *,
+    pooling_type: Literal["max", "avg"],
+    strides: list[int],
+    paddings: list[int],
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+    global_pooling: bool = False,
+    adaptive: bool = False,
+    padding_algorithm: Padding = "EXPLICIT",
+    data_format: Layout = "NCHW",
+) -> Value:
+    kind = _Pool(pooling_type == "max")
+
+    def pooled(y: Value) -> Value:
+        if global_pooling or adaptive:
+            return kind.adaptive(y, [1] * (y.rank - 2) if global_pooling else sizes_in(kernel_size))
+        window = static(kernel_size, "the window")
+        g = _geometry(y, window, strides, paddings, padding_algorithm)
+        before = g["before"]
+        axes = zip(y.shape[2:], window, strides, before, g["after"], strict=True)
+        after = [b + _overhang(n, taps, step, a + b, ceil_mode) for n, taps, step, a, b in axes]
+        if not (kind.is_max or exclusive) and set(before) != {0}:
+            # What counts as zeros, at both ends, is as wide as the padding in front.
+            counted = tuple(map(least, before, after))
+            y = opset.pad(y, tensor(0, y.dtype), before=(0, 0, *before), after=(0, 0, *counted))
+            before, after = [0] * len(after), [a - b for a, b in zip(after, counted, strict=True)]
+        return kind.sliding(
+            y, window=window, **g | {"before": tuple(before), "after": tuple(after)}
+        )
+
+    return channels_first(x, data_format, pooled)
+
+
+@translates("max_pool2d_with_index")
+def max_pool(
+    x: Value,
+    *,
+    kernel_size: list[int],
+    strides: list[int],
+    paddings: list[int],
+    global_pooling: bool = False,
+    adaptive: bool = False,
+    ceil_mode: Literal[False] = False,
+) -> Value:
+    return pool(
+        x,
+        kernel_size,
+        pooling_type="max",
+        strides=strides,
+        paddings=paddings,
+        global_pooling=global_pooling,
+        adaptive=adaptive,
+    )

@@ -1,0 +1,102 @@
+"""From a Paddle model's two files to a module."""
+
+from collections import ChainMap, Counter
+from pathlib import Path
+
+from opweld import opset
+from opweld.dtypes import Array
+from opweld.errors import Error, Unsupported
+from opweld.formats.imported import Imported
+from opweld.formats.paddle import operators, pdmodel, pir  # noqa: F401  (it fills the table)
+from opweld.formats.paddle.files import weights_file
+from opweld.formats.paddle.program import Program
+from opweld.formats.paddle.table import TRANSLATIONS, Item
+from opweld.formats.paddle.translator import CONTROL, Translator
+from opweld.formats.paddle.weights import read_weights
+from opweld.formats.questions import AskingBuilder, Oracle, Question
+from opweld.ir import Module, Size, Symbol, TensorType, Value, build_module, check
+from opweld.runtime.facts import NO_FACTS, Facts
+from opweld.runtime.image import Description, TensorInfo
+
+
+def parse(graph: Path) -> Program:
+    try:
+        data = graph.read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {graph}: {error.strerror}") from None
+    parser = pir.parse if graph.suffix.lower() == ".json" else pdmodel.parse
+    return parser(data, graph.name)
+
+
+def read(graph: Path, facts: Facts = NO_FACTS) -> Imported:
+    program = parse(graph)
+    _check(program, graph.name)
+    files = [weights_file(graph)] if program.parameters else []
+    weights = read_weights(files[0], program.parameters) if files else {}
+    try:
+        with Oracle(facts.answers).answering():
+            module, question = _module(program, weights, Translator(graph.name)), ""
+    except Question as asked:
+        module, question = asked.probe, asked.subject
+    names = tuple(file.name for file in files)
+    return Imported(module, names, _description(program), question=question)
+
+
+def _check(program: Program, file: str) -> None:
+    kinds = Counter(operator.kind for operator in program.body.walk())
+    if unknown := sorted(kinds.keys() - TRANSLATIONS.keys() - set(CONTROL)):
+        listing = "".join(
+            f"\n    {kind.strip()} ({kinds[kind]} node{'s' * (kinds[kind] > 1)})"
+            for kind in unknown
+        )
+        raise Unsupported(f"{file} uses operators that opweld does not support:{listing}")
+    check(program.output_names, f"{file} is not an inference model: it fetches no output")
+    for operator in program.body.walk():
+        for name in program.parameters.keys() & operator.assigned:
+            raise Unsupported(f'{file} changes its parameter "{name}", as only training should')
+
+
+def _free_axes(program: Program, name: str) -> range:
+    """Old files declare an image size that they do not enforce, and their users rely on that."""
+    rank = len(program.inputs[name].shape)
+    for operator in program.body.walk() if program.sizes_are_hints else ():
+        if "conv" in operator.kind and operator.operands[0] == name:
+            is_last = str(operator.attributes.get("data_format")).endswith("C")
+            return range(2 - is_last, rank - is_last)
+    return range(0)
+
+
+def _input_type(program: Program, name: str) -> TensorType:
+    (dtype, declared), free = program.inputs[name], _free_axes(program, name)
+    shape = list[Size](declared)
+    for axis, size in enumerate(declared):
+        if size < 0 or axis in free:
+            usual = 64 if axis else 2  # a batch is usually small
+            shape[axis] = Symbol(f"{name}_{axis}", hint=size if size > 0 else usual)
+    return TensorType(dtype, tuple(shape))
+
+
+def _module(program: Program, weights: dict[str, Array], translator: Translator) -> Module:
+    def body(*arguments: Value) -> list[Value]:
+        scope = ChainMap[str, Item](dict(zip(program.inputs, arguments, strict=True)))
+        for name, array in weights.items():
+            scope[name] = parameter = opset.constant(value=array)
+            parameter.name = name
+        outputs = translator.block(program.body, scope)
+        for name, output in zip(program.output_names, outputs, strict=True):
+            if not isinstance(output, Value):
+                raise Unsupported(f'the output "{name}" is {output!r}, not a tensor')
+        return [output for output in outputs if isinstance(output, Value)]
+
+    types = {name: _input_type(program, name) for name in program.inputs}
+    return build_module(types, body, program.output_names, AskingBuilder)
+
+
+def _description(program: Program) -> Description:
+    """The compiler finds the outputs' types, and fills them in."""
+    inputs = (
+        TensorInfo(name, dtype.full_name, tuple(None if n < 0 else n for n in shape))
+        for name, (dtype, shape) in program.inputs.items()
+    )
+    outputs = (TensorInfo(name, "float32", (), is_ranked=False) for name in program.output_names)
+    return Description(tuple(inputs), tuple(outputs))

@@ -1,0 +1,159 @@
+"""The table of translations. A translation's signature says what its operator may be given."""
+
+import inspect
+import keyword
+import reprlib
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from functools import cached_property
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from opweld import opset
+from opweld.dtypes import DType, f64, i64
+from opweld.errors import Unsupported
+from opweld.formats import integers
+from opweld.formats.paddle.program import dtype_of
+from opweld.ir import Invalid, Size, Value, check, count_axis
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Blank(Enum):
+    """What a variable holds while its type is still unknown."""
+
+    UNSET = "a variable that was never assigned"
+    EMPTY_ARRAY = "an empty tensor array"
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+Item: TypeAlias = Value | list[Value] | Blank
+# What Paddle 3 passes as a tensor, older files may have as an attribute.
+Integers: TypeAlias = Value | list[Value] | list[int] | int
+Number: TypeAlias = Value | float
+
+# Attributes that say where or how to compute, or serve training. None changes a result.
+_IGNORED = frozenset(
+    """Scale_in Scale_in_eltwise Scale_out Scale_weights Scale_x Scale_y epmap exhaustive_search
+    fix_seed force_cpu fuse_alpha fuse_beta fuse_brelu_threshold grad_inplace height_sections
+    in_dtype infer_flags is_distributed is_test mkldnn_data_type momentum onednn_data_type
+    op_callstack op_device op_namescope op_role op_role_var out_threshold overwrite persistable
+    place place_type remote_prefetch scale_out scale_x scale_y seed slot sparse stop_gradient
+    struct_name table_names trainer_id use_addto use_cudnn use_mkldnn use_onednn use_quantizer
+    with_quant_attr workspace_size_MB""".split()  # noqa: SIM905
+)
+# Attributes that old files put on many operators, with the only value that changes nothing.
+_IDLE: dict[str, object] = {
+    "allow_out_of_range": False,
+    "data_format": "AnyLayout",
+    "force_fp32_output": False,
+    "head_number": 1,
+    "x_data_format": "",
+    "y_data_format": "",
+}
+_NO_DTYPE = (-1, "Undefined(ALL_DTYPE)")
+
+
+def _is_idle(name: str, value: object) -> bool:
+    if name.startswith(("fuse_", "fused_")) and not value:
+        return True
+    return name in _IGNORED or (name in _IDLE and value == _IDLE[name])
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (types.UnionType, typing.Union):
+        return any(_fits(value, each) for each in arguments)
+    if origin is Literal:
+        return value in arguments
+    if origin in (list, Sequence):
+        return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
+    if isinstance(value, int):
+        return annotation in (int, float, type(value)) and -(1 << 63) <= value < 1 << 63
+    return isinstance(value, annotation)
+
+
+class Translation:
+    """A function of an operator's operands (by position) and attributes (by name)."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self._function)
+
+    def __call__(self, operands: list[Any], attributes: Mapping[str, Any]) -> tuple[Item, ...]:
+        parameters, keywords = self._signature.parameters, {}
+        for name, value in attributes.items():
+            if (spelt := name + "_" * keyword.iskeyword(name)) in parameters:
+                keywords[spelt] = value
+            elif not _is_idle(name, value):
+                raise Unsupported(f"the attribute {name} = {reprlib.repr(value)} is not supported")
+        while operands and operands[-1] is None:
+            operands.pop()
+        try:
+            bound = self._signature.bind(*operands, **keywords)
+        except TypeError as error:
+            raise Invalid(f"its operands and attributes do not fit the operator: {error}") from None
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = self._admitted(parameters[name], value)
+        results = self._function(*bound.args, **bound.kwargs)
+        return results if isinstance(results, tuple) else (results,)
+
+    @staticmethod
+    def _admitted(parameter: inspect.Parameter, value: Any) -> Any:
+        annotation = parameter.annotation
+        if DType in (annotation, *typing.get_args(annotation)) and isinstance(value, int | str):
+            value = None if value in _NO_DTYPE else dtype_of(value)
+        each = value if parameter.kind is parameter.VAR_POSITIONAL else [value]
+        if not all(_fits(item, annotation) for item in each):
+            raise Unsupported(f"{parameter.name} cannot be {reprlib.repr(value)}")
+        return value
+
+
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(*kinds: str) -> Callable[[F], F]:
+    """A list is one result, as Paddle has it. A tuple is several."""
+
+    def register(function: F) -> F:
+        TRANSLATIONS.update(dict.fromkeys(kinds, Translation(function)))
+        return function
+
+    return register
+
+
+def sizes_in(given: Integers) -> list[Size]:
+    if isinstance(given, list):
+        return [size for each in given for size in sizes_in(each)]
+    return [given] if isinstance(given, int) else integers.sizes_in(opset.as_dtype(given, i64))
+
+
+def size_in(given: Integers) -> Size:
+    sizes = sizes_in(given)
+    check(len(sizes) == 1, f"expected one integer, found {len(sizes)}")
+    return sizes[0]
+
+
+def static(given: Integers, what: str) -> tuple[int, ...]:
+    return integers.static(sizes_in(given), what)
+
+
+def axis_in(given: Integers, rank: int) -> int:
+    """Paddle lets a scalar be treated as a vector."""
+    return count_axis(integers.static([size_in(given)], "the axis")[0], max(rank, 1))
+
+
+def tensor(numbers: float | Sequence[float], dtype: DType) -> Value:
+    """Paddle stores even integers as doubles, so the largest of them must saturate."""
+    whole = all(isinstance(n, int) for n in (numbers if isinstance(numbers, list) else [numbers]))
+    return opset.as_dtype(opset.literal(numbers, i64 if whole else f64), dtype)
+
+
+def scalar(number: Number, dtype: DType) -> Value:
+    return integers.scalar(number, dtype) if isinstance(number, Value) else tensor(number, dtype)
