@@ -23,7 +23,7 @@ from opweld.ops import manifest, packs, planning, store
 from opweld.ops.catalogue import CATALOGUE
 from tests.harness import Compiled, module_of
 
-STORED = Path(__file__).parent / "stored/pack-1"
+STORED = Path(__file__).parent / "stored"
 A, X = np.ones((3, 4), np.float32), np.ones(4, np.float32)
 
 
@@ -87,6 +87,7 @@ def test_bias_add_grad_is_agnostic_in_every_dtype():
     port |= {"format_match_mode": "FormatAgnostic"}
     assert variants == [
         {
+            "device": "cpu",
             "inputs": [{"name": "grad", "dtype": dtype, **port}],
             "outputs": [{"name": "out", "dtype": dtype, **port}],
             "attrs": [{"name": "data_format", "dtype": "string", "value": None}],
@@ -154,7 +155,7 @@ def test_a_read_only_deployment_compiles_nothing(pack):
         (".json", lambda data: b"[]", "is damaged"),
         (".json", lambda data: data.replace(b'"attrs"', b'"x"'), "lacks the field 'attrs'"),
         (".json", lambda data: data.replace(b"float32", b"float64"), "checksum"),
-        (".json", lambda data: data.replace(b'"version": 1', b'"version": 9'), "has version 9"),
+        (".json", lambda data: data.replace(b'"version": 2', b'"version": 9'), "has version 9"),
         (".bin", lambda data: data[:-1] + b"?", "is damaged"),
     ],
 )
@@ -190,15 +191,17 @@ def test_a_pack_for_an_older_cpu(pack, tmp_path, monkeypatch, compiles):
     assert (ops.mv(A.astype("f2"), X.astype("f2")).tolist(), len(compiles)) == ([4] * 3, before)
 
 
-def test_a_stored_pack_works_and_is_brought_up_to_date(pack, tmp_path, monkeypatch):
-    old = shutil.copytree(STORED, tmp_path / "old")
+@pytest.mark.parametrize("name", ["pack-1", "pack-2"])
+def test_a_stored_pack_works_and_is_brought_up_to_date(name, pack, tmp_path, monkeypatch):
+    old = shutil.copytree(STORED / name, tmp_path / "old")
+    manifests = list(old.glob("*/*.json"))
+    for path in manifests:
+        jsonschema.validate(json.loads(path.read_text()), json.loads(manifest.SCHEMA.read_text()))
     monkeypatch.setenv("OPWELD_KERNELS", str(old))
     with pytest.warns(UserWarning, match="another version of opweld"):
         assert ops.cdist(A, 3 * A, np.inf).max() == 2
     kernels("build", old)
-    assert kernels("list", "--pack", old).output.count("usable") == len(
-        list(STORED.glob("*/*.json"))
-    )
+    assert kernels("list", "--pack", old).output.count("usable") == len(manifests)
 
 
 def test_a_users_operation_may_have_a_newer_built_ins_name(monkeypatch):

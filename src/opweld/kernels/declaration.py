@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 from opweld.dtypes import DType
@@ -11,6 +12,13 @@ from opweld.ir import Shape
 from opweld.kernels.formats import Format
 
 ANY_RANK, ANY_SIZE = (-2,), -1
+
+
+class Device(StrEnum):
+    """A kind of device, by PyTorch's name for it."""
+
+    CPU = "cpu"
+    CUDA = "cuda"
 
 
 class Tensor(NamedTuple):
@@ -25,6 +33,7 @@ class Request(NamedTuple):
     inputs: Sequence[Tensor | None]
     output: Tensor | None
     attributes: Mapping[str, Any]
+    device: Device = Device.CPU
 
 
 @dataclass(frozen=True)
@@ -81,10 +90,12 @@ class Declaration:
     inputs: tuple[Port, ...]
     output: Port
     attributes: tuple[Attribute, ...]
+    device: Device = Device.CPU
 
     def __str__(self) -> str:
         pinned = (f"{a.name}={a.value}" for a in self.attributes if a.value is not None)
-        return f"({', '.join([*map(str, self.inputs), *pinned])}) -> {self.output}"
+        place = "" if self.device is Device.CPU else f" on {self.device}"
+        return f"({', '.join([*map(str, self.inputs), *pinned])}) -> {self.output}{place}"
 
     @property
     def specificity(self) -> int:
@@ -109,6 +120,8 @@ class Declaration:
 
     def objection(self, request: Request) -> str:
         """The first field that rules it out, if one does."""
+        if request.device is not self.device:
+            return f"device is {request.device}, not {self.device}"
         for port, given in self._pairs(request):
             for reason in port.objections(given):
                 return reason

@@ -14,6 +14,7 @@ from opweld.kernels.declaration import (
     ANY_RANK,
     Attribute,
     Declaration,
+    Device,
     Port,
     Request,
     Tensor,
@@ -33,6 +34,7 @@ class Form(Enum):
     ANCHOR = auto()  # (out, *operand views); element-wise work fuses into its `out.store`
     WHOLE = auto()  # (out, *operand views); stands alone
     VIEW = auto()  # (layout) -> layout, or None if it needs dense memory; emits no code
+    LAUNCHES = auto()  # (launches, out, *operands); lists the launches of a GPU's kernels
 
 
 class Takes(NamedTuple):
@@ -74,6 +76,7 @@ def declare(
     inputs: Sequence[Takes] = (),
     output: Takes = AGNOSTIC,
     values: Mapping[str, Any] | None = None,
+    device: Device = Device.CPU,
 ) -> list[Declaration]:
     """A variant for each dtype. Operands past the last of `inputs` are agnostic."""
     names = [*definition.operand_names, *filter(None, [definition.variadic])]
@@ -87,6 +90,7 @@ def declare(
             tuple(takes.port(n, dtype, dynamic=n == definition.variadic) for n, takes in ports),
             output.port("out", dtype),
             attributes,
+            device,
         )
         for dtype in sorted(dtypes, key=lambda dtype: dtype.code)
     ]
@@ -105,12 +109,13 @@ def kernel(
     inputs: Sequence[Takes] = (),
     output: Takes = AGNOSTIC,
     values: Mapping[str, Any] | None = None,
+    device: Device = Device.CPU,
     cost: int = 1,
 ) -> Callable[[F], F]:
     """`values` are those of the attributes that the kernel insists on. Later kernels win ties."""
 
     def register(emit: F) -> F:
-        declarations = declare(definition, dtypes, inputs, output, values)
+        declarations = declare(definition, dtypes, inputs, output, values, device)
         KERNELS[definition][:0] = [Kernel(emit, form, each, cost) for each in declarations]
         if values or any(takes.shape != ANY_RANK for takes in (*inputs, output)):
             _CHOOSY.add(definition)
@@ -118,6 +123,10 @@ def kernel(
         return emit
 
     return register
+
+
+def kernels_on(device: Device, definition: Definition[...]) -> list[Kernel]:
+    return [each for each in KERNELS.get(definition, []) if each.declaration.device is device]
 
 
 def request_of(op: Operation, formats: Sequence[Format | None] = ()) -> Request:

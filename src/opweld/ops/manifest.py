@@ -12,7 +12,7 @@ from opweld.errors import Error
 from opweld.kernels.declaration import Declaration, Port
 from opweld.ops.graph import Graph, to_json
 
-VERSION = 1
+VERSION = 2
 SCHEMA = Path(__file__).with_name("manifest.schema.json")
 
 
@@ -32,6 +32,7 @@ def _port(port: Port) -> dict[str, Any]:
 
 def declared(declaration: Declaration) -> dict[str, Any]:
     return {
+        "device": str(declaration.device),
         "inputs": list(map(_port, declaration.inputs)),
         "outputs": [_port(declaration.output)],
         "attrs": [
@@ -65,7 +66,8 @@ class Manifest:
             if isinstance(version, int) and version > VERSION:
                 raise Error(f"{path} has version {version}, and this opweld reads up to {VERSION}")
             graph, binary = Graph.from_json(data["graph"]), data["binary"]
-            interface = {name: data[name] for name in ("inputs", "outputs", "attrs")}
+            interface = {"device": "cpu" if version == 1 else data["device"]}
+            interface |= {name: data[name] for name in ("inputs", "outputs", "attrs")}
             if data.pop("checksum") != digest(data):
                 raise ValueError("its contents do not match its checksum")
             triple, features = binary["target"]["triple"], frozenset(binary["target"]["features"])

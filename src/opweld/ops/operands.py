@@ -48,6 +48,7 @@ class Description(NamedTuple):
     dtype: DType
     strided: Strided
     twist: Twist = Twist()
+    device: str = "cpu"  # or such as "cuda:0"
 
     def __str__(self) -> str:
         return f"{self.dtype.full_name}{list(self.strided.shape)}"

@@ -15,7 +15,7 @@ from opweld.ir import Trait
 from opweld.ops import planning
 from opweld.ops.arrangement import Strided
 from opweld.ops.operands import Description, Located, describe, locate, scalar
-from opweld.ops.planning import Plan
+from opweld.ops.planning import CpuPlan
 from opweld.ops.specification import MATH_MODES, Specification
 from opweld.runtime import dlpack, tensors
 from opweld.runtime.call import Call, run_with_lent_workspace
@@ -30,7 +30,7 @@ class Operator:
     """Calling it plans and runs. `plan` takes the same arguments, and gives an executor."""
 
     def __init__(self, spec: Specification) -> None:
-        self._spec, self._plans = spec, dict[Hashable, Plan]()
+        self._spec, self._plans = spec, dict[Hashable, CpuPlan]()
         self._names = list(spec.positional or spec.operands)
         self._operand_names = names = spec.operands
         lead = self._names[: len(names)] == names and spec.defaults.keys().isdisjoint(names)
@@ -63,7 +63,7 @@ class Operator:
 
     def _prepare(
         self, arguments: Sequence[Any], out: Any, options: dict[str, Any]
-    ) -> tuple[Plan, Sequence[Any], list[Located], Located | None]:
+    ) -> tuple[CpuPlan, Sequence[Any], list[Located], Located | None]:
         try:
             if self._leading <= len(arguments):  # binding by name can wait for a new plan
                 operands, rest = arguments[: self._leading], arguments[self._leading :]
@@ -105,7 +105,7 @@ class Operator:
 
     def _new_plan(
         self, key: Hashable, located: list[Located], out: Located | None, options: dict[str, Any]
-    ) -> Plan:
+    ) -> CpuPlan:
         spec = self._spec
         for name in options.keys() - self.__signature__.parameters.keys():
             raise Error(f"there is no argument {name}; it takes {self.__signature__}")
@@ -124,7 +124,7 @@ class Operator:
         )
         return plan
 
-    def _check_out(self, plan: Plan, located: list[Located], target: Located) -> None:
+    def _check_out(self, plan: CpuPlan, located: list[Located], target: Located) -> None:
         out, start, _ = target
         if type(out) is not np.ndarray:
             if out.requires_grad and sys.modules["torch"].is_grad_enabled():
@@ -157,7 +157,7 @@ class Executor(Call, Generic[T]):
     def __init__(
         self,
         operator: Operator,
-        plan: Plan,
+        plan: CpuPlan,
         operands: Sequence[Any],
         located: list[Located],
         out: Any,

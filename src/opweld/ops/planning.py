@@ -6,6 +6,7 @@ import array
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from opweld.dsl.layout import Layout
 from opweld.dtypes import DType, i64
 from opweld.errors import Error, Unsupported
 from opweld.ir import Block, Invalid, TensorType
-from opweld.kernels.declaration import Declaration, Request, Tensor, choose, verdicts
+from opweld.kernels.declaration import Declaration, Device, Request, Tensor, choose, verdicts
 from opweld.kernels.formats import Format
 from opweld.ops import manifest, operands
 from opweld.ops.arrangement import Arranged, Ints, Strided
@@ -26,8 +27,19 @@ from opweld.runtime.program import Program
 from opweld.runtime.threads import use_torch_threads
 
 
+class Validated(NamedTuple):
+    """A call that is found valid, as any device takes it."""
+
+    place: int  # of its variant, among those for the device
+    attributes: dict[str, Any]
+    math: str  # the mode that was asked for
+    arranged: Arranged
+    result: Description
+    order: Ints  # of a new result's axes
+
+
 class Choice(NamedTuple):
-    """All that is decided about a call before anything is compiled."""
+    """All that is decided about a call on the CPU before anything is compiled."""
 
     graph: Graph
     interface: dict[str, Any]
@@ -39,14 +51,23 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """What serves every call whose tensors have these descriptions."""
+
+    tensors: Sequence[Description]  # the operands and the result
+    new_result: Callable[[], tuple[Any, int]]
+
+    @cached_property
+    def spans(self) -> list[tuple[int, int]]:
+        return [tensor.span for tensor in self.tensors]
+
+
+@dataclass(frozen=True)
+class CpuPlan(Plan):
     """A frame that lacks only the tensors' addresses, which go in its `slots`."""
 
     program: Program
     frame: array.array[int]
     slots: Sequence[int]
-    tensors: Sequence[Description]  # the operands and the result
-    spans: Sequence[tuple[int, int]]
-    new_result: Callable[[], tuple[Any, int]]
     floats: array.array[int]  # which the frame points into
     has_numbers: bool  # in place of tensors
 
@@ -71,21 +92,25 @@ def _type(
     return dict(attributes), result
 
 
-def _check_math(mode: object) -> None:
+def _math_mode(mode: Any) -> str:
     is_number = type(mode) is not bool and isinstance(mode, Integral) and int(mode) in (0, 1)
     if not (is_number or (isinstance(mode, str) and mode in MATH_MODES)):
         choices = " or ".join(f'"{name}" ({i})' for i, name in enumerate(MATH_MODES))
         raise Error(f"math is {mode!r}, not {choices}")
+    return MATH_MODES[int(mode)] if is_number else str(mode)
 
 
-def decide(
+def validate(
     spec: Specification,
     inputs: Sequence[Description],
     out: Description | None,
     options: Mapping[str, Any],
-) -> Choice:
+    device: Device,
+) -> Validated:
+    if not (variants := spec.variants_on(device)):
+        raise Unsupported(f"there is no kernel for {device}, only for the CPU")
     dtypes, geometry = [x.dtype for x in inputs], [x.strided for x in inputs]
-    _check_math(options.get("math", 0))
+    math = _math_mode(options.get("math", 0))
     tensors = [Tensor(x.dtype, x.strided.shape, Format.of(Layout(*x.strided))) for x in inputs]
     attributes = spec.attributes(options, [x.shape for x in geometry])
     try:
@@ -93,10 +118,10 @@ def decide(
     except Invalid:
         if dtypes[spec.agreeing[0]] in spec.dtypes:
             raise
-    request = Request(tensors, None, attributes)
-    if (place := choose(spec.variants, request)) is None:
+    request = Request(tensors, None, attributes, device)
+    if (place := choose(variants, request)) is None:
         dtype = dtypes[spec.agreeing[0]].full_name
-        raise Unsupported(f"no kernel takes {dtype}\n{verdicts(spec.variants, request)}")
+        raise Unsupported(f"no kernel takes {dtype}\n{verdicts(variants, request)}")
     if (replaced := spec.arrangement.inputs_for(geometry)) is not geometry:
         geometry, result = list(replaced), _type(spec, dtypes, replaced, attributes)[1]
     shape: Any = result.shape
@@ -106,14 +131,24 @@ def decide(
         step if size > 1 and 0 not in shape else 0
         for size, step in zip(shape, strides, strict=True)
     )
-    new = Description(result.dtype, Strided(shape, tuple(steps)))
+    new = Description(result.dtype, Strided(shape, tuple(steps)), device=inputs[0].device)
     if out and (out.dtype, out.strided.shape) != (new.dtype, shape):
         raise Error(f"out is {out}, but the result is {new}")
     if out and out.repeats_elements:
         raise Error(f"out repeats elements: it is {out} with strides {list(out.strided.strides)}")
     target = out or new
     arranged = spec.arrangement.arrange([*geometry, target.strided], attributes)
-    variant = spec.variants[place]
+    return Validated(place, attributes, math, arranged, target, order)
+
+
+def decide(
+    spec: Specification,
+    inputs: Sequence[Description],
+    out: Description | None,
+    options: Mapping[str, Any],
+) -> Choice:
+    place, attributes, _, arranged, target, order = validate(spec, inputs, out, options, Device.CPU)
+    variant, dtypes = spec.variants[place], [x.dtype for x in inputs]
     floats = [a.name for a in variant.attributes if a.type == "float" and a.value is None]
     baked = {k: v for k, v in {**attributes, **arranged.attributes}.items() if k not in floats}
     graph = Graph(
@@ -152,7 +187,9 @@ def _compiled(
     return Declaration(tuple(ports[:-1]), ports[-1], tuple(attributes))
 
 
-def plan(choice: Choice, inputs: Sequence[Description], *, torch: bool, has_numbers: bool) -> Plan:
+def plan(
+    choice: Choice, inputs: Sequence[Description], *, torch: bool, has_numbers: bool
+) -> CpuPlan:
     program = STORE.program(choice.graph, choice.interface)
     floats = array.array("q", struct.pack(f"{len(choice.floats)}d", *choice.floats))
     frame, slots, tensors = program.blank_frame[:], list[int](), [*inputs, choice.result]
@@ -166,7 +203,5 @@ def plan(choice: Choice, inputs: Sequence[Description], *, torch: bool, has_numb
         in_bytes = (stride * tensor.dtype.bytes for stride in strides)
         frame.extend((0, tensor.dtype.code, len(shape), *shape, *in_bytes))
     new_result = operands.maker(choice.result, choice.order, torch=torch)
-    spans = [tensor.span for tensor in tensors]
-    return Plan(
-        program, planned(program, frame), slots, tensors, spans, new_result, floats, has_numbers
-    )
+    frame = planned(program, frame)
+    return CpuPlan(tensors, new_result, program, frame, slots, floats, has_numbers)

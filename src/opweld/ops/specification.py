@@ -14,8 +14,8 @@ from opweld import opset
 from opweld.dtypes import FLOATS, DType
 from opweld.errors import Error, Status
 from opweld.ir import Definition
-from opweld.kernels.declaration import Attribute, Declaration
-from opweld.kernels.registry import KERNELS, declare
+from opweld.kernels.declaration import Attribute, Declaration, Device
+from opweld.kernels.registry import declare, kernels_on
 from opweld.ops.arrangement import Arrangement, Ints
 
 MATH_MODES = ("keep_dtype", "allow_fp32_down_precision")
@@ -51,8 +51,14 @@ class Specification:
 
     @cached_property
     def variants(self) -> list[Declaration]:
-        declared = [kernel.declaration for kernel in KERNELS.get(self.definition, [])]
-        return list(map(self._amended, declared or declare(self.definition, self.lowered_dtypes)))
+        """Those for the CPU, which has every operator."""
+        return self.variants_on(Device.CPU)
+
+    def variants_on(self, device: Device) -> list[Declaration]:
+        declared = [kernel.declaration for kernel in kernels_on(device, self.definition)]
+        if device is Device.CPU and not declared:
+            declared = declare(self.definition, self.lowered_dtypes)
+        return list(map(self._amended, declared))
 
     def _amended(self, declaration: Declaration) -> Declaration:
         inputs = (
@@ -60,7 +66,9 @@ class Specification:
             for port in declaration.inputs
         )
         math = [Attribute("math", "string")] * self.has_math
-        return Declaration(tuple(inputs), declaration.output, (*declaration.attributes, *math))
+        return replace(
+            declaration, inputs=tuple(inputs), attributes=(*declaration.attributes, *math)
+        )
 
     @cached_property
     def agreeing(self) -> list[int]:

@@ -68,6 +68,8 @@ def _image(place: Path, manifest: Manifest) -> Image:
 
 def misfit(manifest: Manifest, target: Target) -> str:
     """Why a binary cannot run on the target, if it cannot."""
+    if manifest.interface["device"] != "cpu":
+        return f"it is for {manifest.interface['device']}"
     if manifest.compiler != cache.compiler_identity():
         return "another version of opweld or LLVM built it"
     if manifest.triple != target.triple:

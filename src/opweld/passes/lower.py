@@ -5,8 +5,8 @@ from opweld.dsl.target import Tiling
 from opweld.errors import Unsupported
 from opweld.ir import Composite, Module, Operation, Trait, Value
 from opweld.ir.printer import explain
-from opweld.kernels.declaration import verdicts
-from opweld.kernels.registry import KERNELS, find, request_of
+from opweld.kernels.declaration import Device, verdicts
+from opweld.kernels.registry import find, kernels_on, request_of
 from opweld.opset.callbacks import call_python
 from opweld.opset.folding import FoldingBuilder
 from opweld.passes.products import LOWERINGS
@@ -34,6 +34,6 @@ def _replacement(op: Operation, tiling: Tiling) -> Value:
         return definition.expand(op.operands, op.attributes)
     if definition.has(Trait.PYTHON):
         return call_python(op)
-    candidates = [each.declaration for each in KERNELS.get(definition, [])]
+    candidates = [each.declaration for each in kernels_on(Device.CPU, definition)]
     reasons = f"\n{verdicts(candidates, request_of(op))}" if candidates else ""
     raise Unsupported(explain(op, f"there is no kernel for {op.result.dtype}") + reasons)
