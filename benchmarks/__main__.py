@@ -11,6 +11,7 @@ import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
 
 import opweld
+from benchmarks.exported import c_program
 from benchmarks.growth import eight_callers, larger_batches, many_shapes, more_threads
 from benchmarks.held_out import HELD_OUT
 from benchmarks.optimizer import node_counts, optimizer_scaling
@@ -144,7 +145,7 @@ def small_steps(threads, rounds):
 
 
 PARTS = (
-    *(held_out, matmul, unseen_lengths, small_steps, first_results, ocr_page),
+    *(held_out, matmul, unseen_lengths, small_steps, first_results, ocr_page, c_program),
     *(more_threads, larger_batches, many_shapes, eight_callers, node_counts, optimizer_scaling),
 )
 

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 import opweld
-from opweld.cli import engines, graph_commands, kernels, timing
+from opweld.cli import engines, export, graph_commands, kernels, timing
 from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
 from opweld.dsl.target import host
@@ -163,6 +163,7 @@ for command in (
     graph_commands.verify,
     graph_commands.check,
     graph_commands.optimize,
+    export.export,
 ):
     app.command()(command)
 app.add_typer(kernels.app, name="kernels")

@@ -1,8 +1,9 @@
 """The compiler from end to end."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from opweld.compiler.progress import Progress
 from opweld.compiler.report import count_layers, report
 from opweld.compiler.schedule import Schedule
 from opweld.compiler.tracing import Tracer
-from opweld.dsl.routine import compiling_ahead, units_of
+from opweld.dsl.routine import Unit, compiling_ahead, units_of
 from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
 from opweld.ir import Module, Size, Symbol, Value
@@ -27,6 +28,15 @@ from opweld.runtime.executor import Executor
 from opweld.runtime.image import Image, Interface, TensorInfo, carve
 from opweld.runtime.native.library import ROUTINES
 from opweld.runtime.program import Program
+
+
+class Emitted(NamedTuple):
+    """A program whose code is still LLVM IR."""
+
+    interface: Interface
+    units: list[Unit]
+    weights: list[Array]
+    functions: list[object]
 
 
 class Compilation:
@@ -71,10 +81,18 @@ class Compilation:
                 pass
             return self.finish()
 
+    def emitted(self, suffix: str = "") -> Emitted:
+        """For linking with other programs: `suffix` ends the names of its plan and run."""
+        with self._progress, pipeline.collector_paused():
+            for _ in self.stages():
+                pass
+            schedule = Schedule(self.module, self.target, self.calling)
+            return self._emit(schedule, "compiling", suffix=suffix)
+
     def finish(self) -> Image:
         """The image of a module that is through all the stages."""
         schedule = Schedule(self.module, self.target, self.calling)
-        return self._emit(schedule, "compiling", _gathered, self.tracer)
+        return self._image(schedule, "compiling", _gathered, self.tracer)
 
     def _run(self, module: Module, passes: list[pipeline.Pass]) -> None:
         tracked = self._progress.track(passes, "optimising")
@@ -84,24 +102,41 @@ class Compilation:
         """Weights are prepared on this machine, in the tiling of the one that will read them."""
         self._run(preparation, pipeline.FUSION)
         schedule = Schedule(preparation, replace(host(), tiling=self.target.tiling))
-        program = Program(self._emit(schedule, "preparing weights", _in_place), self.threads)
+        program = Program(self._image(schedule, "preparing weights", _in_place), self.threads)
         return list(Executor(program, {}).run().values())
 
-    def _emit(
+    def _image(
         self,
         schedule: Schedule,
         doing: str,
         place: Callable[[list[Array]], list[Array]],
         tracer: Tracer | None = None,
     ) -> Image:
-        target, module = schedule.target, schedule.module
         with compiling_ahead() as ahead:
-            runtime = ahead(units_of(ROUTINES, target))
-            for op in self._progress.track(schedule.kernel_ops, doing):
-                ahead(units_of([schedule.launch(op).routine], target))
-            memory = MemoryPlan(schedule)
-            units = ahead(units_of(host_routines(schedule, memory, tracer), target))
-            weights = place([op.attributes["value"] for op in schedule.constants])
+            runtime = ahead(units_of(ROUTINES, schedule.target))
+            interface, units, weights, functions = self._emit(schedule, doing, ahead, tracer)
+            weights = place(weights)
+        return Image(
+            interface,
+            runtime=[unit.compile() for unit in runtime],
+            objects=[unit.compile() for unit in units],
+            weights=weights,
+            functions=functions,
+        )
+
+    def _emit(
+        self,
+        schedule: Schedule,
+        doing: str,
+        take: Callable[[Iterable[Unit]], list[Unit]] = list,
+        tracer: Tracer | None = None,
+        suffix: str = "",
+    ) -> Emitted:
+        target, module = schedule.target, schedule.module
+        for op in self._progress.track(schedule.kernel_ops, doing):
+            take(units_of([schedule.launch(op).routine], target))
+        memory = MemoryPlan(schedule)
+        units = take(units_of(host_routines(schedule, memory, tracer, suffix), target))
         interface = Interface(
             inputs=tuple(_info(value.name, value) for value in module.inputs),
             outputs=tuple(map(_info, module.output_names, module.outputs)),
@@ -110,15 +145,9 @@ class Compilation:
             planned_sizes=len(schedule.plan_definitions),
             report=report(schedule, memory, self._layers),
         )
-        return Image(
-            interface,
-            runtime=[unit.compile() for unit in runtime],
-            objects=[unit.compile() for unit in units],
-            weights=weights,
-            functions=[
-                op.attributes["function"] for op in schedule.ops if op.definition is callback
-            ],
-        )
+        weights = [op.attributes["value"] for op in schedule.constants]
+        functions = [op.attributes["function"] for op in schedule.ops if op.definition is callback]
+        return Emitted(interface, units, weights, functions)
 
 
 def _in_place(weights: list[Array]) -> list[Array]:

@@ -25,7 +25,9 @@ _NO_MEMORY = "cannot allocate {} bytes"
 _CELL_WORDS = 2  # an allocation's address, and the bytes that `append` knows it to have
 
 
-def host_routines(schedule: Schedule, memory: MemoryPlan, tracer: Tracer | None) -> list[Routine]:
+def host_routines(
+    schedule: Schedule, memory: MemoryPlan, tracer: Tracer | None, suffix: str
+) -> list[Routine]:
     """They run once per call, and are long, so LLVM is asked not to optimise them."""
 
     def plan(words: Ptr) -> None:
@@ -34,7 +36,7 @@ def host_routines(schedule: Schedule, memory: MemoryPlan, tracer: Tracer | None)
     def steps(words: Ptr, workspace: Ptr, cells: Ptr) -> None:
         _Run(Frame(words, schedule), memory, workspace, cells, tracer).emit()
 
-    inner = Routine("opweld_steps", [WORDS, BYTES, WORDS], i32, steps, optimise=False)
+    inner = Routine(f"opweld_steps{suffix}", [WORDS, BYTES, WORDS], i32, steps, optimise=False)
 
     def run(words: Ptr, workspace: Ptr, size: Val) -> None:
         needed = words[abi.Word.WORKSPACE_SIZE]
@@ -52,8 +54,8 @@ def host_routines(schedule: Schedule, memory: MemoryPlan, tracer: Tracer | None)
         leave(status)
 
     return [
-        Routine(abi.PLAN, [WORDS], i32, plan, optimise=False),
-        Routine(abi.RUN, [WORDS, BYTES, i64], i32, run, optimise=False),
+        Routine(abi.PLAN + suffix, [WORDS], i32, plan, optimise=False),
+        Routine(abi.RUN + suffix, [WORDS, BYTES, i64], i32, run, optimise=False),
     ]
 
 

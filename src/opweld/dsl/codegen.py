@@ -1,12 +1,18 @@
 """From LLVM IR to object code."""
 
+from __future__ import annotations
+
 import threading
+from collections.abc import Collection, Iterable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import llvmlite.binding as llvm
 
 from opweld.dsl.target import Target
+
+if TYPE_CHECKING:
+    from opweld.dsl.routine import Unit
 
 _lock = threading.Lock()  # target machines are shared, and are not thread-safe
 
@@ -42,3 +48,29 @@ def object_code(source: str, target: Target, *, optimise: bool) -> bytes:
         if optimise:
             _tidy(module, machine)
         return bytes(machine.emit_object(module))
+
+
+def one_object(units: Iterable[Unit], target: Target, exports: Collection[str]) -> bytes:
+    """Object code that shows only `exports`.
+
+    Each unit keeps the instructions of its own target, and its own level of optimisation.
+    """
+    with _lock, llvm.create_context() as context, llvm.parse_assembly("", context) as whole:
+        machine = _machine(target, True)
+        whole.triple, whole.data_layout = target.triple, str(machine.target_data)
+        for unit in units:
+            own = f'"target-cpu"="{unit.target.cpu}" "target-features"="{unit.target.features}"'
+            own += f' "tune-cpu"="{unit.target.tuning or unit.target.cpu}"'
+            own += " noinline optnone" * (not unit.optimise)
+            source = unit.source.replace(" nounwind", f" nounwind {own}", 1)
+            module = llvm.parse_assembly(source, context)
+            module.triple, module.data_layout = whole.triple, whole.data_layout
+            if unit.optimise:
+                _tidy(module, machine)
+            whole.link_in(module)
+        for value in (*whole.functions, *whole.global_variables):
+            is_shown = value.is_declaration or value.name in exports
+            if not is_shown and value.linkage != llvm.Linkage.private:
+                value.linkage = llvm.Linkage.internal
+        whole.verify()
+        return bytes(machine.emit_object(whole))

@@ -5,7 +5,7 @@ A vector of complex numbers is a vector of their parts, real and imaginary by tu
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -158,6 +158,22 @@ def text(string: str) -> Ptr:
 def zeros(size: int) -> Ptr:
     """That many constant bytes."""
     return _constant(ir.Constant(ir.ArrayType(llvm_type(i64), -(-size // 8)), None))
+
+
+def words(numbers: Sequence[int]) -> Ptr:
+    """A constant table."""
+    return _constant(ir.Constant(ir.ArrayType(llvm_type(i64), len(numbers)), list(numbers))).of(i64)
+
+
+def variable(name: str, size: int, *, per_thread: bool = False) -> Ptr:
+    """Bytes that start as zeros, and that routines linked into one object share by name."""
+    module = current().module
+    if name not in module.globals:
+        type = ir.ArrayType(llvm_type(u8), size)
+        found = ir.GlobalVariable(module, type, name)
+        found.initializer, found.linkage, found.align = ir.Constant(type, None), "weak_odr", 128
+        found.storage_class, found.type = "thread_local" * per_thread, POINTER
+    return Ptr(module.globals[name], u8)
 
 
 def _constant(array: Any) -> Ptr:

@@ -36,6 +36,10 @@ class Record:
     def on_stack(cls, **values: Int) -> Self:
         return cls(stack(i64, cls.size_in_words())).filled(**values)
 
+    def pointer_to(self, name: str) -> Ptr:
+        field: Word = vars(type(self))[name]
+        return self.words + field.place
+
     def filled(self, **values: Int) -> Self:
         for name, value in values.items():
             assert name in vars(type(self)), name

@@ -64,6 +64,7 @@ class Target:
     cpu: str
     features: str
     tiling: Tiling
+    tuning: str = ""  # the CPU to schedule for, where `cpu` is only the least that will do
 
     @property
     def is_x86(self) -> bool:
@@ -72,6 +73,10 @@ class Target:
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_linux(self) -> bool:
+        return "linux" in self.triple
 
     @property
     def is_windows(self) -> bool:

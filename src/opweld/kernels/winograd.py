@@ -201,8 +201,8 @@ def conv(
     cycles = patches * planes * channels * panels * t.vectors
     first, stop = share(blocks * column_blocks, cycles=cycles)
     with loop(first, stop) as unit:
-        start, after = ((unit // column_blocks + i) * patches // blocks for i in (0, 1))
-        block, count = unit % column_blocks, after - start
+        start, following = ((unit // column_blocks + i) * patches // blocks for i in (0, 1))
+        block, count = unit % column_blocks, following - start
         low, high = ((block + i) * panels // column_blocks for i in (0, 1))
         column, end = low * width, minimum(high * width, outputs)
         with loop(count) as s:

@@ -34,12 +34,14 @@ CATALOGUE = {
             _MATRICES,
             "The p-norm distance from each row of [..., r1, c] to each row of [..., r2, c].",
             positional=("x1", "x2", "p"),
+            non_negative=("p",),
         ),
         Spec(
             "cdist_backward",
             a.DistanceGradient((2, 2, 2, 2, 2)),
             "The gradient of `cdist` for `x1`, in the broadcast shape.",
             positional=("grad", "x1", "x2", "p", "dist"),
+            non_negative=("p",),
         ),
         Spec(
             "bias_add_grad",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opweld import opset
 from opweld.dsl.layout import Layout
@@ -14,6 +14,9 @@ from opweld.ir import Definition, Symbol, TensorType, Value, build_module, curre
 from opweld.ir.sizes import RunTimeFloat
 from opweld.opset.elementwise import conj
 from opweld.runtime.image import Image
+
+if TYPE_CHECKING:
+    from opweld.compiler.driver import Compilation
 
 
 class Twist(NamedTuple):
@@ -41,6 +44,9 @@ class Graph:
     dense: bool
 
     def compile(self, target: Target) -> Image:
+        return self.compilation(target).image()
+
+    def compilation(self, target: Target) -> Compilation:
         # Imported here so that loading a pack needs no compiler.
         from opweld.compiler.driver import Compilation
         from opweld.passes.layout import Calling, any_strides
@@ -60,7 +66,7 @@ class Graph:
             is_dense = self.dense and i in (0, len(inputs) - 1)
             layouts[i] = Layout.dense(shape, order) if is_dense else any_strides(shape, order)
         calling = Calling(layouts, {0: len(inputs) - 1})
-        return Compilation(module, target, 1, calling=calling).image()
+        return Compilation(module, target, 1, calling=calling)
 
     def _body(self, definition: Definition[...]) -> Callable[..., Value]:
         def body(*inputs: Value) -> Value:

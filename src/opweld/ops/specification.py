@@ -30,6 +30,7 @@ class Specification:
             gives a default from the operands' shapes, and is asked for by None.
         positional: the parameters that need no keyword, if they are not just the operands.
         lowered_dtypes: those of an operation that has no kernel of its own.
+        non_negative: the attributes that the type rule wants so, for a caller that has no Python.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Specification:
     positional: Sequence[str] = ()
     lowered_dtypes: frozenset[DType] = FLOATS
     has_math: bool = False
+    non_negative: Sequence[str] = ()
 
     @cached_property
     def definition(self) -> Definition[...]:

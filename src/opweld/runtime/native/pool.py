@@ -22,9 +22,11 @@ KERNEL = Routine("kernel", [WORDS, i64, i64, i64, BYTES])
 _TEAM = Routine("GOMP_parallel", [i64, WORDS, i32, i32])
 
 _SEAT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
-_BUSY, _WORKERS, _JOINED = 0, 1, 2  # the header: different threads write on different lines
+_BUSY, _WORKERS, _JOINED, _DISMISSED = range(
+    4
+)  # the header: different threads write on different lines
 _GATE, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _SCRATCH, _SCRATCH_SIZE = range(16, 23)
-_NEXT, _END, _ASLEEP, _NUMBER, _SIGNAL = 0, 1, 16, 17, 24  # a seat
+_NEXT, _END, _ASLEEP, _NUMBER, _HANDLE, _SIGNAL = 0, 1, 16, 17, 18, 24  # a seat
 
 # The gate is one word: the job's serial number, whether it is open, and how many workers are in.
 _OPEN, _SERIAL = 1 << 16, 1 << 17
@@ -56,12 +58,12 @@ def worker(seat: Ptr) -> None:
     me = seat[_NUMBER]
     pool = seat + (me + 1) * -_SEAT_WORDS
     gate, signal = pool + _GATE, system.Signal(seat + _SIGNAL)
-    served, spins = Var(0), Var(0)
+    served, spins, employed = Var(0), Var(0), Var(val(True, boolean))
 
     def is_new(state: Val) -> Val:
         return ((state & _OPEN) != 0) & (state // _SERIAL != served)
 
-    with repeat_while(lambda: val(True, boolean)):
+    with repeat_while(employed.get):
         state = gate.atomic_load()
         with when(is_new(state)), when(gate.replace_if(state, state + 1)):
             served.set(state // _SERIAL)
@@ -73,10 +75,11 @@ def worker(seat: Ptr) -> None:
         spins.set(spins + 1)
         with when(spins > _SPINS), signal:
             (seat + _ASLEEP).atomic("xchg", 1)
-            with when(~is_new(gate.atomic_load())):
+            with when(~is_new(gate.atomic_load()) & (pool[_DISMISSED] == 0)):
                 signal.wait()
             (seat + _ASLEEP).atomic("xchg", 0)
             spins.set(0)
+            employed.set(pool[_DISMISSED] == 0)
     leave(0)
 
 
@@ -93,8 +96,20 @@ def _hire(pool: Ptr, threads: Val) -> None:
         seat = _seat(pool, number)
         seat[_NUMBER] = number
         system.Signal(seat + _SIGNAL).initialise()
-        system.start_thread(worker, seat)
+        seat[_HANDLE] = system.start_thread(worker, seat)
         pool[_WORKERS] = number
+
+
+@routine(WORDS)
+def dismiss(pool: Ptr) -> None:
+    """End the workers of an idle pool. Its next job hires others."""
+    (pool + _DISMISSED).atomic("xchg", 1)
+    with loop(1, pool[_WORKERS] + 1) as number:
+        with (signal := system.Signal(_seat(pool, number) + _SIGNAL)):
+            signal.wake()
+        system.join_thread(_seat(pool, number)[_HANDLE])
+    with loop(abi.POOL_BYTES // 8) as word:
+        pool[word] = 0
 
 
 @routine(WORDS, i64, WORDS, i64, BYTES, i64)

@@ -2,9 +2,9 @@
 
 from opweld.dsl.control import when
 from opweld.dsl.function import target
-from opweld.dsl.memory import Ptr, stack
+from opweld.dsl.memory import Ptr, stack, text
 from opweld.dsl.routine import BYTES, Routine
-from opweld.dsl.values import Int, Val, val
+from opweld.dsl.values import Int, Val, val, where
 from opweld.dtypes import DType, i32, i64
 from opweld.runtime.abi import SIGNAL_WORDS
 
@@ -28,16 +28,53 @@ def free(address: Val) -> None:
     call("free", address, result=None)
 
 
-def start_thread(entry: Routine, argument: Ptr) -> None:
-    """Run `entry(argument)` on a detached thread, unless the system refuses one."""
+def copy(destination: Ptr, source: Ptr, size: Int) -> None:
+    call("memcpy", destination, source, size, result=i64)
+
+
+def clear(memory: Ptr, size: Int) -> None:
+    call("memset", memory, val(0, i32), size, result=i64)
+
+
+def prefer_huge_pages(memory: Ptr, size: int) -> None:
+    page, advice = 1 << 16, val(14, i32)  # a multiple of any page's size
+    if target().is_linux and size > 1 << 22:
+        call("madvise", memory.address + page - 1 & -page, size - 2 * page, advice)
+
+
+def open_file(path: Ptr) -> Val:
+    """For reading. Gives 0 if it cannot."""
+    return call("fopen", path, text("rb"), result=i64)
+
+
+def read_file(file: Val, into: Ptr, size: Int) -> Val:
+    return call("fread", into, 1, size, file, result=i64)
+
+
+def close_file(file: Val) -> None:
+    call("fclose", file)
+
+
+def in_forked_child(action: Routine) -> None:
+    if not target().is_windows:
+        call("pthread_atfork", 0, 0, action.address)
+
+
+def start_thread(entry: Routine, argument: Ptr) -> Val:
+    """Run `entry(argument)` on a new thread. Gives its handle, or 0 if the system refuses one."""
     if target().is_windows:
-        handle = call("CreateThread", 0, 0, entry.address, argument, val(0, i32), 0, result=i64)
-        with when(handle != 0):
-            call("CloseHandle", handle)
-        return
+        return call("CreateThread", 0, 0, entry.address, argument, val(0, i32), 0, result=i64)
     thread = stack(i64, 1)
-    with when(call("pthread_create", thread, 0, entry.address, argument) == 0):
-        call("pthread_detach", thread[0])
+    return where(call("pthread_create", thread, 0, entry.address, argument) == 0, thread[0], 0)
+
+
+def join_thread(handle: Val) -> None:
+    with when(handle != 0):
+        if target().is_windows:
+            call("WaitForSingleObject", handle, val(-1, i32))
+            call("CloseHandle", handle)
+        else:
+            call("pthread_join", handle, 0)
 
 
 def yield_core() -> None:

@@ -1,0 +1,85 @@
+"""Asking the CPU that runs the code which instructions it has. Only x86-64 needs asking."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from opweld.dsl.control import either
+from opweld.dsl.function import current, llvm_type
+from opweld.dsl.memory import Ptr, stack
+from opweld.dsl.routine import PointerTo, Routine, Unit
+from opweld.dsl.target import Target, named
+from opweld.dsl.values import Val, val, where
+from opweld.dtypes import i32, i64
+
+_EAX, _EBX, _ECX = range(3)
+_EXTENDED = -(2**31)  # the first of the extended leaves
+_SAVES_REGISTERS = 27  # in leaf 1's ECX: whether the system can be asked which it saves
+_YMM, _ZMM = 0x06, 0xE6
+
+# For each leaf, sub-leaf and register of CPUID, the bits of the features that code may use.
+_BITS = {
+    (1, 0, _ECX): {"sse3": 0, "ssse3": 9, "fma": 12, "cx16": 13, "sse4.1": 19, "sse4.2": 20}
+    | {"movbe": 22, "popcnt": 23, "avx": 28, "f16c": 29},
+    (7, 0, _EBX): {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17}
+    | {"avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
+    (7, 0, _ECX): {"avx512vbmi": 1, "avx512vnni": 11},
+    (7, 1, _EAX): {"avxvnni": 4},
+    (_EXTENDED + 1, 0, _ECX): {"lzcnt": 5},
+}
+
+_CPUID = Routine("opweld_cpuid", [PointerTo(i32)])  # in and out: EAX, EBX, ECX and EDX
+# As bytes, since LLVM has no intrinsic for it, and assembles only for the machine that it runs on.
+_TAKE_POINTER = {False: "4989f8", True: "4989c8"}  # mov r8, rdi; or on Windows, rcx
+_INSTRUCTIONS = (
+    "53 418b00 418b4808 0fa2"  # push rbx; load eax and ecx; cpuid
+    "418900 41895804 41894808 4189500c 5b"  # store all four; pop rbx
+)
+
+
+def baseline(target: Target) -> Target:
+    """The same system, on any CPU of its architecture."""
+    if target.is_arm:
+        return replace(named("aarch64"), triple=target.triple)
+    return replace(target, cpu="x86-64", features="+sse2", tuning="")
+
+
+def checkable(target: Target) -> Target:
+    """Without the features that `lacking` cannot ask about."""
+    if target.is_arm:
+        return baseline(target)
+    kept = [f"+{name}" for bits in _BITS.values() for name in bits if target.has(name)]
+    features = ",".join(["+sse2", *kept])
+    return replace(target, cpu="x86-64", features=features, tuning=target.cpu)
+
+
+def support(target: Target) -> Iterator[Unit]:
+    """What must be linked with code that calls `lacking`."""
+    if target.is_x86:
+        code = bytes.fromhex(_TAKE_POINTER[target.is_windows] + _INSTRUCTIONS)
+        array = f"[{len(code)} x i8] [{', '.join(f'i8 {byte}' for byte in code)}]"
+        source = f"define void @{_CPUID.name}(ptr) nounwind prologue {array} {{ ret void }}"
+        yield Unit(source, baseline(target), True, ())
+
+
+def _ask(leaf: int, subleaf: int = 0) -> Ptr:
+    registers = stack(i32, 4)
+    registers[_EAX], registers[_ECX] = leaf, subleaf
+    _CPUID(registers)
+    return registers
+
+
+def lacking(target: Target) -> Iterator[tuple[str, Val]]:
+    """Each feature of a checkable target, and whether this CPU or its system is without it."""
+    if not target.is_x86:
+        return
+    saved = either(
+        _ask(1)[_ECX] >> _SAVES_REGISTERS & 1 != 0,
+        lambda: Val(current().call("llvm.x86.xgetbv", llvm_type(i64), [val(0, i32).llvm]), i64),
+        lambda: val(0),
+    )
+    for (leaf, subleaf, register), bits in _BITS.items():
+        exists = _ask(_EXTENDED if leaf < 0 else 0)[_EAX] >= leaf
+        word = where(exists, _ask(leaf, subleaf)[register], 0)
+        for name in filter(target.has, bits):
+            state = _ZMM if name.startswith("avx512") else _YMM * name.startswith("avx")
+            yield name, (word >> bits[name] & 1 == 0) | (saved & state != state)

@@ -1,0 +1,137 @@
+"""A planned call from C: a frame, and where each output goes.
+
+An output that the program cannot write in place, because of its strides or because it overlaps an
+input, is *staged*: computed in the end of the workspace, and copied when the run has succeeded.
+"""
+
+from opweld.dsl.control import leave, loop, when
+from opweld.dsl.memory import Ptr
+from opweld.dsl.record import Record, Word
+from opweld.dsl.routine import BYTES, WORDS, Routine, routine
+from opweld.dsl.values import Int, Val, val
+from opweld.dtypes import i32, i64
+from opweld.export import process
+from opweld.export.failures import DTYPE, NUMBER, attempt, require
+from opweld.export.tensors import Tensor, read_tensor, scatter
+from opweld.runtime import abi
+from opweld.runtime.native import system
+
+# What an output's place is, if not the offset in the workspace where it is staged.
+IN_PLACE, ALLOCATED = -1, -2
+_RUN = Routine("run", [WORDS, BYTES, i64], i32)
+
+
+class Output(Record):
+    slot = Word()  # the frame's word for its address
+    place = Word()
+
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor(self.words + Output.size_in_words())
+
+
+_OUTPUT_WORDS = Output.size_in_words() + Tensor.WORDS
+
+
+class Executor(Record):
+    """These words, then the outputs, then the frame, then a few scalars that it points to."""
+
+    owner = Word()
+    users = Word()  # the caller, and each run that is queued
+    run = Word()
+    workspace_size = Word()
+    outputs = Word()
+    run_number = Word()  # where a program that draws random numbers reads it, or 0
+
+    @staticmethod
+    def new(outputs: int, more_words: int) -> Val:
+        size = Executor.size_in_words() + outputs * _OUTPUT_WORDS + more_words
+        with when((address := system.call("calloc", size, 8, result=i64)) != 0):
+            owner = process.state().words.address
+            Executor(Ptr.at(address, i64)).filled(owner=owner, users=1, outputs=outputs)
+        return address
+
+    def output(self, index: Int) -> Output:
+        return Output(self.words + (val(index) * _OUTPUT_WORDS + Executor.size_in_words()))
+
+    @property
+    def frame(self) -> Ptr:
+        return self.output(self.outputs).words
+
+    def plan(self, suffix: str, weights: Ptr) -> None:
+        """With the program of this suffix, once the frame has the inputs."""
+        frame = self.frame
+        frame[abi.Word.THREADS] = process.thread_count()
+        frame[abi.Word.POOL], frame[abi.Word.WEIGHTS] = process.pool().address, weights.address
+        self.run = Routine(abi.RUN + suffix, _RUN.parameters, i32).address
+        attempt(Routine(abi.PLAN + suffix, [WORDS], i32)(frame), frame)
+
+    def require_own(self) -> None:
+        require(self.owner == process.state().words.address, "the executor is another export's")
+
+    def count_user(self, change: int) -> Val:
+        return self.pointer_to("users").atomic("add", change) + change
+
+
+@routine(WORDS, WORDS, BYTES, WORDS, i64, result=i32)
+def accept_output(words: Ptr, given: Ptr, name: Ptr, inputs: Ptr, count: Val) -> None:
+    """Take the caller's tensor, which must be like the one that the output describes so far."""
+    output, found = Output(words), Tensor.on_stack()
+    wanted = output.tensor
+    attempt(read_tensor(given, name, found.words))
+    message = f" has dtype {DTYPE}, but the result has {DTYPE}"
+    require(found.code == wanted.code, message, found.code, wanted.code, subject=name)
+    message = f" has rank {NUMBER}, but the result has {NUMBER}"
+    require(found.rank == wanted.rank, message, found.rank, wanted.rank, subject=name)
+    with loop(found.rank) as axis:
+        size, right = found.sizes[axis], wanted.sizes[axis]
+        message = f" has size {NUMBER} on axis {NUMBER}, but the result has {NUMBER}"
+        require(size == right, message, size, axis, right, subject=name)
+        moves = (size == 1) | (found.strides[axis] != 0) | (found.byte_count() == 0)
+        require(moves, f" repeats elements on axis {NUMBER}", axis, subject=name)
+    wanted.become(found)
+    with loop(count) as i, when(found.may_overlap(Tensor(inputs)[i])):
+        output.place = 0
+    leave(0)
+
+
+@routine(WORDS)
+def lay_out_workspace(words: Ptr) -> None:
+    executor = Executor(words)
+    executor.workspace_size = executor.frame[abi.Word.WORKSPACE_SIZE]
+    with loop(executor.outputs) as i:
+        output = executor.output(i)
+        with when(output.place == IN_PLACE):
+            executor.frame[output.slot] = output.tensor.address
+        with when(output.place >= 0):
+            output.place = executor.workspace_size
+            executor.workspace_size += output.tensor.byte_count() + abi.ALIGNMENT
+
+
+def _free_outputs(executor: Executor) -> None:
+    with loop(executor.outputs) as i, when((output := executor.output(i)).place == ALLOCATED):
+        system.free(executor.frame[output.slot])
+        executor.frame[output.slot] = 0
+
+
+@routine(WORDS, i64, result=i32)
+def execute(words: Ptr, workspace: Val) -> None:
+    executor = Executor(words)
+    frame = executor.frame
+    _free_outputs(executor)
+    with loop(executor.outputs) as i, when((output := executor.output(i)).place >= 0):
+        frame[output.slot] = workspace + output.place + abi.ALIGNMENT - 1 & -abi.ALIGNMENT
+    with when(executor.run_number != 0):
+        runs = process.state().pointer_to("runs")
+        Ptr.at(executor.run_number, i64)[0] = runs.atomic("add", 1)
+    attempt(_RUN.call_at(executor.run, frame, Ptr.at(workspace), executor.workspace_size), frame)
+    with loop(executor.outputs) as i, when((output := executor.output(i)).place >= 0):
+        scatter(output.tensor.words, Ptr.at(frame[output.slot]))
+    leave(0)
+
+
+@routine(WORDS)
+def let_go(words: Ptr) -> None:
+    with when(words.address != 0), when(Executor(words).count_user(-1) == 0):
+        _free_outputs(Executor(words))
+        system.free(words.address)

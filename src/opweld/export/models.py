@@ -1,0 +1,152 @@
+"""A model as the subject of an export."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opweld.compiler.driver import Compilation
+from opweld.dsl.control import leave, when
+from opweld.dsl.memory import Ptr, text
+from opweld.dsl.target import Target
+from opweld.dsl.values import Val, val
+from opweld.dtypes import DType, i64
+from opweld.errors import Unsupported
+from opweld.export import header
+from opweld.export.executors import ALLOCATED, IN_PLACE, Executor, accept_output
+from opweld.export.failures import NUMBER, attempt, require, require_given
+from opweld.export.functions import EXECUTOR, INPUT, OUTPUT, Function, Parameter
+from opweld.export.interface import Subject
+from opweld.export.tensors import (
+    DATA_TYPES,
+    MOST_AXES,
+    Tensor,
+    read_tensor,
+    write_record,
+    write_view,
+)
+from opweld.export.weights import Weights
+from opweld.formats.imported import Imported
+from opweld.opset.callbacks import callback
+from opweld.rewrite import Rule
+from opweld.runtime import abi
+from opweld.runtime.containers import is_piece
+from opweld.runtime.facts import RANDOM_STATE
+from opweld.runtime.image import TensorInfo
+from opweld.runtime.native import system
+
+
+class Model(Subject):
+    def __init__(
+        self, imported: Imported, target: Target, threads: int, rules: Sequence[Rule]
+    ) -> None:
+        program = Compilation(imported.whole().module, target, threads, rules=rules).emitted()
+        if program.functions:
+            raise Unsupported(f"the model has a {callback.name} to Python, which C cannot make")
+        self.programs, self.weights = [program], Weights(program.weights)
+        self._interface = interface = program.interface
+        self._inputs = [info for info in interface.inputs if info.name != RANDOM_STATE]
+        for info in (*self._inputs, *interface.outputs):
+            _check_fits_dlpack(info)
+        self.parameters = [
+            *_parameters(INPUT, "in", self._inputs, [False] * len(self._inputs)),
+            *_parameters(OUTPUT, "out", interface.outputs, interface.allocated),
+        ]
+        self.outputs = {
+            place: f'output "{info.name}"'
+            for place, info in enumerate(interface.outputs, len(self._inputs))
+        }
+        self._slots = [abi.HEADER_WORDS]  # of each output, then of the sizes that follow them
+        for info in interface.outputs:
+            self._slots.append(self._slots[-1] + 1 + len(info.shape))
+        self._first_input = self._slots[-1] + interface.planned_sizes
+        self._scalars = self._first_input + sum(3 + 2 * len(x.shape) for x in interface.inputs)
+        self.frame_words = self._scalars + 2
+
+    def plan(self, executor: Executor, arguments: Sequence[Any], binds: Val) -> None:
+        inputs, frame = Tensor.on_stack(len(self._inputs)), executor.frame
+        record, places = frame + self._first_input, iter(range(len(self._inputs)))
+        for info in self._interface.inputs:
+            if info.name == RANDOM_STATE:
+                tensor = self._random_state(executor)
+            else:
+                tensor = inputs[place := next(places)]
+                attempt(read_tensor(arguments[place], text(f'input "{info.name}"'), tensor.words))
+            record = write_record(record, tensor, len(info.shape))
+        executor.plan("", self.weights.table())
+        for i, (place, name) in enumerate(self.outputs.items()):
+            info, is_allocated = self._interface.outputs[i], self._interface.allocated[i]
+            output = executor.output(i)
+            output.filled(slot=self._slots[i], place=ALLOCATED if is_allocated else IN_PLACE)
+            output.tensor.declare(DType.named(info.dtype), len(info.shape))
+            for axis, size in enumerate(info.shape):
+                planned = -1 if is_allocated else frame[self._slots[i] + 1 + axis]
+                output.tensor.sizes[axis] = size if isinstance(size, int) else planned
+            with when(binds):
+                given, count = arguments[place], len(self._inputs)
+                if is_allocated:
+                    message = " must be NULL, since only a run can tell its size"
+                    require(given.address == 0, message, subject=text(name))
+                    continue
+                attempt(accept_output(output.words, given, text(name), inputs.words, count))
+                with when(~output.tensor.is_dense()):
+                    output.place = 0
+
+    def _random_state(self, executor: Executor) -> Tensor:
+        tensor, words = Tensor.on_stack(), executor.frame + self._scalars
+        words[0], executor.run_number = system.nanoseconds(), (words + 1).address
+        tensor.declare(i64, 1, words.address)
+        tensor.sizes[0] = 2
+        tensor.make_dense()
+        return tensor
+
+    def more_functions(self) -> list[Function]:
+        summary = (
+            "After a run, describe an output whose size depends on the data. Its data and shape "
+            "are the executor's, and last until that runs again or is destroyed."
+        )
+        parameters = [
+            Parameter(EXECUTOR, "executor"),
+            Parameter("int32_t", "index"),
+            Parameter(OUTPUT, "output"),
+        ]
+        function = Function("GetOutput", summary, parameters, _get_output)
+        return [function] if any(self._interface.allocated) else []
+
+
+def _get_output(words: Ptr, index: Val, given: Ptr) -> None:
+    require_given(words, "the executor")
+    require_given(given, "the output")
+    executor, index = Executor(words), val(index).to(i64)
+    executor.require_own()
+    require((index >= 0) & (index < executor.outputs), f"there is no output {NUMBER}", index)
+    output = executor.output(index)
+    require(output.place == ALLOCATED, f"output {NUMBER} is in the tensor that was given", index)
+    record = executor.frame + output.slot
+    require(record[0] != 0, "the executor has not run, or its last run failed")
+    write_view(given, output.tensor, record[0], record + 1)
+    leave(0)
+
+
+def _check_fits_dlpack(info: TensorInfo) -> None:
+    if is_piece(info.name):
+        raise Unsupported("the model takes a sequence or an optional, which a DLTensor is not")
+    if DType.named(info.dtype) not in DATA_TYPES:
+        raise Unsupported(f'"{info.name}" is {info.dtype}, and C takes no type of under 8 bits')
+    if len(info.shape) > MOST_AXES:
+        raise Unsupported(f'"{info.name}" has {len(info.shape)} axes, and C takes {MOST_AXES}')
+
+
+def _parameters(
+    type: str, prefix: str, infos: Sequence[TensorInfo], allocated: Sequence[bool]
+) -> list[Parameter]:
+    names, parameters = header.identifiers(prefix, (info.name for info in infos)), []
+    for i, (name, info) in enumerate(zip(names, infos, strict=True)):
+        sizes = (header.harmless(size) if _is_plain(size) else "?" for size in info.shape)
+        note = (
+            f"{info.dtype}[{', '.join(sizes)}]" + f": pass NULL, and get output {i}" * allocated[i]
+        )
+        parameters.append(Parameter(type, name, note))
+    return parameters
+
+
+def _is_plain(size: int | str | None) -> bool:
+    return isinstance(size, int) or bool(size and size.isidentifier())

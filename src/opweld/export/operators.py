@@ -1,0 +1,195 @@
+"""An operator as the subject of an export: one program for each of its usual graphs."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+from opweld.compiler.driver import Emitted
+from opweld.dsl.control import when
+from opweld.dsl.memory import Ptr, text
+from opweld.dsl.target import Target
+from opweld.dsl.values import Val, Var, val
+from opweld.dtypes import DType, boolean, f64, i8, i64
+from opweld.errors import Error, Status, Unsupported
+from opweld.export.arranging import NATIVE, Operand
+from opweld.export.executors import IN_PLACE, Executor, accept_output
+from opweld.export.failures import DTYPE, NUMBER, attempt, fail, require
+from opweld.export.functions import INPUT, OUTPUT, TEXT, Parameter
+from opweld.export.interface import Subject
+from opweld.export.tensors import Tensor, read_tensor, write_record
+from opweld.export.weights import Weights
+from opweld.ops import packs
+from opweld.ops.graph import Graph
+from opweld.ops.specification import MATH_MODES, Specification
+from opweld.runtime import abi
+
+_CUSTOMARY_NAMES = {"mv": {"a": "self", "x": "vec"}}
+_ATTRIBUTE_TYPES = {
+    "float": "double",
+    "bool": "int8_t",
+    "string": TEXT,
+    "listInt": "const int64_t *",
+}
+
+
+class _Variant(NamedTuple):
+    graph: Graph
+    program: Emitted
+    suffix: str
+    first_weight: int
+
+    @property
+    def first_input(self) -> int:
+        interface = self.program.interface
+        outputs = sum(1 + len(info.shape) for info in interface.outputs)
+        return abi.HEADER_WORDS + outputs + interface.planned_sizes
+
+    @property
+    def frame_words(self) -> int:
+        return self.first_input + sum(3 + 2 * len(x.shape) for x in self.program.interface.inputs)
+
+
+class Operator(Subject):
+    def __init__(self, spec: Specification, target: Target, dtypes: Collection[str]) -> None:
+        if type(spec.arrangement) not in NATIVE:
+            raise Unsupported(
+                f"{spec.name} is compiled for each window; export a model that has it"
+            )
+        self._spec, self._variants = spec, list[_Variant]()
+        # Those with an attribute's value baked in come first, and so win.
+        for graph in sorted(packs.usual_graphs(spec, dtypes), key=lambda graph: len(graph.floats)):
+            compilation, suffix = graph.compilation(target), f"_{len(self._variants)}"
+            inputs = compilation.module.inputs
+            self._shapes = [value.shape for value in (*inputs[: len(spec.operands)], inputs[-1])]
+            weights = sum(len(each.program.weights) for each in self._variants)
+            self._variants.append(_Variant(graph, compilation.emitted(suffix), suffix, weights))
+        if not self._variants:
+            raise Error(f"{spec.name} takes {', '.join(each.full_name for each in spec.dtypes)}")
+        self.programs = [variant.program for variant in self._variants]
+        self.weights = Weights([array for each in self.programs for array in each.weights])
+        self._types = {each.name: each.type for each in spec.variants[0].attributes}
+        self._by_name = {name: list(self._parameters(name)) for name in self._names()}
+        self.parameters = [each for parameters in self._by_name.values() for each in parameters]
+        self.outputs = {self.parameters.index(self._by_name["out"][0]): "out"}
+        self._scalars = max(variant.frame_words for variant in self._variants)
+        self.frame_words = self._scalars + len(self._by_name)
+
+    def _names(self) -> list[str]:
+        last = ["out", "math"][: 1 + self._spec.has_math]
+        return [*(name for name in self._spec.signature.parameters if name not in last), *last]
+
+    def _shown(self, name: str) -> str:
+        return _CUSTOMARY_NAMES.get(self._spec.name, {}).get(name, name)
+
+    def _parameters(self, name: str) -> Iterator[Parameter]:
+        if name == "out":
+            yield Parameter(OUTPUT, name)
+        elif name == "math":
+            yield Parameter("int8_t", "cubeMathType", "0: {}; 1: {}".format(*MATH_MODES))
+        elif name in self._spec.operands:
+            default = self._spec.defaults.get(name)
+            yield Parameter(INPUT, self._shown(name), f"NULL for {default}" * (default is not None))
+        else:
+            yield Parameter(_ATTRIBUTE_TYPES[self._types[name]], name)
+            if self._types[name] == "listInt":
+                yield Parameter("int32_t", f"{name}Count")
+
+    def plan(self, executor: Executor, arguments: Sequence[Any], binds: Val) -> None:
+        spec, rest = self._spec, iter(arguments)
+        taken = {name: [next(rest) for _ in each] for name, each in self._by_name.items()}
+        given: dict[str, Any] = {name: x if x[1:] else x[0] for name, x in taken.items()}
+        scalars = {name: executor.frame + (self._scalars + i) for i, name in enumerate(given)}
+        self._check_attributes(given)
+        inputs, output = Tensor.on_stack(len(spec.operands)), executor.output(0)
+        operands = [
+            Operand(self._shown(name), inputs[i], name in spec.defaults)
+            for i, name in enumerate(spec.operands)
+        ]
+        self._read_operands(operands, given, scalars, output.tensor)
+        arranging = NATIVE[type(spec.arrangement)](spec.arrangement, operands, self._shapes, given)
+        arranging.shape(output.tensor)
+        output.tensor.make_dense()
+        output.place = IN_PLACE
+        with when(binds):
+            attempt(
+                accept_output(output.words, given["out"], text("out"), inputs.words, len(operands))
+            )
+        (result := Tensor.on_stack()).become(output.tensor)
+        with when(output.place != IN_PLACE):
+            result.make_dense()
+        arranged = [Tensor.on_stack() for _ in range(len(operands) + 1)]
+        for tensor, source in zip(arranged, (*arranging.inputs, result), strict=True):
+            tensor.become(source)
+            tensor.words[2] = 0
+        orders = arranging.arrange(result, arranged)
+        for variant in self._variants:
+            with when((executor.run == 0) & self._fits(variant.graph, operands, given, orders)):
+                record = executor.frame + variant.first_input
+                for tensor, shape in zip(arranged[:-1], self._shapes, strict=False):
+                    record = write_record(record, tensor, len(shape))
+                for name in variant.graph.floats:
+                    scalars[name].of(f64)[0] = given[name]
+                    (bits := Tensor.on_stack()).declare(i64, 0, scalars[name].address)
+                    record = write_record(record, bits, 0)
+                output.slot = (record.address - executor.frame.address) // 8
+                write_record(record, arranged[-1], len(self._shapes[-1]))
+                executor.plan(variant.suffix, self.weights.table() + variant.first_weight)
+
+    def _check_attributes(self, given: Mapping[str, Any]) -> None:
+        if self._spec.has_math:
+            mode = given["math"].to(i64)
+            require((mode == 0) | (mode == 1), f"cubeMathType is {NUMBER}, not 0 or 1", mode)
+        for name in self._spec.non_negative:
+            require(given[name] >= 0, f"{name} must be a number from 0 to infinity")
+
+    def _read_operands(
+        self,
+        operands: Sequence[Operand],
+        given: Mapping[str, Any],
+        scalars: Mapping[str, Ptr],
+        result: Tensor,
+    ) -> None:
+        """And give the result its dtype. An optional operand that is left out becomes a scalar."""
+        spec, found = self._spec, Var(val(False, boolean))
+        for name, (shown, tensor, is_optional) in zip(spec.operands, operands, strict=True):
+            tensor.words[1] = 0
+            with when((given[name].address != 0) | (not is_optional)):
+                attempt(read_tensor(given[name], text(shown), tensor.words))
+        results = {v.graph.dtypes: v.program.interface.inputs[-1].dtype for v in self._variants}
+        for names, result_dtype in results.items():
+            pairs = list(zip(operands, map(DType.named, names), strict=True))
+            with when(_all([(x.tensor.code == 0) | (x.tensor.code == d.code) for x, d in pairs])):
+                found.set(True)
+                result.declare(DType.named(result_dtype), 0)
+                for name, (operand, dtype) in zip(spec.operands, pairs, strict=True):
+                    if operand.is_optional:
+                        with when(operand.tensor.code == 0):
+                            scalars[name].of(dtype)[0] = spec.defaults[name]
+                            operand.tensor.declare(dtype, 0, scalars[name].address)
+        with when(~found):
+            first, *others = (operands[i] for i in spec.agreeing)
+            for name, tensor, _ in others:
+                message = f"dtypes differ: {first.name} is {DTYPE}, {name} is {DTYPE}"
+                agrees = (tensor.code == 0) | (tensor.code == first.tensor.code)
+                require(agrees, message, first.tensor.code, tensor.code)
+            taken = "; ".join(", ".join(names) for names in results)
+            fail(Status.NO_KERNEL, f"no kernel takes these dtypes; there are ones for {taken}")
+
+    def _fits(
+        self,
+        graph: Graph,
+        operands: Sequence[Operand],
+        given: Mapping[str, Any],
+        orders: Mapping[tuple[int, ...], Val],
+    ) -> Val:
+        dtypes = zip(operands, map(DType.named, graph.dtypes), strict=True)
+        conditions = [operand.tensor.code == dtype.code for operand, dtype in dtypes]
+        for name, value in graph.attributes:
+            if self._types[name] in ("float", "bool"):
+                argument: Val = given[name]
+                conditions.append((argument != 0 if argument.dtype is i8 else argument) == value)
+        return _all(conditions + ([orders[graph.order]] if orders else []))
+
+
+def _all(conditions: Sequence[Val]) -> Val:
+    return reduce(Val.__and__, conditions)

@@ -1,0 +1,79 @@
+"""What an export keeps for the whole process: its pool, and what it knows of the machine."""
+
+from opweld.dsl import features
+from opweld.dsl.control import leave, when
+from opweld.dsl.memory import Ptr, variable
+from opweld.dsl.record import Record, Word
+from opweld.dsl.routine import Routine, routine
+from opweld.dsl.target import Target
+from opweld.dsl.values import Val, Var, clamp, minimum, where
+from opweld.dtypes import i32, i64
+from opweld.errors import Status
+from opweld.export.failures import NUMBER, fail, require
+from opweld.export.functions import Function, Parameter
+from opweld.runtime import abi
+from opweld.runtime.native import limits, system
+
+
+class State(Record):
+    usual_threads = Word()  # 0 until the CPU is known to be good enough
+    chosen_threads = Word()
+    weights = Word()  # their allocation
+    runs = Word()  # of a model that draws random numbers
+
+
+def state() -> State:
+    return State(variable("opweld_state", 8 * State.size_in_words()).of(i64))
+
+
+def pool() -> Ptr:
+    return variable("opweld_pool", abi.POOL_BYTES).of(i64)
+
+
+def thread_count() -> Val:
+    chosen = state().chosen_threads
+    return where(chosen > 0, chosen, state().usual_threads)
+
+
+@routine()
+def forget_workers() -> None:
+    system.clear(pool(), abi.POOL_BYTES)
+
+
+def starting(target: Target) -> Routine:
+    """Every call that may lead to the target's instructions makes this one first."""
+
+    def start() -> None:
+        with when(state().usual_threads == 0):
+            for name, is_lacking in features.lacking(target):
+                with when(is_lacking):
+                    message = f"this CPU lacks {name}; export for an older one, with --target"
+                    fail(Status.NO_KERNEL, message)
+            system.in_forked_child(forget_workers)
+            state().usual_threads = _usual_threads()
+        leave(0)
+
+    return Routine("opweld_start", [], i32, start)
+
+
+def _usual_threads() -> Val:
+    least = Var(abi.MOST_THREADS)
+    for limit in limits.thread_limits():
+        least.set(where(limit > 0, minimum(least, limit), least))
+    setting = limits.setting("OPWELD_NUM_THREADS")
+    return clamp(where(setting > 0, setting, least), 1, abi.MOST_THREADS)
+
+
+def _set_threads(count: Val) -> None:
+    message = f"the count of threads must be from 0 to {abi.MOST_THREADS}, not {NUMBER}"
+    require((count >= 0) & (count <= abi.MOST_THREADS), message, count.to(i64))
+    state().chosen_threads = count.to(i64)
+    leave(0)
+
+
+SET_THREADS = Function(
+    "SetThreads",
+    "How many threads later plans may use. 0 is the default: one for each core.",
+    [Parameter("int32_t", "count")],
+    _set_threads,
+)
