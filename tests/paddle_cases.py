@@ -387,6 +387,13 @@ def squeezed():
     return Squeezed(2, 2)
 
 
+@case([floats(1, 3, 32, 64)], [floats(1, 3, 64, 32)])
+def ink(x):
+    """A detector of dark text, which runs the letters of a line together."""
+    darkness = F.sigmoid(-4 * x.mean(1, keepdim=True))
+    return [F.max_pool2d(darkness, [1, 25], 1, [0, 12])]
+
+
 def branches(x):
     if x.mean() > 1:
         y, z = x * 2, x[:1]
@@ -411,9 +418,22 @@ def loops(x, count):
     return [x, i, grown, last, paddle.stack(rows, 1), paddle.concat(rows, 1)]
 
 
+def decoder(x):
+    """As SLANet does, it fills a table row by row until every sequence has ended."""
+    table, i = paddle.zeros([paddle.shape(x)[0], 12, 3]), paddle.zeros([], "int64")
+    while i < 12:
+        x = x + F.sigmoid(x)
+        table[:, i, :] = x
+        i += 1
+        if (table > 3).any([1, 2]).all():
+            break
+    return [table[:, :i]]
+
+
 # Paddle rewrites these from their source, and would run a decorator again.
 case([floats(2, 3) + 3], [floats(4, 3) - 3], [floats(1, 3) / 9], traced=False)(branches)
 case([floats(2, 3), np.int64([4])], [floats(1, 3), np.int64([9])], traced=False)(loops)
+case([floats(2, 3)], [floats(1, 3) - 9], traced=False)(decoder)
 
 
 def lively(network, x):

@@ -9,8 +9,8 @@ import opweld
 from tests.harness import operations
 from tests.paddle_harness import FORMS, assert_matches, calls, converted, export, native
 
-CASES = """activations arithmetic branches cells convolutions fixed_pools indexing interpolations
-    loops nearest norms pools recurrent reductions shapes transformer
+CASES = """activations arithmetic branches cells convolutions decoder fixed_pools indexing
+    interpolations loops nearest norms pools recurrent reductions shapes transformer
     transposed_convolutions""".split()  # noqa: SIM905
 USUAL = {"json": [*CASES, "mobilenet_v3_small"], "pdmodel": [*CASES, "paddle_one", "squeezenet1_1"]}
 ARCHITECTURES = """LeNet alexnet densenet121 densenet161 densenet169 densenet201 densenet264

@@ -71,13 +71,6 @@ def _attributes(operator: Any) -> dict[str, Any]:
     return attributes
 
 
-def _is_unset(operator: Operator) -> bool:
-    match operator.kind, operator.operands, operator.attributes:
-        case ("assign_value", _, {"values": [float(n)]}) | ("full_with_tensor", [float(n), _], _):
-            return math.isclose(n, _UNSET, rel_tol=1e-6)
-    return False
-
-
 class _Parser:
     def __init__(self, blocks: Any, file: str) -> None:
         self._blocks, self._file, self._unread = blocks, file, set(range(1, len(blocks)))
@@ -138,10 +131,25 @@ class _Parser:
                 yield from self._plain_operator(respelt(kind, inputs, outputs, attributes))
 
     def _plain_operator(self, operator: Operator) -> Iterator[Operator]:
-        yield Operator("unset", (), operator.results) if _is_unset(operator) else operator
+        yield Operator("unset", (), operator.results) if self._is_unset(operator) else operator
         for name in operator.assigned if operator.kind in _ONCE_VECTORS else ():
-            if name in self._variables and self._variables[name].type.dense.tensor.shape == [1]:
+            if self._declared_shape(name) == [1]:
                 yield Operator("flatten", [name], [name], {"start_axis": 0, "stop_axis": -1})
+
+    def _is_unset(self, operator: Operator) -> bool:
+        """It gives a marker, or a scalar zero to a variable that a loop will give a rank."""
+        match operator:
+            case Operator("full_with_tensor", [0, []], [str(name)]):
+                return len(self._declared_shape(name)) > 0
+            case Operator("full_with_tensor", [float(number), _]) | Operator(
+                "assign_value", attributes={"values": [float(number)]}
+            ):
+                return math.isclose(number, _UNSET, rel_tol=1e-6)
+        return False
+
+    def _declared_shape(self, name: str) -> list[int]:
+        variable = self._variables.get(name)
+        return list(variable.type.dense.tensor.shape) if variable else []
 
     def _inner(self, index: int, depth: int) -> tuple[list[Operator], list[str]]:
         """A block's operators, and the variables of other blocks that they assign to."""
