@@ -1,6 +1,7 @@
 """Naming a Paddle model, noticing new weights, and what is said of bad files."""
 
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import opweld
-from tests.paddle_harness import FORMS, assert_matches, calls, export, native
+from tests.paddle_harness import FORMS, ROOT, assert_matches, calls, export, native
 
 CASES = ("classifier", "squeezed", "loops", "recurrent", "indexing", "pools", "nearest", "shapes")
 
@@ -157,3 +158,17 @@ def test_all_unsupported_operators_are_listed_at_once(folder, form):
 def test_an_unknown_attribute_is_refused_and_not_ignored(folder, form):
     edit(folder / f"inference.{form}", lambda data: data.replace(b"ceil_mode", b"ceil_more"))
     refused(folder, "pool2d: the attribute ceil_more = False is not supported\n    from node")
+
+
+def test_fuzzed_models_give_only_clean_errors(exports, form, exhaustive):
+    count, models = 5000 if exhaustive else 200, [exports[form] / case for case in CASES]
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.paddle_fuzzing", f"0:{count}", *models],
+        cwd=ROOT,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # its buffers count against the cap
+        capture_output=True,
+        text=True,
+    )
+    outcomes = json.loads(done.stdout or "{}")
+    assert outcomes.keys() == {"read", "refused"}, done.stderr
+    assert min(outcomes.values()) > count / 10
