@@ -212,7 +212,7 @@ def test_the_hub_gives_a_model_with_its_external_data(tmp_path, monkeypatch):
     model = onnx_model("(float x) => (float[400] y) { y = Add(w, x) }", w=np.ones(400, np.float32))
     onnx.save(model, stored / "m.onnx", save_as_external_data=True, location="weights.bin")
 
-    def download(repository, file, revision):
+    def download(repository, file, revision=None):
         assert repository == "owner/name" and revision in (None, "abc")
         (path := snapshot / file).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes((stored.parent / file).read_bytes())
@@ -225,7 +225,7 @@ def test_the_hub_gives_a_model_with_its_external_data(tmp_path, monkeypatch):
     with pytest.raises(opweld.Error, match=r"cannot download other\.onnx from owner/name"):
         opweld.load("hf:owner/name/other.onnx")
     with pytest.raises(opweld.Error, match="not of the form hf:owner/repository/file"):
-        opweld.load("hf:owner/name")
+        opweld.load("hf:owner")
 
 
 def test_rebinding_refuses_a_variant_that_only_looks_the_same():

@@ -1,38 +1,76 @@
 """Models named `hf:owner/repository/file`. This is opweld's only use of the network."""
 
+import glob
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from opweld.errors import Error, Unsupported
+from opweld.errors import Error, NotAModel, Unsupported
 from opweld.formats.files import beside
+from opweld.formats.paddle.files import GRAPHS, WEIGHTS, graph_file
+
+_PADDLE = (*GRAPHS, WEIGHTS)
 
 
 def download(name: str) -> Path:
-    """The model's file in the Hub's cache, with the external data that it names beside it."""
-    owner, repository, file = (*name.split("/", 2), "", "")[:3]
-    if not (owner and repository and file):
+    """The model's file in the Hub's cache, with its external data or its weights beside it."""
+    owner, project, file = (*name.split("/", 2), "", "")[:3]
+    if not (owner and project):
         raise Error(f'"hf:{name}" is not of the form hf:owner/repository/file')
     try:
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub  # noqa: F401
     except ImportError:
         raise Unsupported(
             f"reading hf:{name} needs huggingface_hub: pip install 'opweld[huggingface_hub]'"
         ) from None
-
-    def fetch(inside: Path, revision: str | None = None) -> Path:
-        try:
-            return Path(
-                hf_hub_download(f"{owner}/{repository}", inside.as_posix(), revision=revision)
-            )
-        except Exception as error:  # the Hub's client has many kinds, from several libraries
-            reason = " ".join(str(error).split())
-            raise Error(f"cannot download {inside} from {owner}/{repository}: {reason}") from None
-
     inside = beside(Path(), file)
-    path = fetch(inside)
+    fetch = _paddle_model if inside.suffix.lower() in ("", *_PADDLE) else _file
+    return fetch(f"{owner}/{project}", inside)
+
+
+@contextmanager
+def _downloading(repository: str, inside: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub's client has many kinds, from several libraries
+        what, reason = inside if inside.name else "a model", " ".join(str(error).split())
+        raise Error(f"cannot download {what} from {repository}: {reason}") from None
+
+
+def _file(repository: str, inside: Path) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _downloading(repository, inside):
+        path = Path(hf_hub_download(repository, inside.as_posix()))
     if path.suffix.lower() == ".onnx":
         from opweld.formats.onnx.reader import external_files
 
         snapshot = path.parents[len(inside.parts) - 1].name  # so that all are of one commit
-        for other in external_files(path):
-            fetch(beside(inside.parent, other), snapshot)
+        for other in [beside(inside.parent, name) for name in external_files(path)]:
+            with _downloading(repository, other):
+                hf_hub_download(repository, other.as_posix(), revision=snapshot)
     return path
+
+
+def _paddle_model(repository: str, inside: Path) -> Path:
+    """`inside` is either of its files, or its folder, which may be the repository's top."""
+    from huggingface_hub import snapshot_download
+
+    named = Path(glob.escape(inside.as_posix()))
+    stem = named.with_suffix("") if inside.suffix else named / "*"
+    with _downloading(repository, inside):
+        snapshot = snapshot_download(
+            repository,
+            allow_patterns=[named.as_posix(), *(stem.as_posix() + end for end in _PADDLE)],
+            ignore_patterns=(named / "*" / "*").as_posix(),  # a star matches slashes too
+        )
+    path = Path(snapshot, inside)
+    if path.exists():
+        try:
+            return graph_file(path)
+        except NotAModel:
+            pass
+    raise NotAModel(
+        f"hf:{Path(repository, inside).as_posix()} is no Paddle model; "
+        "a model of another format is named by its file, as hf:owner/repository/file.onnx"
+    )
