@@ -15,6 +15,7 @@ from benchmarks.exported import c_program
 from benchmarks.growth import eight_callers, larger_batches, many_shapes, more_threads
 from benchmarks.held_out import HELD_OUT
 from benchmarks.optimizer import node_counts, optimizer_scaling
+from benchmarks.serving import crowding, idle, mixed_calls
 from benchmarks.starting import first_results, ocr_page
 from benchmarks.workloads import WORKLOADS, distance, minilm, noise, tokens
 from opweld.cli.engines import difference, installed_peers, onnx_runtime
@@ -147,6 +148,7 @@ def small_steps(threads, rounds):
 PARTS = (
     *(held_out, matmul, unseen_lengths, small_steps, first_results, ocr_page, c_program),
     *(more_threads, larger_batches, many_shapes, eight_callers, node_counts, optimizer_scaling),
+    *(mixed_calls, idle, crowding),
 )
 
 

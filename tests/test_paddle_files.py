@@ -61,10 +61,11 @@ for line in sys.argv[1:]:
 assert "paddle" not in sys.modules
 """
     sized = [f"{name} --shape x0=1x3x8x8" for name in ("run", "check", "bench --rounds 1")]
-    lines = [*sized, "show", "verify", "optimize -o out.onnx"]
+    lines = [*sized, "show", "verify", "optimize -o out.onnx", "compile -o pack"]
     printed = subprocess.check_output([sys.executable, "-c", script, *lines], cwd=folder, text=True)
     assert "agrees with the reference" in printed and "is well formed" in printed
     assert_matches(native(folder / "out.onnx"), calls(folder))
+    assert_matches(native(folder / "pack"), calls(folder))
 
 
 def test_a_warm_start_compiles_nothing_until_the_weights_change(folder, compiles):

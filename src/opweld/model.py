@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.formats.paddle.files import graph_file
-from opweld.runtime import cache
+from opweld.recipe import Options, Recipe
 from opweld.runtime.containers import is_piece
 from opweld.runtime.executor import Executor
-from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, Facts
-from opweld.runtime.image import Image, TensorInfo
-from opweld.runtime.pinning import FileChanged, PinnedFiles
-from opweld.runtime.program import Program
-from opweld.runtime.threads import thread_count
-from opweld.variants import VariantExecutor, Variants
+from opweld.runtime.facts import RANDOM_STATE
+from opweld.runtime.image import TensorInfo
+from opweld.runtime.pack import pack_at
+from opweld.runtime.pinning import FileChanged
+from opweld.variants import VariantExecutor
 
 if TYPE_CHECKING:
     from opweld.compiler.tracing import Tracer
@@ -32,16 +29,15 @@ __all__ = ["Executor", "Model", "load"]
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | Module"
 _HUB = "hf:"
-# The most bytes of a model's files to keep in memory: if calls are sure to need variants, or not.
-_WORTH_KEEPING, _FREE_TO_KEEP = 2**30, 2**20
 
 
 class Model:
     """A compiled model. It takes any sizes that it declares, and many threads may share it."""
 
-    def __init__(self, recipe: _Recipe) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         """Use `load`."""
-        self._threads, self._variants = recipe.threads, recipe.variants()
+        self._recipe = recipe
+        self._variants, self._threads = recipe.variants()
         self._program = program = self._variants.first
         self._overridable = frozenset(info.name for info in self._variants.description.overridable)
         self._is_direct = not (
@@ -49,6 +45,9 @@ class Model:
             or RANDOM_STATE in dict(program.inputs)
             or any(is_piece(info.name) for info in program.interface.outputs)
         )
+
+    def __reduce__(self) -> tuple[type[Model], tuple[Recipe]]:
+        return Model, (self._recipe,)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -104,7 +103,7 @@ def load(
     rules: Sequence[Rule] = (),
     operators: Operators | None = None,
 ) -> Model:
-    """Compile a model, or take it from the disk cache.
+    """Compile a model, or take it from the disk cache or from a pack that `opweld compile` wrote.
 
     Args:
         path: an `.onnx`, `.pt2` or `.opw` file, a Paddle model's folder or either of its files,
@@ -115,18 +114,20 @@ def load(
         rules: rewrite rules of your own, which are tried before the built-in ones.
         operators: your translations of ONNX operators, by a name such as "com.example.Swish".
     """
-    source, own = as_source(path), dict(operators or {})
-    return Model(_Recipe(source, thread_count(threads), optimise, checked_rules(rules), own))
+    options = Options(threads, optimise, checked_rules(rules), dict(operators or {}))
+    return Model(Recipe(pack_at(path) or as_source(path), options))
 
 
 def load_traced(
     path: Source, threads: int | None, tracer: Tracer, rules: Sequence[Rule], operators: Operators
 ) -> Model:
     """A model whose calls log their kernels."""
-    return Model(_Recipe(as_source(path), thread_count(threads), True, rules, operators, tracer))
+    return Model(Recipe(as_source(path), Options(threads, True, rules, operators, tracer)))
 
 
 def as_source(path: Source) -> Path | bytes | Module:
+    if pack := pack_at(path):
+        return pack.checked(pack.source)
     if isinstance(path, str | os.PathLike):
         if os.fspath(path).startswith(_HUB):
             from opweld.formats import hub
@@ -148,71 +149,3 @@ def checked_rules(rules: Sequence[Rule]) -> tuple[Rule, ...]:
         if not isinstance(rules, Sequence) or not all(isinstance(each, Rule) for each in rules):
             raise Error("rules must be a list of functions that @opweld.rule(...) decorates")
     return tuple(rules)
-
-
-@dataclass(frozen=True, eq=False)
-class _Recipe:
-    source: Path | bytes | Module
-    threads: int
-    optimise: bool
-    rules: Sequence[Rule]
-    operators: Operators
-    tracer: Tracer | None = None
-
-    def variants(self) -> Variants:
-        if not isinstance(self.source, Path):
-            return Variants(self.program(NO_FACTS), self.program)
-        pinned = PinnedFiles(self.source)
-        first = self.program(NO_FACTS)
-        pinned.keep(
-            first.interface.files, _WORTH_KEEPING if first.interface.question else _FREE_TO_KEEP
-        )
-
-        def later(facts: Facts) -> Program:
-            with pinned.as_loaded() as path:
-                return replace(self, source=path).program(facts)
-
-        return Variants(first, later)
-
-    def program(self, facts: Facts) -> Program:
-        entry = self._cache_entry(facts)
-        image = entry.load() if entry else None
-        if image is None:
-            image, only_built_ins = self._compile(facts)
-            if entry and only_built_ins:
-                entry.save(image)
-        return Program(image, self.threads)
-
-    def _cache_entry(self, facts: Facts) -> cache.Entry | None:
-        """There is none where a user's code takes part, since no key could tell that it changed."""
-        if self.rules or self.operators or self.tracer or not isinstance(self.source, Path | bytes):
-            return None
-        try:
-            return cache.Entry(self.source, host(), (self.optimise, facts))
-        except OSError as error:
-            raise Error(f"cannot read {error.filename}: {error.strerror}") from None
-
-    def _compile(self, facts: Facts) -> tuple[Image, bool]:
-        # Imported here so that a warm start loads neither onnx nor the compiler.
-        from opweld.compiler.driver import Compilation
-        from opweld.formats.reading import read_model
-
-        imported = read_model(self.source, self.operators, facts)
-        module = imported.module
-        only_built_ins = all(op.definition.is_built_in for op in module.walk())
-        image = Compilation(
-            module,
-            host(),
-            self.threads,
-            optimise=self.optimise,
-            rules=self.rules,
-            tracer=self.tracer,
-        ).image()
-        description = imported.described(image.interface)
-        interface = replace(
-            image.interface,
-            description=description,
-            question=imported.question,
-            files=imported.files,
-        )
-        return replace(image, interface=interface), only_built_ins

@@ -7,7 +7,7 @@ computes the tensor in question. Its result is the next fact, until a whole prog
 from __future__ import annotations
 
 import secrets
-import threading
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
-from opweld.runtime import containers
+from opweld.runtime import containers, forks
 from opweld.runtime.executor import Executor, as_tensor, refuse_names
 from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, TENTATIVE_ANSWER, Answer, Facts, Fault
 from opweld.runtime.image import Description, TensorInfo
@@ -47,22 +47,30 @@ def _answer(probe: Program, tensors: Mapping[str, Any]) -> Answer:
 
 class Variants:
     def __init__(self, first: Program, compile_: Callable[[Facts], Program]) -> None:
-        self._compile, self._lock = compile_, threading.Lock()
-        self._kept: dict[Facts, Program] = {}  # the least recently used first
+        self._compile, self._lock, self._adding = compile_, forks.Lock(), forks.Lock()
+        self._kept = OrderedDict[Facts, Program]()  # the least recently used first
         self.first = first
         assert self.first.interface.description is not None
         self.description: Description = self.first.interface.description
-        self.entropy = secrets.randbits(63)  # for random operators that have no seed
-        self._runs, self._counting = 0, threading.Lock()
+        self.seed: int | None = None  # for random operators that have none of their own
+        self._entropy, self._runs = forks.PerProcess(lambda: secrets.randbits(63)), 0
 
     def __len__(self) -> int:
-        return sum(not program.interface.question for program in list(self._kept.values()))
+        with self._lock:
+            return sum(not program.interface.question for program in self._kept.values())
 
     def _program(self, facts: Facts) -> Program:
         if facts == NO_FACTS:
             return self.first
+        if program := self._kept.get(facts):
+            return self._keep(facts, program)
+        with self._adding:  # which holds up no call of a variant that is already there
+            return self._keep(facts, self._kept.get(facts) or self._compile(facts))
+
+    def _keep(self, facts: Facts, program: Program) -> Program:
         with self._lock:
-            self._kept[facts] = program = self._kept.pop(facts, None) or self._compile(facts)
+            self._kept[facts] = program
+            self._kept.move_to_end(facts)
             is_probe = bool(program.interface.question)
             alike = [k for k, p in self._kept.items() if bool(p.interface.question) == is_probe]
             if len(alike) > (_MOST_PROBES if is_probe else _MOST_VARIANTS):
@@ -71,8 +79,9 @@ class Variants:
 
     def random_state(self, *, is_run: bool) -> Array:
         """That of the next run, which only a run uses up."""
-        with self._counting:
-            state = np.array([self.entropy, self._runs], np.int64)
+        with self._lock:
+            entropy = self._entropy.get() if self.seed is None else self.seed
+            state = np.array([entropy, self._runs], np.int64)
             self._runs += is_run
         return state
 

@@ -10,7 +10,8 @@ import numpy as np
 import typer
 
 import opweld
-from opweld.cli import engines, export, graph_commands, kernels, timing
+from opweld.cli import cache, engines, export, graph_commands, kernels, timing
+from opweld.cli.compile import compile_
 from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
 from opweld.dsl.target import host
@@ -166,4 +167,6 @@ for command in (
     export.export,
 ):
     app.command()(command)
+app.command("compile")(compile_)
 app.add_typer(kernels.app, name="kernels")
+app.add_typer(cache.app, name="cache")

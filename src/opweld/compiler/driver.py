@@ -18,6 +18,7 @@ from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
 from opweld.ir import Module, Size, Symbol, Value
 from opweld.ir.sizes import symbols_in
+from opweld.opset import while_
 from opweld.opset.callbacks import callback
 from opweld.passes import pipeline
 from opweld.passes.layout import ANY_STRIDES, Calling
@@ -144,6 +145,7 @@ class Compilation:
             allocates=bool(memory.cell_of),
             planned_sizes=len(schedule.plan_definitions),
             report=report(schedule, memory, self._layers),
+            listens=any(op.definition in (while_, callback) for op in schedule.ops),
         )
         weights = [op.attributes["value"] for op in schedule.constants]
         functions = [op.attributes["function"] for op in schedule.ops if op.definition is callback]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from opweld.compiler.frame import NUMBER, Frame, byte_count, slot_offsets, template
+from opweld.compiler.interrupts import Interrupts
 from opweld.compiler.memory import MemoryPlan, byte_factors
 from opweld.compiler.schedule import Schedule
 from opweld.compiler.tracing import Tracer
@@ -16,6 +17,7 @@ from opweld.errors import Status
 from opweld.ir import Block, Operation, Shape, Symbol, Value
 from opweld.kernels.launch import COMMON, FIRST_OPERAND, FRAME, PHASE
 from opweld.opset import constant, if_, name_size, read_size, while_
+from opweld.opset.callbacks import callback
 from opweld.opset.indexing import append
 from opweld.runtime import abi
 from opweld.runtime.native import pool, system
@@ -92,6 +94,7 @@ class _Run:
         self.cells = {
             owner: cells + _CELL_WORDS * number for owner, number in memory.cell_of.items()
         }
+        self.interrupts = Interrupts(frame)
         frame.bind_inputs()
         for op, word in frame.planned_sizes.items():
             bind(op.defines[0], word[0])
@@ -182,6 +185,8 @@ class _Run:
 
     def _launch(self, op: Operation) -> None:
         launch, words = self.schedule.launch(op), self.frame.words
+        if op.definition is callback:  # a pending signal would be lost on the way into Python
+            self.interrupts.ask(op)
         if op.definition is append:
             self._grow(op)
         elif op.result in self.cells:
@@ -249,6 +254,7 @@ class _Run:
                 spent = now.get()
                 now.set(then)
                 then.set(spent)
+            self.interrupts.after_trip(op)
         sizes.bind()
         final = _Sizes(op.results, op.defines)
         final.take(body.arguments)

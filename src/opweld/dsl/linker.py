@@ -8,6 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+LLVM_LOCK = llvm.ffi.lib._lock._lock  # which llvmlite holds during each call of LLVM
 _serials = itertools.count()
 
 

@@ -4,7 +4,7 @@ from opweld.dsl.memory import stack
 from opweld.dsl.routine import WORDS, Routine
 from opweld.dsl.values import Int
 from opweld.dsl.view import View
-from opweld.dtypes import i32, i64
+from opweld.dtypes import i64
 from opweld.kernels.formats import Format
 from opweld.kernels.group import Formula
 from opweld.kernels.registry import ANY_DTYPE, Form, Takes, kernel
@@ -12,7 +12,7 @@ from opweld.kernels.task import current_task, fault_if
 from opweld.opset.callbacks import PythonFunction, callback
 from opweld.runtime import abi
 
-_TRAMPOLINE = Routine("trampoline", [i64, WORDS, WORDS], i32)
+_TRAMPOLINE = Routine("trampoline", [i64, WORDS, WORDS])
 
 
 @kernel(callback, Form.WHOLE, inputs=[ANY_DTYPE], output=Takes(Format.ND))
@@ -26,5 +26,5 @@ def call_python(out: Formula, *operands: View, function: PythonFunction, **_: ob
     for i, word in enumerate(words):
         record[i] = word
     frame = current_task().frame
-    status = _TRAMPOLINE.call_at(frame[abi.Word.CALLBACK], id(function), record, frame)
-    fault_if(status != 0, f"the Python function of {function.name} failed")
+    _TRAMPOLINE.call_at(frame[abi.Word.CALLBACK], id(function), record, frame)
+    fault_if(record[0] != 0, f"the Python function of {function.name} failed")

@@ -16,7 +16,7 @@ from opweld.dsl.target import Target, host
 from opweld.errors import Error
 from opweld.ops.graph import Graph
 from opweld.ops.manifest import Manifest, digest
-from opweld.runtime import cache
+from opweld.runtime import cache, cache_folder, forks
 from opweld.runtime.image import Image
 from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
@@ -86,7 +86,7 @@ def pack_at(path: Path) -> dict[Graph, tuple[Path, Manifest]]:
 
 
 def cached() -> Folder:
-    return Folder(cache.directory() / "kernels")
+    return Folder(cache_folder.location() / "kernels")
 
 
 class Store:
@@ -94,7 +94,7 @@ class Store:
         self._programs: dict[Graph, Program] = {}
         self._packed: dict[Graph, tuple[Path, Manifest]] = {}
         self._named_by_environment = ""
-        self._lock = threading.RLock()
+        self._lock = forks.Lock(threading.RLock)
 
     def use_pack(self, path: str | os.PathLike[str]) -> None:
         """Take kernels from a folder that `opweld kernels build` wrote. It is only read."""
@@ -129,14 +129,17 @@ def _from_cache(graph: Graph) -> Image | None:
     with contextlib.suppress(Error):
         manifest = Manifest.read(place)
         if manifest.graph == graph and not misfit(manifest, host()):
+            cache_folder.mark_used(place, place.with_suffix(".bin"))
             return _image(place, manifest)
     return None
 
 
 def _compile(graph: Graph, interface: dict[str, Any]) -> Image:
-    image = graph.compile(host())
+    with forks.COMPILING:
+        image = graph.compile(host())
     with contextlib.suppress(Error):  # a cache that cannot be written costs only time
         cached().add(graph, interface, image, host(), mode=cache.PRIVATE)
+    cache_folder.trim(cache_folder.limit())
     return image
 
 

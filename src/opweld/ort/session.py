@@ -51,9 +51,8 @@ class ModelMetadata:
 
 
 def _with_initializers(given: Source, options: SessionOptions) -> Source:
-    source = as_source(given)
-    if not (options._initializers and isinstance(source, Path | bytes)):
-        return source
+    if not (options._initializers and isinstance(source := as_source(given), Path | bytes)):
+        return given
     from opweld.formats.onnx.reader import with_initializers
 
     return with_initializers(source, options._initializers, options._required)
@@ -93,7 +92,7 @@ class InferenceSession:
         self._output_names = [info.name for info in self._opweld.outputs]
         self._known_outputs = frozenset(self._output_names)
         if environment.seed is not None:
-            self._opweld._variants.entropy = environment.seed
+            self._opweld._variants.seed = environment.seed
         if options.optimized_model_filepath:
             _write_optimised(source, options.optimized_model_filepath)
         self._wants_profile = options.enable_profiling

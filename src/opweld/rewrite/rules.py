@@ -1,6 +1,8 @@
 """Rules: patterns, and a function that builds their replacement or says why it will not."""
 
 import inspect
+import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -37,6 +39,13 @@ class Rule:
     matchers: tuple[Matcher, ...]
     build: Replacement
     shared: bool
+
+    def __reduce__(self) -> tuple[Callable[[str], object], tuple[str]]:
+        """By its name, as a function is pickled."""
+        module = self.build.__module__
+        if getattr(sys.modules.get(module), self.name, None) is not self:
+            raise Error(f"the rule {self.name} cannot be pickled: it is not at the top of a module")
+        return pkgutil.resolve_name, (f"{module}:{self.name}",)
 
 
 def rule(

@@ -27,9 +27,11 @@ class Word(IntEnum):
     WORKSPACE_SIZE = 3
     FAULT = 4  # which check of a kernel failed, counted from 1
     MESSAGE = 5  # a template for the text of the last failure
-    CALLBACK = 6  # int32_t (*)(void *function, int64_t *tensors)
+    CALLBACK = 6  # void (*)(void *function, int64_t *tensors, int64_t *frame)
     TEAM = 7  # an OpenMP runtime's GOMP_parallel, whose threads then serve in place of the pool's
     DETAILS = 8  # the numbers that fill it
+    INTERRUPT = 12  # int32_t (*)(void), which long loops ask whether to stop; 0 for never
+    CORES = 13  # the most threads that can run at once, or 0 if that is not known
 
 
 class Queue(IntEnum):
@@ -52,8 +54,7 @@ class Job(IntEnum):
 
 SIGNAL_WORDS = 16  # a mutex and a condition variable: each fits 64 bytes on every system
 QUEUE_WORDS = Queue.SIGNAL + SIGNAL_WORDS
-MOST_DETAILS = 4
-HEADER_WORDS = Word.DETAILS + MOST_DETAILS
+HEADER_WORDS = max(Word) + 1
 NUMBER_MARK, DTYPE_MARK = "\x01", "\x02"  # in a template, where the next detail goes
 
 ALIGNMENT = 64

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -10,35 +11,34 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
-
 from opweld.dsl.target import Target, llvm_version
+from opweld.runtime import cache_folder
+from opweld.runtime.cache_folder import PRIVATE, SHARED
 from opweld.runtime.image import Image
+from opweld.runtime.pinning import stamp
 
-PRIVATE, SHARED = 0o700, 0o755
+__all__ = ["PRIVATE", "SHARED", "Entry", "compiler_identity", "digest", "write_whole"]
+
 _SETTLED_NS = 2 * 10**9  # a file younger than this can change again without its times changing
 
 
-def directory() -> Path:
-    return Path(os.environ.get("OPWELD_CACHE_DIR") or platformdirs.user_cache_dir("opweld"))
-
-
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 @cache
 def compiler_identity() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return _digest(llvm_version(), hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest())
+    sources = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        sources.update(path.read_bytes())
+    version = sys.modules["opweld"].__version__  # a frozen application has no sources
+    return digest(version, llvm_version(), sources.digest())
 
 
 def write_whole(path: Path, write: Callable[[BinaryIO], object], mode: int = PRIVATE) -> None:
     """Create a file, whole or not at all."""
-    for folder in reversed(path.parents):
-        if not folder.exists():
-            folder.mkdir(mode, exist_ok=True)
-    handle, draft = tempfile.mkstemp(".partial", dir=path.parent)
+    cache_folder.make_folders(path.parent, mode)
+    handle, draft = tempfile.mkstemp(".partial", "opweld-", path.parent)
     try:
         with os.fdopen(handle, "wb") as file:
             write(file)
@@ -48,28 +48,24 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object], mode: int = PRI
         Path(draft).unlink(missing_ok=True)
 
 
-def _store(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    with contextlib.suppress(OSError):
-        write_whole(path, write)
-
-
-def content_hash(source: Path | bytes) -> str:
+def _content_hash(source: Path | bytes, folder: Path) -> str:
     """The SHA-256 of a file, remembered for as long as its size, times and inode stay the same."""
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
-    status = source.stat()
-    identity = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-    memo = directory() / f"{_digest(source.resolve(), identity)}.hash"
+    identity = stamp(source)
+    memo = folder / f"{digest(source.resolve(), identity)}.hash"
     with contextlib.suppress(OSError, ValueError):
-        digest, check = memo.read_text().split()
-        if check == _digest(digest):
-            return digest
-    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
+        found, check = memo.read_text().split()
+        if check == digest(memo.name, found):
+            cache_folder.mark_used(memo)
+            return found
+    settled = time.time_ns() - source.stat().st_ctime_ns > _SETTLED_NS
     with source.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if settled:
-        _store(memo, lambda file: file.write(f"{digest} {_digest(digest)}".encode()))
-    return digest
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if settled and stamp(source) == identity and cache_folder.limit():
+        with contextlib.suppress(OSError):
+            write_whole(memo, lambda f: f.write(f"{found} {digest(memo.name, found)}".encode()))
+    return found
 
 
 class Entry:
@@ -81,30 +77,45 @@ class Entry:
 
     def __init__(self, source: Path | bytes, target: Target, options: object) -> None:
         self._source, self._opened = source, time.time_ns()
+        self._stamp, self._folder = self._source_stamp(), cache_folder.location()
         name = source.name if isinstance(source, Path) else ""  # error messages quote it
-        self._key = _digest(compiler_identity(), target, options, name, content_hash(source))
-        self._listing = directory() / f"{self._key}.files"
+        content = _content_hash(source, self._folder)
+        self._key = digest(compiler_identity(), target, options, name, content)
+        self._listing = self._folder / f"{self._key}.files"
+
+    def _source_stamp(self) -> object:
+        return isinstance(self._source, Path) and stamp(self._source)
 
     def _paths(self, files: Iterable[str]) -> list[Path]:
         folder = self._source.parent if isinstance(self._source, Path) else Path()
         return [folder / name for name in files]
 
     def _image_path(self, files: Iterable[str]) -> Path:
-        return directory() / f"{_digest(self._key, *map(content_hash, self._paths(files)))}.image"
+        contents = (_content_hash(path, self._folder) for path in self._paths(files))
+        return self._folder / f"{digest(self._key, *contents)}.image"
 
     def load(self) -> Image | None:
         try:
             path = self._image_path(filter(None, self._listing.read_text("utf-8").split("\0")))
             with path.open("rb") as file:
-                return Image.read(file, os.fstat(file.fileno()).st_size)
+                image = Image.read(file, os.fstat(file.fileno()).st_size, path.stem)
         except (OSError, ValueError):
             return None
+        cache_folder.mark_used(path, self._listing)
+        return image
 
     def save(self, image: Image) -> None:
-        files = image.interface.files
+        files, limit = image.interface.files, cache_folder.limit()
         with contextlib.suppress(OSError):
-            path = self._image_path(files)
-            read = self._paths(files) + ([self._source] if isinstance(self._source, Path) else [])
-            if all(each.stat().st_ctime_ns <= self._opened for each in read):  # else it is stale
-                _store(path, image.write)
-                _store(self._listing, lambda file: file.write("\0".join(files).encode()))
+            if image.size < limit:
+                path = self._image_path(files)
+                if not self._is_stale(files):
+                    write_whole(path, lambda file: image.write(file, path.stem))
+                    write_whole(self._listing, lambda file: file.write("\0".join(files).encode()))
+        cache_folder.trim(limit)
+
+    def _is_stale(self, files: Iterable[str]) -> bool:
+        """Whether a file, or a link to one, has changed since the compiler could have read it."""
+        statuses = (status for each in self._paths(files) for status in (each.stat(), each.lstat()))
+        changed = any(status.st_ctime_ns > self._opened for status in statuses)
+        return changed or self._source_stamp() != self._stamp

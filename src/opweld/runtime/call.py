@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import array
 import ctypes
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 from opweld.errors import Error, Status
-from opweld.runtime import abi, callbacks, streams
+from opweld.runtime import abi, callbacks, forks, interrupts, streams
 from opweld.runtime.program import Program
 from opweld.runtime.tensors import Pin
 from opweld.runtime.workspace import Workspace
@@ -23,13 +22,13 @@ class Call:
     def __init__(
         self, program: Program, frame: array.array[int], tensors: Sequence[Any], pins: Sequence[Pin]
     ) -> None:
-        self._program, self._lock = program, threading.Lock()
+        self._program, self._lock = program, forks.Lock()
         self._bind(frame, tensors, pins)
         self.workspace_size: int = frame[_WORKSPACE_SIZE]
 
     def _bind(self, frame: array.array[int], tensors: Sequence[Any], pins: Sequence[Pin]) -> None:
         self._pins = pins
-        self._frame, self._address, self._tensors = frame, frame.buffer_info()[0], tensors
+        self._frame, self._tensors = frame, tensors
         self._checked: tuple[Any, Workspace | None] = (None, None)
 
     def _execute(self, workspace: Any, stream: streams.Stream | None) -> None:
@@ -45,8 +44,8 @@ class Call:
         with self._lock:
             if given is None:
                 run_with_lent_workspace(self._program, self._frame)
-            elif status := self._program.run(self._address, given.address, given.size):
-                raise failure(self._program, self._frame, status)
+            else:
+                _run(self._program, self._frame, given)
             self._collect(self._frame)
 
     def _enqueue(self, given: Workspace | None, stream: streams.Stream) -> None:
@@ -61,10 +60,20 @@ class Call:
             return None
 
         arguments = (frame.buffer_info()[0], workspace.address, workspace.size)
-        stream._submit(self._program.run_address, arguments, complete)
+        stream._submit(self._program.run_address, arguments, complete, frame)
 
     def _collect(self, frame: array.array[int]) -> None:
         """Take what a run that succeeded has left in its frame."""
+
+
+def _run(program: Program, frame: array.array[int], workspace: Workspace) -> None:
+    arguments = frame.buffer_info()[0], workspace.address, workspace.size
+    if program.interface.listens:
+        status = interrupts.listening(program.run, frame, *arguments)
+    else:
+        status = program.run(*arguments)
+    if status:
+        raise failure(program, frame, status)
 
 
 def run_with_lent_workspace(program: Program, frame: array.array[int]) -> None:
@@ -76,8 +85,7 @@ def run_with_lent_workspace(program: Program, frame: array.array[int]) -> None:
     try:
         if lent.size < frame[_WORKSPACE_SIZE]:
             lent = lent.at_least(frame[_WORKSPACE_SIZE])
-        if status := program.run(frame.buffer_info()[0], lent.address, lent.size):
-            raise failure(program, frame, status)
+        _run(program, frame, lent)
     finally:
         spare.append(lent)
 

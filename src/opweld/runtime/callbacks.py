@@ -22,7 +22,8 @@ def _tensors(words: Any) -> list[Array]:
     return tensors
 
 
-def _call(function: Any, words: Any, frame: int) -> int:
+def _call(function: Any, words: Any, frame: int) -> None:
+    """It zeroes the count of tensors to say that it succeeded."""
     try:
         *operands, out = _tensors(words)
         # Copies, because the function may keep or change them, and the workspace is reused.
@@ -30,14 +31,13 @@ def _call(function: Any, words: Any, frame: int) -> int:
         if result.shape != out.shape:
             raise ValueError(f"it returned the shape {result.shape}, not {out.shape}")
         np.copyto(out, result, casting="same_kind")
+        words[0] = 0
     except BaseException as error:  # nothing may unwind through native frames
         _failures[frame] = error
-        return 1
-    return 0
 
 
 _WORDS = ctypes.POINTER(ctypes.c_int64)
-_trampoline = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object, _WORDS, ctypes.c_void_p)(_call)
+_trampoline = ctypes.CFUNCTYPE(None, ctypes.py_object, _WORDS, ctypes.c_void_p)(_call)
 TRAMPOLINE = ctypes.cast(_trampoline, ctypes.c_void_p).value or 0
 
 

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _MAGIC = b"opweld\x00\x01"  # the last byte is the format's version
 _PREFIX = struct.Struct("<8sQQI")  # magic, header length, data length, checksum of both
+_CHUNK = 1 << 18  # bytes that are checked while they are still in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Interface:
     description: Description | None = None
     question: str = ""  # if this is only a probe, what it finds out
     files: tuple[str, ...] = ()  # others that were read, relative to the model's folder
+    listens: bool = False  # whether the run ever asks if it is interrupted
 
 
 @dataclass(frozen=True)
@@ -78,20 +80,26 @@ class Image:
     weights: Sequence[Array]
     functions: Sequence[object] = ()  # Python objects that the code calls; no file can hold them
 
-    def write(self, file: BinaryIO) -> None:
+    @property
+    def size(self) -> int:
+        """The bytes of its code and weights."""
+        return sum(map(len, (*self.runtime, *self.objects))) + sum(x.nbytes for x in self.weights)
+
+    def write(self, file: BinaryIO, key: str = "") -> None:
+        """Only the same `key` reads it back, so that one image cannot pass for another."""
         parts = [memoryview(code) for code in (*self.runtime, *self.objects)]
         parts += [array.reshape(-1).view(np.uint8).data for array in self.weights]
         counts = [len(self.runtime), len(self.objects)]
         header = json.dumps([asdict(self.interface), counts, list(map(len, parts))]).encode()
         pieces = [piece for p in parts for piece in (p, bytes(-len(p) % abi.ALIGNMENT))]
-        checksum = zlib.crc32(header)
+        checksum = zlib.crc32(key.encode() + header)
         for piece in pieces:
             checksum = zlib.crc32(piece, checksum)
         file.write(_PREFIX.pack(_MAGIC, len(header), sum(map(len, pieces)), checksum) + header)
         file.writelines(pieces)
 
     @staticmethod
-    def read(file: BinaryIO, size: int) -> Image | None:
+    def read(file: BinaryIO, size: int, key: str = "") -> Image | None:
         """The image in a file of `size` bytes, or None if that is damaged or of another version."""
         if size < _PREFIX.size:
             return None
@@ -99,8 +107,12 @@ class Image:
         if magic != _MAGIC or size != _PREFIX.size + header_length + data_length:
             return None
         header, data = file.read(header_length), aligned_bytes(data_length)
-        file.readinto(data.data)  # type: ignore[attr-defined]
-        if zlib.crc32(data.data, zlib.crc32(header)) != checksum:
+        found = zlib.crc32(key.encode() + header)
+        for start in range(0, data_length, _CHUNK):
+            chunk = data[start : start + _CHUNK].data
+            file.readinto(chunk)  # type: ignore[attr-defined]
+            found = zlib.crc32(chunk, found)
+        if found != checksum:
             return None
         fields, (runtime, objects), lengths = json.loads(header)
         if fields.get("description"):

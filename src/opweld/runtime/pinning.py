@@ -1,4 +1,4 @@
-"""A model's files as they were when it was loaded, for the variants that are compiled later."""
+"""A model's files as they were when it was loaded, for its later variants and its pickles."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ class FileChanged(Error):
     """What a variant would be compiled from is no longer the model that was loaded."""
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def stamp(path: Path) -> tuple[int, ...] | None:
     try:
         status = path.stat()
     except OSError:
@@ -24,28 +24,39 @@ class PinnedFiles:
     """Make it before the model is first read, so that a change in the meantime is noticed too."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._stamps = path, {path.name: _stamp(path)}
+        self._path, self._first_stamp = path, stamp(path)
+        self._stamps: dict[str, tuple[int, ...] | None] = {}
         self._copies: dict[str, bytes] = {}
 
     def keep(self, others: Iterable[str], most_bytes: int) -> None:
-        """Watch these files beside the model as well, and copy them all if they are this small."""
-        folder = self._path.parent
-        self._stamps = {name: _stamp(folder / name) for name in others} | self._stamps
-        if sum(stamp[0] for stamp in self._stamps.values() if stamp) <= most_bytes:
-            with suppress(OSError, FileChanged):
-                copies = {name: (folder / name).read_bytes() for name in self._stamps}
-                self._check()
-                self._copies = copies
+        """Watch the model and these files beside it, and copy them all if they are this small."""
+        if not self._stamps:
+            self._stamps = self._stamps_of(others) | {self._path.name: self._first_stamp}
+        if not self._copies and sum(s[0] for s in self._stamps.values() if s) <= most_bytes:
+            with suppress(FileChanged):
+                self._copies = self._contents("")
+
+    def _stamps_of(self, names: Iterable[str]) -> dict[str, tuple[int, ...] | None]:
+        return {name: stamp(self._path.parent / name) for name in names}
+
+    def _contents(self, need: str) -> dict[str, bytes]:
+        try:
+            contents = {name: (self._path.parent / name).read_bytes() for name in self._stamps}
+        except OSError as error:
+            self._check(need)
+            raise FileChanged(f"{need}: cannot read {error.filename}: {error.strerror}") from None
+        self._check(need)
+        return contents
 
     def _changed(self) -> list[Path]:
-        folder = self._path.parent
-        return [folder / name for name, old in self._stamps.items() if _stamp(folder / name) != old]
+        now = self._stamps_of(self._stamps)
+        return [self._path.parent / name for name in now if now[name] != self._stamps[name]]
 
-    def _check(self) -> None:
+    def _check(self, need: str = "these inputs need another variant of the model") -> None:
         for path in self._changed():
             raise FileChanged(
-                f"these inputs need another variant of the model, but {path} has been changed or"
-                " removed since it was loaded; keep the file, or load the model from its bytes"
+                f"{need}, but {path} has been changed or removed since it was loaded;"
+                " keep the file, or load the model from its bytes"
             )
 
     @contextmanager
@@ -63,3 +74,16 @@ class PinnedFiles:
                 (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(data)
             yield Path(folder, self._path.name)
+
+    def __getstate__(self) -> tuple[str, dict[str, bytes]]:
+        return str(self._path), self._copies or self._contents("a pickle holds the model's files")
+
+    def __setstate__(self, state: tuple[str, dict[str, bytes]]) -> None:
+        """The copies stay in memory only where the files themselves are not to be had."""
+        path, copies = state
+        self._path, self._copies = Path(path), {}
+        self._stamps = self._stamps_of(copies)
+        with suppress(FileChanged):
+            if self._contents("") == copies:
+                return
+        self._stamps, self._copies = dict.fromkeys(copies, ()), copies  # no file has that stamp

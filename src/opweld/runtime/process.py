@@ -2,11 +2,10 @@
 
 import ctypes
 import os
-import threading
 from collections.abc import Sequence
 
 from opweld.dsl.linker import Library
-from opweld.runtime import abi
+from opweld.runtime import abi, forks
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
 _NAMES = (abi.PARALLEL, abi.DESCRIBE, abi.RELEASE, abi.SUBMIT, abi.SERVE, abi.PROGRESS, abi.FOLLOW)
@@ -30,7 +29,7 @@ class Runtime:
             os.register_at_fork(after_in_child=lambda: ctypes.memset(self.pool, 0, abi.POOL_BYTES))
 
 
-_lock = threading.Lock()
+_lock = forks.Lock()
 _runtime: Runtime | None = None
 
 

@@ -11,6 +11,7 @@ from opweld.dtypes import DType
 from opweld.runtime import abi, callbacks, process
 from opweld.runtime.image import Image
 from opweld.runtime.tensors import address_of
+from opweld.runtime.threads import usable_cores
 from opweld.runtime.workspace import Workspace
 
 _POINTER = ctypes.c_void_p
@@ -36,6 +37,7 @@ class Program:
             word = sizes.stop
         self.blank_frame = array.array("q", [0] * (word + interface.planned_sizes))
         self.blank_frame[abi.Word.THREADS] = threads
+        self.blank_frame[abi.Word.CORES] = usable_cores()
         self.blank_frame[abi.Word.POOL] = self.runtime.pool
         self.blank_frame[abi.Word.WEIGHTS] = self._weight_table.buffer_info()[0]
         self.blank_frame[abi.Word.CALLBACK] = callbacks.TRAMPOLINE

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import os
 import threading
 import weakref
@@ -12,7 +13,7 @@ from types import TracebackType
 from typing import NamedTuple, Self
 
 from opweld.errors import Error, Status
-from opweld.runtime import abi, process
+from opweld.runtime import abi, forks, interrupts, process
 from opweld.runtime.workspace import Workspace
 
 _PATIENCE = 20  # milliseconds: before an idle thread ends, and between looks for Ctrl-C
@@ -25,6 +26,7 @@ class _Job(NamedTuple):
     ticket: int
     words: array.array[int]
     complete: Completion
+    frame: array.array[int] | None
 
 
 class Stream:
@@ -36,7 +38,8 @@ class Stream:
     def __init__(self) -> None:
         self._words = array.array("q", [0] * abi.QUEUE_WORDS)
         self._address = self._words.buffer_info()[0]
-        self._lock = threading.Lock()
+        self._lock, self._serving = forks.Lock(), forks.Lock()
+        self._server: threading.Thread | None = None
         self._jobs: deque[_Job] = deque()
         self._failures: deque[tuple[int, BaseException]] = deque()
         self._last_ticket = 0
@@ -69,7 +72,12 @@ class Stream:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self.synchronize()
+        if not isinstance(error, KeyboardInterrupt):
+            self.synchronize()
+            return
+        self._interrupt(self._last_ticket)
+        with contextlib.suppress(Error):
+            self.synchronize()
 
     def _followed(self, status: int) -> None:
         """The completion of a job that waits for this stream, and so keeps it alive."""
@@ -79,20 +87,44 @@ class Stream:
         self._workspace = workspace = self._workspace.at_least(size)
         return workspace
 
-    def _submit(self, function: int, arguments: tuple[int, int, int], complete: Completion) -> None:
+    def _submit(
+        self,
+        function: int,
+        arguments: tuple[int, int, int],
+        complete: Completion,
+        frame: array.array[int] | None = None,
+    ) -> None:
         runtime, words = process.current(), array.array("q", [0, 0, function, *arguments])
         with self._lock:
-            unserved = runtime.submit(self._address, words.buffer_info()[0])
-            self._last_ticket += 1
-            self._jobs.append(_Job(self._last_ticket, words, complete))
-            if unserved:
-                # Not a daemon, so that the interpreter finishes the work before it exits.
-                threading.Thread(target=self._serve, name="opweld stream", daemon=False).start()
+            job = _Job(self._last_ticket + 1, words, complete, frame)
+            address, _ = words.buffer_info()
+            try:
+                unserved = runtime.submit(self._address, address)
+            finally:  # Ctrl-C may strike as that returns, and the queue now points to the job
+                self._last_ticket += 1
+                self._jobs.append(job)
+            if unserved or not self._is_served():
+                self._start_server()
         self._retire()
 
+    def _is_served(self) -> bool:
+        return self._server is not None and self._server.is_alive()
+
+    def _start_server(self) -> None:
+        # Not a daemon, so that the interpreter finishes the work before it exits.
+        self._server = threading.Thread(target=self._serve, name="opweld stream", daemon=False)
+        self._server.start()
+
     def _serve(self) -> None:
-        process.current().serve(self._address, _PATIENCE)
+        with self._serving:
+            process.current().serve(self._address, _PATIENCE)
         self._retire()
+
+    def _interrupt(self, ticket: int) -> None:
+        with self._lock:
+            for job in self._jobs:
+                if job.ticket <= ticket and job.frame:
+                    interrupts.stop(job.frame)
 
     def _retire(self, ticket: int = 0, patience: int = 0) -> int:
         """Let go of finished jobs, and say how many there have been."""
@@ -111,8 +143,13 @@ class Stream:
         return self._retire() >= ticket
 
     def _await(self, ticket: int) -> None:
-        while self._retire(ticket, _PATIENCE) < ticket:
-            pass
+        try:
+            while self._retire(ticket, _PATIENCE) < ticket:
+                if not self._is_served():  # Ctrl-C struck before its thread could start
+                    self._start_server()
+        except KeyboardInterrupt:
+            self._interrupt(ticket)
+            raise
         with self._lock:
             failures = []
             while self._failures and self._failures[0][0] <= ticket:
@@ -127,7 +164,6 @@ class Stream:
             message = "work that was queued before the fork runs only in the parent"
             self._failures.append((self._jobs[0].ticket, Error(message, Status.RUNTIME_FAULT)))
         self._jobs.clear()
-        self._lock = threading.Lock()
         self._words[:] = array.array("q", [0] * abi.QUEUE_WORDS)
         self._words[abi.Queue.DONE] = self._last_ticket
 

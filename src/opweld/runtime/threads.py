@@ -3,6 +3,7 @@
 import array
 import contextlib
 import ctypes
+import itertools
 import math
 import os
 import sys
@@ -12,6 +13,9 @@ from pathlib import Path
 
 from opweld.errors import Error
 from opweld.runtime.abi import MOST_THREADS, Word
+
+_MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def thread_count(requested: int | None) -> int:
@@ -25,10 +29,16 @@ def thread_count(requested: int | None) -> int:
     return int(setting)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def use_torch_threads(frame: "array.array[int]") -> None:
     """Run on PyTorch's OpenMP threads if it has them. Two pools would spin against each other."""
     frame[Word.THREADS] = min(sys.modules["torch"].get_num_threads(), MOST_THREADS)
     frame[Word.TEAM] = _torch_team()
+    if frame[Word.TEAM]:  # whose threads may each be bound to a core, as this one then is
+        frame[Word.CORES] = 0
 
 
 @cache
@@ -41,18 +51,29 @@ def _torch_team() -> int:
 
 
 def _limits() -> Iterator[int]:
-    yield os.cpu_count() or 1
+    yield usable_cores()
     with contextlib.suppress(ValueError):
         yield int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])
     if hasattr(os, "sched_getaffinity"):
         allowed = os.sched_getaffinity(0)
-        yield len(allowed)
         with contextlib.suppress(OSError):  # physical cores
             siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
             yield len({Path(siblings.format(cpu)).read_text() for cpu in allowed})
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # a container's quota, in either version
-            words = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
-            quota, period = map(int, words)
+    yield from _quotas()
+
+
+def _quotas() -> Iterator[int]:
+    """In cores, of this process's control group and of those above it, in either version."""
+    groups = {Path()}  # a container sees its own group as the top, whatever its path is said to be
+    with contextlib.suppress(OSError, ValueError):
+        for line in _MEMBERSHIPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                groups |= {own, *own.parents}
+    for group, (top, names) in itertools.product(groups, _QUOTA_FILES.items()):
+        with contextlib.suppress(OSError, ValueError):
+            texts = ((_GROUPS / top / group / name).read_text() for name in names)
+            quota, period = map(int, " ".join(texts).split())
             if quota > 0:
                 yield math.ceil(quota / period)

@@ -10,7 +10,7 @@ from opweld.ir import Module, Symbol
 from opweld.ir.printer import format_with_weights
 from opweld.passes.layout import Calling
 from opweld.rewrite import Rule
-from opweld.runtime import cache
+from opweld.runtime import cache, forks
 from opweld.runtime.program import Program
 from opweld.runtime.workspace import Workspace
 
@@ -34,7 +34,8 @@ def compiled(module: Module, calling: Calling, rules: Sequence[Rule], *, cached:
     )
     image = entry.load() if entry else None
     if image is None:
-        image = Compilation(module, host(), threads, rules=rules, calling=calling).image()
+        with forks.COMPILING:
+            image = Compilation(module, host(), threads, rules=rules, calling=calling).image()
         if entry:
             entry.save(image)
     program = Program(image, threads)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import ctypes
-import threading
 import weakref
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from opweld.kernels.formats import Format
 from opweld.passes.layout import Calling, any_strides
 from opweld.passes.simplify import remove_dead_code
 from opweld.rewrite import Rule
+from opweld.runtime import forks
 from opweld.runtime.call import planned, run_with_lent_workspace
 from opweld.runtime.program import Program
 from opweld.runtime.tensors import address_of, as_array
@@ -137,7 +137,7 @@ class Native:
         block.arguments = (*self._values, *filter(None, [self._keys]), *self._places.values())
         self._variants: dict[Hashable, _Variant] = {}
         self._plans: dict[Hashable, _Plan] = {}
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
 
     def __call__(self, arguments: list[Any]) -> list[torch.Tensor]:
         if self._written:

@@ -12,7 +12,7 @@ process that has OpenMP threads of its own, as PyTorch's does, can lend those in
 from opweld.dsl.control import leave, loop, repeat_while, when
 from opweld.dsl.memory import Ptr, pause
 from opweld.dsl.routine import BYTES, WORDS, Routine, routine
-from opweld.dsl.values import Int, Val, Var, maximum, minimum, val
+from opweld.dsl.values import Int, Val, Var, maximum, minimum, val, where
 from opweld.dtypes import boolean, i32, i64
 from opweld.runtime import abi
 from opweld.runtime.native import system
@@ -120,6 +120,8 @@ def parallel(
     pool, affordable = Ptr.at(frame[abi.Word.POOL], i64), maximum(cycles // _SMALLEST_TASK, 1)
     threads = minimum(frame[abi.Word.THREADS], affordable)
     tasks = threads * minimum(affordable // threads, _TASKS_PER_THREAD)
+    cores = frame[abi.Word.CORES]  # any more workers would only spin while one with a task waits
+    threads = where(cores == 0, threads, minimum(threads, cores))
     with when(threads > 1), when((pool + _BUSY).replace_if(0, 1)):
         pool[_KERNEL], pool[_ARGUMENTS], pool[_TASKS] = kernel, arguments.address, tasks
         pool[_THREADS], pool[_SCRATCH], pool[_SCRATCH_SIZE] = threads, scratch.address, scratch_size

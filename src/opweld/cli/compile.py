@@ -1,0 +1,69 @@
+"""`opweld compile`: writing a model pack."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opweld.cli.cache import spell_size
+from opweld.cli.inputs import gather_inputs
+from opweld.cli.options import Inputs, ModelPath, Shapes
+from opweld.dsl.target import named
+from opweld.errors import Error
+from opweld.model import as_source, load
+from opweld.runtime.facts import NO_FACTS, Facts
+from opweld.runtime.pack import pack_at
+
+
+def compile_(
+    path: ModelPath,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The pack.")],
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--target",
+            help="Such as x86-64-v3 or aarch64-linux. It may be repeated. By default, native.",
+        ),
+    ] = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+) -> None:
+    """Write a pack, which opweld.load(DIR) opens without compiling.
+
+    MODEL may itself be a pack, even DIR. That rebuilds it for this version of opweld, and adds any
+    --target, and the variant that any --input or --shape needs.
+    """
+    from opweld.packing import write_pack
+
+    old = pack_at(path)
+    names = [*(each.name for each in (old.targets if old else ())), *(targets or ())]
+    chosen = {name: named(name) for name in names or ["native"]}
+    source = as_source(path)
+    assert isinstance(source, Path)
+    variants = [NO_FACTS, *(x for x in (old.variants[1:] if old else ()) if _applies(x, source))]
+    if inputs or shapes or (len(variants) == 1 and _question(source, NO_FACTS)):
+        model = load(source)
+        facts = model._variants.resolve(gather_inputs(model, inputs or [], shapes or []))[0].facts
+        steps = range(len(facts.answers) + 1)  # its probes, and then itself
+        variants += [facts._replace(answers=facts.answers[:step]) for step in steps]
+    pack = write_pack(source, output.absolute(), chosen, list(dict.fromkeys(variants)))
+    size = sum(each.stat().st_size for each in output.rglob("*") if each.is_file())
+    programs = f"{len(pack.variants)} program{'s' * (len(pack.variants) > 1)}"
+    print(f"wrote {output} ({spell_size(size)}): {programs} for {', '.join(chosen)}")
+
+
+def _question(source: Path, facts: Facts) -> str:
+    from opweld.formats.reading import read_model
+
+    return read_model(source, {}, facts).question
+
+
+def _applies(facts: Facts, source: Path) -> bool:
+    """Another version may have asked other questions of a call than this one does."""
+    try:
+        _question(source, facts)
+    except (Error, IndexError, ValueError):
+        print("one variant was left out: add it again with --input or --shape", file=sys.stderr)
+        return False
+    return True

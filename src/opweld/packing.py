@@ -1,0 +1,80 @@
+"""Writing model packs. `runtime.pack` reads them."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from opweld.dsl.target import Target
+from opweld.errors import Error
+from opweld.formats import text
+from opweld.formats.reading import read_model
+from opweld.recipe import Options, compiled
+from opweld.runtime import cache
+from opweld.runtime.facts import Facts
+from opweld.runtime.pack import MANIFEST, Built, Pack, sha256_of
+
+_PART = re.compile(r"source-[0-9a-f]{16}|[\w-]+-[0-9a-f]{16}\.image|opweld-\w+\.partial")
+
+
+def write_pack(
+    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
+) -> Pack:
+    """A pack that is already there is replaced in one step, and is left whole by a failure."""
+    try:
+        before = {path.name for path in folder.iterdir()} if folder.exists() else set()
+        if MANIFEST not in before and not all(map(_PART.fullmatch, before)):
+            raise Error(f"{folder} is neither empty nor a pack, so it was left as it is")
+        try:
+            pack = _write(source, folder, targets, variants)
+        except BaseException:
+            _keep_only(folder, before)
+            raise
+        cache.write_whole(folder / MANIFEST, lambda f: f.write(pack.manifest()), cache.SHARED)
+        places = (pack.place_of(target, facts) for target in pack.targets for facts in variants)
+        _keep_only(folder, {path.name for path in (pack.source.parent, *places)})
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror}") from None
+    return pack
+
+
+def _write(
+    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
+) -> Pack:
+    with tempfile.TemporaryDirectory(prefix="opweld") as scratch:
+        source, others = _lasting(source, Path(scratch))
+        files = {name: sha256_of(source.parent / name) for name in (source.name, *others)}
+        built = tuple(Built.of(*each) for each in targets.items())
+        pack = Pack(folder, source.name, files, cache.compiler_identity(), built, tuple(variants))
+        for name in files:
+            _copy(source.parent / name, pack.source.parent / name)
+    pack.checked(pack.source)  # in case it has changed meanwhile
+    for each in built:
+        for facts in variants:
+            image, _ = compiled(pack.source, facts, targets[each.name], Options())
+            place = pack.place_of(each, facts)
+            cache.write_whole(place, partial(image.write, key=place.stem), cache.SHARED)
+    return pack
+
+
+def _lasting(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
+    """The model and the files beside it, in a format that needs nothing but opweld to read."""
+    imported = read_model(source, {})
+    if source.suffix.lower() != ".pt2":
+        return source, imported.files
+    text.write(imported.module, path := scratch / f"{source.stem}{text.SUFFIX}")
+    return path, text.read(path).files
+
+
+def _copy(source: Path, destination: Path) -> None:
+    with source.open("rb") as file:
+        cache.write_whole(destination, partial(shutil.copyfileobj, file), cache.SHARED)
+
+
+def _keep_only(folder: Path, names: Collection[str]) -> None:
+    """Of the parts of packs. Other files are the user's."""
+    for path in folder.glob("*"):
+        if _PART.fullmatch(path.name) and path.name not in names:
+            (shutil.rmtree if path.is_dir() else Path.unlink)(path)

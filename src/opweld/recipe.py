@@ -1,0 +1,151 @@
+"""Where a model's programs come from: its pack, the cache, or else the compiler."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opweld.dsl.target import Target, host
+from opweld.dtypes import Array
+from opweld.errors import Error
+from opweld.runtime import cache, forks
+from opweld.runtime.facts import NO_FACTS, Facts
+from opweld.runtime.image import Image
+from opweld.runtime.pack import Pack
+from opweld.runtime.pinning import PinnedFiles
+from opweld.runtime.program import Program
+from opweld.runtime.threads import thread_count
+from opweld.variants import Variants
+
+if TYPE_CHECKING:
+    from opweld.compiler.tracing import Tracer
+    from opweld.formats.imported import Operators
+    from opweld.ir import Module
+    from opweld.rewrite import Rule
+
+# The most bytes of a model's files to keep in memory: if calls are sure to need variants, or not.
+_WORTH_KEEPING, _FREE_TO_KEEP = 2**30, 2**20
+_WORTH_COLLECTING = 2**24  # bytes of weights
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    threads: int | None = None  # as it was asked for, since a pickle may go to another machine
+    optimise: bool = True
+    rules: Sequence[Rule] = ()
+    operators: Operators = field(default_factory=dict)
+    tracer: Tracer | None = None
+
+    @property
+    def has_users_code(self) -> bool:
+        """No stored program can stand for that, since no key could tell that it has changed."""
+        return bool(self.rules or self.operators or self.tracer)
+
+
+class Recipe:
+    """All that a model is made from, which is also all that its pickle holds."""
+
+    def __init__(self, source: Pack | Path | bytes | Module, options: Options) -> None:
+        self._options, self._pack = options, None
+        self._source: PinnedFiles | bytes | _HeldModule
+        if isinstance(source, Pack):
+            self._pack, source = source, source.source
+        if isinstance(source, Path):
+            self._source = PinnedFiles(source)
+        else:
+            self._source = source if isinstance(source, bytes) else _HeldModule(source)
+
+    def variants(self) -> tuple[Variants, int]:
+        """The model's programs, and how many threads they use."""
+        threads = thread_count(self._options.threads)
+        first = Program(self._image(NO_FACTS), threads)
+        if isinstance(self._source, PinnedFiles):
+            interface = first.interface
+            most = _WORTH_KEEPING if interface.question and not self._pack else _FREE_TO_KEEP
+            self._source.keep(self._pack.files if self._pack else interface.files, most)
+        return Variants(first, lambda facts: Program(self._image(facts), threads)), threads
+
+    def _image(self, facts: Facts) -> Image:
+        options, pack = self._options, self._pack
+        is_as_packed = options.optimise and not options.has_users_code
+        if pack and is_as_packed and (image := pack.image(facts)):
+            return image
+        if isinstance(self._source, _HeldModule):
+            return compiled(self._source.module, facts, host(), options)[0]
+        if isinstance(self._source, bytes):
+            return _cached(self._source, facts, options)
+        with self._source.as_loaded() as path:
+            return _cached(pack.checked(path) if pack else path, facts, options)
+
+
+class _HeldModule:
+    """A copy of a caller's module, which is pickled in the text form."""
+
+    def __init__(self, module: Module) -> None:
+        module.verify()
+        self.module = module.clone()
+
+    def __getstate__(self) -> Any:
+        from opweld.ir.printer import format_with_weights
+
+        return format_with_weights(self.module, locations=True)
+
+    def __setstate__(self, state: tuple[str, dict[str, Array]]) -> None:
+        from opweld.ir import parse
+
+        text, weights = state
+        self.module = parse(text, resolve=lambda file, key, type: weights[key])
+
+
+def _cached(source: Path | bytes, facts: Facts, options: Options) -> Image:
+    if options.has_users_code:
+        return compiled(source, facts, host(), options)[0]
+    try:
+        entry = cache.Entry(source, host(), (options.optimise, facts))
+    except OSError as error:
+        raise Error(f"cannot read {error.filename}: {error.strerror}") from None
+    if (image := entry.load()) is None:
+        image, only_built_ins = compiled(source, facts, host(), options)
+        if only_built_ins:
+            entry.save(image)
+    return image
+
+
+def compiled(
+    source: Path | bytes | Module, facts: Facts, target: Target, options: Options
+) -> tuple[Image, bool]:
+    """The image, and whether all of its operations are built in."""
+    with forks.COMPILING:
+        image, only_built_ins = _compile(source, facts, target, options)
+    if image.size > _WORTH_COLLECTING:
+        gc.collect()  # the IR has cycles, which hold the weights as they were before packing
+    return image, only_built_ins
+
+
+def _compile(
+    source: Path | bytes | Module, facts: Facts, target: Target, options: Options
+) -> tuple[Image, bool]:
+    # Imported here so that a warm start loads neither onnx nor the compiler.
+    from opweld.compiler.driver import Compilation
+    from opweld.formats.reading import read_model
+
+    imported = read_model(source, options.operators, facts)
+    only_built_ins = all(op.definition.is_built_in for op in imported.module.walk())
+    image = Compilation(
+        imported.module,
+        target,
+        thread_count(options.threads),
+        optimise=options.optimise,
+        rules=options.rules,
+        tracer=options.tracer,
+    ).image()
+    interface = replace(
+        image.interface,
+        description=imported.described(image.interface),
+        question=imported.question,
+        files=imported.files,
+    )
+    return replace(image, interface=interface), only_built_ins

@@ -1,0 +1,100 @@
+"""The cache's folder: where it is, who may write to it, and how large it may grow."""
+
+import contextlib
+import os
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from opweld.errors import Error
+
+PRIVATE, SHARED = 0o700, 0o755
+NOWHERE = Path(os.devnull)  # nothing can be read from it, or written to it
+
+_DEFAULT_LIMIT = "10G"
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_BLOCK = 4096  # bytes that the smallest file takes up
+_ABANDONED = 3600  # seconds, after which no writer is still at work on a draft
+# The folder may be one that holds a user's other files, and those are never deleted.
+_OURS = re.compile(
+    r"[0-9a-f]{64}\.(image|files|hash)|\w+-[0-9a-f]{16}\.(json|bin)|opweld-\w+\.partial"
+)
+
+
+class File(NamedTuple):
+    used: float  # when it was last written or read
+    size: int
+    path: Path
+
+
+def make_folders(path: Path, mode: int) -> None:
+    for folder in (*reversed(path.parents), path):
+        if not folder.exists():
+            folder.mkdir(mode, exist_ok=True)
+            if mode == SHARED:  # whatever the umask is
+                folder.chmod(mode)
+
+
+def location() -> Path:
+    """A folder that no other user can write to, since what it holds is run as code."""
+    try:
+        folder = Path(os.environ.get("OPWELD_CACHE_DIR") or _users_own())
+        make_folders(folder, PRIVATE)
+        if not hasattr(os, "geteuid") or _is_private(folder.stat()):
+            return folder
+        make_folders(folder := folder / f"user-{os.geteuid()}", PRIVATE)
+        if _is_private(folder.lstat()):
+            return folder
+    except (OSError, RuntimeError):  # the second is for a user with no home
+        return NOWHERE
+    warnings.warn(f"the cache is off, as other users can write to {folder}", stacklevel=1)
+    return NOWHERE
+
+
+def _users_own() -> Path:
+    return Path(platformdirs.user_cache_dir("opweld")).expanduser()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def limit() -> int:
+    """In bytes."""
+    setting = os.environ.get("OPWELD_CACHE_SIZE") or _DEFAULT_LIMIT
+    if not (found := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([kmgt]?)b?", setting.lower())):
+        raise Error(f"OPWELD_CACHE_SIZE must be a size such as 500M or 20G, not {setting!r}")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def files() -> Iterator[File]:
+    folder = location()
+    for pattern in ("*", "kernels/*/*"):
+        with contextlib.suppress(OSError):
+            for path in folder.glob(pattern):
+                if _OURS.fullmatch(path.name):
+                    with contextlib.suppress(OSError):  # another process has evicted it
+                        status = path.stat()
+                        yield File(status.st_mtime, max(status.st_size, _BLOCK), path)
+
+
+def mark_used(*paths: Path) -> None:
+    with contextlib.suppress(OSError):
+        for path in paths:
+            os.utime(path)
+
+
+def trim(most_bytes: int) -> None:
+    """Delete the drafts of killed writers, and what was least recently used."""
+    total, now = 0, time.time()
+    for used, size, path in sorted(files(), reverse=True):
+        is_abandoned = path.suffix == ".partial" and now - used > _ABANDONED
+        total += 0 if is_abandoned else size
+        if is_abandoned or total > most_bytes:
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -1,0 +1,64 @@
+"""Ctrl-C during a run. Python's signal handlers run only when the main thread is in Python.
+
+So a long loop in native code now and then asks the frame's `INTERRUPT` function whether to stop.
+"""
+
+import array
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+
+from opweld.runtime.abi import Word
+
+_ASK = ctypes.CFUNCTYPE(ctypes.c_int32)
+
+
+def _address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+class _Listener:
+    def __init__(self) -> None:
+        self.caught: list[BaseException] = []
+        answers = _answers(self.caught)
+        next(answers)
+        self._function = _ASK(answers.__next__)
+        self.address = _address(self._function)
+
+
+def _answers(caught: list[BaseException]) -> Iterator[int]:
+    """A handler runs as soon as Python is entered. Only a generator is inside its `try` by then."""
+    try:
+        while True:
+            yield 0
+    except GeneratorExit:
+        return
+    except BaseException as error:
+        caught.append(error)
+    while True:
+        yield 1
+
+
+_idle: list[_Listener] = []  # there is more than one only if a handler or a callback runs a model
+_yes = _ASK(lambda: 1)
+
+
+def listening(run: Callable[..., int], frame: "array.array[int]", *arguments: int) -> int:
+    """The status of `run`. If a signal handler raises meanwhile, that ends it, and is raised."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return run(*arguments)
+    listener = _idle.pop() if _idle else _Listener()
+    try:
+        frame[Word.INTERRUPT] = listener.address
+        status = run(*arguments)
+    finally:
+        frame[Word.INTERRUPT] = 0
+    if listener.caught:
+        raise listener.caught.pop()
+    _idle.append(listener)
+    return status
+
+
+def stop(frame: "array.array[int]") -> None:
+    """End the loops of a run that another thread is making, or will make."""
+    frame[Word.INTERRUPT] = _address(_yes)
