@@ -11,7 +11,8 @@ from opweld import Error, extend, opset
 from opweld.dsl.target import TILINGS, host
 from opweld.dtypes import NARROW, REAL, DType, f32
 from opweld.ir import Invalid, Trait
-from opweld.kernels.registry import KERNELS
+from opweld.kernels.declaration import Device
+from opweld.kernels.registry import KERNELS, kernels_on
 from opweld.opset import (
     indexing,
     loops,
@@ -304,7 +305,8 @@ def test_every_kernel_has_a_case():
     seen = set()
     for case in CASES.values():
         seen |= operations(Compiled(*case, optimise=False).module).keys()
-    assert {d.name for d in KERNELS if d.is_built_in and d not in covered} <= seen
+    on_cpu = [d for d in KERNELS if kernels_on(Device.CPU, d)]
+    assert {d.name for d in on_cpu if d.is_built_in and d not in covered} <= seen
 
 
 def _applications(definitions, dtype, apply):

@@ -87,11 +87,12 @@ def test_bias_add_grad_is_agnostic_in_every_dtype():
     port |= {"format_match_mode": "FormatAgnostic"}
     assert variants == [
         {
-            "device": "cpu",
+            "device": device,
             "inputs": [{"name": "grad", "dtype": dtype, **port}],
             "outputs": [{"name": "out", "dtype": dtype, **port}],
             "attrs": [{"name": "data_format", "dtype": "string", "value": None}],
         }
+        for device in ("cpu", "cuda")
         for dtype in dtypes
     ]
 
@@ -105,6 +106,7 @@ def test_bias_add_grad_is_agnostic_in_every_dtype():
         ),
         ("max_pool float32[1,8,4,4]", ["with a conversion: x: format is ND, not NHWC"]),
         ("concat int8[2] int8[3] int8[4]", ["others*: int8", "first: dtype is int8, not bool"]),
+        ("mv f16[2,3] f16[3] --device cuda", ["device is cuda, not cpu", "on cuda\n      chosen"]),
         ("layer_norm float64[2,3]", ["gain?: float64", "chosen"]),
     ],
 )

@@ -1,6 +1,7 @@
 """The operators against float64, on tensors of every layout."""
 
 import math
+import os
 
 import numpy as np
 import pytest
@@ -19,7 +20,11 @@ from tests.tensors import SIZES, SMALL, as_torch, broadcasting, call, laid_out, 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 EVERY_P = [0, 0.3, 0.5, 1, 1.5, 2, 3, 7, math.inf]
 EXACT = "donot_use_mm_for_euclid_dist"
-examples = settings(max_examples=25)
+
+
+def examples(count):
+    """Triton's interpreter, which runs some of these tests too, is given fewer."""
+    return settings(max_examples=int(os.environ.get("OPWELD_EXAMPLES", count)))
 
 
 def assert_near(results, expected, dtype, scale=None):
@@ -30,7 +35,7 @@ def assert_near(results, expected, dtype, scale=None):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "complex64", "complex128"])
-@settings(max_examples=60)
+@examples(60)
 @given(data=st.data(), n=SIZES | st.just(4200), m=SIZES | st.just(420))
 def test_mv(dtype, data, n, m):
     a, x = data.draw(laid_out((n, m), dtype)), data.draw(laid_out((m,), dtype))
@@ -39,7 +44,7 @@ def test_mv(dtype, data, n, m):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "int32", "int64"])
-@settings(max_examples=60)
+@examples(60)
 @given(
     data=st.data(),
     others=st.lists(SMALL, max_size=4),
@@ -73,7 +78,7 @@ def point_sets(draw, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("p", EVERY_P)
-@examples
+@examples(25)
 @given(data=st.data())
 def test_cdist_and_its_gradient(dtype, p, data):
     x1, x2 = data.draw(point_sets(dtype))
@@ -202,7 +207,7 @@ def reference(name, arrays, **attributes):
 @pytest.mark.parametrize(
     "name", [name for name, spec in CATALOGUE.items() if isinstance(spec.arrangement, Elementwise)]
 )
-@settings(max_examples=6)
+@examples(6)
 @given(data=st.data(), outer=st.lists(SMALL, max_size=3), inner=SIZES)
 def test_elementwise(name, data, outer, inner):
     spec = CATALOGUE[name]
@@ -223,7 +228,7 @@ def test_elementwise(name, data, outer, inner):
 @pytest.mark.parametrize(
     "name", ["softmax", "log_softmax", "layer_norm", "rms_norm", "reduce_sum", "reduce_max", "mean"]
 )
-@examples
+@examples(25)
 @given(data=st.data(), outer=st.lists(SMALL, max_size=3), long=SIZES)
 def test_rows(name, data, outer, long):
     shape = tuple(data.draw(st.permutations([*outer, long])))
@@ -237,7 +242,7 @@ def test_rows(name, data, outer, long):
 
 
 @pytest.mark.parametrize("name", ["matmul", "linear", "attention", "bias_add", "batch_norm"])
-@examples
+@examples(25)
 @given(data=st.data(), batch=st.lists(SMALL, max_size=3), m=SIZES, k=SIZES, n=SIZES)
 def test_layers(name, data, batch, m, k, n):
     batch, other = tuple(batch), data.draw(broadcasting(tuple(batch)))
@@ -317,7 +322,7 @@ def test_channels_last_needs_no_conversion():
     convolution = ops.conv.plan(x, torch.randn(20, 8, 1, 1))
     activation = ops.relu.plan(convolution.out)
     for executor in (convolution, activation, ops.bias_add_grad.plan(activation.out, "NCHW")):
-        assert "copies" not in executor._program.interface.report
+        assert "copies" not in executor._plan.program.interface.report
 
 
 def test_bfloat16_from_both_libraries():

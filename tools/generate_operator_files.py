@@ -17,7 +17,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from opweld.ops.operator import Executor as Executor
+from opweld.ops.executor import Executor as Executor
 
 _T = TypeVar("_T")
 _Ints: TypeAlias = int | Sequence[int]

@@ -21,12 +21,16 @@ Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="By
 
 def _variants() -> "dict[str, list[Declaration]]":
     """Of the library's operators, then of the other operations that models are compiled to."""
+    from opweld.kernels.declaration import Device
     from opweld.kernels.registry import KERNELS
     from opweld.ops.catalogue import CATALOGUE
 
     exposed = {spec.definition for spec in CATALOGUE.values()}
     others = {d.name: [k.declaration for k in ks] for d, ks in KERNELS.items() if d not in exposed}
-    return {name: spec.variants for name, spec in CATALOGUE.items()} | others
+    return {
+        name: [variant for device in Device for variant in spec.variants_on(device)]
+        for name, spec in CATALOGUE.items()
+    } | others
 
 
 def _known(name: str, table: dict[str, Any]) -> str:
@@ -93,14 +97,17 @@ def explain(
     attributes: Annotated[
         list[str] | None, typer.Option("--attr", metavar="NAME=VALUE", help="An attribute.")
     ] = None,
+    device: Annotated[str, typer.Option(help="Where the operands are: cpu or cuda.")] = "cpu",
 ) -> None:
     """Say which variant is chosen for these operands, and why each other lost.
 
     Only the declarations are asked. A call checks sizes and attributes too.
     """
-    from opweld.kernels.declaration import Request, choose, verdicts
+    from opweld.kernels.declaration import Device, Request, choose, verdicts
     from opweld.ops.catalogue import CATALOGUE
 
+    if device not in list(Device):
+        raise typer.BadParameter(f"{device!r} is not a device; there are {', '.join(Device)}")
     table = _variants()
     variants = table[_known(name, table)]
     ports, names = variants[0].inputs, [each.name for each in variants[0].attributes]
@@ -111,7 +118,7 @@ def explain(
         raise Error(f"{name} takes {len(ports)} operands, not {len(operands)}")
     defaults = CATALOGUE[name].definition.defaults if name in CATALOGUE else {}
     defaults = {key: value for key, value in defaults.items() if not isinstance(value, type)}
-    request = Request(list(map(_operand, operands)), None, defaults | given)
+    request = Request(list(map(_operand, operands)), None, defaults | given, Device(device))
     print(verdicts(variants, request))
     if choose(variants, request) is None:
         raise Error(f"no variant of {name} takes these operands")

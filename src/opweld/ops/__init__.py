@@ -4,7 +4,8 @@
 """
 
 from opweld.ops.catalogue import CATALOGUE
-from opweld.ops.operator import Executor, Operator
+from opweld.ops.executor import Executor
+from opweld.ops.operator import Operator
 from opweld.ops.store import STORE
 
 use_pack = STORE.use_pack

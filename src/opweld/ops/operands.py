@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opweld.dtypes import DType
+from opweld.dtypes import Array, DType
 from opweld.errors import Error, Unsupported
 from opweld.ops.arrangement import Ints, Strided
 from opweld.ops.graph import Twist
@@ -19,6 +20,9 @@ from opweld.runtime.tensors import address_of
 # What holds a tensor's memory, its address, and a key that is equal for equal descriptions.
 Located = tuple[Any, int, Hashable]
 _TORCH_TYPES: set[type] = set()
+# Whether PyTorch's CPU tensors stand in for CUDA ones, to try the kernels in Triton's interpreter.
+SIMULATES_CUDA = os.environ.get("OPWELD_SIMULATE_CUDA") == "1"
+SIMULATED = "cuda:simulated"
 
 
 def locate(x: Any, name: str) -> Located:
@@ -27,7 +31,7 @@ def locate(x: Any, name: str) -> Located:
         if type(x) in _TORCH_TYPES:
             try:
                 address, threads = x.data_ptr(), sys.modules["torch"].get_num_threads
-                place = address > 0 and x.is_cpu and address % 16 + 1  # tells its alignment
+                place = x.is_cpu or x.device, address > 0 and address % 16 + 1  # its alignment
                 return (
                     x,
                     address,
@@ -63,6 +67,12 @@ class Description(NamedTuple):
         low, high = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + 1
         return low * self.dtype.bytes, high * self.dtype.bytes
 
+    def outline(self, address: int) -> Array:
+        """An array to compare the addresses of. Its elements may be out of the host's reach."""
+        shape, strides = self.strided
+        in_bytes = [stride * self.dtype.bytes for stride in strides]
+        return tensors.array_over(address, self.dtype, shape, in_bytes)
+
     @property
     def repeats_elements(self) -> bool:
         """Whether two indices may lead to one element."""
@@ -76,10 +86,18 @@ class Description(NamedTuple):
         return False
 
 
+def device_of(x: Any) -> str:
+    if not tensors.is_torch(x):
+        return "cpu"
+    return SIMULATED if SIMULATES_CUDA and x.is_cpu else str(x.device)
+
+
 def describe(holder: Any, name: str) -> Description:
     """Strides that lead to no other element are 0, so that alike tensors are described alike."""
+    device = device_of(holder)
     try:
-        array = tensors.as_array(holder, name)
+        is_cuda = device.startswith("cuda")
+        array = (tensors.torch_outline if is_cuda else tensors.as_array)(holder, name)
         dtype = DType.of(array.dtype)
     except Unsupported as error:
         raise Unsupported(f"{name}: {error}") from None
@@ -90,7 +108,8 @@ def describe(holder: Any, name: str) -> Description:
     if not array.flags.aligned or any(stride % dtype.bytes for stride in strides):
         raise Error(f"{name} is not aligned to its elements of {dtype.bytes} bytes; copy it")
     twist = Twist(holder.is_neg(), holder.is_conj()) if tensors.is_torch(holder) else Twist()
-    return Description(dtype, Strided(array.shape, tuple(s // dtype.bytes for s in strides)), twist)
+    strided = Strided(array.shape, tuple(stride // dtype.bytes for stride in strides))
+    return Description(dtype, strided, twist, device)
 
 
 def scalar(number: float, dtype: DType, name: str) -> Located:
@@ -125,5 +144,6 @@ def maker(result: Description, order: Ints, *, torch: bool) -> Callable[[], tupl
     if not torch:
         return new_array
     library = sys.modules["torch"]
-    model = library.empty(0, dtype=getattr(library, dtype.full_name), device="cpu")
+    device = "cpu" if result.device == SIMULATED else result.device
+    model = library.empty(0, dtype=getattr(library, dtype.full_name), device=device)
     return new_tensor

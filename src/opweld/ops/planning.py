@@ -83,6 +83,17 @@ def common_dtype(spec: Specification, given: Sequence[Description | None]) -> DT
     return next(iter(named.values()))
 
 
+def common_device(
+    spec: Specification, given: Sequence[Description | None], out: Description | None
+) -> Device:
+    described = zip((*spec.operands, "out"), (*given, out), strict=True)
+    named = {name: x.device for name, x in described if x}
+    if len(set(named.values())) > 1:
+        listed = ", ".join(f"{name} is on {device}" for name, device in named.items())
+        raise Error(f"devices differ: {listed}")
+    return Device(next(iter(named.values())).partition(":")[0])
+
+
 def _type(
     spec: Specification, dtypes: Sequence[DType], inputs: Sequence[Strided], given: dict[str, Any]
 ) -> tuple[dict[str, Any], TensorType]:

@@ -63,6 +63,11 @@ def as_array(tensor: Any, name: str) -> Array:
 def _from_torch(tensor: Any, name: str) -> Array:
     if not tensor.is_cpu:
         raise Unsupported(f"{name} is on the device {tensor.device}, not the CPU")
+    return torch_outline(tensor, name)
+
+
+def torch_outline(tensor: Any, name: str) -> Array:
+    """An array at the tensor's address, whose elements can be read only if that is on the CPU."""
     dtype, address = torch_dtype(tensor), tensor.data_ptr()
     if not address and tensor.numel():
         raise Error(f"{name} has no memory")

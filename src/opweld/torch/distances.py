@@ -18,7 +18,8 @@ _MODES = (
 
 
 def as_autocast_has_it(x: Tensor) -> Tensor:
-    lifts = torch.is_autocast_enabled("cpu") and x.is_floating_point() and x.dtype != torch.float64
+    is_on = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+    lifts = is_on and x.is_floating_point() and x.dtype != torch.float64
     return x.float() if lifts else x
 
 
