@@ -1,6 +1,7 @@
 """A model's files as they were when it was loaded, for its later variants and its pickles."""
 
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,14 +25,18 @@ class PinnedFiles:
     """Make it before the model is first read, so that a change in the meantime is noticed too."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._first_stamp = path, stamp(path)
+        self._path, self._first_stamp, self._made = path, stamp(path), time.time_ns()
         self._stamps: dict[str, tuple[int, ...] | None] = {}
         self._copies: dict[str, bytes] = {}
 
     def keep(self, others: Iterable[str], most_bytes: int) -> None:
         """Watch the model and these files beside it, and copy them all if they are this small."""
         if not self._stamps:
-            self._stamps = self._stamps_of(others) | {self._path.name: self._first_stamp}
+            self._stamps = {self._path.name: self._first_stamp}
+            for name, found in self._stamps_of(others).items():
+                # One that changed during the load may not be what was read. No file has stamp (0,).
+                is_newer = found and self._made < found[2] <= time.time_ns()
+                self._stamps.setdefault(name, (0,) if is_newer else found)
         if not self._copies and sum(s[0] for s in self._stamps.values() if s) <= most_bytes:
             with suppress(FileChanged):
                 self._copies = self._contents("")
