@@ -6,11 +6,13 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import opweld
+from opweld.formats.paddle.weights import read_weights
 from tests.paddle_harness import FORMS, ROOT, assert_matches, calls, export, native
 
 CASES = ("classifier", "squeezed", "loops", "recurrent", "indexing", "pools", "nearest", "shapes")
@@ -52,6 +54,7 @@ def test_the_folder_or_either_file_names_the_model(folder, form):
         assert_matches(native(path), calls(folder))
 
 
+@pytest.mark.parametrize("form", ["json"])
 def test_every_command_takes_the_folder_without_importing_paddle(folder):
     script = """
 import sys
@@ -60,10 +63,12 @@ for line in sys.argv[1:]:
     app([*line.split(), "."], standalone_mode=False)
 assert "paddle" not in sys.modules
 """
-    sized = [f"{name} --shape x0=1x3x8x8" for name in ("run", "check", "bench --rounds 1")]
-    lines = [*sized, "show", "verify", "optimize -o out.onnx", "compile -o pack"]
+    running = ("run", "check", "profile", "bench --rounds 1")
+    lines = [f"{command} --shape x0=1x3x8x8" for command in running]
+    lines += ["show", "verify", "optimize -o out.onnx", "compile -o pack", "export -o c"]
     printed = subprocess.check_output([sys.executable, "-c", script, *lines], cwd=folder, text=True)
     assert "agrees with the reference" in printed and "is well formed" in printed
+    assert "outputs differ by" in printed and "cannot run" not in printed
     assert_matches(native(folder / "out.onnx"), calls(folder))
     assert_matches(native(folder / "pack"), calls(folder))
 
@@ -82,7 +87,27 @@ def test_a_later_variant_has_the_weights_that_were_loaded(exports, form, tmp_pat
     engine = native(folder)
     edit(folder / "inference.pdiparams", with_last_weight(100))
     assert_matches(engine, calls(folder))
-    assert "variants:" not in opweld.load(folder).report()
+
+
+def test_weights_that_change_during_a_load_give_no_variant(exports, form, tmp_path, monkeypatch):
+    folder = shutil.copytree(exports[form] / "squeezed", tmp_path / "model")
+
+    def read_and_change(path, parameters):
+        weights = read_weights(path, parameters)
+        time.sleep(0.05)  # a file's times are coarse
+        edit(path, with_last_weight(100))
+        return weights
+
+    monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("opweld.formats.paddle.reader.read_weights", read_and_change)
+    with pytest.raises(opweld.Error, match=r"inference\.pdiparams has been changed"):
+        assert_matches(native(folder), calls(folder))
+
+
+def test_a_pickle_holds_the_weights(folder):
+    answered, pickled = list(calls(folder)), pickle.dumps(opweld.load(folder))
+    shutil.rmtree(folder)
+    assert_matches(lambda feeds: list(pickle.loads(pickled).run(feeds).values()), answered)
 
 
 @pytest.mark.parametrize("version", [1, 2, 3, 4])

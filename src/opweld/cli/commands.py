@@ -115,7 +115,8 @@ def bench(
     differences = {}
     for name, start in engines.installed_peers().items():
         try:
-            engine = start(source, model.threads)
+            with engines.for_peers(source) as readable:
+                engine = start(readable, model.threads)
             theirs = dict(zip(ours, engine(feeds), strict=True))
             differences[name] = max(engines.differences(ours, theirs).values(), default=0)
             calls[name] = partial(engine, feeds)

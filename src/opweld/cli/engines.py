@@ -4,7 +4,9 @@ import importlib.util
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from opweld.cli.inputs import tensors_in
 from opweld.dtypes import Array
+from opweld.formats.paddle.files import GRAPHS
 
 Engine = Callable[[Mapping[str, Array]], Sequence[Array]]
 
@@ -37,6 +40,19 @@ def open_vino(path: Path, threads: int) -> Engine:
     }
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True).to_tuple()
+
+
+@contextmanager
+def for_peers(path: Path) -> Iterator[Path]:
+    """The model's own file or, for a Paddle model, its conversion to ONNX."""
+    if path.suffix.lower() not in GRAPHS:
+        yield path
+        return
+    from opweld.graphs import optimize
+
+    with tempfile.TemporaryDirectory(prefix="opweld", ignore_cleanup_errors=True) as folder:
+        optimize(path, converted := Path(folder, "converted.onnx"))
+        yield converted
 
 
 def installed_peers() -> dict[str, Callable[[Path, int], Engine]]:
