@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
@@ -31,12 +31,11 @@ _WORTH_KEEPING, _FREE_TO_KEEP = 2**30, 2**20
 _WORTH_COLLECTING = 2**24  # bytes of weights
 
 
-@dataclass(frozen=True, eq=False)
-class Options:
+class Options(NamedTuple):
     threads: int | None = None  # as it was asked for, since a pickle may go to another machine
     optimise: bool = True
     rules: Sequence[Rule] = ()
-    operators: Operators = field(default_factory=dict)
+    operators: Operators | None = None
     tracer: Tracer | None = None
 
     @property
@@ -132,7 +131,7 @@ def _compile(
     from opweld.compiler.driver import Compilation
     from opweld.formats.reading import read_model
 
-    imported = read_model(source, options.operators, facts)
+    imported = read_model(source, options.operators or {}, facts)
     only_built_ins = all(op.definition.is_built_in for op in imported.module.walk())
     image = Compilation(
         imported.module,

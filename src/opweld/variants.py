@@ -6,7 +6,7 @@ computes the tensor in question. Its result is the next fact, until a whole prog
 
 from __future__ import annotations
 
-import secrets
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ class Variants:
         assert self.first.interface.description is not None
         self.description: Description = self.first.interface.description
         self.seed: int | None = None  # for random operators that have none of their own
-        self._entropy, self._runs = forks.PerProcess(lambda: secrets.randbits(63)), 0
+        self._entropy, self._runs = forks.PerProcess(lambda: int.from_bytes(os.urandom(8)) >> 1), 0
 
     def __len__(self) -> int:
         with self._lock:

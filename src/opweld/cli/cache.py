@@ -11,7 +11,8 @@ app = typer.Typer(help="Inspect and clear the cache.")
 
 
 def spell_size(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    scale, unit = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / scale:.1f} {unit}"
 
 
 @app.callback(invoke_without_command=True)

@@ -23,6 +23,7 @@ def compile_(
         list[str] | None,
         typer.Option(
             "--target",
+            metavar="NAME",
             help="Such as x86-64-v3 or aarch64-linux. It may be repeated. By default, native.",
         ),
     ] = None,
@@ -31,8 +32,7 @@ def compile_(
 ) -> None:
     """Write a pack, which opweld.load(DIR) opens without compiling.
 
-    MODEL may itself be a pack, even DIR. That rebuilds it for this version of opweld, and adds any
-    --target, and the variant that any --input or --shape needs.
+    MODEL may be a pack, even DIR, to rebuild it or to add a target or a variant.
     """
     from opweld.packing import write_pack
 

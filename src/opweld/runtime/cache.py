@@ -29,8 +29,10 @@ def digest(*parts: object) -> str:
 @cache
 def compiler_identity() -> str:
     sources = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        sources.update(path.read_bytes())
+    for folder, inner, names in os.walk(Path(__file__).parents[1]):  # quicker than `rglob`
+        inner[:] = sorted({*inner} - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith(".py")):
+            sources.update(Path(folder, name).read_bytes())
     version = sys.modules["opweld"].__version__  # a frozen application has no sources
     return digest(version, llvm_version(), sources.digest())
 
@@ -53,7 +55,7 @@ def _content_hash(source: Path | bytes, folder: Path) -> str:
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
     identity = stamp(source)
-    memo = folder / f"{digest(source.resolve(), identity)}.hash"
+    memo = folder / f"{digest(str(source.resolve()), identity)}.hash"
     with contextlib.suppress(OSError, ValueError):
         found, check = memo.read_text().split()
         if check == digest(memo.name, found):

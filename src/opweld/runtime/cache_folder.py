@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from opweld.errors import Error
 
 PRIVATE, SHARED = 0o700, 0o755
@@ -57,6 +55,8 @@ def location() -> Path:
 
 
 def _users_own() -> Path:
+    import platformdirs  # which a pack's start does without
+
     return Path(platformdirs.user_cache_dir("opweld")).expanduser()
 
 

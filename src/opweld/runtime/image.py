@@ -20,7 +20,6 @@ T = TypeVar("T")
 
 _MAGIC = b"opweld\x00\x01"  # the last byte is the format's version
 _PREFIX = struct.Struct("<8sQQI")  # magic, header length, data length, checksum of both
-_CHUNK = 1 << 18  # bytes that are checked while they are still in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -107,12 +106,8 @@ class Image:
         if magic != _MAGIC or size != _PREFIX.size + header_length + data_length:
             return None
         header, data = file.read(header_length), aligned_bytes(data_length)
-        found = zlib.crc32(key.encode() + header)
-        for start in range(0, data_length, _CHUNK):
-            chunk = data[start : start + _CHUNK].data
-            file.readinto(chunk)  # type: ignore[attr-defined]
-            found = zlib.crc32(chunk, found)
-        if found != checksum:
+        file.readinto(data.data)  # type: ignore[attr-defined]
+        if zlib.crc32(data.data, zlib.crc32(key.encode() + header)) != checksum:
             return None
         fields, (runtime, objects), lengths = json.loads(header)
         if fields.get("description"):

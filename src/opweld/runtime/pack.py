@@ -10,7 +10,6 @@ import hashlib
 import json
 import os
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,8 +64,7 @@ def source_folder(files: dict[str, str]) -> str:
     return f"source-{_checksum(files)[:16]}"
 
 
-@dataclass(frozen=True)
-class Pack:
+class Pack(NamedTuple):
     folder: Path
     model: str  # which of the files is the model
     files: dict[str, str]  # the SHA-256 of each, by its name in the source folder
