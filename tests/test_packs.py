@@ -162,6 +162,14 @@ def test_a_stored_pack_works_and_is_brought_up_to_date(tmp_path, cache, compiles
     assert not compiles
 
 
+def test_a_rebuild_leaves_out_a_variant_that_no_longer_means_anything(tmp_path):
+    old = packs.pack_at(shutil.copytree(STORED, tmp_path / "old"))
+    odd = old._replace(variants=(*old.variants, NO_FACTS._replace(answers=((7,),))))
+    (old.folder / packs.MANIFEST).write_bytes(odd.manifest())
+    assert "one variant was left out" in command("compile", old.folder, "-o", old.folder)
+    assert packs.pack_at(old.folder).variants == old.variants
+
+
 def test_a_pytorch_program_is_stored_in_a_form_that_needs_no_pytorch(tmp_path):
     import torch
 

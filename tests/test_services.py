@@ -345,6 +345,30 @@ def test_ctrl_c_during_a_compile_leaves_all_as_it_was(exhaustive):
         np.testing.assert_allclose(y["y"], np.tanh(1), rtol=1e-6)
 
 
+_CTRL_C_WHILE_IMPORTING = """
+import signal, sys, numpy as np, opweld
+
+def press(event, arguments):
+    if event == "import" and arguments[0] == "ml_dtypes" and not pressed:  # halfway through onnx
+        pressed.append(True)
+        signal.raise_signal(signal.SIGINT)
+
+pressed = []
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(press)
+try:
+    opweld.load(sys.argv[1])
+except KeyboardInterrupt:
+    print(opweld.load(sys.argv[1]).run({"x": [1]})["y"])
+"""
+
+
+def test_ctrl_c_while_the_compiler_is_imported_breaks_nothing(tmp_path):
+    onnx.save(onnx_model(UNRANKED, w=np.float32(11)), tmp_path / "m.onnx")
+    done = python(_CTRL_C_WHILE_IMPORTING, tmp_path / "m.onnx")
+    assert done.stdout == "[11.]\n", done.stderr
+
+
 _EXIT_WHILE_BUSY = """
 import sys, threading, time, numpy as np, opweld
 model, x = opweld.load(sys.argv[1], 2), np.ones((900, 64), "f4")

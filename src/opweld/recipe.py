@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.runtime import cache, forks
+from opweld.runtime import cache, forks, interrupts
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import Image
 from opweld.runtime.pack import Pack
@@ -127,9 +127,9 @@ def compiled(
 def _compile(
     source: Path | bytes | Module, facts: Facts, target: Target, options: Options
 ) -> tuple[Image, bool]:
-    # Imported here so that a warm start loads neither onnx nor the compiler.
-    from opweld.compiler.driver import Compilation
-    from opweld.formats.reading import read_model
+    with interrupts.deferred():  # imported here so that a warm start loads none of this
+        from opweld.compiler.driver import Compilation
+        from opweld.formats.reading import read_model
 
     imported = read_model(source, options.operators or {}, facts)
     only_built_ins = all(op.definition.is_built_in for op in imported.module.walk())

@@ -7,6 +7,7 @@ import array
 import ctypes
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from opweld.runtime.abi import Word
 
@@ -45,7 +46,7 @@ _yes = _ASK(lambda: 1)
 
 def listening(run: Callable[..., int], frame: "array.array[int]", *arguments: int) -> int:
     """The status of `run`. If a signal handler raises meanwhile, that ends it, and is raised."""
-    if threading.get_ident() != threading.main_thread().ident:
+    if not _on_main_thread():
         return run(*arguments)
     listener = _idle.pop() if _idle else _Listener()
     try:
@@ -57,6 +58,28 @@ def listening(run: Callable[..., int], frame: "array.array[int]", *arguments: in
         raise listener.caught.pop()
     _idle.append(listener)
     return status
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Ctrl-C waits for the end of this. A package whose import it cuts short stays broken."""
+    import signal  # which a warm start does without
+
+    if not (_on_main_thread() and callable(usual := signal.getsignal(signal.SIGINT))):
+        yield
+        return
+    pending = []
+    try:
+        signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if pending:
+            usual(*pending[0])
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 def stop(frame: "array.array[int]") -> None:

@@ -134,9 +134,11 @@ class Stream:
         with self._lock:
             while self._jobs and self._jobs[0].ticket <= done:
                 job = self._jobs[0]
-                if failure := job.complete(job.words[abi.Job.STATUS]):
-                    self._failures.append((job.ticket, failure))
-                self._jobs.popleft()
+                try:
+                    if failure := job.complete(job.words[abi.Job.STATUS]):
+                        self._failures.append((job.ticket, failure))
+                finally:  # or after Ctrl-C its outputs would be freed twice
+                    self._jobs.popleft()
         return done
 
     def _is_done(self, ticket: int) -> bool:
