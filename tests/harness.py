@@ -58,9 +58,11 @@ def guarded(shape, dtype):
 class Compiled:
     """A function of IR values, compiled once, to check against the reference on many inputs."""
 
-    def __init__(self, function, *types, target=None, optimise=True, threads=2):
+    def __init__(self, function, *types, target=None, optimise=True, threads=2, tracer=None):
         self.reference, self.module = module_of(function, *types), module_of(function, *types)
-        image = Compilation(self.module, target or host(), threads, optimise=optimise).image()
+        options = {"optimise": optimise, "tracer": tracer}
+        image = Compilation(self.module, target or host(), threads, **options).image()
+        self.tracer = tracer
         self.program = program.Program(image, threads)
 
     def __call__(self, *arrays):

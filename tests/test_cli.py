@@ -58,9 +58,9 @@ def test_run_finds_inputs_that_a_real_model_takes(opweld):
     [
         ("run none.onnx", 1, "none.onnx: No such file"),
         ("show none.onnx", 1, "none.onnx: No such file"),
-        ("run x.npy", 1, "x.npy is not an ONNX file"),
+        ("run x.npy", 1, "it is a NumPy array"),
         ("run m.onnx --input x=none.npy", 1, 'input "x": cannot read none.npy'),
-        ("run m.onnx --input x=m.onnx", 1, "m.onnx is not a .npy file"),
+        ("run m.onnx --input x=m.onnx", 1, "m.onnx is not a .npy, .npz or JSON file"),
         ("run m.onnx --input z=x.npy", 1, 'there is no input "z"'),
         ("run m.onnx --shape z=1", 1, '"z", which is not an input'),
         ("run m.onnx --shape x=3", 1, 'input "x" has rank 1'),

@@ -1,6 +1,9 @@
 """Every registered kernel against the reference, in every tiling, at sizes around a vector."""
 
+import faulthandler
 import itertools
+import os
+import signal
 from dataclasses import replace
 from functools import partial
 
@@ -11,8 +14,9 @@ from opweld import Error, extend, opset
 from opweld.dsl.target import TILINGS, host
 from opweld.dtypes import NARROW, REAL, DType, f32
 from opweld.ir import Invalid, Trait
+from opweld.kernels import task
 from opweld.kernels.declaration import Device
-from opweld.kernels.registry import KERNELS, kernels_on
+from opweld.kernels.registry import KERNELS, Form, kernel, kernels_on
 from opweld.opset import (
     indexing,
     loops,
@@ -26,6 +30,7 @@ from opweld.opset import (
     winograd,
 )
 from opweld.opset.interpreter import interpret
+from tests.fences import Fences
 from tests.harness import Compiled, assert_all_close, module_of, operations
 
 SIZES = (0, 1, 15, 16, 17, 67)
@@ -38,9 +43,13 @@ ELEMENTWISE = [
 REDUCTIONS = [d for d in KERNELS if d.has(Trait.REDUCTION)]
 
 
+def fenced(*case, **options):
+    return Compiled(*case, tracer=Fences(), **options)
+
+
 @pytest.fixture(params=TILINGS)
 def compile_(request):
-    return partial(Compiled, target=host().tiled_as(request.param))
+    return partial(fenced, target=host().tiled_as(request.param))
 
 
 def geometry(axes=2, stride=1, dilation=1, before=0, after=None):
@@ -274,7 +283,7 @@ def test_case(name, compile_):
             checked += 1
         except Error:
             assert min(sizes) <= 1, "only an input smaller than the window may be refused"
-    assert checked
+    assert checked and compiled.tracer.rehearsals
 
 
 @pytest.mark.parametrize("dots_bytes", [False, True])
@@ -294,10 +303,36 @@ def test_integer_products_are_exact(left, right, tiling, dots_bytes):
     # The generic CPU has no dot product, so its portable spelling is tested too.
     machine = BASELINE if tiling == "sse" else host()
     target = replace(machine, tiling=replace(TILINGS[tiling], dots_bytes=dots_bytes))
-    compiled = Compiled(products, *map("{}[{}]".format, dtypes, shapes), target=target)
+    compiled = fenced(products, *map("{}[{}]".format, dtypes, shapes), target=target)
     bits = np.random.default_rng(0)
     arrays = [bits.integers(-128, 128, x.shape).astype(x.dtype) for x in compiled.inputs(n=19)]
     compiled.check(*arrays)
+
+
+@pytest.mark.parametrize("buffer", ["operand", "result", "scratch", "common"])
+@pytest.mark.parametrize("place", [-1, 0, 15, 16])
+def test_the_fences_stop_a_kernel_that_strays(buffer, place):
+    """Both its operand and its result are intermediates, which have neighbours in the workspace."""
+
+    @extend.primitive(lambda x: x)
+    def stray(x):
+        return x.type
+
+    @kernel(stray, Form.WHOLE)
+    def stray_kernel(out, x):
+        views = {"operand": x, "result": out.view}
+        pointer = views[buffer].pointer({}) if buffer in views else getattr(task, buffer)(f32, 16)
+        pointer[place] = 0
+
+    compiled = fenced(lambda x: opset.exp(stray(opset.exp(x))), "f32[16]", threads=1)
+    if not (child := os.fork()):
+        faulthandler.disable()
+        try:
+            compiled(*compiled.inputs())
+        finally:
+            os._exit(0)
+    ending = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert ending in ([0] if 0 <= place < 16 else [-signal.SIGSEGV, -signal.SIGBUS])
 
 
 def test_every_kernel_has_a_case():
@@ -358,7 +393,7 @@ BASELINE = replace(host(), cpu="generic", features="", tiling=TILINGS["sse"])
 @pytest.mark.parametrize("target", [host(), BASELINE], ids=["host", "baseline"])
 @pytest.mark.parametrize("source", REALS, ids=str)
 def test_casts(source, target):
-    compiled = Compiled(
+    compiled = fenced(
         lambda x: [opset.cast(x, to=to) for to in REALS], f"{source}[n]", target=target
     )
     edges = [0, 1, -1, 2.5, -2.5, 127, 128, 255, 256, 65504, 65520, 3e9, -3e9, 1e19, 1e-7, 6e-8]
@@ -392,14 +427,14 @@ def test_float64_rounds_to_float16_once():
 def test_narrow_casts(dtype):
     """Every code is read, and every float16 and its neighbours are rounded, as ml_dtypes does."""
     codes = np.arange(2**dtype.bits, dtype=np.uint8).view(dtype.numpy)
-    Compiled(lambda x: opset.cast(x, to=f32), f"{dtype}[n]").check(codes, looser=0)
+    fenced(lambda x: opset.cast(x, to=f32), f"{dtype}[n]").check(codes, looser=0)
     if dtype is not DType.f8e8m0:
         halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
         with np.errstate(all="ignore"):
             x = np.concatenate(
                 [halves * np.float32(factor) for factor in (1, 1.0001, 0.9999, 1e20)]
             )
-        rounding = Compiled(lambda x: opset.cast(x, to=dtype), "f32[n]")
+        rounding = fenced(lambda x: opset.cast(x, to=dtype), "f32[n]")
         (ours,), (theirs,) = rounding(x), interpret(rounding.reference, {"x0": x}).values()
         assert ours.tobytes() == theirs.tobytes()
 
@@ -451,7 +486,7 @@ def test_nan_survives_relu_pooling_and_reduction():
 
 @pytest.mark.parametrize("name", ["matmul deep and wide", "conv deep", "attention", "layer norm"])
 def test_results_do_not_depend_on_the_thread_count(name):
-    one, *others = (Compiled(*CASES[name], threads=threads) for threads in (1, 2, 7))
+    one, *others = (fenced(*CASES[name], threads=threads) for threads in (1, 2, 7))
     arrays = one.inputs(n=203, m=150)
     for compiled in others:
         assert_all_close(compiled.check(*arrays), one(*arrays), looser=0)

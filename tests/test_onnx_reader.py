@@ -61,16 +61,6 @@ def test_a_bad_node_is_named(body, message):
         load_text(f"(float[2,3,4] x) => (float y) {{ {body} }}")
 
 
-@pytest.mark.parametrize(
-    "content",
-    [b"", b"<html></html>", onnx_model("(float x) => (float x) {}").SerializeToString()[:20]],
-)
-def test_a_file_that_is_not_a_model(tmp_path, content):
-    (tmp_path / "m.onnx").write_bytes(content)
-    with pytest.raises(opweld.Error, match=r"m\.onnx is not an ONNX file"):
-        opweld.load(tmp_path / "m.onnx")
-
-
 def test_shape_arithmetic_folds_away():
     graph = """(float[b,s,12] x) => (float y) {
         shape = Shape(x)

@@ -145,7 +145,7 @@ Twice <slope> (x) => (y) {
 def test_local_functions_nest_and_pass_attributes():
     outputs = load(onnx.parser.parse_model(FUNCTIONS % "Leaky")).run({"x": [-8, 8]})
     assert [y.tolist() for y in outputs.values()] == [[-2, 8], [-2, 8]]
-    with pytest.raises(opweld.Error, match="call each other over 40 deep"):
+    with pytest.raises(opweld.Error, match='a cycle: "Twice" calls itself'):
         load(onnx.parser.parse_model(FUNCTIONS % "Twice"))
     with pytest.raises(Unsupported, match=r"local.Absent \(1 node\)"):
         load(onnx.parser.parse_model(FUNCTIONS % "Absent"))

@@ -145,7 +145,8 @@ def test_a_folder_of_several_models_is_not_guessed_at(folder, form):
         (lambda data: b"", "is cut short"),
         (lambda data: data[:-1], 'is cut short, or is another model\'s: it ends at "linear_0.w_0"'),
         (lambda data: data + data[:70], "does not match the graph: 70 bytes follow its 8 param"),
-        (lambda data: b"<html>" + data, "is not a Paddle weights file"),
+        (lambda data: b"<html>" + data, "does not hold its data: it is an HTML page"),
+        (lambda data: b"text" + data, "is not a Paddle weights file"),
         (lambda data: pickle.dumps({"w": 1}), "is a pickled training checkpoint"),
     ],
 )

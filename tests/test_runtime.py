@@ -128,7 +128,7 @@ def test_plan_reads_small_inputs_that_decide_shapes():
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [(2**30, "bytes"), (2**32, "too many"), (2**62, "too many")]
+    ("size", "message"), [(2**23, "bytes"), (2**32, "too many"), (2**62, "too many")]
 )
 @pytest.mark.parametrize("source", ["Identity", "Abs"], ids=["planned", "allocated"])
 def test_an_impossible_size_is_an_error(size, message, source):

@@ -81,8 +81,8 @@ def optimize(
         before = operator_counts(original.graph) if original else _operation_counts(imported.module)
         run_passes(imported.module, portable(checked_rules(rules)), log)
         own = [o.version for o in original.opset_import if not o.domain] if original else []
-        folder = source.parent if isinstance(source, Path) else None
-        after = _write(imported, destination, opset or max([DEFAULT_OPSET, *own]), folder)
+        file = source if isinstance(source, Path) else None
+        after = _write(imported, destination, opset or max([DEFAULT_OPSET, *own]), file)
     return Optimisation(before, after, log.rewrites)
 
 
@@ -109,6 +109,8 @@ def _overridable(imported: Imported) -> tuple[str, ...]:
 
 def _drop_idle_random_state(module: Module) -> None:
     """The draws that made it an input may since have proved dead."""
+    if all(x.name != RANDOM_STATE for x in module.inputs):
+        return
     remove_dead_code(module)
     module.body.arguments = tuple(x for x in module.inputs if x.uses or x.name != RANDOM_STATE)
 
@@ -121,7 +123,7 @@ def _operation_counts(module: Module) -> Counter[str]:
     return Counter(op.name for op in module.walk() if op.name not in ("constant", "yield"))
 
 
-def _write(imported: Imported, path: Path, opset: int, folder: Path | None = None) -> Counter[str]:
+def _write(imported: Imported, path: Path, opset: int, source: Path | None = None) -> Counter[str]:
     module, original = imported.module, imported.original
     _drop_idle_random_state(module)
     if _is_text(path):
@@ -132,5 +134,5 @@ def _write(imported: Imported, path: Path, opset: int, folder: Path | None = Non
     names = [value.name for value in module.inputs]
     if RANDOM_STATE in names:
         raise Unsupported("a model that draws random numbers cannot be written as ONNX")
-    defaults = default_values(original, names, folder) if original else {}
+    defaults = default_values(original, names, source) if original else {}
     return operator_counts(writing.write(module, path, opset, original, defaults).graph)

@@ -133,7 +133,10 @@ def as_source(path: Source) -> Path | bytes | Module:
             from opweld.formats import hub
 
             return hub.download(Path(os.fspath(path).removeprefix(_HUB)).as_posix())
-        return graph_file(Path(path).absolute())
+        file = graph_file(Path(path).absolute())
+        if os.path.exists(file) and not file.is_file():  # noqa: PTH110  (it never raises)
+            raise Error(f"cannot read {file}: it is not a regular file")
+        return file
     if not isinstance(path, bytes):
         from opweld.ir import Module
 

@@ -102,10 +102,12 @@ def verify(
 ) -> None:
     """Check that a model is well formed. Where it has variants, check the one for some inputs."""
     from opweld.formats import text
+    from opweld.formats.contents import refuse_other_formats
     from opweld.formats.reading import read_model
 
     own, source = extensions(rules), as_source(path)
     assert isinstance(source, Path)
+    refuse_other_formats(source)
     is_text = path.suffix.lower() == text.SUFFIX
     imported = (
         text.read(source, without_weights=True) if is_text else read_model(source, own["operators"])

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import typer
 
+from opweld.cli.input_files import no_such_input, read_input, read_inputs
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.model import Model
@@ -38,10 +38,7 @@ def tensors_in(named: Mapping[str, Any]) -> dict[str, Array]:
 def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> dict[str, Any]:
     """An optional input is left empty, unless an option names it."""
     sequences = {info.name for info in model.inputs if info.is_sequence}
-    given = {
-        name: _read(name, Path(file), is_sequence=name in sequences)
-        for name, file in _pairs(files, "--input").items()
-    }
+    given = _given(model, files)
     asked = {name: _parse_shape(text) for name, text in _pairs(shapes, "--shape").items()}
     missing = [
         info
@@ -55,7 +52,7 @@ def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> 
     for info in missing:
         if not info.is_ranked and info.name not in asked:
             raise Error(f'input "{info.name}" declares no rank, so it needs --input or --shape')
-    known = {name: array.shape for name, array in given.items() if name not in sequences} | asked
+    known = {name: x.shape for name, x in given.items() if isinstance(x, np.ndarray)} | asked
     for scale in _LONGER:
         chosen = _choose_shapes(model.inputs, known, scale)
         generated = {info.name: _generate(info, chosen[info.name]) for info in missing}
@@ -70,6 +67,26 @@ def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> 
         what = f"{_ITEMS} of {spell(made[0])}" if name in sequences else spell(made)
         print(f'input "{name}" was not given: generated {what}', file=sys.stderr)
     return given | generated
+
+
+def _given(model: Model, options: Sequence[str]) -> dict[str, Any]:
+    """Each option is NAME=FILE, or else a file that holds inputs by their names."""
+    takes = {info.name: info for info in (*model.inputs, *model._variants.description.overridable)}
+    given: dict[str, Any] = {}
+    for option in options:
+        name, equals, file = option.partition("=")
+        if equals and name in takes:
+            found = {name: read_input(Path(file), takes[name])}
+        elif equals and not Path(option).is_file():
+            raise no_such_input(name, takes)
+        elif Path(option).suffix.lower() in (".npz", ".json"):
+            found = read_inputs(Path(option), takes)
+        else:
+            raise typer.BadParameter(f"{option!r} is not NAME=VALUE", param_hint="--input")
+        if not given.keys().isdisjoint(found):
+            raise typer.BadParameter(f"{option!r} repeats a name", param_hint="--input")
+        given |= found
+    return given
 
 
 def _pairs(options: Sequence[str], flag: str) -> dict[str, str]:
@@ -87,22 +104,6 @@ def _parse_shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"([0-9]+([x×,][0-9]+)*)?", text):
         raise typer.BadParameter(f"{text!r} is not a shape such as 1x128", param_hint="--shape")
     return tuple(map(int, re.findall("[0-9]+", text)))
-
-
-def _read(name: str, path: Path, *, is_sequence: bool) -> Any:
-    """A sequence's items are the arrays of an archive, in their order."""
-    read = np.lib.format.read_array
-    try:
-        with path.expanduser().open("rb") as file:
-            if not is_sequence:
-                return read(file)
-            with zipfile.ZipFile(file) as archive:
-                return [read(archive.open(member)) for member in archive.infolist()]
-    except OSError as error:
-        raise Error(f'input "{name}": cannot read {path}: {error.strerror}') from None
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        kind = ".npz" if is_sequence else ".npy"
-        raise Error(f'input "{name}": {path} is not a {kind} file of numbers: {error}') from None
 
 
 def _choose_shapes(

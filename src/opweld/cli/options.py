@@ -19,8 +19,8 @@ Inputs = Annotated[
     list[str] | None,
     typer.Option(
         "--input",
-        metavar="NAME=FILE.npy",
-        help="An input's value (.npz for a sequence). Others are generated.",
+        metavar="[NAME=]FILE",
+        help="An input as .npy, .npz or .json, or several by name. Others are generated.",
     ),
 ]
 Shapes = Annotated[

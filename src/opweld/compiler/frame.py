@@ -1,25 +1,29 @@
 """The host program's side of a call's frame: its arguments, its sizes, and how it fails."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
+from opweld.compiler import overflow
 from opweld.compiler.memory import MemoryPlan, Slot
 from opweld.compiler.schedule import THREADS, Schedule
 from opweld.dsl.control import leave, when
 from opweld.dsl.function import current
 from opweld.dsl.memory import Ptr, text
-from opweld.dsl.values import Int, Val, bind, maximum, val, where
-from opweld.dtypes import f64
+from opweld.dsl.values import Int, Val, bind, maximum, minimum, val, where
 from opweld.errors import Status
-from opweld.ir import Operation, Shape, Symbol, Trait, Value
+from opweld.ir import Operation, Shape, Symbol, Value
 from opweld.ir.printer import describe
 from opweld.ir.sizes import product, round_up, symbols_in
 from opweld.opset.control import fused
-from opweld.opset.sources import NEGATIVE_SIZE
+from opweld.opset.sources import NEGATIVE_SIZE, name_size, read_size
 from opweld.runtime import abi
 
 NUMBER, DTYPE = abi.NUMBER_MARK, abi.DTYPE_MARK
-_TOO_MANY_BYTES = 1 << 48  # no allocation succeeds, and no sum of such sizes overflows
+_TOO_MANY_BYTES = 1 << 48  # no allocation succeeds
+_SAFE_TO_ADD = 1 << 14  # so many such sizes
+_TOO_MANY = "its result has too many elements"
+_OVERFLOW = "a size overflows: that is too many elements"
 
 
 def plain(words: object) -> str:
@@ -31,7 +35,7 @@ def template(op: Operation, message: str) -> str:
     """The text of a failure in `op`, with a mark for each `{}` of the message."""
     inputs = dict.fromkeys(filter(None, map(_input_behind, op.operands)))
     reading = "".join(f'\n    reading input "{value.name}"' for value in inputs)
-    return f"{op.name}: {message.replace('{}', NUMBER)}{plain(describe(op) + reading)}"
+    return f"{op.name}: {plain(message).replace('{}', NUMBER)}{plain(describe(op) + reading)}"
 
 
 def _input_behind(value: Value) -> Value | None:
@@ -47,16 +51,12 @@ def _input_behind(value: Value) -> Value | None:
             return None if op or holder else value
 
 
-def _rough_product(factors: Shape) -> Val:
-    return reduce(Val.__mul__, (val(factor).to(f64) for factor in factors))
-
-
 def byte_count(factors: Shape) -> Int:
     """Their product, rounded up to the alignment. It saturates, where it could wrap to little."""
     total = product(factors)
     if isinstance(total, int):
         return min(max(total, 0) + -total % abi.ALIGNMENT, _TOO_MANY_BYTES)
-    rough = _rough_product(factors)
+    rough = overflow.rough_product(factors)
     return where(
         rough < _TOO_MANY_BYTES, maximum(round_up(total, abi.ALIGNMENT), 0), _TOO_MANY_BYTES
     )
@@ -80,6 +80,9 @@ class Frame:
         for value in schedule.module.inputs:
             self.inputs[value] = words + position
             position += 3 + 2 * value.rank
+        self._unbounded = {
+            op.defines[0] for op in schedule.ops if op.definition in (read_size, name_size)
+        }
 
     def fail_if(self, failed: Val, status: Status, message: str, *details: Int) -> None:
         with when(failed):
@@ -143,6 +146,10 @@ class Frame:
                     f"but the model takes {_shape_of(value)}{details}"
                 )
                 self.fail_if(given != size, Status.INVALID_ARGUMENT, message, given, size)
+            if self._is_new(value.shape):
+                message = f'input "{plain(value.name)}" has too many elements'
+                too_many = overflow.has_too_many_elements(value.shape)
+                self.fail_if(too_many, Status.INVALID_ARGUMENT, message)
 
     def _by_plan(self, op: Operation, sizes: object) -> bool:
         return not op.parent and self.schedule.is_planned(sizes)
@@ -150,8 +157,6 @@ class Frame:
     def check_requirements(self, op: Operation, *, planned: bool) -> None:
         """Those of the operation's that plan can check, or else those that it cannot."""
         checked = current().known
-        if op.definition.has(Trait.VIEW) and planned == self._by_plan(op, op.result.shape):
-            self._check_view_count(op)
         for each in op.blocks[0] if op.definition is fused else [op]:
             for requirement in each.requirements:
                 margin, sizes = requirement.margin, requirement.sizes
@@ -159,16 +164,43 @@ class Frame:
                     planned == self._by_plan(op, (margin, sizes))
                     and ("checked", margin) not in checked
                 ):
+                    self._check_wrapping(each, (margin,))
                     checked["checked", margin] = failed = val(margin) < 0
                     message = template(each, requirement.message)
                     self.fail_if(failed, Status.INVALID_ARGUMENT, message, *sizes)
+            for value in () if each.regions else each.results:
+                if planned == self._by_plan(op, value.shape) and self._is_new(value.shape):
+                    self._check_wrapping(each, value.shape)
+                    too_many = overflow.has_too_many_elements(value.shape)
+                    self.fail_if(too_many, Status.INVALID_ARGUMENT, template(each, _TOO_MANY))
+        sizes = (op.attributes["size"],) if op.definition is name_size else ()
+        if op in self.schedule.kernel_ops:
+            sizes = self.schedule.scratch_factors(op)
+        if planned == self._by_plan(op, sizes):
+            self._check_wrapping(op, sizes)
 
-    def _check_view_count(self, op: Operation) -> None:
-        """No allocation vouches for a view's sizes, whose product could wrap to one that fits."""
-        shape = op.result.shape
-        if not set(symbols_in(shape)) <= set(self.schedule.module.body.defines):
-            message = template(op, "its shape has too many elements")
-            self.fail_if(_rough_product(shape) >= 2.0**62, Status.INVALID_ARGUMENT, message)
+    def _is_new(self, shape: Shape) -> bool:
+        """Whether the count of its elements is still to be checked, which the caller then does."""
+        symbolic = sorted(str(size) for size in shape if not isinstance(size, int))
+        key = ("counted", *symbolic, math.prod(n for n in shape if isinstance(n, int) and n))
+        if not symbolic or key in current().known or self._is_vouched_for(shape):
+            return False
+        current().known[key] = val(0)
+        return True
+
+    def _is_vouched_for(self, sizes: Shape) -> bool:
+        return self.schedule.trusted and self._unbounded.isdisjoint(symbols_in(sizes))
+
+    def _check_wrapping(self, op: Operation, sizes: Shape) -> None:
+        """A size that wraps around could meet any requirement, and fit a small buffer."""
+        checked = current().known
+        if ("exact", sizes) in checked or self._is_vouched_for(sizes):
+            return
+        for size in overflow.that_may_wrap(sizes, self._unbounded):
+            if ("exact", size) not in checked:
+                checked["exact", size] = wrapped = overflow.has_wrapped(size)
+                self.fail_if(wrapped, Status.INVALID_ARGUMENT, template(op, _OVERFLOW))
+        checked["exact", sizes] = val(0)
 
     def define_size(self, op: Operation, pointer: Callable[[Value], Ptr]) -> Val:
         """Emit a `read_size` or a `name_size`."""
@@ -193,9 +225,11 @@ def _shape_of(value: Value) -> str:
 def slot_offsets(memory: MemoryPlan) -> tuple[dict[Slot, Val], Val]:
     """Where each slot starts in the workspace, and where the last ends."""
     offsets, end = {}, val(0)
-    for slot in memory.slots:
+    for number, slot in enumerate(memory.slots, 1):
         sizes = list(map(byte_count, slot.tenants))
         static = max((size for size in sizes if isinstance(size, int)), default=0)
         offsets[slot] = end
         end += reduce(maximum, (size for size in sizes if not isinstance(size, int)), val(static))
+        if number % _SAFE_TO_ADD == 0:
+            end = minimum(end, _TOO_MANY_BYTES)
     return offsets, end

@@ -6,6 +6,7 @@ from opweld.dtypes import DType, i64
 from opweld.formats.questions import decided, decided_sizes
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import product
+from opweld.limits import MOST_UNROLLED
 from opweld.opset import as_dtype, narrow, reshape, size_of
 from opweld.opset.sources import known_sizes
 
@@ -13,14 +14,20 @@ from opweld.opset.sources import known_sizes
 Integers = Value | Sequence[Size]
 
 
+def check_unrolled(count: int, pieces: str) -> None:
+    """Before a node is written out with some operations for each of so many pieces."""
+    check(count <= MOST_UNROLLED, f"{count:,} {pieces} are over the limit of {MOST_UNROLLED:,}")
+
+
 def sizes_in(integers: Integers) -> list[Size]:
     """The elements as sizes. Any that shape folding did not work out are read at run time."""
     if not isinstance(integers, Value):
         return list(integers)
     check(integers.dtype.is_integer, f"expected integers, found {integers.type}")
+    (count,) = decided_sizes([product(integers.shape)], "the rank of the result")
+    check_unrolled(count, "sizes")
     if (known := known_sizes(integers)) is not None:
         return list(known.flat)
-    (count,) = decided_sizes([product(integers.shape)], "the rank of the result")
     flat = reshape(as_dtype(integers, i64), shape=(count,))
     return [
         size_of(reshape(narrow(flat, axis=0, start=i, count=1), shape=())) for i in range(count)

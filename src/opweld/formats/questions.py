@@ -17,8 +17,10 @@ import numpy as np
 
 from opweld.dtypes import Array, i64
 from opweld.errors import Error, Unsupported
-from opweld.ir import Block, Builder, Module, Operation, Size, Symbol, Value, yield_
+from opweld.ir import Block, Builder, Module, Operation, Size, Symbol, TensorType, Value, yield_
+from opweld.ir.requirements import check_limits
 from opweld.ir.sizes import product
+from opweld.limits import most_operations
 from opweld.opset import known_array, reshape, tensor_of
 from opweld.opset.folding import FoldingBuilder
 from opweld.passes.simplify import remove_dead_code
@@ -38,7 +40,9 @@ class Undecided(Exception):
 
 
 class Oracle:
-    def __init__(self, answers: Sequence[Answer]) -> None:
+    def __init__(self, answers: Sequence[Answer], nodes: int) -> None:
+        """`nodes` is the size of the model, which bounds the work of translating it."""
+        self._built, self._most_built = 0, most_operations(nodes)
         self._answers = list(answers)
         self._known: dict[Hashable, Answer] = {}
         self._blocks: list[Block] = []  # those being filled, outermost first
@@ -69,6 +73,11 @@ class Oracle:
             yield
         finally:
             self._open_branches -= 1
+
+    def count_operation(self) -> None:
+        self._built += 1
+        if self._built > self._most_built:
+            raise Unsupported(f"translating the model takes over {self._most_built:,} operations")
 
     def elements(self, x: Value, subject: str) -> Sequence[float]:
         key = _structure(x, _DEEPEST_KEY)
@@ -116,9 +125,17 @@ class Oracle:
 
 
 class AskingBuilder(FoldingBuilder):
-    """Tells the oracle of every block that is open, whoever builds it."""
+    """Tells the oracle of every operation, and of every block that is open, whoever builds it."""
+
+    def infer(self, op: Operation) -> TensorType | None:
+        oracle().count_operation()
+        if type := super().infer(op):
+            check_limits(type.shape)
+        return type
 
     def fill(self, block: Block, body: Callable[..., Value | Sequence[Value]]) -> Block:
+        for argument in block.arguments:
+            check_limits(argument.shape)
         with oracle().filling(block):
             return super().fill(block, body)
 

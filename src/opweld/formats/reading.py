@@ -4,13 +4,15 @@ import importlib.util
 from pathlib import Path
 from typing import cast
 
-from opweld.errors import Error, Unsupported
+from opweld.errors import Error, Status, Unsupported
 from opweld.formats import onnx, text
+from opweld.formats.contents import refuse_other_formats
 from opweld.formats.imported import Imported, Operators
 from opweld.formats.paddle.files import GRAPHS
 from opweld.ir import Module, Trait
 from opweld.ir.printer import explain
-from opweld.runtime.facts import NO_FACTS, Facts
+from opweld.runtime.containers import is_piece
+from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, Facts
 
 
 def read_model(
@@ -19,20 +21,40 @@ def read_model(
     """A module of the caller's own is copied, so that compiling does not change it."""
     if isinstance(source, Module):
         source.verify()
-        imported = Imported(source.clone())
-    elif isinstance(source, Path) and source.suffix.lower() == text.SUFFIX:
-        imported = text.read(source)
-    elif isinstance(source, Path) and source.suffix.lower() == ".pt2":
+        return _checked(Imported(source.clone()))
+    refuse_other_formats(source)
+    try:
+        return _checked(_read(source, operators, facts))
+    except MemoryError:
+        raise Error("there is not enough memory to read the model", Status.RUNTIME_FAULT) from None
+
+
+def _read(source: Path | bytes, operators: Operators, facts: Facts) -> Imported:
+    if isinstance(source, Path) and source.suffix.lower() == text.SUFFIX:
+        return text.read(source)
+    if isinstance(source, Path) and source.suffix.lower() == ".pt2":
         if not importlib.util.find_spec("torch"):
             raise Unsupported(f"reading {source.name} needs PyTorch: pip install 'opweld[torch]'")
         return cast(Imported, importlib.import_module("opweld.formats.aten.exported").read(source))
-    elif isinstance(source, Path) and source.suffix.lower() in GRAPHS:
+    if isinstance(source, Path) and source.suffix.lower() in GRAPHS:
         from opweld.formats.paddle import reader
 
         return reader.read(source, facts)
+    return onnx.read(source, facts, operators)
+
+
+def _checked(imported: Imported) -> Imported:
+    """It must not pass for something that opweld makes itself."""
+    module, declared = imported.module, imported.declared
+    if declared:
+        names = [x.name for x in (*declared.inputs, *declared.overridable, *declared.outputs)]
     else:
-        return onnx.read(source, facts, operators)
-    for op in imported.module.walk():
-        if op.definition.has(Trait.INTERNAL):
-            raise Error(explain(op, "belongs to a late stage of compiling, and cannot be loaded"))
+        names = [*(x.name for x in module.inputs), *module.output_names]
+        for op in module.walk():
+            if op.definition.has(Trait.INTERNAL):
+                problem = "belongs to a late stage of compiling, and cannot be loaded"
+                raise Error(explain(op, problem))
+    for name in names:
+        if is_piece(name) or (declared and name == RANDOM_STATE):
+            raise Error(f"an input or output is called {name!r}, which opweld reserves")
     return imported

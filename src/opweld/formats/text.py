@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
-from opweld.formats.files import beside, replacing
+from opweld.formats.files import data_file, replacing
 from opweld.formats.imported import Imported
 from opweld.ir import Module, TensorType, parse
 from opweld.ir.context import USERS_OWN
@@ -25,7 +25,7 @@ def read(path: Path, *, without_weights: bool = False) -> Imported:
     @cache
     def opened(name: str) -> Any:
         files.append(name)
-        return safetensors.safe_open(beside(path.parent, name), "numpy")
+        return safetensors.safe_open(data_file(path, name), "numpy")
 
     @cache
     def resolve(name: str, key: str, type: TensorType) -> Array:

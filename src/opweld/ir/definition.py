@@ -11,8 +11,9 @@ from typing import Any, Generic, NamedTuple, ParamSpec
 from opweld.ir.attributes import canonical
 from opweld.ir.context import BUILT_IN, RESERVED_NAMES, USERS_OWN, current_builder
 from opweld.ir.graph import Operation, Value
-from opweld.ir.requirements import Invalid, Requirement, check, collecting
+from opweld.ir.requirements import Invalid, Requirement, check, check_limits, collecting
 from opweld.ir.types import TensorType
+from opweld.limits import NUMPY_AXES
 
 P = ParamSpec("P")
 Check = Callable[[Operation], None]
@@ -134,6 +135,8 @@ class Definition(Generic[P]):
                 return known
         attributes = self.bind(operands, given)
         found = Signature(attributes, *self.infer(operands, attributes))
+        if isinstance(found.type, TensorType):
+            check_limits(found.type.shape, NUMPY_AXES)
         if key and not self.has(Trait.INTERNAL):
             if len(_signatures) > _MOST_REMEMBERED:
                 _signatures.clear()

@@ -1,6 +1,7 @@
 """Reading the text form. docs/text-form.md has its grammar."""
 
 import math
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,14 +16,16 @@ from opweld.ir.context import definition_named
 from opweld.ir.definition import Definition
 from opweld.ir.graph import Block, Module, Region, Value
 from opweld.ir.printer import VERSION
+from opweld.ir.requirements import check_limits
 from opweld.ir.sizes import FUNCTIONS, RESERVED, Size, Symbol, symbols_in
 from opweld.ir.tokens import Token, Tokens
 from opweld.ir.types import Location, TensorType
+from opweld.limits import DEEPEST_TEXT, MOST_NODES
 
 # Given the weights file that the text names ("" for none), a key in it, and the expected type.
 Resolver = Callable[[str, str, TensorType], Array]
 
-_DEEPEST = 64
+_RESULT = re.compile(r"\]\s*=")  # counting these takes a moment, where parsing takes minutes
 _WORDS = {"True": True, "False": False, "inf": math.inf, "nan": math.nan}
 
 
@@ -46,8 +49,8 @@ class _Parser:
     @contextmanager
     def _nested(self) -> Iterator[None]:
         self.depth += 1
-        if self.depth > _DEEPEST:
-            raise self.tokens.error(f"this is nested more than {_DEEPEST} deep")
+        if self.depth > DEEPEST_TEXT:
+            raise self.tokens.error(f"this is nested more than {DEEPEST_TEXT} deep")
         yield
         self.depth -= 1
 
@@ -61,6 +64,8 @@ class _Parser:
 
     def module(self) -> Module:
         tokens = self.tokens
+        if sum(1 for _ in _RESULT.finditer(tokens.source)) > MOST_NODES:
+            raise tokens.error(f"the module has over {MOST_NODES:,} operations")
         tokens.expect("opweld")
         version = tokens.take("integer", "the format's version")
         if int(version.text) != VERSION:
@@ -187,12 +192,15 @@ class _Parser:
         return DType[self.tokens.take().text]
 
     def _type(self, dtype: DType) -> TensorType:
-        return TensorType(dtype, tuple(self.tokens.items("[]", self._signed_size)))
+        start, shape = self.tokens.next, tuple(self.tokens.items("[]", self._signed_size))
+        with self._blaming(start):
+            check_limits(shape)
+        return TensorType(dtype, shape)
 
     def _array(self, type: TensorType) -> Array:
         tokens, start = self.tokens, self.tokens.next
         shape = tuple(size for size in type.shape if isinstance(size, int) and size >= 0)
-        if shape != type.shape or math.prod(filter(None, shape)) >= 1 << 48 or len(shape) > 32:
+        if shape != type.shape:
             raise tokens.error(f"no constant can have the type {type}")
         items = tokens.items("<>", lambda: self._name() if tokens.accept("@") else self._number())
         with self._blaming(start):

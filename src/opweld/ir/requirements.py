@@ -4,6 +4,7 @@ A demand that the sizes already decide passes or fails at once. Any other stays 
 and the compiled program checks it before the operation runs.
 """
 
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import TypeVar
 
 from opweld.errors import Error
 from opweld.ir.sizes import Shape, Size, at_most, bounds, broadcast, greatest, least
+from opweld.limits import MOST_AXES, MOST_ELEMENTS
 
 T = TypeVar("T")
 
@@ -45,6 +47,13 @@ def collecting(rule: Callable[[], T]) -> tuple[T, tuple[Requirement, ...]]:
 def check(holds: object, message: str) -> None:
     if not holds:
         raise Invalid(message)
+
+
+def check_limits(shape: Shape, most_axes: int = MOST_AXES) -> None:
+    if len(shape) > most_axes:
+        raise Invalid(f"a tensor of rank {len(shape)} is over the limit of {most_axes} axes")
+    if math.prod([size for size in shape if isinstance(size, int) and size > 1]) > MOST_ELEMENTS:
+        raise Invalid(f"the shape {list(shape)} has too many elements: the limit is 2^48")
 
 
 def require(margin: Size, message: str, *sizes: Size) -> None:

@@ -15,6 +15,8 @@ from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 from opweld.dtypes import REAL
+from opweld.errors import Error
+from opweld.limits import LONGEST_SIZE, MOST_TERMS
 
 _Monomial: TypeAlias = "tuple[Symbolic, ...]"
 _Bounds: TypeAlias = tuple[float, float]
@@ -23,6 +25,13 @@ _Bounds: TypeAlias = tuple[float, float]
 RESERVED = {"True", "False", "inf", "nan", *map(str, REAL)}
 
 _serials = itertools.count(1)
+_VAST = 1 << 256  # no size comes near it, and its square is still a float
+
+
+def _check_tractable(holds: bool) -> None:
+    """Sizes that are built on sizes can grow exponentially."""
+    if not holds:
+        raise Error("a size is too complicated an expression")
 
 
 class Symbolic:
@@ -105,6 +114,7 @@ class Call(Symbolic):
     def __init__(self, function: str, arguments: Iterable[Size], bounds: _Bounds) -> None:
         self.function, self.arguments, self.bounds = function, tuple(arguments), bounds
         self.text = f"{function}({', '.join(map(str, self.arguments))})"
+        _check_tractable(len(self.text) <= LONGEST_SIZE)
         self.symbols = symbols_in(self.arguments)
 
 
@@ -112,6 +122,7 @@ class Polynomial(Symbolic):
     """A sum of products of symbols and calls."""
 
     def __init__(self, parts: list[tuple[_Monomial, int]]) -> None:
+        _check_tractable(all(abs(c) < _VAST for _, c in parts))
         self.parts = parts
         self.symbols = symbols_in([monomial for monomial, _ in parts])
         ranges = [reduce(_times, map(bounds, m), bounds(c)) for m, c in parts]
@@ -121,6 +132,7 @@ class Polynomial(Symbolic):
             for m, c in parts
         )
         self.text = "".join(pieces).removeprefix("+")
+        _check_tractable(len(self.text) <= LONGEST_SIZE)
 
 
 def terms(size: Size) -> list[tuple[_Monomial, int]]:
@@ -159,6 +171,7 @@ def _add(a: Size, b: Size) -> Size:
 
 @lru_cache(1 << 14)
 def _multiply(a: Size, b: Size) -> Size:
+    _check_tractable(len(terms(a)) * len(terms(b)) <= MOST_TERMS)
     return _polynomial((m + n, c * d) for m, c in terms(a) for n, d in terms(b))
 
 
@@ -169,7 +182,10 @@ def bounds(size: Size) -> _Bounds:
 
 def _times(a: _Bounds, b: _Bounds) -> _Bounds:
     corners = [x * y if x and y else 0 for x in a for y in b]
-    return min(corners), max(corners)
+    low, high = min(corners), max(corners)
+    return -math.inf if low < -_VAST else min(low, _VAST), (
+        math.inf if high > _VAST else max(high, -_VAST)
+    )
 
 
 @lru_cache(1 << 14)

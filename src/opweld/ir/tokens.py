@@ -23,6 +23,7 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
+_ENDING = re.compile(r"->\s*\([^)]*\)")  # of a module
 
 
 class Token(NamedTuple):
@@ -45,6 +46,8 @@ class Tokens:
         column, line = at.start - begin, self.source[begin:].partition("\n")[0].rstrip("\r")
         skipped = max(column - 60, 0)
         headline, newline, details = message.partition("\n")
+        if "\n" not in self.source[self.next.start :].rstrip() and not _ENDING.search(self.source):
+            headline += "; the file may be cut short"
         excerpt = f"\n    {line[skipped : skipped + 120]}\n    {' ' * (column - skipped)}^"
         return Invalid(f"{self.file}:{at.line}:{column + 1}: {headline}{excerpt}{newline}{details}")
 

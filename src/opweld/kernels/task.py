@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from opweld.dsl.control import loop, when
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, lane_bits, lowest_bit, minimum, val
+from opweld.dsl.values import Int, Val, lane_bits, lowest_bit, maximum, minimum, val
 from opweld.dsl.view import Point
 from opweld.dtypes import DType, i64
 from opweld.ir.sizes import Size, round_up
@@ -65,6 +65,7 @@ def share(units: Int, *, cycles: Size) -> tuple[Val, Val]:
     task = current_task()
     *earlier, current = task.needs.cycles or [0]
     task.needs.cycles = [*earlier, current + cycles]
+    units = maximum(units, 0)  # blocks of size 0 can be counted as -1
     return task.first * units // task.count, task.stop * units // task.count
 
 

@@ -3,6 +3,7 @@
 Large constant expressions, such as packed weights, are left to the native prepare step.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from opweld.opset.sources import constant, from_sizes, known_array, known_sizes,
 from opweld.opset.views import broadcast_to, reshape
 
 _LARGEST = 256  # elements
+_WIDEST = 1 << 16  # of an empty tensor's other axes
 
 
 class _Undecided(Exception):
@@ -70,7 +72,19 @@ _ON_SIZES: dict[Definition[...], Callable[..., Any] | None] = {
 
 def _is_small(value: Value) -> bool:
     count = product(value.shape)
-    return isinstance(count, int) and count <= _LARGEST
+    return isinstance(count, int) and count <= _LARGEST and _extent(value.shape) <= _WIDEST
+
+
+def _extent(numbers: object) -> int:
+    items = numbers if isinstance(numbers, tuple) else ()
+    return math.prod(abs(n) for n in items if isinstance(n, int) and n)
+
+
+def _is_cheap(op: Operation) -> bool:
+    """A vast window, with as much padding, takes and gives small tensors."""
+    is_free = op.definition.has(Trait.VIEW) or not op.operands
+    is_narrow = is_free or all(_extent(each) <= _LARGEST for each in op.attributes.values())
+    return is_narrow and all(map(_is_small, (*op.operands, op.result)))
 
 
 def fold(op: Operation) -> Value | None:
@@ -81,7 +95,7 @@ def fold(op: Operation) -> Value | None:
         return None
     if op.definition is broadcast_to and op.result.dtype.is_float and op.result.rank > 1:
         return None  # rules would no longer see the number that it repeats
-    if op.symbols or not all(map(_is_small, (*op.operands, op.result))):
+    if op.symbols or not _is_cheap(op):
         return None
     arrays = [known_array(operand) for operand in op.operands]
     try:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opweld.dtypes import DType, f32, f64, i16, i32
-from opweld.ir import Shape, Trait, Value, composite
+from opweld.ir import Shape, Trait, Value, check, composite
 from opweld.ir.composite import composite_with
 from opweld.opset.elementwise import as_dtype, clipped, common_dtype
 from opweld.opset.layers import matmul
@@ -74,6 +74,7 @@ def integer_conv(
 
 def unpacked(x: Value, bits: int) -> Value:
     """Each byte of the last axis as the codes of `bits` bits that it holds, lowest first."""
+    check(x.rank, "a scalar has no axis to unpack")
     places = literal(range(0, 8, bits), DType.u8)
     codes = bit_and(shift_right(unsqueeze(x, [-1]), places), 2**bits - 1)
     return reshape(codes, shape=(*x.shape[:-1], x.shape[-1] * 8 // bits))

@@ -40,7 +40,8 @@ def random_bits(key: Value, *, shape: Shape) -> TensorType:
 
 def uniform(key: Value, shape: Shape, dtype: DType) -> Value:
     """In [0, 1). It has only as many bits as the dtype holds, so that none rounds up to 1."""
-    bits = {DType.f16: 11, DType.bf16: 8, f32: 24, f64: 31}[dtype]
+    bits = {DType.f16: 11, DType.bf16: 8, f32: 24, f64: 31}.get(dtype, 0)
+    check(bits, f"cannot draw {dtype}")
     whole = cast(shift_right(random_bits(key, shape=shape), 32 - bits), to=DType.i32)
     return as_dtype(cast(whole, to=dtype.computed) * 2.0**-bits, dtype)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from opweld.dtypes import Array, DType, i64
 from opweld.ir import (
+    Invalid,
     Operation,
     Shape,
     Size,
@@ -80,15 +81,20 @@ def shortened(size: Size) -> Size:
 
 
 def literal(value: Any, dtype: DType) -> Value:
-    with np.errstate(over="ignore"):
-        return constant(value=np.array(value, dtype.numpy))
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(value, dtype.numpy)
+    except (OverflowError, ValueError):
+        raise Invalid(f"{dtype} cannot hold {value}") from None
+    return constant(value=array)
 
 
 def tensor_of(sizes: Size | Sequence[Size] | Array, dtype: DType = i64) -> Value:
     """The tensor that holds these sizes: a constant if all of them are static."""
     items = np.array(sizes, object)
     if all(isinstance(item, int) for item in items.flat):
-        return constant(value=items.astype(np.int64).astype(dtype.numpy))
+        wrapped = np.array((items + 2**63) % 2**64 - 2**63, np.int64)  # as the tensor's sums do
+        return constant(value=wrapped.astype(dtype.numpy))
     return from_sizes(values=tuple(items.flat), shape=items.shape, dtype=dtype)
 
 

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from opweld.dtypes import Array
+from opweld.errors import Error
 from opweld.ir import Block, Builder, Module, Operation, Trait, Value, yield_
-from opweld.opset import constant
+from opweld.ir.printer import explain
+from opweld.ir.sizes import estimate, product
+from opweld.limits import most_folded_bytes
+from opweld.opset import constant, known_array
 from opweld.opset.effects import may_fault
 from opweld.passes.simplify import remove_dead_code
 
@@ -33,11 +37,27 @@ def prepare_weights(
     Builder(body).create(yield_, [clones[op.result] for op in wanted])
     preparation = Module(body, tuple(map(str, range(len(wanted)))))
     remove_dead_code(preparation)
+    _refuse_vast(preparation)
     for op, array in zip(wanted, run(preparation), strict=True):
         with Builder.at(op):
             op.result.replace_with(constant(value=array))
     remove_dead_code(module)
     return True
+
+
+def _refuse_vast(preparation: Module) -> None:
+    """A few bytes of a file can ask for any amount, which the system would grant and not have."""
+
+    def size(value: Value) -> int:
+        return value.dtype.bytes * estimate(product(value.shape))
+
+    values = [op.result for op in preparation.body if op.results]
+    most = most_folded_bytes(sum(size(x) for x in values if known_array(x) is not None))
+    largest = max(values, key=size)
+    if (needed := max(size(largest), sum(map(size, preparation.outputs)))) > most:
+        assert largest.producer is not None
+        problem = f"folding constants takes {needed:,} bytes, over this model's limit of {most:,}"
+        raise Error(explain(largest.producer, problem))
 
 
 def _frontier(fixed: dict[Operation, None], stays: Callable[[Operation], bool]) -> list[Operation]:

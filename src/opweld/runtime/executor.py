@@ -164,7 +164,8 @@ class Executor(Call):
         for name, dtype, data, sizes, allocated in self._program.outputs:
             if allocated:
                 try:
-                    output = self.outputs[name] = np.empty(frame[sizes], dtype)
+                    output = tensors.empty(f'output "{name}"', frame[sizes], dtype)
+                    self.outputs[name] = output
                     ctypes.memmove(address_of(output), frame[data], output.nbytes)
                 finally:
                     self._program.runtime.release(frame[data])

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from opweld.dtypes import Array
-from opweld.runtime import abi
+from opweld.runtime import abi, tensors
 
 T = TypeVar("T")
 
@@ -136,7 +136,7 @@ def _restored(kind: type[T], fields: dict[str, Any]) -> T:
 
 
 def aligned_bytes(count: int) -> Array:
-    raw = np.empty(count + abi.ALIGNMENT, np.uint8)
+    raw = tensors.empty("the model", [count + abi.ALIGNMENT], np.dtype(np.uint8))
     start = -raw.ctypes.data % abi.ALIGNMENT
     return raw[start : start + count]
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import onnx
 from onnx.defs import OpSchema
 
 from opweld.errors import Unsupported
 from opweld.formats.onnx.nodes import DEFAULT_DOMAIN, all_nodes
-from opweld.ir import Invalid
+from opweld.ir import Invalid, check
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
+_UNFIT = "its inputs and attributes do not fit the operator"
 
 
 def default_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
@@ -44,23 +46,42 @@ def standard_schema(node: onnx.NodeProto, opset: int) -> OpSchema | None:
     return None if "training" in node.domain else _defining(node.op_type, node.domain, 1)
 
 
+def _check_fit(schema: OpSchema, node: onnx.NodeProto) -> None:
+    """ONNX's builders of bodies are native code, which takes this for granted."""
+    given = {each.name: each.type for each in node.attribute}
+    for name in given.keys() - schema.attributes.keys():
+        raise Unsupported(f"the attribute {name} is not supported")
+    for name, wanted in schema.attributes.items():
+        kind: Any = wanted.type
+        fits = given[name] == int(kind) if name in given else not wanted.required
+        check(fits, f"needs its attribute {name}, of type {kind.name}")
+    inputs, outputs = len(node.input), len(node.output)
+    check(schema.min_input <= inputs <= schema.max_input, f"{_UNFIT}: it has {inputs} inputs")
+    check(schema.min_output <= outputs <= schema.max_output, f"cannot have {outputs} outputs")
+    for name, formal in zip(node.input, schema.inputs, strict=False):
+        is_optional = formal.option == OpSchema.FormalParameterOption.Optional
+        check(name or is_optional, f"the input {formal.name} is missing")
+
+
 def standard_body(
     schema: OpSchema, node: onnx.NodeProto, opset: int, types: Sequence[onnx.TypeProto]
 ) -> onnx.FunctionProto:
     """Some bodies depend on the node's attributes, and on the types of its inputs."""
-    for name in {each.name for each in node.attribute} - schema.attributes.keys():
-        raise Unsupported(f"the attribute {name} is not supported")
+    _check_fit(schema, node)
     versions = _body_versions(schema)
     version = max((v for v in versions if v <= opset), default=min(versions))
     if version in schema.function_opset_versions:  # type: ignore[attr-defined]
         text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     else:
-        text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            version, node.SerializeToString(), [each.SerializeToString() for each in types]
-        )
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                version, node.SerializeToString(), [each.SerializeToString() for each in types]
+            )
+        except (onnx.shape_inference.InferenceError, RuntimeError, ValueError) as error:
+            raise Invalid(f"{_UNFIT}: {error}") from None
     function: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
     if not function.node:
-        raise Invalid("its inputs and attributes do not fit the operator")
+        raise Invalid(_UNFIT)
     for name, attribute in schema.attributes.items():
         if attribute.default_value.type:
             function.attribute_proto.append(attribute.default_value)

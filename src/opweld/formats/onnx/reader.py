@@ -5,16 +5,18 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import EncodeError
 
 from opweld.dtypes import Array
-from opweld.errors import Error, NotAModel, Unsupported
+from opweld.errors import Error, Unsupported
+from opweld.formats.contents import refuse_other_formats
 from opweld.formats.files import beside
 from opweld.formats.imported import Imported, Operators
 from opweld.formats.onnx import microsoft, operators  # noqa: F401  (they fill the table)
 from opweld.formats.onnx.functions import default_opset, schema_at, standard_schema
 from opweld.formats.onnx.interface import description_of, input_item, input_types, output_tensors
 from opweld.formats.onnx.nodes import DEFAULT_DOMAIN, all_nodes, operator_of, subgraphs
+from opweld.formats.onnx.parsing import node_count, parse
 from opweld.formats.onnx.tensors import TensorReader, dtype_of, external_fields
 from opweld.formats.onnx.translation import TRANSLATIONS, Translation
 from opweld.formats.onnx.translator import Randomness, Translator
@@ -29,7 +31,7 @@ _OLDEST_OPSET = 7
 def read(source: Path | bytes, facts: Facts = NO_FACTS, own: Operators | None = None) -> Imported:
     """Translate a model. Initializers that are not overridden become constants."""
     file = source.name if isinstance(source, Path) else ""
-    model = _parse(source, file or "the model")
+    model = parse(source)
     translations = TRANSLATIONS | {name: Translation(f) for name, f in (own or {}).items()}
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     _refuse_unknown_operators(model, translations, file or "the model")
@@ -40,17 +42,19 @@ def read(source: Path | bytes, facts: Facts = NO_FACTS, own: Operators | None = 
             raise Question(f'what input "{info.name}" holds', build_module({}, tuple))
         opset = default_opset(model.opset_import)
         translator = Translator(opset, file, tensors, translations, functions, Randomness())
-        with Oracle(facts.answers).answering():
+        with Oracle(facts.answers, node_count(model)).answering():
             module, question = _module(translator, model.graph, inputs, facts), ""
     except Question as asked:
         module, question = asked.probe, asked.subject
     # Those of every variant, whichever of them this one has read.
     files = _external_files(model) if isinstance(source, Path) else ()
+    for name in files:
+        tensors.located(name)
     return Imported(module, files, declared, model, question)
 
 
 def _tensor_reader(source: Path | bytes) -> TensorReader:
-    return TensorReader(source.parent if isinstance(source, Path) else None)
+    return TensorReader(source if isinstance(source, Path) else None)
 
 
 def _module(
@@ -73,22 +77,17 @@ def _module(
 
 
 def default_values(
-    model: onnx.ModelProto, names: Collection[str], folder: Path | None
+    model: onnx.ModelProto, names: Collection[str], file: Path | None
 ) -> dict[str, Array]:
     """Of those of the named inputs that have an initializer."""
-    return {
-        t.name: TensorReader(folder).read(t) for t in model.graph.initializer if t.name in names
-    }
+    return {t.name: TensorReader(file).read(t) for t in model.graph.initializer if t.name in names}
 
 
 def with_initializers(
     source: Path | bytes, arrays: Mapping[str, Array], required: Collection[str]
 ) -> bytes:
     """The model in one piece, with these values for its initializers of the same names."""
-    model, reader = (
-        _parse(source, source.name if isinstance(source, Path) else "the model"),
-        _tensor_reader(source),
-    )
+    model, reader = parse(source), _tensor_reader(source)
     tensors = _every_tensor(model)
     for name in sorted(set(required) - {tensor.name for tensor in tensors}):
         raise Error(f'the model has no initializer "{name}"')
@@ -111,7 +110,8 @@ def with_initializers(
 
 
 def external_files(path: Path) -> tuple[str, ...]:
-    return _external_files(_parse(path, path.name))
+    refuse_other_formats(path)
+    return _external_files(parse(path))
 
 
 def _external_files(model: onnx.ModelProto) -> tuple[str, ...]:
@@ -134,19 +134,6 @@ def _every_tensor(model: onnx.ModelProto) -> list[onnx.TensorProto]:
         *(each.t for each in attributes if each.HasField("t")),
         *(part for tensor in sparse for part in (tensor.values, tensor.indices)),
     ]
-
-
-def _parse(source: Path | bytes, name: str) -> onnx.ModelProto:
-    try:
-        data = source.read_bytes() if isinstance(source, Path) else source
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
-    except OSError as error:
-        raise Error(f"cannot read {source!s}: {error.strerror}") from None
-    except DecodeError:
-        raise NotAModel(f"{name} is not an ONNX file, or is cut short") from None
-    if not model.HasField("graph"):
-        raise NotAModel(f"{name} is not an ONNX file: it holds no graph")
-    return model
 
 
 def operator_counts(graph: onnx.GraphProto) -> Counter[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from opweld.errors import Unsupported
+from opweld.formats.onnx.attributes import check_types
 from opweld.formats.onnx.containers import Item
 from opweld.ir import Definition, Invalid, Value, check
 from opweld.runtime.image import TensorInfo
@@ -46,9 +47,9 @@ class Translation:
 
     def __init__(self, function: Callable[..., Any], *, containers: bool = False) -> None:
         self.function, self.takes_containers = function, containers
-        self.signature = inspect.signature(
-            function.rule if isinstance(function, Definition) else function
-        )
+        rule = function.rule if isinstance(function, Definition) else function
+        self.signature = inspect.signature(rule)
+        self.is_built_in = f"{getattr(function, '__module__', '')}".startswith("opweld.formats.")
 
     def __call__(
         self, node: Node, inputs: list[Item | None], attributes: dict[str, Any]
@@ -71,6 +72,8 @@ class Translation:
             missing = None in given if isinstance(given, tuple) else given is None
             missing &= "None" not in str(parameters[name].annotation)
             check(not missing or parameters[name].default is None, f"the input {name} is missing")
+        if self.is_built_in:
+            check_types(bound)
         results = self.function(*bound.args, **bound.kwargs)
         return [results] if isinstance(results, Item) else results
 

@@ -26,12 +26,12 @@ from opweld.formats.onnx.tensors import TensorReader
 from opweld.formats.onnx.translation import Node, Subgraph, Translation
 from opweld.formats.questions import Question
 from opweld.ir import Block, Location, TensorType, Value, check, current_builder
+from opweld.limits import DEEPEST_NESTING
 from opweld.opset.random import derived_key
 from opweld.opset.views import pick
 from opweld.runtime.facts import RANDOM_STATE
 
 Scope = ChainMap[str, Item | None]
-_DEEPEST_CALL = 40
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Translator:
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     randomness: Randomness
     trips: tuple[Value, ...] = ()  # of the enclosing loops
-    calls: int = 0  # how many functions' bodies enclose this
+    depth: int = 0  # how many subgraphs and functions' bodies enclose this
     is_named: bool = True  # the user wrote these nodes, so that their names mean something
 
     def graph(self, graph: onnx.GraphProto, given: Mapping[str, Item], outer: Scope) -> list[Item]:
@@ -75,6 +75,7 @@ class Translator:
         return [output for output in outputs if output is not None]
 
     def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
+        check(self.depth <= DEEPEST_NESTING, f"graphs nest over {DEEPEST_NESTING} deep")
         builder = current_builder()
         enclosing = builder.location, builder.result_name
         try:
@@ -130,23 +131,24 @@ class Translator:
         inputs: Sequence[Item | None],
         outer: Scope,
     ) -> list[Item | None]:
-        check(self.calls < _DEEPEST_CALL, f"functions call each other over {_DEEPEST_CALL} deep")
         check(len(inputs) <= len(function.input), f"takes at most {len(function.input)} inputs")
         scope = outer.new_child(dict.fromkeys([*function.input, *function.output]))
         scope.update(zip(function.input, inputs, strict=False))
         version = default_opset(function.opset_import) or self.opset
-        replace(self, opset=version, calls=self.calls + 1)._nodes(
+        replace(self, opset=version, depth=self.depth + 1)._nodes(
             instantiated(function, node), scope
         )
         return [scope[name] for name in function.output]
 
     def _attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
+        is_given = attribute.type and not attribute.ref_attr_name
+        check(is_given, f"the attribute {attribute.name} has no value")
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
             names = [info.name for info in value.input]
 
             def build(arguments: Sequence[Item], trips: Sequence[Value]) -> list[Item]:
-                inner = replace(self, trips=(*self.trips, *trips))
+                inner = replace(self, trips=(*self.trips, *trips), depth=self.depth + 1)
                 return inner.graph(value, dict(zip(names, arguments, strict=True)), scope)
 
             outputs = [declared(info.name, info.type, lenient=True) for info in value.output]

@@ -15,6 +15,7 @@ from opweld.formats.paddle.translator import CONTROL, Translator
 from opweld.formats.paddle.weights import read_weights
 from opweld.formats.questions import AskingBuilder, Oracle, Question
 from opweld.ir import Module, Size, Symbol, TensorType, Value, build_module, check
+from opweld.limits import MOST_NODES
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import Description, TensorInfo
 
@@ -30,11 +31,13 @@ def parse(graph: Path) -> Program:
 
 def read(graph: Path, facts: Facts = NO_FACTS) -> Imported:
     program = parse(graph)
+    nodes = sum(1 for _ in program.body.walk())
+    check(nodes <= MOST_NODES, f"{graph.name} has over {MOST_NODES:,} nodes")
     _check(program, graph.name)
     files = [weights_file(graph)] if program.parameters else []
-    weights = read_weights(files[0], program.parameters) if files else {}
+    weights = read_weights(graph, files[0], program.parameters) if files else {}
     try:
-        with Oracle(facts.answers).answering():
+        with Oracle(facts.answers, nodes).answering():
             module, question = _module(program, weights, Translator(graph.name)), ""
     except Question as asked:
         module, question = asked.probe, asked.subject

@@ -11,15 +11,16 @@ from google.protobuf.message import DecodeError
 
 from opweld.dtypes import Array
 from opweld.errors import Error, NotAModel
+from opweld.formats.files import data_file
 from opweld.formats.paddle.messages import decoded
 from opweld.formats.paddle.program import Declared, dtype_of
 
 _PICKLE = b"\x80"
 
 
-def read_weights(path: Path, parameters: Mapping[str, Declared]) -> dict[str, Array]:
+def read_weights(graph: Path, path: Path, parameters: Mapping[str, Declared]) -> dict[str, Array]:
     try:
-        with path.open("rb") as file:
+        with data_file(graph, path.name).open("rb") as file:
             if file.peek(1).startswith(_PICKLE):
                 raise NotAModel(f"{path.name} is a pickled training checkpoint, not model weights")
             reader = _Reader(file, path.name)

@@ -9,6 +9,7 @@ from opweld import opset
 from opweld.dtypes import DType, i64
 from opweld.errors import Unsupported
 from opweld.formats.integers import scalar, size_in, static
+from opweld.formats.onnx.attributes import takes_attributes
 from opweld.formats.onnx.microsoft.quantised import matmul_to_float
 from opweld.formats.onnx.translation import translates
 from opweld.ir import Size, Value, check
@@ -99,6 +100,7 @@ def _attended(
     return _merged(opset.attention(q, k, v, total, scale=_scale_for(q, scale)))
 
 
+@takes_attributes
 def _self_attention(
     projected: Value,
     mask: Value | None,
@@ -115,6 +117,8 @@ def _self_attention(
 ) -> list[Value]:
     """`projected` has the queries, keys and values side by side."""
     _refuse(**others)
+    check(projected.rank == 3, f"takes rank 3, not {projected.rank}")
+    check(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must have three sizes")
     widths: Sequence[Size] = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
     q, k, v = (_heads(part, num_heads) for part in chunks(projected, -1, widths))
     if past:
@@ -192,6 +196,8 @@ def multi_head_attention(
     check(len(parts) == 3, "needs queries, keys and values")
     is_projected = k is not None and k.rank == 4  # those of an encoder, which have their bias
     parts = [_heads(x, num_heads) if x.rank == 3 else x for x in parts]
+    cached = filter(None, (past_k, past_v))
+    check(all(x.rank == 4 for x in (*parts, *cached)), "the ranks of its inputs do not fit")
     if bias:
         biases = chunks(bias, 0, [num_heads * x.shape[-1] for x in parts])
         for i, each in enumerate(biases[:1] if is_projected else biases):
@@ -215,6 +221,7 @@ def multi_head_attention(
 
 def _rotated(x: Value, places: Value, cos: Value, sin: Value, *, interleaved: int) -> Value:
     """`places` is [batch, length]. Features past twice the tables' width stay as they are."""
+    check(cos.rank == sin.rank == places.rank == 2, "needs tables and positions of rank 2")
     half, rows = (
         cos.shape[1],
         checked_index(opset.unsqueeze(places, [1]), size=cos.shape[0], wrap=False),
@@ -249,6 +256,7 @@ def rotary_embedding(
         )
     heads = x
     if x.rank == 3:
+        check(num_heads or cos.shape[1] != 0, "its tables are empty")
         heads = _heads(x, num_heads or static([x.shape[2] // (2 * cos.shape[1])], "the heads")[0])
     if places.rank < 2:  # the first token's
         places = reshape(places, shape=(1, 1)) + opset.iota(count=heads.shape[2])
@@ -303,6 +311,10 @@ def group_query_attention(
 ) -> list[Value]:
     _refuse(**dict(zip(_LATER_INPUTS, later, strict=False)))
     _refuse(**{name: x != "NONE" and x for name, x in others.items() if "epsilon" not in name})
+    check(min(num_heads, kv_num_heads) > 0, "needs at least one head")
+    check(
+        all(x.rank == 4 for x in (past_k, past_v, bias) if x), "needs a past and a bias of rank 4"
+    )
     if k and v:
         q, k, v = _heads(q, num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
     else:

@@ -174,6 +174,9 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Value]:
+    tables = filter(None, (words, places, segment_table))
+    check(tokens.rank and all(x.rank == 2 for x in tables), "needs tokens, and tables of rank 2")
+
     def rows(table: Value, indices: Value) -> Value:
         return gather(table, checked_index(indices, size=table.shape[0], wrap=False), axis=0)
 

@@ -46,7 +46,7 @@ def matmul_few_bits(
     """`accuracy_level` only permits a less exact product."""
     if bits not in (2, 4, 8) or weight_prepacked:
         raise Unsupported("weights must have 2, 4 or 8 bits, and must not be prepacked")
-    check(block_size > 0, "the block size must be positive")
+    check(min(block_size, N) > 0, "the block size and N must be positive")
     blocks = -(-K // block_size)
     steps = narrow(
         unpacked(reshape(codes, shape=(N, product(codes.shape) // N)), bits),
@@ -80,6 +80,8 @@ def gather_few_bits(
     along, blocked = (count_axis(axis, codes.rank) for axis in (gather_axis, quantize_axis))
     if along >= blocked or not codes.dtype.is_integer:
         raise Unsupported("the blocks must be of integers, along a later axis than is gathered")
+
+    check(bits in (2, 4, 8), f"codes cannot have {bits} bits")
 
     def rows(table: Value) -> Value:
         picked = opset.gather(table, indices, axis=along)

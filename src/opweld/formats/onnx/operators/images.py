@@ -1,12 +1,13 @@
 """Resizing, and sampling between pixels."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 from opweld import opset
 from opweld.dtypes import f32, f64, i64
-from opweld.formats.integers import sizes_in, static
+from opweld.formats.integers import check_unrolled, sizes_in, static
 from opweld.formats.onnx.operators.windows import geometry_of
 from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Size, Value, check, count_axis
@@ -139,6 +140,7 @@ def resize_image(
         assert roi is not None
         return _resize_of_opset_10(x, roi, mode)
     along, sizes = [count_axis(axis, x.rank) for axis in axes or range(x.rank)], _is_given(sizes)
+    check(along, "needs an axis to resize")
     old = [x.shape[axis] for axis in along]
     stretches = dict(
         zip(along, _stretches(old, scales, sizes, keep_aspect_ratio_policy), strict=True)
@@ -196,6 +198,7 @@ def grid_sample(
         taps.append(
             around if padding_mode == "zeros" else [(clipped(p, 0, last), w) for p, w in around]
         )
+    check_unrolled(math.prod(map(len, taps)), "corners")
     total = reduce(
         opset.add, corners(for_weighting(x, filter), positions(grid.shape[:-1], 0), taps)
     )
@@ -216,6 +219,8 @@ def deformable_conv(
     **attributes: Any,
 ) -> Value:
     """Samples each tap at its own offset, and convolves the samples with a window of one."""
+    check(x.rank > 2 and offset_group > 0, "needs a spatial axis, and a group of offsets")
+    check_unrolled(2 ** (x.rank - 2), "corners")
     (batch, channels, *space), window = x.shape, w.shape[2:]
     g, axes = geometry_of(x, window, **attributes), len(space)
     result = opset.conv(x, w, groups=group, **g).shape[2:]

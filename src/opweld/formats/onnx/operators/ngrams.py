@@ -8,6 +8,7 @@ import numpy as np
 from opweld import opset
 from opweld.dtypes import Array, f32, i64
 from opweld.errors import Unsupported
+from opweld.formats.integers import check_unrolled
 from opweld.formats.onnx.translation import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest, least
@@ -48,6 +49,8 @@ def count_ngrams(
     if pool_strings:
         raise Unsupported("strings are not supported")
     check(x.rank in (1, 2) and mode in ("TF", "IDF", "TFIDF"), "needs rank 1 or 2, and a mode")
+    check(ngram_counts and ngram_indexes and max_skip_count >= 0, "needs grams, and their places")
+    check_unrolled(len(ngram_counts) ** 2 * (max_skip_count + 1) // 2, "items of grams")
     rows = opset.reshape(as_dtype(x, i64), shape=(*(x.shape[:-1] or (1,)), x.shape[-1], 1))
     counts = []
     for length, pool in enumerate(np.split(np.array(pool_int64s, np.int64), ngram_counts)[1:], 1):

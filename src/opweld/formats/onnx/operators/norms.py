@@ -5,6 +5,7 @@ from functools import reduce
 
 from opweld import opset
 from opweld.dtypes import DType
+from opweld.formats.integers import check_unrolled
 from opweld.formats.onnx.operators.windows import p_norm
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.formats.onnx.translation import Node, translates
@@ -160,6 +161,7 @@ def local_response_norm(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
 ) -> Value:
     check(x.rank > 1 and size > 0, "needs channels, and a positive size")
+    check_unrolled(size, "channels in a window")
     wide = as_dtype(x, x.dtype.computed)
     squares = padded(wide * wide, 1, (size - 1) // 2, size // 2)
     near = (opset.narrow(squares, axis=1, start=i, count=x.shape[1]) for i in range(size))

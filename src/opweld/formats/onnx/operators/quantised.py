@@ -10,7 +10,7 @@ from opweld.formats.onnx.operators.casts import converted
 from opweld.formats.onnx.operators.windows import geometry_of
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.formats.onnx.translation import translates
-from opweld.ir import Value, count_axis
+from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, reshape
 from opweld.opset.layers import with_vectors
@@ -145,6 +145,7 @@ def conv_integer(
     kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
+    check(w.rank > 2, f"filters of rank {w.rank} have no spatial axis")
     geometry = geometry_of(x, w.shape[2:], **attributes)
     x_zero = scalar(x_zero) if x_zero else literal(0, x.dtype)
     w_zero = spread(w_zero, w, 0) if w_zero else literal(0, w.dtype)

@@ -1,5 +1,6 @@
 """Operators that draw random numbers. With a seed, the n-th run of a model is always the same."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from opweld import opset
 from opweld.dtypes import FLOATS, DType, boolean, f64, i64
 from opweld.errors import Unsupported
 from opweld.formats.integers import scalar
+from opweld.formats.onnx.attributes import takes_attributes
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Shape, Value, check
@@ -15,6 +17,7 @@ from opweld.opset.indexing import filled
 from opweld.opset.ordering import cumulative
 
 
+@takes_attributes
 def _uniform(
     shape: Shape,
     dtype: DType,
@@ -27,6 +30,7 @@ def _uniform(
     return random.uniform(node.random_key(seed), shape, dtype) * (high - low) + low
 
 
+@takes_attributes
 def _normal(
     shape: Shape,
     dtype: DType,
@@ -44,7 +48,7 @@ def _normal(
 def _register(name: str, draw: Callable[..., Value]) -> None:
     def drawn(shape: Shape, dtype: DType, node: Node, attributes: dict[str, Any]) -> Value:
         check(dtype in FLOATS, f"cannot draw {dtype}")
-        for unknown in attributes.keys() - (draw.__kwdefaults__ or {}).keys():
+        for unknown in attributes.keys() - inspect.signature(draw).parameters.keys():
             raise Unsupported(f"the attribute {unknown} is not supported")
         return draw(shape, dtype, node, **attributes)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from opweld import opset
 from opweld.dtypes import i64
 from opweld.errors import Unsupported
+from opweld.formats.onnx.attributes import takes_attributes
 from opweld.formats.onnx.translation import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest
@@ -67,6 +68,7 @@ class _Direction(NamedTuple):
         return chunks(joined, -1, [self.weights.shape[1]] * count)
 
 
+@takes_attributes
 def _run(
     cell: Callable[..., list[Value]],
     usual: Sequence[str],
@@ -91,6 +93,9 @@ def _run(
         direction, []
     )
     check(backward and (x.rank, w.rank, r.rank) == (3, 3, 3), "needs a direction and rank 3")
+    check(layout in (0, 1), f"there is no layout {layout}")
+    check(not bias or bias.rank == 2, "needs a bias of rank 2")
+    check(all(state.rank == 3 for state in states if state), "needs states of rank 3")
     x = moved_axis(x, layout, 0)
     (steps, batch, _), (_, width, hidden) = x.shape, r.shape
     names, parameters = activations or [*usual] * 2, [iter(activation_alpha), iter(activation_beta)]

@@ -8,6 +8,7 @@ from opweld import opset
 from opweld.dtypes import i64
 from opweld.errors import Unsupported
 from opweld.formats.integers import sizes_in
+from opweld.formats.onnx.attributes import takes_attributes
 from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Shape, Size, Value, check
 from opweld.ir.sizes import greatest, product
@@ -17,6 +18,7 @@ from opweld.opset.views import flattened
 from opweld.opset.windows import max_pool_indices, padding_for_ceil, padding_for_same
 
 
+@takes_attributes
 def geometry_of(
     x: Value,
     window: Shape,
@@ -37,6 +39,7 @@ def geometry_of(
     lengths = {len(window), len(strides), len(dilations), len(widths) / 2}
     check(lengths == {axes}, f"its attributes do not fit an input of rank {x.rank}")
     check(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"no auto_pad is {auto_pad}")
+    check(all(n > 0 for n in strides + dilations), "strides and dilations must be positive")
     before, after = widths[:axes], widths[axes:]
     for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
         reach = (window[i] - 1) * dilations[i] + 1
@@ -188,6 +191,7 @@ def columns_to_image(x: Value, image_shape: Value, block_shape: Value, **attribu
     """Each element is added at its place in the padded image, which is then cropped."""
     check(x.rank == 3, f"takes rank 3, not {x.rank}")
     space, window = tuple(sizes_in(image_shape)), tuple(sizes_in(block_shape))
+    check(0 not in window, "the block is empty")
     g = geometry_of(filled((1, 1, *space), 0, x.dtype), window, **attributes)
     padded = [
         low + size + high for low, size, high in zip(g["before"], space, g["after"], strict=True)
