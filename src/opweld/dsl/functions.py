@@ -122,7 +122,9 @@ def add_pair_products(a: Val, b: Val, total: Val) -> Val:
     name = {8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512", 4: "sse2.pmadd.wd"}.get(a.lanes)
     if name and target().has({8: "avx2", 16: "avx512bw", 4: "sse2"}[a.lanes]):
         halves = [current().builder.bitcast(x.llvm, llvm_type(i16, 2 * a.lanes)) for x in (a, b)]
-        return total + a.like(current().call(f"llvm.x86.{name}", a.llvm.type, halves))
+        total += a.like(current().call(f"llvm.x86.{name}", a.llvm.type, halves))
+        # Or else LLVM would regroup a chain of these sums, and run out of registers.
+        return intrinsic("arithmetic.fence", total.bitcast(f32)).bitcast(i32)
     return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
 

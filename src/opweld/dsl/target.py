@@ -44,6 +44,7 @@ class Tiling:
     def with_width(self, dtype: DType, width: int) -> "Tiling":
         vectors = width // self.lanes(dtype)
         rows = self.broad[0] if vectors == self.broad[1] else self.rows * self.vectors // vectors
+        rows -= dtype.is_integer and not self.dots_bytes  # its products need registers too
         return replace(self, rows=min(rows, MOST_ROWS), vectors=vectors)
 
 
