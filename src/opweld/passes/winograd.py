@@ -50,6 +50,11 @@ def _best_points(op: Operation, tiling: Tiling) -> Ints | None:
 
 def use_winograd(module: Module, log: Log, tiling: Tiling) -> None:
     for op in module.walk():
+        if op.definition is opset.conv_transpose:  # which is a plain one inside
+            with FoldingBuilder.at(op):
+                op.result.replace_with(opset.conv_transpose.expand(op.operands, op.attributes))
+            op.erase()
+    for op in module.walk():
         if op.definition is opset.conv and not log.is_full and (points := _best_points(op, tiling)):
             x, w = op.operands
             outputs, _, *window = map(estimate, w.shape)
