@@ -21,7 +21,6 @@ import torch._inductor.config
 from benchmarks import networks
 from benchmarks.processes import in_new_process, resident
 from opweld.cli.timing import alternate
-from opweld.dsl.target import host
 
 
 class MetricLearning(torch.nn.Module):
@@ -128,6 +127,8 @@ def main():
     torch.set_num_threads(options.threads)
     if options.alone:
         return alone(options.only[0], options.alone)
+    from opweld.dsl.target import host  # not above: LLVM would count in the peers' memory
+
     print(f"{host().cpu}, {options.threads} threads, PyTorch {torch.__version__}")
     names = [name for name in CASES if any(part in name for part in options.only or [""])]
     right = [

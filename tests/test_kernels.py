@@ -19,6 +19,7 @@ from opweld.kernels.declaration import Device
 from opweld.kernels.registry import KERNELS, Form, kernel, kernels_on
 from opweld.opset import (
     indexing,
+    layers,
     loops,
     ordering,
     packed,
@@ -161,6 +162,18 @@ CASES = {
     "attention shared keys": (attention, "f32[3,n,m]", "f32[1,n,m]", "f32[n,m]", "f32[n,n]"),
     "attention f16": (attention, "f16[n,16]", "f16[m,16]", "f16[m,16]", "f16[]"),
     "attention f64": (attention, "f64[n,5]", "f64[m,5]", "f64[m,3]", "f64[m]"),
+    "attention gradients": (
+        partial(layers.attention_gradients, scale=0.3),
+        *["f32[2,n,9]"] * 2,
+        *["f32[2,m,9]"] * 2,
+        "f32[n,m]",
+    ),
+    "attention gradients f64": (
+        partial(layers.attention_gradients, scale=0.3),
+        *["f64[50,n]"] * 2,
+        *["f64[m,n]"] * 2,
+        "f64[]",
+    ),
     "softmax": (partial(opset.softmax, axes=(1,)), "f32[n,m]"),
     "softmax across rows": (partial(opset.softmax, axes=(0,)), "f32[n,m]"),
     "layer norm": (

@@ -173,6 +173,14 @@ CASES = {
         [reshapes],
         [lambda x: reshapes(x, lambda y: opset.softmax(y, axes=(0,)))],
     ),
+    "unflatten_product": (
+        "f32[6,6]",
+        [lambda x: opset.reshape(x @ x, shape=(2, 3, 6))],
+        [
+            lambda x: opset.reshape(x @ x, shape=(6, 2, 3)),
+            lambda x: opset.reshape(y := x @ x, shape=(2, 3, 6)) + opset.mean(y, axes=(0,)),
+        ],
+    ),
     "merge_transposes": (CUBE, [transposes], [lambda x: transposes(x, lambda y: y @ y)]),
     "idle_transpose": (CUBE, [lambda x: flipped(x, (0, 1, 2))], [opset.swap_last]),
     "gather_one": (ROWS, [take(-2), take([3])], [take([0, 1]), take([[1]])]),

@@ -482,3 +482,23 @@ def test_a_gradient_may_be_missing():
     with pytest.warns(UserWarning, match="in eager"):
         ours = torch.autograd.grad(compiled(torch.linalg.eigvals, fallback=True)(x).abs().sum(), x)
     assert_close(ours, torch.autograd.grad(torch.linalg.eigvals(x).abs().sum(), x))
+
+
+def test_cheap_activations_are_worked_out_again():
+    layers = nn.Linear(256, 256), nn.LayerNorm(256), nn.Linear(256, 256), nn.GELU()
+    net, x, saved = nn.Sequential(*layers, nn.Linear(256, 2)), torch.randn(4, 256, 256), set()
+
+    def note(tensor):
+        saved.update([tensor.data_ptr()] * (tensor.numel() == x.numel()))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        compiled(net)(x)
+    assert len(saved) == 3  # the input, and two layers' results; eager keeps five
+    agree(net, x, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_gradients_of_attention_over_several_blocks(causal):
+    q, k, v = (torch.randn(2, 2, n, 20, requires_grad=True) for n in (101, 53, 53))
+    agree(lambda *x: F.scaled_dot_product_attention(*x, is_causal=causal), q, k, v)

@@ -3,9 +3,9 @@
 from opweld import opset
 from opweld.dsl.layout import Layout
 from opweld.ir import Operation, Size, Value
-from opweld.ir.sizes import least, product
+from opweld.ir.sizes import greatest, least, product
 from opweld.kernels.group import Group
-from opweld.opset import packed, winograd
+from opweld.opset import layers, packed, winograd
 
 
 def multiply_adds(op: Operation) -> Size:
@@ -26,6 +26,8 @@ def _depth(op: Operation) -> Size:
     if definition is opset.attention:
         (keys, depth), features = shapes[1][-2:], shapes[2][-1]
         return keys * (depth + features) // features
+    if definition is layers.attention_gradients:
+        return 5 * shapes[1][-2] * shapes[2][-2] // greatest(op.result.shape[-2], 1)
     return 0
 
 

@@ -2,6 +2,7 @@
 
 from opweld.kernels import (
     attention,
+    attention_gradients,
     callbacks,
     conv,
     cuda,
@@ -19,6 +20,7 @@ from opweld.kernels import (
 
 __all__ = [
     "attention",
+    "attention_gradients",
     "callbacks",
     "conv",
     "cuda",

@@ -25,8 +25,11 @@ def _larger(a: Val, b: Val) -> Val:
     return where(a > b, a, b)  # a NaN that this drops still reaches the sum
 
 
-def _exponentiate(scores: Ptr, mask: View, row: Val, scale: float) -> Val:
-    """Turn a row of scores into softmax weights, but for a factor: their sum, which is returned."""
+def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, hides: bool = False) -> Val:
+    """Turn a row of scores into softmax weights, but for a factor: their sum, which is returned.
+
+    With `hides`, a row that is all masked gets zeros, and not NaN.
+    """
     keys, width = mask.shape[1], target().tiling.width(scores.dtype)
     peak, total = Var(val(-math.inf, scores.dtype, width)), Var(val(0, scores.dtype, width))
 
@@ -39,6 +42,7 @@ def _exponentiate(scores: Ptr, mask: View, row: Val, scale: float) -> Val:
 
     vectors(keys, width, add_mask)
     highest = peak.get().fold(_larger)
+    highest = where(highest == -math.inf, 0, highest) if hides else highest
     with loop(0, keys, width) as key:
         weight = exp_weight((scores + key).load(width) - highest)
         (scores + key).store(weight)
@@ -82,7 +86,7 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
         with loop(key_panels) as p:
             multiply(t, rows, part, packed_keys.row(p), scores.from_column(p * width))
         with loop(rows) as i:
-            totals[i] = _exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
+            totals[i] = exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
         weights = Stretches.of(scores, keys)
         with loop(value_panels) as p:
             multiply(t, rows, weights, packed_values.row(p), mixed.from_column(p * width))

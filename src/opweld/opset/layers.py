@@ -190,6 +190,24 @@ def attention(q: Value, k: Value, v: Value, mask: Value, *, scale: float) -> Val
     return matmul(softmax(scores + broadcast_to(mask, shape=scores.shape), axes=(-1,)), v)
 
 
+@composite
+def attention_gradients(
+    grad: Value, q: Value, k: Value, v: Value, mask: Value, *, scale: float
+) -> Value:
+    """Those for `q`, `k` and `v`, one below the other. A row that is all masked has no weights."""
+    alike = grad.rank == q.rank == k.rank == v.rank >= 2
+    check(alike, "needs operands of one rank")
+    for ours, theirs in ((grad.shape, q.shape), (v.shape, k.shape), (k.shape[:-2], q.shape[:-2])):
+        for sizes in zip(ours, theirs, strict=True):
+            require_equal(*sizes, "sizes {} and {} differ")
+    scores = matmul(q, swap_last(k)) * scale
+    scores += broadcast_to(mask, shape=scores.shape)
+    is_hidden = equal(reduce_max(scores, axes=(-1,)), -math.inf)
+    weights, pull = where(is_hidden, 0, softmax(scores, axes=(-1,))), matmul(grad, swap_last(v))
+    pull = weights * (pull - reduce_sum(pull * weights, axes=(-1,))) * scale
+    return concat(pull @ k, swap_last(pull) @ q, swap_last(weights) @ grad, axis=-2)
+
+
 def softplus(x: Value) -> Value:
     """log(1 + exp(x)) as it stands would overflow from 89 on."""
     return relu(x) + log_of_one_plus(exp(-absolute(x)))

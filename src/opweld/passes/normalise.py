@@ -6,12 +6,15 @@ import numpy as np
 
 from opweld.dtypes import DType
 from opweld.ir import Shape, Size, Value
+from opweld.ir.sizes import product
 from opweld.opset import (
     broadcast_to,
     cast,
     concat,
     gather,
+    linear,
     literal,
+    matmul,
     mv,
     narrow,
     pad,
@@ -47,6 +50,22 @@ def whole_slice(x: Value, *, axis: int, count: Size) -> Value:
 @rule(lambda x, *, first, then: reshape(reshape(x, shape=first), shape=then), shared=True)
 def merge_reshapes(x: Value, *, first: Shape, then: Shape) -> Value:
     return reshape(x, shape=then)
+
+
+@rule(
+    lambda a, b, *, shape: reshape(matmul(a, b), shape=shape),
+    lambda a, b, bias, *, shape: reshape(linear(a, b, bias), shape=shape),
+)
+def unflatten_product(a: Value, b: Value, bias: Value | None = None, *, shape: Shape) -> Value:
+    """Tracing flattens the batch of a product. Undone, what follows can fuse with it."""
+    kept = a.rank - 1
+    need(a.rank == b.rank <= 3 and len(shape) > a.rank, "it does not split one batch axis")
+    batch, is_stacked = shape[:-kept], b.rank == 3
+    splits = product(batch) == a.shape[0] and shape[-kept:] == (*a.shape[1:-1], b.shape[-1])
+    need(splits and (b.shape[0] == a.shape[0] or not is_stacked), "it changes more than the batch")
+    a = reshape(a, shape=(*batch, *a.shape[1:]))
+    b = reshape(b, shape=(*batch, *b.shape[1:])) if is_stacked else b
+    return linear(a, b, bias) if bias else matmul(a, b)
 
 
 @rule(lambda x, *, first, then: transpose(transpose(x, perm=first), perm=then), shared=True)
@@ -103,6 +122,7 @@ RULES = [
     same_type_same_value,
     whole_slice,
     merge_reshapes,
+    unflatten_product,
     merge_transposes,
     idle_transpose,
     gather_one,

@@ -13,6 +13,7 @@ from opweld.formats.aten.table import decompositions
 from opweld.model import checked_rules
 from opweld.torch.distances import as_autocast_has_it
 from opweld.torch.partition import Role, partition
+from opweld.torch.recomputing import divide
 from opweld.torch.settings import Settings
 from opweld.torch.steps import Steps
 
@@ -38,6 +39,7 @@ def backend(
         fw_compiler=partial(_compile, settings, Role.FORWARD),
         bw_compiler=partial(_compile, settings, Role.BACKWARD),
         inference_compiler=partial(_compile, settings, Role.INFERENCE),
+        partition_fn=divide,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(graph, example_inputs)

@@ -27,7 +27,7 @@ from opweld.rewrite import Rule
 from opweld.runtime import forks
 from opweld.runtime.call import planned, run_with_lent_workspace
 from opweld.runtime.program import Program
-from opweld.runtime.tensors import address_of, as_array
+from opweld.runtime.tensors import address_of, as_array, prefer_huge_pages
 from opweld.runtime.threads import use_torch_threads
 from opweld.torch.compiling import compiled
 from opweld.torch.segment import Segment
@@ -161,7 +161,8 @@ class Native:
                 raise Error(f"{self._values[i]} has no memory")
         for shape, strides, dtype, slot in plan.results:
             results.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
-            frame[slot] = results[-1].data_ptr()
+            frame[slot] = address = results[-1].data_ptr()
+            prefer_huge_pages(address, results[-1].nbytes)
         if self._keys:
             keys = torch.empty(self._keys.shape, dtype=torch.int64, device="cpu").random_()  # type: ignore[arg-type]
             frame[plan.keys] = keys.data_ptr()

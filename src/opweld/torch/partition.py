@@ -51,24 +51,27 @@ def _computes_nothing(node: Node) -> bool:
     return name.startswith((*_CHECKS, "sym_"))
 
 
-def _owner(node: Node) -> Node:
+def owner(node: Node) -> Node:
     while is_view(node):
         node = node.all_input_nodes[0]
     return node
 
 
+def byte_count(node: Node) -> int:
+    """As it was traced. What is no tensor has none."""
+    if not isinstance(x := example_of(node), torch.Tensor):
+        return 0
+    count: Any = x.numel()
+    return (count if isinstance(count, int) else count.node.hint or 0) * x.itemsize
+
+
 def _cuts(graph: GraphModule) -> set[Node]:
     """Where a backward graph pauses, so that it frees saved tensors as it goes, as eager does."""
-    last_use = {_owner(x): node for node in graph.graph.nodes for x in node.all_input_nodes}
+    last_use = {owner(x): node for node in graph.graph.nodes for x in node.all_input_nodes}
     freed: dict[Node, int] = {}
     for saved in graph.graph.find_nodes(op="placeholder"):
-        if (
-            isinstance(x := example_of(saved), torch.Tensor)
-            and saved in last_use
-            and not saved.name.startswith("primals")
-        ):
-            count = x.numel() if isinstance(x.numel(), int) else x.numel().node.hint or 0  # type: ignore[attr-defined]
-            freed[last_use[saved]] = freed.get(last_use[saved], 0) + count * x.itemsize
+        if saved in last_use and not saved.name.startswith("primals"):
+            freed[last_use[saved]] = freed.get(last_use[saved], 0) + byte_count(saved)
     piece, held, cuts = max(sum(freed.values()) // _PIECES, _SMALLEST_PIECE), 0, set()
     for node in graph.graph.nodes:
         if held >= piece and node.target in _HEAVY:  # nothing that comes before would fuse with it

@@ -28,17 +28,13 @@ def _attention_backward(
     grad, q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (grad, q, k, v))
     if shares != 1:
         k, v = (x.repeat_interleave(shares, 1) for x in (k, v))
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    scores = q @ k.mT * scale
-    if attn_mask is not None:
-        scores = scores + attn_mask
+    scale = max(int(q.shape[-1]), 1) ** -0.5 if scale is None else scale
+    mask = q.new_zeros(()) if attn_mask is None else attn_mask.to(q.dtype)
+    queries, keys = q.shape[2], k.shape[2]
     if is_causal:
-        seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-        scores = scores.masked_fill(~seen, -torch.inf)
-    weights = aten._safe_softmax(scores, -1)
-    pull = grad @ v.mT
-    pull = weights * (pull - (pull * weights).sum(-1, keepdim=True)) * scale
-    for_q, for_k, for_v = pull @ k, pull.mT @ q, weights.mT @ grad
+        mask = torch.where(torch.ones(queries, keys, dtype=torch.bool).tril(), mask, -torch.inf)
+    gradients = torch.ops.opweld.attention_gradients(grad, q, k, v, mask, scale)
+    for_q, for_k, for_v = gradients.split([queries, keys, keys], 2)
     if shares != 1:
         for_k, for_v = (x.unflatten(1, (-1, shares)).sum(2) for x in (for_k, for_v))
     # The views that follow count on the strides that PyTorch's kernel gives.
@@ -51,6 +47,15 @@ _LIBRARY = torch.library.Library("opweld", "FRAGMENT")  # type: ignore[no-untype
 _LIBRARY.define(  # type: ignore[no-untyped-call]
     "fourier(Tensor parts, int axis, SymInt length, bool inverse, bool onesided) -> Tensor"
 )
+_LIBRARY.define(  # type: ignore[no-untyped-call]
+    "attention_gradients(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor mask, float scale)"
+    " -> Tensor"
+)
+
+
+@torch.library.register_fake("opweld::attention_gradients", lib=_LIBRARY)  # type: ignore[untyped-decorator]
+def _gradients_type(grad: Tensor, q: Tensor, k: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:2], q.shape[2] + 2 * k.shape[2], q.shape[3])
 
 
 def _fourier_type(parts: Tensor, axis: int, length: int, inverse: bool, onesided: bool) -> Tensor:

@@ -22,6 +22,7 @@ from opweld.formats.aten.table import (
 from opweld.ir import Size, Value
 from opweld.opset.fourier import transformed
 from opweld.opset.indexing import positions, scatter
+from opweld.opset.layers import attention_gradients
 
 
 @translates("mm.default", "bmm.default")
@@ -132,6 +133,13 @@ def attention(
     if attn_mask:
         result = _unless_all_masked(mask, (mask.rank - 1,), result)
     return opset.reshape(result, shape=out.shape), None
+
+
+@translates("opweld.attention_gradients")
+def attention_backward(
+    out: Out, grad: Value, q: Value, k: Value, v: Value, mask: Value, scale: float
+) -> Value:
+    return attention_gradients(grad, q, k, v, mask, scale=scale)
 
 
 @translates("_cdist_forward")

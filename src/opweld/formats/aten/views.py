@@ -41,23 +41,7 @@ def copy(out: Out, x: Value, source: Scalar, non_blocking: bool = False) -> Valu
     *("prims.reshape", "prims.squeeze", "prims.split_dim", "prims.collapse_view", "prims.collapse"),
 )
 def reshape(out: Out, x: Value, *_: Any) -> Value:
-    source = out.node.all_input_nodes[0]
-    unflattened = len(source.users) == 1 and _product_as(x, out.shape)
-    return unflattened or opset.reshape(x, shape=out.shape)
-
-
-def _product_as(x: Value, shape: Shape) -> Value | None:
-    """Tracing flattens the batch of a product. Undone, what follows can fuse with it."""
-    op = x.producer
-    if not (op and op.definition in (opset.matmul, opset.linear) and len(shape) > x.rank):
-        return None
-    a, b, *bias = op.operands
-    kept = x.rank - 1
-    if shape[-kept:] != x.shape[1:] or not a.rank == b.rank == x.rank <= 3 or x.uses:
-        return None
-    a = opset.reshape(a, shape=(*shape[:-kept], *a.shape[1:]))
-    b = b if x.rank == 2 else opset.reshape(b, shape=(*shape[:-kept], *b.shape[1:]))
-    return op.definition(a, b, *bias)
+    return opset.reshape(x, shape=out.shape)
 
 
 @translates("prims.broadcast_in_dim")
