@@ -254,6 +254,13 @@ def test_sizes_that_only_a_run_knows_and_random_numbers(tmp_path):
     assert len(draws) == 2
 
 
+def test_a_forked_child_runs_on_threads_of_its_own(layer):
+    expected = layer(x := noise(30000, 6), PICKS, OUT, OUT)[0]
+    if (child := os.fork()) == 0:
+        os._exit(not np.array_equal(layer(x, PICKS, OUT, OUT)[0], expected))
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_a_loop(tmp_path):
     graph = """(int64 trips, float[3] x) => (float[3] y) {
         y = Loop<body = step (int64 i, bool on, float[3] h) => (bool go, float[3] z) {

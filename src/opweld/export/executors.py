@@ -62,6 +62,7 @@ class Executor(Record):
         """With the program of this suffix, once the frame has the inputs."""
         frame = self.frame
         frame[abi.Word.THREADS] = process.thread_count()
+        frame[abi.Word.CORES] = process.state().cores
         frame[abi.Word.POOL], frame[abi.Word.WEIGHTS] = process.pool().address, weights.address
         self.run = Routine(abi.RUN + suffix, _RUN.parameters, i32).address
         attempt(Routine(abi.PLAN + suffix, [WORDS], i32)(frame), frame)

@@ -18,6 +18,7 @@ from opweld.runtime.native import limits, system
 class State(Record):
     usual_threads = Word()  # 0 until the CPU is known to be good enough
     chosen_threads = Word()
+    cores = Word()
     weights = Word()  # their allocation
     runs = Word()  # of a model that draws random numbers
 
@@ -50,7 +51,7 @@ def starting(target: Target) -> Routine:
                     message = f"this CPU lacks {name}; export for an older one, with --target"
                     fail(Status.NO_KERNEL, message)
             system.in_forked_child(forget_workers)
-            state().usual_threads = _usual_threads()
+            state().filled(cores=limits.usable_cores(), usual_threads=_usual_threads())
         leave(0)
 
     return Routine("opweld_start", [], i32, start)

@@ -27,6 +27,7 @@ from opweld.opset.elementwise import (
 )
 from opweld.opset.indexing import concat
 from opweld.opset.reductions import mean, reduce_max, reduce_sum
+from opweld.opset.sources import literal
 from opweld.opset.views import broadcast_to, narrow, reshape, squeeze, swap_last, unsqueeze
 
 
@@ -203,7 +204,8 @@ def attention_gradients(
     scores = matmul(q, swap_last(k)) * scale
     scores += broadcast_to(mask, shape=scores.shape)
     is_hidden = equal(reduce_max(scores, axes=(-1,)), -math.inf)
-    weights, pull = where(is_hidden, 0, softmax(scores, axes=(-1,))), matmul(grad, swap_last(v))
+    weights = where(is_hidden, literal(0, q.dtype), softmax(scores, axes=(-1,)))
+    pull = matmul(grad, swap_last(v))
     pull = weights * (pull - reduce_sum(pull * weights, axes=(-1,))) * scale
     return concat(pull @ k, swap_last(pull) @ q, swap_last(weights) @ grad, axis=-2)
 

@@ -36,22 +36,30 @@ def number_in_file(path: Ptr, place: Val) -> None:
     leave(number.get())
 
 
-def thread_limits() -> Iterator[Val]:
-    """A number under 1 is no limit."""
-    yield setting("OMP_NUM_THREADS")
+def _online_cores() -> Val:
     if target().is_windows:
-        yield system.call("GetActiveProcessorCount", val(0xFFFF, i32)).to(i64)
-        return
-    online = system.call("sysconf", val(84 if target().is_linux else 58, i32), result=i64)
-    yield online
+        return system.call("GetActiveProcessorCount", val(0xFFFF, i32)).to(i64)
+    return system.call("sysconf", val(84 if target().is_linux else 58, i32), result=i64)
+
+
+def usable_cores() -> Val:
     if not target().is_linux:
-        return
+        return _online_cores()
     mask, allowed = stack(i64, _MASK_WORDS), Var(0)
     known = system.call("sched_getaffinity", val(0, i32), 8 * _MASK_WORDS, mask) == 0
     with when(known), loop(_MASK_WORDS) as word:
         allowed.set(allowed + intrinsic("ctpop", mask[word]))
-    yield allowed
-    yield where(number_in_file(text("/sys/devices/system/cpu/smt/active"), 0) > 0, online // 2, 0)
+    return where(known, allowed, _online_cores())
+
+
+def thread_limits() -> Iterator[Val]:
+    """A number under 1 is no limit."""
+    yield usable_cores()
+    yield setting("OMP_NUM_THREADS")
+    if not target().is_linux:
+        return
+    has_siblings = number_in_file(text("/sys/devices/system/cpu/smt/active"), 0) > 0
+    yield where(has_siblings, _online_cores() // 2, 0)
     for places in (
         [("cpu.max", 0), ("cpu.max", 1)],
         [("cpu/cpu.cfs_quota_us", 0), ("cpu/cpu.cfs_period_us", 0)],
