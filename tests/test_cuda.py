@@ -19,7 +19,10 @@ from opweld.kernels.declaration import Device
 from opweld.ops import operands
 from opweld.ops.catalogue import CATALOGUE
 
-triton = pytest.importorskip("triton")
+if sys.platform != "linux":
+    pytest.skip("Triton is built only for Linux", allow_module_level=True)
+
+import triton
 
 ROOT = Path(__file__).parents[1]
 SIMULATED = {"TRITON_INTERPRET": "1", "OPWELD_SIMULATE_CUDA": "1"}
@@ -106,7 +109,7 @@ def driver(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(torch.cuda, "device", lambda _: driver.setting("is_guarded", True))
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: driver.setting("stream", stream))
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, _: driver.kept.append(id(x)))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, _: driver.kept.append(x))
     monkeypatch.setattr(operands, "device_of", lambda _: operands.SIMULATED)
     for name in ON_CUDA:
         monkeypatch.setattr(getattr(ops, name), "_plans", {})
@@ -181,9 +184,21 @@ def test_a_run_only_launches_on_its_stream(driver):
         set(),
         loaded,
     )
-    assert len(driver.kept) == 3 and {id(workspace), id(executor.out)} < set(driver.kept)
+    assert list(map(id, driver.kept[1:])) == [id(executor.out), id(workspace)]
     with pytest.raises(Error, match="the stream is on cuda:1"):
         executor.run(workspace, Stream(device=torch.device("cuda:1")))
+
+
+def test_a_lazy_conjugate_is_kept_for_a_stream_without_a_copy(driver):
+    a = torch.empty(1, 1, dtype=torch.complex64)
+    ops.mv.plan(a.conj(), a[0]).run(None, Stream(device=a.device))
+    assert (driver.kept[0].data_ptr(), driver.kept[0].is_conj()) == (a.data_ptr(), False)
+
+
+def test_simulating_needs_the_interpreter(driver, monkeypatch):
+    monkeypatch.setattr(operands, "SIMULATES_CUDA", True)
+    with pytest.raises(Error, match="needs TRITON_INTERPRET=1"):
+        planned("mv", "float32")
 
 
 def test_a_kernel_that_assumes_alignment_gets_no_other_tensor(driver):

@@ -63,7 +63,7 @@ class CudaExecutor(Executor[T]):
         alignments = tuple(address % ALIGNMENT == 0 for _, address, _ in located)
         if alignments not in plan.loaded:
             with _on_device_of(held[-1]):
-                workspace = held[-1].new_empty(0, dtype=torch.uint8)  # aligned, as a run's is
+                workspace = _new_bytes(0, held[-1].device)  # aligned, as a run's is
                 starts = [each.load([*held, workspace]) for each in plan.launches.listed]
             plan.loaded[alignments] = starts
         pins = [tensors.Pin(x, written=i == len(held) - 1) for i, x in enumerate(held)]
@@ -82,12 +82,12 @@ class CudaExecutor(Executor[T]):
         chosen = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
         with _on_device_of(held[-1]), chosen:
             if workspace is None and self.workspace_size:
-                workspace = _lent(held[-1], self.workspace_size)
+                workspace = _new_bytes(self.workspace_size, held[-1].device)
             used = held if workspace is None else [*held, workspace]
             for launch, start in zip(self._plan.launches.listed, starts, strict=True):
                 start(*launch.bound(used))
             for tensor in used if stream is not None else ():
-                tensor.record_stream(stream)  # so that its memory is not reused before the run ends
+                _keep_for(stream, tensor)
 
     def _check_workspace(self, workspace: Any, held: Sequence[Any]) -> None:
         device = self._plan.tensors[-1].device
@@ -106,14 +106,21 @@ class CudaExecutor(Executor[T]):
 
 def _check_stream(stream: Any, device: torch.device) -> None:
     if not isinstance(stream, torch.cuda.Stream):
-        raise Error(f"the stream must be a torch.cuda.Stream, not a {type(stream).__name__}")
+        raise Error(f"for CUDA tensors the stream must be a torch.cuda.Stream, not {type(stream)}")
     if stream.device != device:
         raise Error(f"the stream is on {stream.device}, but the operands are on {device}")
 
 
-def _lent(like: Any, size: int) -> Any:
+def _keep_for(stream: Any, tensor: Any) -> None:
+    """Stop the allocator from reusing the tensor's memory before the stream is done with it."""
+    if tensor.is_conj() or tensor.is_neg():  # PyTorch would record a resolved copy
+        tensor = _new_bytes(0, tensor.device).set_(tensor.untyped_storage())
+    tensor.record_stream(stream)
+
+
+def _new_bytes(size: int, device: torch.device) -> Any:
     """PyTorch's allocator orders its reuse on the current stream, and in a captured graph."""
     try:
-        return like.new_empty(size, dtype=torch.uint8)
+        return torch.empty(size, dtype=torch.uint8, device=device)
     except RuntimeError:
         raise tensors.too_large("the workspace", size) from None

@@ -51,12 +51,19 @@ class Specification:
     def operands(self) -> list[str]:
         return self.definition.operand_names
 
-    @cached_property
+    @property
     def variants(self) -> list[Declaration]:
         """Those for the CPU, which has every operator."""
         return self.variants_on(Device.CPU)
 
     def variants_on(self, device: Device) -> list[Declaration]:
+        return self._variants[device]
+
+    @cached_property
+    def _variants(self) -> dict[Device, list[Declaration]]:
+        return {device: self._declared(device) for device in Device}
+
+    def _declared(self, device: Device) -> list[Declaration]:
         declared = [kernel.declaration for kernel in kernels_on(device, self.definition)]
         if device is Device.CPU and not declared:
             declared = declare(self.definition, self.lowered_dtypes)
