@@ -13,6 +13,7 @@ import pytest
 
 import opweld
 from opweld.formats.paddle.weights import read_weights
+from opweld.limits import DEEPEST_NESTING
 from tests.paddle_harness import FORMS, ROOT, assert_matches, calls, export, native
 
 CASES = ("classifier", "squeezed", "loops", "recurrent", "indexing", "pools", "nearest", "shapes")
@@ -92,10 +93,10 @@ def test_a_later_variant_has_the_weights_that_were_loaded(exports, form, tmp_pat
 def test_weights_that_change_during_a_load_give_no_variant(exports, form, tmp_path, monkeypatch):
     folder = shutil.copytree(exports[form] / "squeezed", tmp_path / "model")
 
-    def read_and_change(path, parameters):
-        weights = read_weights(path, parameters)
+    def read_and_change(*arguments):
+        weights = read_weights(*arguments)
         time.sleep(0.05)  # a file's times are coarse
-        edit(path, with_last_weight(100))
+        edit(folder / "inference.pdiparams", with_last_weight(100))
         return weights
 
     monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path / "cache"))
@@ -185,6 +186,47 @@ def test_all_unsupported_operators_are_listed_at_once(folder, form):
 def test_an_unknown_attribute_is_refused_and_not_ignored(folder, form):
     edit(folder / f"inference.{form}", lambda data: data.replace(b"ceil_mode", b"ceil_more"))
     refused(folder, "pool2d: the attribute ceil_more = False is not supported\n    from node")
+
+
+def nested(kind, depth, folder):
+    """A model of one truth, which it passes out through that many branches or loops."""
+
+    def operation(spelt, operands, results, regions=(), **attributes):
+        type = {"#": "0.t_dtensor", "D": [{"#": "0.t_bool"}, []]}
+        return {
+            "#": spelt,
+            "I": [{"%": each} for each in operands],
+            "O": [{"%": each, "TT": type} for each in results],
+            "A": [{"N": key, "AT": {"D": value}} for key, value in attributes.items()],
+            "regions": list(regions),
+        }
+
+    def region(operations, *arguments):
+        return {"blocks": [{"args": [{"#": each} for each in arguments], "ops": operations}]}
+
+    inner, result = [], 1
+    for number in range(2, depth + 2):
+        if kind == "if":
+            sides = [*inner, operation("2.yield", [result], [])], [operation("2.yield", [1], [])]
+            inner = [operation("1.if", [1], [number], map(region, sides))]
+        else:
+            body = region([*inner, operation("2.yield", [1, result], [])], -number)
+            inner = [operation("1.while", [1, 1], [number], [body])]
+        result = number
+    first, last = (
+        operation("1.data", [], [1], name="x"),
+        operation("1.fetch", [result], [], name="y", col=0),
+    )
+    program = {"regions": [region([first, *inner, last])]}
+    document = {"base_code": {"magic": "pir", "version": 1}, "program": program}
+    (folder / "nested.json").write_text(json.dumps(document))
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["if", "while"])
+def test_blocks_nest_as_deep_as_the_limit(tmp_path, kind):
+    assert not opweld.load(nested(kind, DEEPEST_NESTING, tmp_path)).run({"x": False})["y"]
+    refused(nested(kind, DEEPEST_NESTING + 1, tmp_path), "nests its blocks over 40 deep")
 
 
 def test_fuzzed_models_give_only_clean_errors(exports, form, exhaustive):

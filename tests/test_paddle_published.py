@@ -40,13 +40,13 @@ def test_slanet_leaves_its_loop_early(tmp_path):
     at_first, later = leads[:4].max(0), leads[8]
     other = (later - at_first).argmax()
 
-    path = folder / "inference.pdiparams"
-    stored = read_weights(path, parse(folder / "inference.json").parameters)
+    graph = folder / "inference.json"
+    stored = read_weights(graph, parse(graph).parameters)
     weights = {name: array.copy() for name, array in stored.items()}
     for last_layer in (weights["linear_4.w_0"].T, weights["linear_4.b_0"]):
         last_layer[end] = 2 * last_layer[best] - last_layer[other]
     weights["linear_4.b_0"][end] -= (at_first + later)[other] / 2
-    write_weights(path, weights)
+    write_weights(folder / "inference.pdiparams", weights)
 
     ((_, (shorter,)),) = checked_answers(folder, size)
     print(f"{len(shorter)} steps")

@@ -10,7 +10,6 @@ from opweld.errors import Error, NotAModel, Unsupported
 from opweld.formats.paddle.legacy import Slots, respelt
 from opweld.formats.paddle.messages import decoded
 from opweld.formats.paddle.program import (
-    DEEPEST_BLOCK,
     Block,
     Declared,
     Operator,
@@ -18,6 +17,7 @@ from opweld.formats.paddle.program import (
     dtype_of,
     with_assignments,
 )
+from opweld.limits import DEEPEST_NESTING
 
 _DENSE, _ARRAY = 7, 13  # kinds of variable
 # The field that holds the value, for each kind of attribute and of scalar in turn.
@@ -155,8 +155,8 @@ class _Parser:
         """A block's operators, and the variables of other blocks that they assign to."""
         if index not in self._unread:
             raise Error(f"{self._file} is damaged: block {index} is missing, or is used twice")
-        if depth >= DEEPEST_BLOCK:
-            raise Unsupported(f"{self._file} nests its blocks over {DEEPEST_BLOCK} deep")
+        if depth >= DEEPEST_NESTING:
+            raise Unsupported(f"{self._file} nests its blocks over {DEEPEST_NESTING} deep")
         self._unread.remove(index)
         operators = self._operators(index, depth + 1)
         own = {_text(variable.name) for variable in self._blocks[index].variables}

@@ -6,7 +6,6 @@ from typing import Any
 
 from opweld.errors import Error, NotAModel, Unsupported
 from opweld.formats.paddle.program import (
-    DEEPEST_BLOCK,
     Block,
     Declared,
     Operator,
@@ -14,6 +13,7 @@ from opweld.formats.paddle.program import (
     dtype_of,
     with_assignments,
 )
+from opweld.limits import DEEPEST_NESTING
 
 # Among the operators that opweld reads, these differ only in the widths of some attributes.
 _VERSIONS = range(1, 5)
@@ -57,8 +57,8 @@ class _Parser:
         return Error(f"{self._file} is damaged: expected {what}, found {reprlib.repr(found)}")
 
     def _block(self, region: Any, depth: int) -> Block:
-        if depth > DEEPEST_BLOCK:
-            raise Unsupported(f"{self._file} nests its blocks over {DEEPEST_BLOCK} deep")
+        if depth > DEEPEST_NESTING:
+            raise Unsupported(f"{self._file} nests its blocks over {DEEPEST_NESTING} deep")
         match region:
             case {"blocks": []}:
                 return Block(())

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from opweld.dtypes import DType
 from opweld.errors import Unsupported
 
-DEEPEST_BLOCK = 32
 _DTYPES = {
     0: DType.bool,
     1: DType.i16,

@@ -8,7 +8,7 @@ from opweld.dtypes import Array
 from opweld.errors import Error, Unsupported
 from opweld.formats.imported import Imported
 from opweld.formats.paddle import operators, pdmodel, pir  # noqa: F401  (it fills the table)
-from opweld.formats.paddle.files import weights_file
+from opweld.formats.paddle.files import WEIGHTS
 from opweld.formats.paddle.program import Program
 from opweld.formats.paddle.table import TRANSLATIONS, Item
 from opweld.formats.paddle.translator import CONTROL, Translator
@@ -34,15 +34,14 @@ def read(graph: Path, facts: Facts = NO_FACTS) -> Imported:
     nodes = sum(1 for _ in program.body.walk())
     check(nodes <= MOST_NODES, f"{graph.name} has over {MOST_NODES:,} nodes")
     _check(program, graph.name)
-    files = [weights_file(graph)] if program.parameters else []
-    weights = read_weights(graph, files[0], program.parameters) if files else {}
+    weights = read_weights(graph, program.parameters) if program.parameters else {}
     try:
         with Oracle(facts.answers, nodes).answering():
             module, question = _module(program, weights, Translator(graph.name)), ""
     except Question as asked:
         module, question = asked.probe, asked.subject
-    names = tuple(file.name for file in files)
-    return Imported(module, names, _description(program), question=question)
+    files = (graph.with_suffix(WEIGHTS).name,) if weights else ()
+    return Imported(module, files, _description(program), question=question)
 
 
 def _check(program: Program, file: str) -> None:

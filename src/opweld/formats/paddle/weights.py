@@ -12,13 +12,15 @@ from google.protobuf.message import DecodeError
 from opweld.dtypes import Array
 from opweld.errors import Error, NotAModel
 from opweld.formats.files import data_file
+from opweld.formats.paddle.files import weights_file
 from opweld.formats.paddle.messages import decoded
 from opweld.formats.paddle.program import Declared, dtype_of
 
 _PICKLE = b"\x80"
 
 
-def read_weights(graph: Path, path: Path, parameters: Mapping[str, Declared]) -> dict[str, Array]:
+def read_weights(graph: Path, parameters: Mapping[str, Declared]) -> dict[str, Array]:
+    path = weights_file(graph)
     try:
         with data_file(graph, path.name).open("rb") as file:
             if file.peek(1).startswith(_PICKLE):

@@ -21,12 +21,11 @@ from opweld.formats.paddle.table import (
 from opweld.formats.questions import decided
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, clamp, product
+from opweld.limits import MOST_UNROLLED
 from opweld.opset import as_dtype, broadcast_to, rare, reshape, tensor_of
 from opweld.opset.indexing import positions, stack
 from opweld.opset.shaping import arithmetic_range, reshaped, tiled
 from opweld.opset.views import chunks, flattened, flipped, pick, with_size
-
-_MOST_PIECES = 4096
 
 
 @translates("unset")
@@ -236,7 +235,7 @@ def _pieces(x: Value, axis: int, counts: Sequence[Size]) -> list[Value]:
 
 @translates("split_with_num")
 def split_evenly(x: Value, axis: Integers, *, num: int) -> list[Value]:
-    check(x.rank and 0 < num <= _MOST_PIECES, f"cannot split {x.type} into {num} pieces")
+    check(x.rank and 0 < num <= MOST_UNROLLED, f"cannot split {x.type} into {num} pieces")
     along = axis_in(axis, x.rank)
     return _pieces(x, along, [x.shape[along] // num] * num)
 
