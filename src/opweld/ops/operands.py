@@ -14,6 +14,7 @@ from opweld.dtypes import Array, DType
 from opweld.errors import Error, Unsupported
 from opweld.ops.arrangement import Ints, Strided
 from opweld.ops.graph import Twist
+from opweld.opset.views import undoing
 from opweld.runtime import tensors
 from opweld.runtime.tensors import address_of
 
@@ -127,7 +128,7 @@ def scalar(number: float, dtype: DType, name: str) -> Located:
 def maker(result: Description, order: Ints, *, torch: bool) -> Callable[[], tuple[Any, int]]:
     """A function that gives a new result and its address."""
     dtype, (shape, _) = result.dtype, result.strided
-    stored, back = [shape[axis] for axis in order], tuple(map(order.index, range(len(order))))
+    stored, back = [shape[axis] for axis in order], undoing(order)
     is_plain = back == tuple(range(len(back)))
 
     def new_array() -> tuple[Any, int]:

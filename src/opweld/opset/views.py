@@ -1,6 +1,6 @@
 """Operations that address the same elements another way. They cost nothing until a copy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -76,6 +76,11 @@ def copy(x: Value, *, order: tuple[int, ...]) -> TensorType:
     """The same value in a dense buffer of its own, with its axes in `order`, outermost first."""
     check(sorted(order) == list(range(x.rank)), f"{list(order)} does not permute {x.rank} axes")
     return x.type
+
+
+def undoing(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that puts axes in this order back."""
+    return tuple(map(order.index, range(len(order))))
 
 
 def with_size(shape: Shape, axis: int, size: Size) -> Shape:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from opweld.dsl.layout import Layout
 from opweld.ir import Operation, Trait, Value
 from opweld.opset import reshape, transpose
+from opweld.opset.views import undoing
 
 
 def viewed(value: Value) -> Value:
@@ -28,7 +29,7 @@ def source_of(value: Value, layout: Layout) -> tuple[Value, Layout]:
         layout, op, earlier = earlier, value.producer, None
         if op and op.definition is transpose:
             perm = op.attributes["perm"]
-            earlier = layout.transposed([perm.index(axis) for axis in range(len(perm))])
+            earlier = layout.transposed(undoing(perm))
         elif op and op.definition is reshape:
             earlier = layout.reshaped(op.operands[0].shape)
         value = op.operands[0] if op and earlier else value

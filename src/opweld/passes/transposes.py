@@ -5,6 +5,7 @@ from typing import Any
 from opweld.ir import Definition, Operation, Trait, Value
 from opweld.ir.context import BUILT_IN
 from opweld.opset import is_fixed, reshape, transpose
+from opweld.opset.views import undoing
 from opweld.rewrite import Rule, need, rule
 
 
@@ -59,7 +60,7 @@ def _untransposed(x: Value, perm: tuple[int, ...]) -> Value:
     if x.rank == 0:
         return x
     aligned = reshape(x, shape=(1,) * (len(perm) - x.rank) + x.shape)
-    return transpose(aligned, perm=tuple(map(perm.index, range(len(perm)))))
+    return transpose(aligned, perm=undoing(perm))
 
 
 RULES = [

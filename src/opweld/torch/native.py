@@ -21,6 +21,7 @@ from opweld.formats.aten.translator import example_of
 from opweld.ir import Block, Builder, Module, Size, Symbol, TensorType, Value, yield_
 from opweld.ir.sizes import substitute, symbols_in
 from opweld.kernels.formats import Format
+from opweld.opset.views import undoing
 from opweld.passes.layout import Calling, any_strides
 from opweld.passes.simplify import remove_dead_code
 from opweld.rewrite import Rule
@@ -189,7 +190,7 @@ class Native:
             stored = torch.empty(tuple(frame[sizes]), dtype=dtype, device="cpu")
             ctypes.memmove(stored.data_ptr(), frame[data], stored.nbytes)
             program.runtime.release(frame[data])
-            results.insert(i, stored.permute([order.index(axis) for axis in range(len(order))]))
+            results.insert(i, stored.permute(undoing(order)))
 
     def _plan(self, arguments: list[Any]) -> _Plan:
         variant = self._variant(arguments)

@@ -14,6 +14,7 @@ from opweld.dtypes import DType
 from opweld.errors import Unsupported
 from opweld.ir import Shape, Size, Value, count_axis
 from opweld.ir.sizes import Symbolic
+from opweld.opset.views import undoing
 
 if TYPE_CHECKING:
     from opweld.formats.aten.translator import Translator
@@ -131,7 +132,7 @@ def axes_of(x: Value, dims: int | Iterable[int] | None) -> tuple[int, ...]:
 def restored(flat: Value, shape: Shape, order: Sequence[int]) -> Value:
     """The tensor of `shape` that was transposed to `order`, and then reshaped, to give `flat`."""
     ordered = opset.reshape(flat, shape=tuple(shape[axis] for axis in order))
-    return opset.transpose(ordered, perm=tuple(map(order.index, range(len(shape)))))
+    return opset.transpose(ordered, perm=undoing(order))
 
 
 def filled(shape: Shape, value: Scalar, dtype: DType) -> Value:
