@@ -210,6 +210,7 @@ def sparse(size):
         (single(f"y = LRN<size={2**31}>(x)"), "over the limit of 4,096"),
         (single("c = ConstantOfShape(s) y = Exp(c)", s=[2**20, 2**14]), "folding constants"),
         (single("c = ConstantOfShape(s) y = ReduceSum(c)", s=[2**40]), "folding constants"),
+        (single(f"y = MaxPool<kernel_shape=[1], strides=[{2**61}]>(x)"), "a stride, dilation"),
         (sparse(2**34), "when they are dense"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -266,6 +267,29 @@ def test_the_sizes_of_inputs_cannot_overflow_either():
     for size, message in [(2**32, "too many elements"), (2**60, 'input "x" has too many elements')]:
         with pytest.raises(opweld.Error, match=message):
             model.run({"x": np.broadcast_to(True, size)})
+
+
+def test_an_empty_input_cannot_ask_for_endless_loops():
+    model = load_text("(float[n,m] x) => (y) { y = Softmax(x) }")
+    assert model.run({"x": np.empty((2**20, 0), np.float32)})["y"].shape == (2**20, 0)
+    with pytest.raises(opweld.Error, match="too many elements"):
+        model.run({"x": np.empty((2**40, 0), np.float32)})
+
+
+@pytest.mark.parametrize("attribute", ["strides", "dilations"])
+@pytest.mark.parametrize(("groups", "expected"), [(1, 8), (8, 1)])
+def test_vast_windows_over_small_tensors_are_exact(attribute, groups, expected):
+    far = limits.FARTHEST_STEP
+    node = f"y = Conv<group={groups}, {attribute}=[{far}], pads=[{far},0]>(x, w)"
+    w = np.ones((8, 8 // groups, 1 + (attribute == "dilations")), np.float32)
+    (y,) = load(single(node, "float[1,8,n] x", w=w)).run({"x": [[[1, 1]] * 8]}).values()
+    assert y.tolist() == [[[expected * (attribute == "dilations"), expected]] * 8]
+
+
+def test_a_long_split_becomes_a_loop():
+    count = limits.MOST_UNROLLED + 1
+    model = load(single("s = SplitToSequence(x) y = SequenceAt(s, i)", f"int64[{count}] x", i=-1))
+    assert model.run({"x": np.arange(count)})["y"].tolist() == [count - 1]
 
 
 def test_names_reach_llvm_only_as_the_bytes_of_messages(monkeypatch):

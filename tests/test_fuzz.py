@@ -1,7 +1,9 @@
 """A sample of `python -m tools.fuzz`."""
 
+import ctypes
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import opweld
 from opweld.formats.reading import read_model
@@ -20,6 +22,19 @@ def test_mutations_give_a_result_or_an_error():
     assert [outcome for outcome in outcomes if outcome.verdict == "fault"] == []
     counts = Counter((outcome.kind, outcome.verdict) for outcome in outcomes)
     assert counts.total() == 600 and len(counts) == 2 * len(set(KINDS))
+
+
+def spin():
+    while True:
+        pass
+
+
+def test_every_kind_of_fault_is_noticed(monkeypatch):
+    monkeypatch.setattr(trials, "MOST_SECONDS", 0.1)
+    calls = [lambda: ctypes.string_at(8), spin, lambda: bytearray(2**31), lambda: 1 / 0, int]
+    subject = SimpleNamespace(kind=str, mutated=lambda seed, _: calls[seed])
+    found = [outcome.detail[:11] for outcome in trials.outcomes(subject, range(len(calls)))]
+    assert found == ["exit status", "out of time", "MemoryError", "ZeroDivisio", ""]
 
 
 def test_every_translation_takes_any_operands():

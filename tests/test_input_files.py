@@ -87,6 +87,7 @@ def test_values_are_exact(read, data, dtype, expected):
         (npy({}), "float32", "holds more than arrays of numbers"),
         (npy(1, 2)[:-1], "int64", "is damaged"),
         (saved(np.savez, a=X, b=X), "int64", 'nothing of that name, but "a", "b"'),
+        (b"", "float32", "is empty"),
         (b"[16777217]", "float32", "cannot hold"),
         (b"[1e39]", "float32", "cannot hold"),
         (b"[1e999]", "float64", "too large"),

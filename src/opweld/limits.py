@@ -4,7 +4,9 @@ MOST_NODES = 1_000_000  # with every call of a function counted as its body
 DEEPEST_NESTING = 40  # of subgraphs and calls together
 DEEPEST_TEXT = 64  # of regions, lists and sizes in the text form
 MOST_AXES, NUMPY_AXES = 32, 64  # of a tensor in a file, and of any other
-MOST_ELEMENTS = 2**48  # of a tensor, with an empty axis counted as 1
+MOST_ELEMENTS = 2**48  # of a tensor
+MOST_IF_EMPTY = 2**30  # the product of an empty tensor's other axes, which kernels may loop over
+FARTHEST_STEP = 2**32  # a window's stride, dilation or padding
 
 MOST_UNROLLED = 4096  # the pieces that one node is written out as, such as a window's taps
 MOST_TERMS = 10_000  # of a symbolic size

@@ -78,6 +78,8 @@ def _contents(path: Path) -> Any:
         data = path.expanduser().read_bytes()
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
+    if not data:
+        raise Error(f"{path} is empty")
     refuse_stand_in(data, path.name)
     try:
         if data.startswith(b"\x93NUMPY"):

@@ -182,7 +182,12 @@ class Frame:
     def _is_new(self, shape: Shape) -> bool:
         """Whether the count of its elements is still to be checked, which the caller then does."""
         symbolic = sorted(str(size) for size in shape if not isinstance(size, int))
-        key = ("counted", *symbolic, math.prod(n for n in shape if isinstance(n, int) and n))
+        key = (
+            "counted",
+            *symbolic,
+            0 in shape,
+            math.prod(n for n in shape if type(n) is int and n),
+        )
         if not symbolic or key in current().known or self._is_vouched_for(shape):
             return False
         current().known[key] = val(0)

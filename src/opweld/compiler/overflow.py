@@ -8,7 +8,7 @@ from opweld.dsl.values import Val, maximum, val
 from opweld.dtypes import f64
 from opweld.ir import Shape, Size, Symbol
 from opweld.ir.sizes import Call, Polynomial, products
-from opweld.limits import MOST_ELEMENTS
+from opweld.limits import MOST_ELEMENTS, MOST_IF_EMPTY
 
 _WRAPS = 2**63
 
@@ -28,7 +28,10 @@ def has_wrapped(size: Polynomial) -> Val:
 
 
 def has_too_many_elements(shape: Shape) -> Val:
-    return reduce(Val.__mul__, (maximum(_rough(size), 1) for size in shape)) > MOST_ELEMENTS
+    sizes = list(map(_rough, shape))
+    count = reduce(Val.__mul__, (maximum(size, 1) for size in sizes))
+    is_empty = reduce(Val.__mul__, sizes) == 0
+    return (count > MOST_ELEMENTS) | (is_empty & (count > MOST_IF_EMPTY))
 
 
 def that_may_wrap(sizes: Shape, unbounded: Collection[Symbol]) -> Iterator[Polynomial]:

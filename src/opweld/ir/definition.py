@@ -11,9 +11,9 @@ from typing import Any, Generic, NamedTuple, ParamSpec
 from opweld.ir.attributes import canonical
 from opweld.ir.context import BUILT_IN, RESERVED_NAMES, USERS_OWN, current_builder
 from opweld.ir.graph import Operation, Value
-from opweld.ir.requirements import Invalid, Requirement, check, check_limits, collecting
+from opweld.ir.requirements import Invalid, Requirement, check, check_extent, collecting
 from opweld.ir.types import TensorType
-from opweld.limits import NUMPY_AXES
+from opweld.limits import MOST_ELEMENTS, NUMPY_AXES
 
 P = ParamSpec("P")
 Check = Callable[[Operation], None]
@@ -136,7 +136,7 @@ class Definition(Generic[P]):
         attributes = self.bind(operands, given)
         found = Signature(attributes, *self.infer(operands, attributes))
         if isinstance(found.type, TensorType):
-            check_limits(found.type.shape, NUMPY_AXES)
+            check_extent(found.type.shape, NUMPY_AXES, MOST_ELEMENTS)
         if key and not self.has(Trait.INTERNAL):
             if len(_signatures) > _MOST_REMEMBERED:
                 _signatures.clear()

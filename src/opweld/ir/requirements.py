@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from opweld.errors import Error
 from opweld.ir.sizes import Shape, Size, at_most, bounds, broadcast, greatest, least
-from opweld.limits import MOST_AXES, MOST_ELEMENTS
+from opweld.limits import MOST_AXES, MOST_ELEMENTS, MOST_IF_EMPTY
 
 T = TypeVar("T")
 
@@ -49,11 +49,17 @@ def check(holds: object, message: str) -> None:
         raise Invalid(message)
 
 
-def check_limits(shape: Shape, most_axes: int = MOST_AXES) -> None:
+def check_extent(shape: Shape, most_axes: int, most_elements: int) -> None:
     if len(shape) > most_axes:
         raise Invalid(f"a tensor of rank {len(shape)} is over the limit of {most_axes} axes")
-    if math.prod([size for size in shape if isinstance(size, int) and size > 1]) > MOST_ELEMENTS:
-        raise Invalid(f"the shape {list(shape)} has too many elements: the limit is 2^48")
+    if math.prod([size for size in shape if isinstance(size, int) and size > 1]) > most_elements:
+        limit = f"2^{most_elements.bit_length() - 1}"
+        raise Invalid(f"the shape {list(shape)} has too many elements: the limit is {limit}")
+
+
+def check_limits(shape: Shape) -> None:
+    """Of a tensor that a file describes."""
+    check_extent(shape, MOST_AXES, MOST_IF_EMPTY if 0 in shape else MOST_ELEMENTS)
 
 
 def require(margin: Size, message: str, *sizes: Size) -> None:

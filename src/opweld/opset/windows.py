@@ -14,6 +14,7 @@ from opweld.dtypes import FLOATS, NUMBERS, Array, DType, i64
 from opweld.ir import Shape, Size, TensorType, Value, check, composite, primitive
 from opweld.ir.requirements import require, require_at_most, require_equal
 from opweld.ir.sizes import ceil_div, greatest, least
+from opweld.limits import FARTHEST_STEP
 from opweld.opset.elementwise import as_dtype, common_dtype, less, minimum, where
 from opweld.opset.indexing import gather, pad, padded, positions
 from opweld.opset.reductions import lowest, reduce_sum
@@ -34,6 +35,8 @@ def _slide(
         all(len(v) == len(space) for v in per_axis), f"needs {len(space)} spatial axes throughout"
     )
     check(min(*strides, *dilations) > 0, "strides and dilations must be positive")
+    steps = (n for each in per_axis[1:] for n in each if isinstance(n, int))
+    check(max(steps) <= FARTHEST_STEP, "a stride, dilation or padding is over the limit of 2^32")
     positions = []
     for size, taps, stride, dilation, low, high in zip(space, *per_axis, strict=True):
         require(taps - 1, "the window is empty")

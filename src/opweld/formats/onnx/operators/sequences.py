@@ -20,6 +20,7 @@ from opweld.formats.onnx.tensors import dtype_of
 from opweld.formats.onnx.translation import translates
 from opweld.ir import Invalid, Value, count_axis
 from opweld.ir.sizes import ceil_div
+from opweld.limits import MOST_UNROLLED
 from opweld.opset.indexing import stack
 from opweld.opset.loops import scan
 from opweld.opset.ordering import cumulative
@@ -89,7 +90,7 @@ def split_up(x: Value, split: Value | None = None, *, axis: int = 0, keepdims: i
     def finished(piece: Value) -> Value:
         return opset.squeeze(piece, [axis]) if drops else piece
 
-    if isinstance(lengths.shape[0], int):
+    if isinstance(lengths.shape[0], int) and lengths.shape[0] <= MOST_UNROLLED:
         counts = sizes_in(lengths)
         whole = opset.reshape(x, shape=with_size(x.shape, axis, sum(counts)))
         return Listed(tuple(map(finished, chunks(whole, axis, counts))), x.dtype)
