@@ -219,6 +219,7 @@ def node_test_samples():
             name, case.model, dict(zip(names, as_array(list(case.data_sets[0][0])), strict=False))
         )
         for name, case in sorted(cases().items())
-        if "_expanded" not in name and "string" not in name and case.model.ByteSize() < 4096
+        if not re.search("_expanded|string|strnorm|regex|onnx_ml", name)
+        and case.model.ByteSize() < 4096
         for names in [[x.name for x in case.model.graph.input]]
     ]
