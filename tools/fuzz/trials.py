@@ -78,9 +78,8 @@ def outcomes(subject, seeds):
             if pending:
                 cause = "out of time" if code == -signal.SIGPROF else f"exit status {code}"
                 words = Path(folder, "last words").read_text(errors="replace")[:1200]
-                yield Outcome(
-                    seed := pending.pop(0), subject.kind(seed), "fault", f"{cause}\n{words}"
-                )
+                seed = pending.pop(0)
+                yield Outcome(seed, subject.kind(seed), "fault", f"{cause}\n{words}")
 
 
 def campaign(subjects, seeds):

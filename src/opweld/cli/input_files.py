@@ -166,10 +166,10 @@ def _numbers(held: Any, info: TensorInfo, path: Path) -> Array:
 
 
 def _nearest(given: Array, dtype: DType) -> Array:
-    if given.dtype != object or dtype.is_float:
-        return given.astype(np.float64 if given.dtype == object else given.dtype).astype(
-            dtype.numpy
-        )
+    if given.dtype != object:
+        return given.astype(dtype.numpy)
+    if dtype.is_float:
+        return given.astype(np.float64).astype(dtype.numpy)
     low, high = dtype.limits if dtype.is_integer else (0, 1)
     items = [int(item) if low <= item <= high else 0 for item in given.ravel()]
     return np.array(items, dtype.numpy).reshape(given.shape)

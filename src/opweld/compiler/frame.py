@@ -182,18 +182,15 @@ class Frame:
     def _is_new(self, shape: Shape) -> bool:
         """Whether the count of its elements is still to be checked, which the caller then does."""
         symbolic = sorted(str(size) for size in shape if not isinstance(size, int))
-        key = (
-            "counted",
-            *symbolic,
-            0 in shape,
-            math.prod(n for n in shape if type(n) is int and n),
-        )
+        static = [size for size in shape if isinstance(size, int)]
+        key = ("counted", *symbolic, all(static), math.prod(filter(None, static)))
         if not symbolic or key in current().known or self._is_vouched_for(shape):
             return False
         current().known[key] = val(0)
         return True
 
     def _is_vouched_for(self, sizes: Shape) -> bool:
+        """A trusted caller has worked out all that its tensors' shapes decide."""
         return self.schedule.trusted and self._unbounded.isdisjoint(symbols_in(sizes))
 
     def _check_wrapping(self, op: Operation, sizes: Shape) -> None:

@@ -182,10 +182,8 @@ def bounds(size: Size) -> _Bounds:
 
 def _times(a: _Bounds, b: _Bounds) -> _Bounds:
     corners = [x * y if x and y else 0 for x in a for y in b]
-    low, high = min(corners), max(corners)
-    return -math.inf if low < -_VAST else min(low, _VAST), (
-        math.inf if high > _VAST else max(high, -_VAST)
-    )
+    low, high = min(*corners, _VAST), max(*corners, -_VAST)
+    return (low if low >= -_VAST else -math.inf), (high if high <= _VAST else math.inf)
 
 
 @lru_cache(1 << 14)
