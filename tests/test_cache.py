@@ -270,3 +270,14 @@ def test_eight_processes_fill_one_cache(tmp_path, cache, exhaustive, monkeypatch
     assert [child.result() for child in children] == [True] * 8
     assert sum(file.size for file in cache_folder.files()) <= cache_folder.limit()
     assert not list(cache.glob("new/*.partial"))
+
+
+def test_a_slow_listing_is_repeated_only_when_room_runs_out(tmp_path, monkeypatch):
+    listings = []
+    monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("OPWELD_CACHE_SIZE", "1M")
+    monkeypatch.setattr(cache_folder, "_PATIENCE", 1e6)
+    monkeypatch.setattr(cache_folder, "files", lambda: listings.append(time.sleep(0.06)) or [])
+    for size in (1000, 1000, 1000, 10**6):
+        cache_folder.make_up_for(size)
+    assert len(listings) == 2

@@ -139,7 +139,7 @@ def _compile(graph: Graph, interface: dict[str, Any]) -> Image:
         image = graph.compile(host())
     with contextlib.suppress(Error):  # a cache that cannot be written costs only time
         cached().add(graph, interface, image, host(), mode=cache.PRIVATE)
-    cache_folder.trim(cache_folder.limit())
+    cache_folder.make_up_for(image.size)
     return image
 
 

@@ -114,7 +114,7 @@ class Entry:
                 if not self._is_stale(files):
                     write_whole(path, lambda file: image.write(file, path.stem))
                     write_whole(self._listing, lambda file: file.write("\0".join(files).encode()))
-        cache_folder.trim(limit)
+        cache_folder.make_up_for(image.size)
 
     def _is_stale(self, files: Iterable[str]) -> bool:
         """Whether a file, or a link to one, has changed since the compiler could have read it."""

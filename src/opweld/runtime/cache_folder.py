@@ -18,6 +18,9 @@ _DEFAULT_LIMIT = "10G"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BLOCK = 4096  # bytes that the smallest file takes up
 _ABANDONED = 3600  # seconds, after which no writer is still at work on a draft
+_FILES_PER_ENTRY = 3
+_SLOW_LISTING, _PATIENCE = 0.05, 100  # seconds; and how many times that long its result may serve
+_surveys: dict[Path, tuple[int, float]] = {}  # a folder's bytes, and when to count them again
 # The folder may be one that holds a user's other files, and those are never deleted.
 _OURS = re.compile(
     r"[0-9a-f]{64}\.(image|files|hash)|\w+-[0-9a-f]{16}\.(json|bin)|opweld-\w+\.partial"
@@ -89,12 +92,27 @@ def mark_used(*paths: Path) -> None:
             os.utime(path)
 
 
-def trim(most_bytes: int) -> None:
-    """Delete the drafts of killed writers, and what was least recently used."""
-    total, now = 0, time.time()
+def trim(most_bytes: int) -> int:
+    """Delete the drafts of killed writers, and what was least recently used. Gives what is left."""
+    total, kept, now = 0, 0, time.time()
     for used, size, path in sorted(files(), reverse=True):
         is_abandoned = path.suffix == ".partial" and now - used > _ABANDONED
         total += 0 if is_abandoned else size
         if is_abandoned or total > most_bytes:
             with contextlib.suppress(OSError):
                 path.unlink()
+        else:
+            kept = total
+    return kept
+
+
+def make_up_for(added: int) -> None:
+    """Trim after a write. Listing many files is slow, so that may wait while there is room."""
+    folder, most, began = location(), limit(), time.monotonic()
+    size, due = _surveys.get(folder, (0, began))
+    size += added + _FILES_PER_ENTRY * _BLOCK
+    if size > most or began >= due:
+        size = trim(most)
+        taken = time.monotonic() - began
+        due = began + _PATIENCE * taken * (taken > _SLOW_LISTING)
+    _surveys[folder] = size, due
