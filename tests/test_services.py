@@ -68,11 +68,14 @@ def meanwhile(function):
 
 @contextmanager
 def ctrl_c_after(seconds):
-    """The system's timer calls Ctrl-C's handler, as it needs no thread and no GIL."""
+    """The system's timer calls Ctrl-C's handler, as it needs no thread and no GIL.
+
+    It repeats, as a user would: Python drops what a finaliser or a collector's callback raises.
+    """
     usual = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, seconds)
+            signal.setitimer(signal.ITIMER_REAL, seconds, 2)
             yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
