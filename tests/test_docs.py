@@ -8,7 +8,7 @@ import pytest
 from opweld.formats.onnx.translation import TRANSLATIONS
 from opweld.ir import parse
 from tests.harness import onnx_model
-from tools import generate_operator_files
+from tools import draw_chart, generate_operator_files
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -52,3 +52,7 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_chart_shows_the_table():
+    assert (ROOT / "docs/speed.svg").read_text("utf-8") == draw_chart.chart(), "run draw_chart.py"
