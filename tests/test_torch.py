@@ -502,3 +502,10 @@ def test_cheap_activations_are_worked_out_again():
 def test_the_gradients_of_attention_over_several_blocks(causal):
     q, k, v = (torch.randn(2, 2, n, 20, requires_grad=True) for n in (101, 53, 53))
     agree(lambda *x: F.scaled_dot_product_attention(*x, is_causal=causal), q, k, v)
+
+
+@pytest.mark.filterwarnings("ignore:opweld runs")
+def test_the_gradient_through_a_lazy_conjugate():
+    x, pull = torch.randn(5, 7, requires_grad=True), torch.randn(5, 7, dtype=torch.complex64)
+    functions = compiled(lambda x: torch.fft.ifft(x), fallback=True), torch.fft.ifft
+    assert_close(*(torch.autograd.grad(each(x), x, pull) for each in functions))

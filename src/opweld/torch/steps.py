@@ -57,6 +57,8 @@ def _call(node: Node, values: dict[Node, Any]) -> Any:
     target: Any = node.target
     if target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
         target = torch.reshape  # a saved tensor may lie otherwise than it was traced
+    if target is torch.ops.aten.view_as_real.default:  # tracing loses track of a lazy conjugate
+        return target(values[node.all_input_nodes[0]].resolve_conj())
     return target(
         *map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__)
     )
