@@ -509,3 +509,15 @@ def test_the_gradient_through_a_lazy_conjugate():
     x, pull = torch.randn(5, 7, requires_grad=True), torch.randn(5, 7, dtype=torch.complex64)
     functions = compiled(lambda x: torch.fft.ifft(x), fallback=True), torch.fft.ifft
     assert_close(*(torch.autograd.grad(each(x), x, pull) for each in functions))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_is_worked_out_again_keeps_its_dropout_mask(dynamic):
+    def network(x, w):
+        hidden = F.dropout(F.gelu(x), 0.5)
+        return (hidden @ w).sum(), hidden.sum(0)
+
+    x, w = torch.randn(1024, 512, requires_grad=True), torch.randn(512, 3, requires_grad=True)
+    loss, totals = compiled(network, dynamic)(x, w)
+    loss.backward()
+    assert_close(w.grad[:, 0], totals.detach(), rtol=1e-4, atol=1e-3)

@@ -22,9 +22,8 @@ KERNEL = Routine("kernel", [WORDS, i64, i64, i64, BYTES])
 _TEAM = Routine("GOMP_parallel", [i64, WORDS, i32, i32])
 
 _SEAT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
-_BUSY, _WORKERS, _JOINED, _DISMISSED = range(
-    4
-)  # the header: different threads write on different lines
+# The header, in which different threads write on different cache lines.
+_BUSY, _WORKERS, _JOINED, _DISMISSED = range(4)
 _GATE, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _SCRATCH, _SCRATCH_SIZE = range(16, 23)
 _NEXT, _END, _ASLEEP, _NUMBER, _HANDLE, _SIGNAL = 0, 1, 16, 17, 18, 24  # a seat
 
