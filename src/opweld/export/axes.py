@@ -24,9 +24,9 @@ def size_at(tensor: Tensor, axis: Val) -> Val:
 
 def broadcast(tensors: Sequence[tuple[Tensor, int]], result: Tensor) -> None:
     """Give the result the shape that the tensors broadcast to, each without that many last axes."""
-    result.words[2] = 0
+    result.rank = 0
     for tensor, core in tensors:
-        result.words[2] = maximum(result.rank, tensor.rank - core)
+        result.rank = maximum(result.rank, tensor.rank - core)
     with loop(result.rank) as axis:
         size = Var(1)
         for tensor, core in tensors:
@@ -40,7 +40,7 @@ def broadcast(tensors: Sequence[tuple[Tensor, int]], result: Tensor) -> None:
 def append_axis(tensor: Tensor, size: Int, stride: Int = 0) -> None:
     require(tensor.rank < MOST_AXES, f"the result has over {MOST_AXES} axes")
     tensor.sizes[tensor.rank], tensor.strides[tensor.rank] = size, stride
-    tensor.words[2] += 1
+    tensor.rank += 1
 
 
 class Axes:

@@ -77,7 +77,7 @@ class Executor(Record):
 @routine(WORDS, WORDS, BYTES, WORDS, i64, result=i32)
 def accept_output(words: Ptr, given: Ptr, name: Ptr, inputs: Ptr, count: Val) -> None:
     """Take the caller's tensor, which must be like the one that the output describes so far."""
-    output, found = Output(words), Tensor.on_stack()
+    output, found = Output(words), Tensor.blank()
     wanted = output.tensor
     attempt(read_tensor(given, name, found.words))
     message = f" has dtype {DTYPE}, but the result has {DTYPE}"

@@ -27,7 +27,6 @@ from opweld.export.weights import Weights
 from opweld.formats.imported import Imported
 from opweld.opset.callbacks import callback
 from opweld.rewrite import Rule
-from opweld.runtime import abi
 from opweld.runtime.containers import is_piece
 from opweld.runtime.facts import RANDOM_STATE
 from opweld.runtime.image import TensorInfo
@@ -54,16 +53,12 @@ class Model(Subject):
             place: f'output "{info.name}"'
             for place, info in enumerate(interface.outputs, len(self._inputs))
         }
-        self._slots = [abi.HEADER_WORDS]  # of each output, then of the sizes that follow them
-        for info in interface.outputs:
-            self._slots.append(self._slots[-1] + 1 + len(info.shape))
-        self._first_input = self._slots[-1] + interface.planned_sizes
-        self._scalars = self._first_input + sum(3 + 2 * len(x.shape) for x in interface.inputs)
-        self.frame_words = self._scalars + 2
+        self._slots = interface.output_words
+        self.frame_words = interface.frame_words + 2  # for the random state
 
     def plan(self, executor: Executor, arguments: Sequence[Any], binds: Val) -> None:
-        inputs, frame = Tensor.on_stack(len(self._inputs)), executor.frame
-        record, places = frame + self._first_input, iter(range(len(self._inputs)))
+        inputs, frame = Tensor.blank(len(self._inputs)), executor.frame
+        record, places = frame + self._interface.first_input_word, iter(range(len(self._inputs)))
         for info in self._interface.inputs:
             if info.name == RANDOM_STATE:
                 tensor = self._random_state(executor)
@@ -91,7 +86,7 @@ class Model(Subject):
                     output.place = 0
 
     def _random_state(self, executor: Executor) -> Tensor:
-        tensor, words = Tensor.on_stack(), executor.frame + self._scalars
+        tensor, words = Tensor.blank(), executor.frame + self._interface.frame_words
         words[0], executor.run_number = system.nanoseconds(), (words + 1).address
         tensor.declare(i64, 1, words.address)
         tensor.sizes[0] = 2

@@ -21,7 +21,6 @@ from opweld.export.weights import Weights
 from opweld.ops import packs
 from opweld.ops.graph import Graph
 from opweld.ops.specification import MATH_MODES, Specification
-from opweld.runtime import abi
 
 _CUSTOMARY_NAMES = {"mv": {"a": "self", "x": "vec"}}
 _ATTRIBUTE_TYPES = {
@@ -37,16 +36,6 @@ class _Variant(NamedTuple):
     program: Emitted
     suffix: str
     first_weight: int
-
-    @property
-    def first_input(self) -> int:
-        interface = self.program.interface
-        outputs = sum(1 + len(info.shape) for info in interface.outputs)
-        return abi.HEADER_WORDS + outputs + interface.planned_sizes
-
-    @property
-    def frame_words(self) -> int:
-        return self.first_input + sum(3 + 2 * len(x.shape) for x in self.program.interface.inputs)
 
 
 class Operator(Subject):
@@ -71,7 +60,7 @@ class Operator(Subject):
         self._by_name = {name: list(self._parameters(name)) for name in self._names()}
         self.parameters = [each for parameters in self._by_name.values() for each in parameters]
         self.outputs = {self.parameters.index(self._by_name["out"][0]): "out"}
-        self._scalars = max(variant.frame_words for variant in self._variants)
+        self._scalars = max(program.interface.frame_words for program in self.programs)
         self.frame_words = self._scalars + len(self._by_name)
 
     def _names(self) -> list[str]:
@@ -100,7 +89,7 @@ class Operator(Subject):
         given: dict[str, Any] = {name: x if x[1:] else x[0] for name, x in taken.items()}
         scalars = {name: executor.frame + (self._scalars + i) for i, name in enumerate(given)}
         self._check_attributes(given)
-        inputs, output = Tensor.on_stack(len(spec.operands)), executor.output(0)
+        inputs, output = Tensor.blank(len(spec.operands)), executor.output(0)
         operands = [
             Operand(self._shown(name), inputs[i], name in spec.defaults)
             for i, name in enumerate(spec.operands)
@@ -114,22 +103,22 @@ class Operator(Subject):
             attempt(
                 accept_output(output.words, given["out"], text("out"), inputs.words, len(operands))
             )
-        (result := Tensor.on_stack()).become(output.tensor)
+        (result := Tensor.blank()).become(output.tensor)
         with when(output.place != IN_PLACE):
             result.make_dense()
-        arranged = [Tensor.on_stack() for _ in range(len(operands) + 1)]
+        arranged = [Tensor.blank() for _ in range(len(operands) + 1)]
         for tensor, source in zip(arranged, (*arranging.inputs, result), strict=True):
             tensor.become(source)
-            tensor.words[2] = 0
+            tensor.rank = 0
         orders = arranging.arrange(result, arranged)
         for variant in self._variants:
             with when((executor.run == 0) & self._fits(variant.graph, operands, given, orders)):
-                record = executor.frame + variant.first_input
+                record = executor.frame + variant.program.interface.first_input_word
                 for tensor, shape in zip(arranged[:-1], self._shapes, strict=False):
                     record = write_record(record, tensor, len(shape))
                 for name in variant.graph.floats:
                     scalars[name].of(f64)[0] = given[name]
-                    (bits := Tensor.on_stack()).declare(i64, 0, scalars[name].address)
+                    (bits := Tensor.blank()).declare(i64, 0, scalars[name].address)
                     record = write_record(record, bits, 0)
                 output.slot = (record.address - executor.frame.address) // 8
                 write_record(record, arranged[-1], len(self._shapes[-1]))
@@ -152,7 +141,7 @@ class Operator(Subject):
         """And give the result its dtype. An optional operand that is left out becomes a scalar."""
         spec, found = self._spec, Var(val(False, boolean))
         for name, (shown, tensor, is_optional) in zip(spec.operands, operands, strict=True):
-            tensor.words[1] = 0
+            tensor.code = 0
             with when((given[name].address != 0) | (not is_optional)):
                 attempt(read_tensor(given[name], text(shown), tensor.words))
         results = {v.graph.dtypes: v.program.interface.inputs[-1].dtype for v in self._variants}

@@ -2,6 +2,7 @@
 
 from opweld.dsl.control import either, leave, loop, repeat_while, when
 from opweld.dsl.memory import Ptr, stack
+from opweld.dsl.record import Record, Word
 from opweld.dsl.routine import BYTES, WORDS, routine
 from opweld.dsl.values import Int, Val, Var, maximum, minimum, val, where
 from opweld.dtypes import DType, boolean, f64, i32, i64, u8, u32
@@ -27,29 +28,26 @@ DATA_TYPES = {
 }
 
 
-class Tensor:
-    """Its address, dtype code and rank, the bytes of an element, its sizes, and byte strides."""
+class Tensor(Record):
+    """These words, of which a frame's input has the first three, then sizes and byte strides."""
 
+    address, code, rank, item_bytes = (Word() for _ in range(4))
     WORDS = 4 + 2 * MOST_AXES
 
     def __init__(self, words: Ptr) -> None:
-        self.words, self.sizes, self.strides = words, words + 4, words + (4 + MOST_AXES)
+        super().__init__(words)
+        self.sizes = words + Tensor.size_in_words()
+        self.strides = self.sizes + MOST_AXES
 
     @staticmethod
-    def on_stack(count: int = 1) -> "Tensor":
+    def blank(count: int = 1) -> "Tensor":
         return Tensor(stack(i64, max(count, 1) * Tensor.WORDS))
 
     def __getitem__(self, index: Int) -> "Tensor":
         return Tensor(self.words + val(index) * Tensor.WORDS)
 
-    address = property(lambda self: self.words[0])
-    code = property(lambda self: self.words[1])
-    rank = property(lambda self: self.words[2])
-    item_bytes = property(lambda self: self.words[3])
-
     def declare(self, dtype: DType, rank: Int, address: Int = 0) -> None:
-        for i, word in enumerate((address, dtype.code, rank, dtype.bytes)):
-            self.words[i] = word
+        self.filled(address=address, code=dtype.code, rank=rank, item_bytes=dtype.bytes)
 
     def become(self, other: "Tensor") -> None:
         system.copy(self.words, other.words, Tensor.WORDS * 8)
@@ -67,7 +65,7 @@ class Tensor:
         return count.get()
 
     def is_dense(self) -> Val:
-        dense, same = Tensor.on_stack(), Var(val(True, boolean))
+        dense, same = Tensor.blank(), Var(val(True, boolean))
         dense.become(self)
         dense.make_dense()
         with loop(self.rank) as axis:
@@ -96,7 +94,7 @@ def read_tensor(given: Ptr, name: Ptr, record: Ptr) -> None:
     require(device == _CPU, f" is on a device of type {NUMBER}, not kDLCPU", device, subject=name)
     message = f" has the rank {NUMBER}, not one from 0 to {MOST_AXES}"
     require((rank >= 0) & (rank <= MOST_AXES), message, rank, subject=name)
-    type, record[1] = given.of(u32)[_DTYPE].to(i64), 0
+    type, tensor.code = given.of(u32)[_DTYPE].to(i64), 0
     for dtype, number in DATA_TYPES.items():
         with when(type == number):
             tensor.declare(dtype, rank, given[_DATA] + given[_BYTE_OFFSET])

@@ -1,6 +1,7 @@
 """Attention, a strip of queries at a time, so that memory is linear in the length."""
 
 import math
+from functools import partial
 
 from opweld import opset
 from opweld.dsl.control import loop, vectors, when
@@ -10,7 +11,7 @@ from opweld.dsl.layout import Run
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS
+from opweld.dtypes import FLOATS, DType
 from opweld.ir.sizes import Size, ceil_div
 from opweld.kernels.group import Formula
 from opweld.kernels.matmul import pack_panels, strips_of
@@ -19,6 +20,10 @@ from opweld.kernels.product import Strip
 from opweld.kernels.registry import Form, kernel
 from opweld.kernels.task import scratch, share
 from opweld.kernels.tile import Rows, Stretches, multiply
+
+
+def scratch_rows(dtype: DType, rows: Size, pitch: Size) -> Rows:
+    return Rows(scratch(dtype, rows * pitch), pitch)
 
 
 def _larger(a: Val, b: Val) -> Val:
@@ -62,8 +67,7 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
     strips = ceil_div(queries, t.rows)
     key_panels, value_panels = ceil_div(keys, width), ceil_div(features, width)
 
-    def matrix(rows: Size, pitch: Size) -> Rows:
-        return Rows(scratch(dtype, rows * pitch), pitch)
+    matrix = partial(scratch_rows, dtype)
 
     packed_keys, packed_values = (
         matrix(key_panels, depth * width),

@@ -4,20 +4,22 @@ Those of the keys and values are summed transposed, so that only the queries and
 gradient need transposing, and never the weights.
 """
 
+from functools import partial
+
 from opweld.dsl.control import loop, vectors
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
 from opweld.dsl.values import Int, Val, Var, fma, minimum, val
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS
-from opweld.ir.sizes import Size, ceil_div
-from opweld.kernels.attention import exponentiate
+from opweld.ir.sizes import ceil_div
+from opweld.kernels.attention import exponentiate, scratch_rows
 from opweld.kernels.group import Formula
 from opweld.kernels.matmul import pack_panels, strips_of
 from opweld.kernels.nest import count_of
 from opweld.kernels.product import Strip
 from opweld.kernels.registry import Form, kernel
-from opweld.kernels.task import scratch, share
+from opweld.kernels.task import share
 from opweld.kernels.tile import Rows, Stretches, multiply
 from opweld.opset import layers
 
@@ -35,8 +37,7 @@ def attention_gradients(
     key_panels, depth_panels = ceil_div(keys, width), ceil_div(depth, width)
     blocks, wide = ceil_div(queries, _BLOCK), key_panels * width
 
-    def matrix(rows: Size, pitch: Size) -> Rows:
-        return Rows(scratch(dtype, rows * pitch), pitch)
+    matrix = partial(scratch_rows, dtype)
 
     # Each pair is for the queries and keys, and then for the incoming gradient and the values.
     strips = [strips_of(x, range(row_axis), [row_axis], row_axis + 1) for x in (q, grad)]

@@ -70,6 +70,20 @@ class Interface:
     files: tuple[str, ...] = ()  # others that were read, relative to the model's folder
     listens: bool = False  # whether the run ever asks if it is interrupted
 
+    @property
+    def output_words(self) -> list[int]:
+        """Where in a frame each output starts, and then where the last one ends."""
+        lengths = (1 + len(info.shape) for info in self.outputs)
+        return list(itertools.accumulate(lengths, initial=abi.HEADER_WORDS))
+
+    @property
+    def first_input_word(self) -> int:
+        return self.output_words[-1] + self.planned_sizes
+
+    @property
+    def frame_words(self) -> int:
+        return self.first_input_word + sum(3 + 2 * len(info.shape) for info in self.inputs)
+
 
 @dataclass(frozen=True)
 class Image:

@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import itertools
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,13 @@ class Program:
         self._weight_table = array.array("q", map(address_of, image.weights))
         self.inputs = [(info.name, DType.named(info.dtype).numpy) for info in interface.inputs]
         self.outputs: list[tuple[str, np.dtype[Any], int, slice, bool]] = []
-        word = abi.HEADER_WORDS
-        for info, allocated in zip(interface.outputs, interface.allocated, strict=True):
-            sizes = slice(word + 1, word + 1 + len(info.shape))
-            self.outputs.append((info.name, DType.named(info.dtype).numpy, word, sizes, allocated))
-            word = sizes.stop
-        self.blank_frame = array.array("q", [0] * (word + interface.planned_sizes))
+        spans = itertools.pairwise(interface.output_words)
+        for info, allocated, (word, end) in zip(
+            interface.outputs, interface.allocated, spans, strict=True
+        ):
+            dtype = DType.named(info.dtype).numpy
+            self.outputs.append((info.name, dtype, word, slice(word + 1, end), allocated))
+        self.blank_frame = array.array("q", [0] * interface.first_input_word)
         self.blank_frame[abi.Word.THREADS] = threads
         self.blank_frame[abi.Word.CORES] = usable_cores()
         self.blank_frame[abi.Word.POOL] = self.runtime.pool

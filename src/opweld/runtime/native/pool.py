@@ -107,8 +107,7 @@ def dismiss(pool: Ptr) -> None:
         with (signal := system.Signal(_seat(pool, number) + _SIGNAL)):
             signal.wake()
         system.join_thread(_seat(pool, number)[_HANDLE])
-    with loop(abi.POOL_BYTES // 8) as word:
-        pool[word] = 0
+    system.clear(pool, abi.POOL_BYTES)
 
 
 @routine(WORDS, i64, WORDS, i64, BYTES, i64)
