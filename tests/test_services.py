@@ -1,6 +1,7 @@
 """A model in a long-lived process: threads, forks, pickles, quotas, Ctrl-C and memory."""
 
 import gc
+import json
 import os
 import pickle
 import signal
@@ -8,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -396,25 +396,37 @@ def test_exit_finishes_queued_work_and_abandons_daemon_threads(loop, tmp_path):
     assert (tmp_path / "y").read_bytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize("graph", [LAYERS, UNRANKED], ids=["direct", "variants"])
-def test_a_dropped_model_gives_its_memory_back_at_once(tmp_path, graph):
-    x, path = np.ones((3200, 3200), np.float32), tmp_path / "m.onnx"
-    onnx.save(onnx_model(graph.replace("64", "3200"), w=x), path)
-    x = x if graph is UNRANKED else x[:2]
-    gc.collect()
-    gc.disable()
-    try:
-        sizes = [resident("VmRSS")]
-        for _ in range(3):  # compiled, and then from the cache
-            model = opweld.load(path)
-            model.run({"x": x})
-            code, held = weakref.ref(model._program._library), resident("VmRSS")
-            del model
-            sizes.append(resident("VmRSS"))
-            assert code() is None and held - sizes[-1] > 0.9 * 4 * 3200**2
-    finally:
-        gc.enable()
-    assert max(sizes) - sizes[0] < 4 * 3200**2, sizes
+_LOAD_AND_DROP = """
+import gc, json, sys, weakref, numpy as np, opweld
+from benchmarks.processes import resident
+
+gc.disable()
+x, sizes = np.ones((int(sys.argv[2]), 2048), "f4"), []
+for _ in range(4):  # compiled, and then from the cache
+    model = opweld.load(sys.argv[1])
+    model.run({"x": x})
+    code, held = weakref.ref(model._program._library), resident("VmRSS")
+    del model
+    assert code() is None
+    sizes.append((held, resident("VmRSS")))
+print(json.dumps(sizes))
+"""
+
+
+@pytest.mark.parametrize(
+    ("graph", "rows", "kept"), [(LAYERS, 2048, 2), (UNRANKED, 1, 1)], ids=["direct", "variants"]
+)
+def test_a_dropped_model_gives_its_memory_back_at_once(tmp_path, monkeypatch, graph, rows, kept):
+    """Its weights and workspace, though malloc gives nothing back, as with a heap full of holes."""
+    monkeypatch.setenv("MALLOC_MMAP_MAX_", "0")
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(2**40))
+    w = np.ones((2048, 2048), np.float32)
+    onnx.save(onnx_model(graph.replace("64", "2048"), w=w), tmp_path / "m.onnx")
+    done = python(_LOAD_AND_DROP, tmp_path / "m.onnx", rows)
+    assert done.returncode == 0, done.stderr
+    held, left = np.transpose(json.loads(done.stdout))
+    assert min(held - left) > 0.9 * kept * w.nbytes
+    assert left[-1] - left[1] < 0.5 * w.nbytes
 
 
 _LOOPBACK_ONLY = """

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from opweld.dtypes import Array
-from opweld.runtime import abi, tensors
+from opweld.runtime import abi, pages
 
 T = TypeVar("T")
 
@@ -119,7 +119,7 @@ class Image:
         magic, header_length, data_length, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
         if magic != _MAGIC or size != _PREFIX.size + header_length + data_length:
             return None
-        header, data = file.read(header_length), aligned_bytes(data_length)
+        header, data = file.read(header_length), pages.allocate("the model", data_length)
         file.readinto(data.data)  # type: ignore[attr-defined]
         if zlib.crc32(data.data, zlib.crc32(key.encode() + header)) != checksum:
             return None
@@ -149,14 +149,8 @@ def _restored(kind: type[T], fields: dict[str, Any]) -> T:
     )
 
 
-def aligned_bytes(count: int) -> Array:
-    raw = tensors.empty("the model", [count + abi.ALIGNMENT], np.dtype(np.uint8))
-    start = -raw.ctypes.data % abi.ALIGNMENT
-    return raw[start : start + count]
-
-
 def carve(lengths: Sequence[int], memory: Array | None = None) -> list[Array]:
     """Aligned pieces of one block of memory, which is large enough to be given huge pages."""
     starts = list(itertools.accumulate((n + -n % abi.ALIGNMENT for n in lengths), initial=0))
-    memory = aligned_bytes(starts[-1]) if memory is None else memory
+    memory = pages.allocate("the model", starts[-1]) if memory is None else memory
     return [memory[start : start + n] for start, n in zip(starts, lengths, strict=False)]

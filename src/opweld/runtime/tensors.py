@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import mmap
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,6 @@ from opweld.dtypes import Array, DType
 from opweld.errors import Error, Status, Unsupported
 from opweld.runtime import dlpack
 
-_ALWAYS_MAPPED = 32 << 20  # bytes, from which malloc takes fresh pages every time
 _word_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's C interface has it first after Python's header
 
@@ -100,13 +98,6 @@ def empty(what: str, shape: Any, dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
         raise too_large(what, math.prod(shape) * dtype.itemsize) from None
-
-
-def prefer_huge_pages(address: int, size: int) -> None:
-    """For new memory that is about to be filled. NumPy asks for them, but PyTorch does not."""
-    if size >= _ALWAYS_MAPPED and hasattr(mmap, "MADV_HUGEPAGE"):
-        start, length = address + -address % mmap.PAGESIZE, size - mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(*map(ctypes.c_size_t, (start, length)), mmap.MADV_HUGEPAGE)
 
 
 def too_large(what: str, size: int) -> Error:

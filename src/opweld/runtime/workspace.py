@@ -9,7 +9,7 @@ import numpy as np
 
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.runtime import tensors
+from opweld.runtime import pages, tensors
 
 
 class Workspace(NamedTuple):
@@ -26,7 +26,7 @@ class Workspace(NamedTuple):
         if self.size >= size:
             return self
         size = max(size, self.size * 3 // 2)
-        memory = tensors.empty("the workspace", [size], np.dtype(np.uint8))
+        memory = pages.allocate("the workspace", size)
         return Workspace(memory, tensors.address_of(memory), size)
 
     @staticmethod

@@ -25,10 +25,10 @@ from opweld.opset.views import undoing
 from opweld.passes.layout import Calling, any_strides
 from opweld.passes.simplify import remove_dead_code
 from opweld.rewrite import Rule
-from opweld.runtime import forks
+from opweld.runtime import forks, pages
 from opweld.runtime.call import planned, run_with_lent_workspace
 from opweld.runtime.program import Program
-from opweld.runtime.tensors import address_of, as_array, prefer_huge_pages
+from opweld.runtime.tensors import address_of, as_array
 from opweld.runtime.threads import use_torch_threads
 from opweld.torch.compiling import compiled
 from opweld.torch.segment import Segment
@@ -163,7 +163,7 @@ class Native:
         for shape, strides, dtype, slot in plan.results:
             results.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
             frame[slot] = address = results[-1].data_ptr()
-            prefer_huge_pages(address, results[-1].nbytes)
+            pages.prefer_huge(address, results[-1].nbytes)
         if self._keys:
             keys = torch.empty(self._keys.shape, dtype=torch.int64, device="cpu").random_()  # type: ignore[arg-type]
             frame[plan.keys] = keys.data_ptr()
