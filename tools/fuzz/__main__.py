@@ -1,6 +1,7 @@
 """Tries seeded mutations of small models and inputs. Each must give a result or an opweld.Error."""
 
 import argparse
+import importlib
 import os
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from tools.fuzz.subjects import OfOperator, OfSample
 SUBJECTS = {
     "samples": lambda: map(OfSample, samples.own_samples()),
     "node-tests": lambda: map(OfSample, samples.node_test_samples()),
+    "pt2": lambda: importlib.import_module("tools.fuzz.exported").subjects(),
     "operators": lambda: map(OfOperator, nodes.operators()),
 }
 
