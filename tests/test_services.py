@@ -1,5 +1,6 @@
 """A model in a long-lived process: threads, forks, pickles, quotas, Ctrl-C and memory."""
 
+import ctypes
 import gc
 import json
 import os
@@ -20,7 +21,11 @@ import pytest
 import opweld
 from benchmarks.processes import resident
 from opweld import Error, Status, extend, ops, opset, recipe
+from opweld.dsl.linker import Library
+from opweld.dsl.routine import units_of
+from opweld.dsl.target import host
 from opweld.runtime import threads
+from opweld.runtime.native.limits import least_quota
 from tests.harness import load_text, module_of, onnx_model
 from tests.processes import Child
 
@@ -248,6 +253,7 @@ def test_errors_cross_between_processes(model):
         ("0::/a", {"a/cpu.max": "200000 100000", "other/cpu.max": "1 100000"}, 2),
         ("3:cpu,cpuacct:/docker/1", {"cpu/cpu.cfs_quota_us": 10, "cpu/cpu.cfs_period_us": 2}, 5),
         ("3:cpu:/a", {"cpu/a/cpu.cfs_quota_us": 6, "cpu/a/cpu.cfs_period_us": 1}, 6),
+        ("4:cpuset:/b\n3:cpu:/a", {"cpu/b/cpu.cfs_quota_us": 6, "cpu/b/cpu.cfs_period_us": 1}, 64),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 64),
     ],
 )
@@ -255,13 +261,17 @@ def test_the_thread_count_follows_the_cpu_quota(tmp_path, monkeypatch, membershi
     for name, text in (files | {"self": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(threads, "_GROUPS", tmp_path)
-    monkeypatch.setattr(threads, "_MEMBERSHIPS", tmp_path / "self")
+    monkeypatch.setattr(threads, "GROUPS", tmp_path)
+    monkeypatch.setattr(threads, "MEMBERSHIPS", tmp_path / "self")
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.delattr(os, "sched_getaffinity")
     for name in ("OMP_NUM_THREADS", "OPWELD_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     assert threads.thread_count(None) == count
+    objects = [unit.compile() for unit in units_of([least_quota], host())]
+    in_exports = Library(objects, [least_quota.name], {})
+    quota = ctypes.CFUNCTYPE(ctypes.c_int64)(in_exports[least_quota.name])
+    assert min(quota(bytes(tmp_path / "self"), bytes(tmp_path)), 64) == count
 
 
 @pytest.mark.parametrize("way", ["run", "workspace", "synchronize", "block"])

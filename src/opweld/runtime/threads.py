@@ -14,8 +14,8 @@ from pathlib import Path
 from opweld.errors import Error
 from opweld.runtime.abi import MOST_THREADS, Word
 
-_MEMBERSHIPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+MEMBERSHIPS, GROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
+QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def thread_count(requested: int | None) -> int:
@@ -66,14 +66,14 @@ def _quotas() -> Iterator[int]:
     """In cores, of this process's control group and of those above it, in either version."""
     groups = {Path()}  # a container sees its own group as the top, whatever its path is said to be
     with contextlib.suppress(OSError, ValueError):
-        for line in _MEMBERSHIPS.read_text().splitlines():
+        for line in Path(MEMBERSHIPS).read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or "cpu" in controllers.split(","):
                 own = Path(path.lstrip("/"))
                 groups |= {own, *own.parents}
-    for group, (top, names) in itertools.product(groups, _QUOTA_FILES.items()):
+    for group, (top, names) in itertools.product(groups, QUOTA_FILES.items()):
         with contextlib.suppress(OSError, ValueError):
-            texts = ((_GROUPS / top / group / name).read_text() for name in names)
+            texts = (Path(GROUPS, top, group, name).read_text() for name in names)
             quota, period = map(int, " ".join(texts).split())
             if quota > 0:
                 yield math.ceil(quota / period)

@@ -1,16 +1,21 @@
 """What bounds the count of threads, for programs with no Python. `runtime.threads` is its twin."""
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 
-from opweld.dsl.control import either, leave, loop, when
+from opweld.dsl.control import either, leave, loop, repeat_while, when
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr, stack, text
 from opweld.dsl.routine import BYTES, routine
-from opweld.dsl.values import Val, Var, ceil_div, intrinsic, maximum, val, where
+from opweld.dsl.values import Val, Var, ceil_div, intrinsic, minimum, val, where
 from opweld.dtypes import i32, i64, u8
+from opweld.runtime.abi import MOST_THREADS
 from opweld.runtime.native import system
+from opweld.runtime.threads import GROUPS, MEMBERSHIPS, QUOTA_FILES
 
-_LINE_BYTES, _MASK_WORDS = 64, 16
+_LINE_BYTES, _PATH_BYTES, _MASK_WORDS = 64, 2048, 16
+_CPU_CONTROLLERS = ("::", ":cpu:", ":cpu,", ",cpu,", ",cpu:")  # the first is version 2's
 
 
 def _leading_number(string: Ptr, end: Ptr) -> Val:
@@ -60,9 +65,46 @@ def thread_limits() -> Iterator[Val]:
         return
     has_siblings = number_in_file(text("/sys/devices/system/cpu/smt/active"), 0) > 0
     yield where(has_siblings, _online_cores() // 2, 0)
-    for places in (
-        [("cpu.max", 0), ("cpu.max", 1)],
-        [("cpu/cpu.cfs_quota_us", 0), ("cpu/cpu.cfs_period_us", 0)],
-    ):
-        quota, period = (number_in_file(text(f"/sys/fs/cgroup/{name}"), i) for name, i in places)
-        yield ceil_div(maximum(quota, 0), maximum(period, 1))
+    yield least_quota(text(MEMBERSHIPS), text(GROUPS))
+
+
+def _find(string: Ptr, character: str, *, last: bool = False) -> Ptr:
+    function = "strrchr" if last else "strchr"
+    return Ptr.at(system.call(function, string, val(ord(character), i32), result=i64))
+
+
+@routine(BYTES, BYTES, i64, result=i64)
+def lowered_by_quota(groups: Ptr, group: Ptr, cores: Val) -> None:
+    path, least = stack(u8, 2 * _PATH_BYTES), Var(cores)
+
+    def number(top: str, name: str, place: int) -> Val:
+        path[0] = 0
+        for part in (groups, text(f"/{top}"), group, text(f"/{name}")):
+            system.call("strcat", path, part, result=i64)
+        return number_in_file(path, place)
+
+    for top, names in QUOTA_FILES.items():
+        quota, period = number(top, names[0], 0), number(top, names[-1], 2 - len(names))
+        with when((quota > 0) & (period > 0)):
+            least.set(minimum(least, ceil_div(quota, period)))
+    leave(least.get())
+
+
+@routine(BYTES, BYTES, result=i64)
+def least_quota(memberships: Ptr, groups: Ptr) -> None:
+    """In cores, of this process's control group and of those above it."""
+    line, least = stack(u8, _PATH_BYTES), Var(lowered_by_quota(groups, text(""), MOST_THREADS))
+    with when((file := system.open_file(memberships)) != 0):
+        room = val(_PATH_BYTES, i32)
+        with repeat_while(lambda: system.call("fgets", line, room, file, result=i64) != 0):
+            line[system.call("strcspn", line, text("\n"), result=i64)] = 0
+            with when((group := _find(line, "/")).address != 0):
+                group[0] = 0  # so that the controllers are searched alone
+                found = (system.call("strstr", line, text(x), result=i64) for x in _CPU_CONTROLLERS)
+                with when(reduce(or_, found) != 0):
+                    group[0] = ord("/")
+                    with repeat_while(lambda: group[0] != 0):
+                        least.set(lowered_by_quota(groups, group, least))
+                        _find(group, "/", last=True)[0] = 0
+        system.close_file(file)
+    leave(least.get())
