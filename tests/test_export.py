@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks import exported
 from benchmarks.workloads import noise
 from opweld import Error, Status
+from opweld.cli.compile import compile_
 from opweld.cli.engines import difference
 from opweld.cli.export import export
 from opweld.dsl.target import host
@@ -272,6 +273,30 @@ def test_a_loop(tmp_path):
     assert net(np.array(5), np.float32([1, 2, 3]), OUT)[0].tolist() == [32, 64, 96]
 
 
+def test_a_variant_refuses_the_calls_of_another(tmp_path):
+    graph = """(float[] x, int64[1] axis) => (float[] y) {
+        shifted = Add(axis, one)
+        sums = ReduceSum<keepdims=0>(x, shifted)
+        y = Mul(sums, w)
+    }"""
+    path = saved(tmp_path, graph, one=np.int64([1]), w=np.float32(2))
+    np.save(tmp_path / "axis.npy", axis := np.int64([0]))
+    net = Export(tmp_path, path, shapes=["x=2x2"], inputs=[f"axis={tmp_path}/axis.npy"]).loaded()
+    (y,) = net(X, axis, OUT)
+    assert_allclose(y, 2 * X.sum(1), atol=1e-5)
+    refused(2, 'input "x" has rank 1', net, X[0], axis, OUT)
+    executor, workspace = net.plan(X, axis, untouched := np.zeros_like(y))
+    axis[0] = -1
+    refused(2, "need another variant of the model: they change", net.run, executor, workspace)
+    assert not untouched.any()
+
+
+def test_a_pack_is_exported_as_its_model(tmp_path):
+    compile_(saved(tmp_path, _LAYER, w=W), tmp_path / "pack")
+    net = Export(tmp_path, tmp_path / "pack").loaded()
+    assert_allclose(net(X, PICKS, OUT, OUT)[0], X @ W, atol=1e-5)
+
+
 def test_names_from_a_model_never_become_code(tmp_path):
     model = onnx_model("(float[n] a, float[n] b) => (float[n] c) { c = Add(a, b) }")
     names = ["*/ int main; /*\n#error @NAME@", "*/ int main; /*\n#error @NAME@\\", "int"]
@@ -293,7 +318,10 @@ def test_names_from_a_model_never_become_code(tmp_path):
         ({"name": "free"}, "C library"),
         ({"target": "z80"}, "the target must be"),
         ({"operator": "nope"}, "there is no operator nope"),
-        ({"operator": "conv"}, "export a model that has it"),
+        ({"operator": "conv"}, "needs an example: --shape x=… and --shape w=…"),
+        ({"operator": "max_pool", "shapes": ["x=1x1x9"]}, "window is missing"),
+        ({"operator": "max_pool", "shapes": ["x=1x1x9"], "attributes": ["k=2"]}, "no attribute k"),
+        ({"shapes": ["a=2x2"]}, "takes its shapes and attributes when it is called"),
         ({"dtypes": ["int8"]}, "mv takes float16"),
     ],
 )
@@ -306,8 +334,8 @@ def test_bad_requests_write_nothing(tmp_path, options, pattern):
 @pytest.mark.parametrize(
     ("graph", "pattern"),
     [
-        ("(float[] x) => (float[] y) { y = Relu(x) }", "no one graph"),
-        ("(seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", "no one graph|sequence"),
+        ("(float[] x) => (float[] y) { y = Relu(x) }", "choose a variant with --input"),
+        ("(seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", "sequence"),
         ("(float[2] x) => (int4[2] y) { y = Cast<to=22>(x) }", "under 8 bits"),
     ],
 )

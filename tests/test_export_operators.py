@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from opweld import Error, Status, ops
 from opweld.dtypes import DType
-from opweld.export.arranging import NATIVE
+from opweld.ops.arrangement import Windows
 from opweld.ops.catalogue import CATALOGUE
 from tests.c_interface import OUT, Export, words
 from tests.harness import random_array
@@ -26,6 +26,10 @@ def scrambled(*shape, dtype=DType.f32):
     stored = [shape[axis] * (abs(step) if i == 0 else 1) for i, axis in enumerate(order)]
     x = random_array(dtype, stored, RANDOM)
     return (x[::step] if shape else x).transpose(np.argsort(order))
+
+
+def channels_last(x):
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
 
 
 def axes(*numbers):
@@ -72,8 +76,41 @@ def test_operators_agree_with_python(tmp_path, name):
             assert_allclose(found, expected, atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "filters", "attributes"),
+    [
+        ("conv", [(6, 2, 3, 2)], {"strides": (2, 1), "before": 1, "groups": 2}),
+        ("conv_transpose", [(4, 3, 3)], {"strides": 2}),
+        ("max_pool", [], {"window": 3, "strides": 2, "after": (1, 0)}),
+        ("average_pool", [], {"window": (2, 3), "before": 1}),
+    ],
+)
+def test_operators_that_are_compiled_for_a_window(tmp_path, name, filters, attributes):
+    def options(pairs):
+        return [f"{key}={'x'.join(map(str, np.ravel(value)))}" for key, value in pairs]
+
+    rank = len(filters[0]) if filters else 4
+    example = zip(CATALOGUE[name].operands, [(1, 4, 5, 5)[:rank], *filters], strict=True)
+    given = {"shapes": options(example), "attributes": options(attributes.items())}
+    operator = Export(tmp_path, operator=name, dtypes=["float32"], **given).loaded()
+    ws, math = [scrambled(*shape) for shape in filters], [0] * CATALOGUE[name].has_math
+    for shape in [(2, 4, 9, 7), (1, 4, 3, 20), (0, 4, 5, 5)]:
+        x = scrambled(*shape[:rank])
+        expected = getattr(ops, name)(x, *ws, **attributes)
+        assert_allclose(operator(x, *ws, OUT, *math)[0], expected, atol=1e-5, strict=True)
+        operator(channels_last(x), *ws, out := channels_last(0 * expected), *math)
+        assert_allclose(out, expected, atol=1e-5)
+    with pytest.raises(Error, match=f"x has rank {rank - 1}, not {rank}"):
+        operator(x[:, 0], *ws, OUT, *math)
+    for w in ws:
+        with pytest.raises(Error, match="has size 1 on axis 0"):
+            operator(x, w[:1], OUT, *math)
+        with pytest.raises(Error, match="channels"):
+            operator(x[:, 1:], w, OUT, *math)
+
+
 def test_every_operator_exports(tmp_path, exhaustive):
-    names = [name for name, spec in CATALOGUE.items() if type(spec.arrangement) in NATIVE]
+    names = [name for name, spec in CATALOGUE.items() if not isinstance(spec.arrangement, Windows)]
     for name in names if exhaustive else ["where", "batch_norm"]:
         dtypes = [CATALOGUE[name].dtypes[-1].full_name]
         operator = Export(tmp_path / name, operator=name, dtypes=dtypes).loaded()

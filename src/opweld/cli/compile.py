@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from opweld.cli.cache import spell_size
-from opweld.cli.inputs import gather_inputs
+from opweld.cli.inputs import facts_of_call
 from opweld.cli.options import Inputs, ModelPath, Shapes
 from opweld.dsl.target import named
 from opweld.errors import Error
@@ -43,8 +43,7 @@ def compile_(
     assert isinstance(source, Path)
     variants = [NO_FACTS, *(x for x in (old.variants[1:] if old else ()) if _applies(x, source))]
     if inputs or shapes or (len(variants) == 1 and _question(source, NO_FACTS)):
-        model = load(source)
-        facts = model._variants.resolve(gather_inputs(model, inputs or [], shapes or []))[0].facts
+        facts = facts_of_call(load(source), inputs or [], shapes or [])
         steps = range(len(facts.answers) + 1)  # its probes, and then itself
         variants += [facts._replace(answers=facts.answers[:step]) for step in steps]
     pack = write_pack(source, output.absolute(), chosen, list(dict.fromkeys(variants)))

@@ -1,13 +1,16 @@
 """`opweld export`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from opweld.cli.options import Rules, extensions
+from opweld.cli.inputs import facts_of_call, named_numbers
+from opweld.cli.options import Inputs, Rules, Shapes, extensions
 from opweld.dtypes import DType
 from opweld.errors import Error
+from opweld.runtime.facts import NO_FACTS
 
 
 def export(
@@ -26,32 +29,49 @@ def export(
         list[str] | None, typer.Option("--dtype", help="Only this dtype of the operator.")
     ] = None,
     rules: Rules = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    attributes: Annotated[
+        list[str] | None,
+        typer.Option("--attribute", metavar="NAME=2x2", help="Of a convolution or a pooling."),
+    ] = None,
 ) -> None:
-    """Write NAME.h, NAME.o and NAME.weights, for a program in C or C++."""
+    """Write NAME.h, NAME.o and NAME.weights, for a program in C or C++.
+
+    --input and --shape give an example call, to choose a model's variant or an operator's window.
+    """
     from opweld.dsl import features
     from opweld.dsl.target import named
     from opweld.export import files, header, models, operators
     from opweld.export.interface import Subject
     from opweld.formats.reading import read_model
-    from opweld.model import as_source
+    from opweld.model import as_source, load
     from opweld.ops.catalogue import CATALOGUE
     from opweld.runtime.threads import thread_count
 
     if (path is None) == (operator is None):
         raise typer.BadParameter("give either a model or --op")
-    if rules if path is None else dtypes:
-        raise typer.BadParameter("--dtype is for an operator, and --rules for a model")
+    if (rules or inputs) if path is None else (dtypes or attributes):
+        whose = "--dtype and --attribute are for an operator, and --rules and --input for a model"
+        raise typer.BadParameter(whose)
     name = header.camel_case(path.stem if path else operator or "") if name is None else name
     header.check_name(name)
     machine = features.checkable(named(target))
     subject: Subject
     if path:
-        own = extensions(rules)
-        imported = read_model(as_source(path), own["operators"])
-        subject = models.Model(imported, machine, thread_count(None), own["rules"])
+        own, source, facts = extensions(rules), as_source(path), NO_FACTS
+        if inputs or shapes:
+            facts = facts_of_call(load(source, **own), inputs or [], shapes or [])
+        read = partial(read_model, source, own["operators"])
+        subject = models.Model(read, facts, machine, thread_count(None), own["rules"])
     elif operator in CATALOGUE:
         chosen = [DType.named(each).full_name for each in dtypes or []]
-        subject = operators.Operator(CATALOGUE[operator], machine, chosen)
+        numbers = named_numbers(attributes or [], "--attribute")
+        example = operators.Example(
+            named_numbers(shapes or [], "--shape"),
+            {key: each[0] if len(each) == 1 else each for key, each in numbers.items()},
+        )
+        subject = operators.Operator(CATALOGUE[operator], machine, chosen, example)
     else:
         raise Error(f"there is no operator {operator}; `opweld kernels list` has them all")
     print("wrote", *files.write(subject, machine, folder, name))

@@ -13,6 +13,7 @@ from opweld.cli.input_files import no_such_input, read_input, read_inputs
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.model import Model
+from opweld.runtime.facts import Facts
 from opweld.runtime.image import TensorInfo
 
 _LENGTH, _IMAGE_SIDE = 128, 224
@@ -39,7 +40,7 @@ def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> 
     """An optional input is left empty, unless an option names it."""
     sequences = {info.name for info in model.inputs if info.is_sequence}
     given = _given(model, files)
-    asked = {name: _parse_shape(text) for name, text in _pairs(shapes, "--shape").items()}
+    asked = named_numbers(shapes, "--shape")
     missing = [
         info
         for info in model.inputs
@@ -69,6 +70,11 @@ def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> 
     return given | generated
 
 
+def facts_of_call(model: Model, files: Sequence[str], shapes: Sequence[str]) -> Facts:
+    """Those of the variant that serves these inputs."""
+    return model._variants.resolve(gather_inputs(model, files, shapes))[0].facts
+
+
 def _given(model: Model, options: Sequence[str]) -> dict[str, Any]:
     """Each option is NAME=FILE, or else a file that holds inputs by their names."""
     takes = {info.name: info for info in (*model.inputs, *model._variants.description.overridable)}
@@ -89,21 +95,18 @@ def _given(model: Model, options: Sequence[str]) -> dict[str, Any]:
     return given
 
 
-def _pairs(options: Sequence[str], flag: str) -> dict[str, str]:
-    pairs = {}
+def named_numbers(options: Sequence[str], flag: str) -> dict[str, tuple[int, ...]]:
+    """From options such as NAME=1x128."""
+    found = {}
     for option in options:
-        name, equals, value = option.partition("=")
-        if not equals or name in pairs:
+        name, equals, text = option.partition("=")
+        if not equals or name in found:
             problem = "repeats a name" if equals else "is not NAME=VALUE"
             raise typer.BadParameter(f"{option!r} {problem}", param_hint=flag)
-        pairs[name] = value
-    return pairs
-
-
-def _parse_shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"([0-9]+([x×,][0-9]+)*)?", text):
-        raise typer.BadParameter(f"{text!r} is not a shape such as 1x128", param_hint="--shape")
-    return tuple(map(int, re.findall("[0-9]+", text)))
+        if not re.fullmatch(r"([0-9]+([x×,][0-9]+)*)?", text):
+            raise typer.BadParameter(f"{text!r} is not a shape such as 1x128", param_hint=flag)
+        found[name] = tuple(map(int, re.findall("[0-9]+", text)))
+    return found
 
 
 def _choose_shapes(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from opweld.dsl.control import loop, when
 from opweld.dsl.memory import text
-from opweld.dsl.values import Int, Val, Var, bind, val, where
+from opweld.dsl.values import Int, Val, Var, bind, maximum, val, where
 from opweld.dtypes import i32, i64
 from opweld.export.axes import EVERY_AXIS, Axes, append_axis, broadcast, size_at
 from opweld.export.failures import NUMBER, require, require_given
@@ -181,6 +181,24 @@ class AllButChannels(Arranging):
         return {}
 
 
+class Windows(Arranging):
+    def shape(self, result: Tensor) -> None:
+        for i in range(len(self.inputs)):
+            self.require_rank(i, len(self.shapes[i]), exactly=True)
+        for axis, symbol in enumerate(self.shapes[0]):
+            assert isinstance(symbol, Symbol)
+            bind(symbol, self.inputs[0].sizes[axis])
+        for size in self.shapes[-1]:
+            append_axis(result, maximum(val(size), 0))
+
+    def arrange(self, result: Tensor, arranged: Sequence[Tensor]) -> Mapping[Ints, Val]:
+        for tensor, source in zip(arranged, (*self.inputs, result), strict=True):
+            tensor.become(source)
+        last = Format.NHWC.order(len(self.shapes[0]))
+        is_last = self.inputs[0].permuted(last).is_dense() & result.permuted(last).is_dense()
+        return {last: is_last, (): ~is_last}
+
+
 NATIVE: Mapping[type[arrangement.Arrangement], type[Arranging]] = {
     arrangement.Elementwise: Elementwise,
     arrangement.MatrixAndVector: Batched,
@@ -189,4 +207,5 @@ NATIVE: Mapping[type[arrangement.Arrangement], type[Arranging]] = {
     arrangement.Rows: Rows,
     arrangement.PerChannel: PerChannel,
     arrangement.AllButChannels: AllButChannels,
+    arrangement.Windows: Windows,
 }

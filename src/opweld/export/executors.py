@@ -8,7 +8,7 @@ from opweld.dsl.control import leave, loop, when
 from opweld.dsl.memory import Ptr
 from opweld.dsl.record import Record, Word
 from opweld.dsl.routine import BYTES, WORDS, Routine, routine
-from opweld.dsl.values import Int, Val, val
+from opweld.dsl.values import Int, Val, maximum, val
 from opweld.dtypes import i32, i64
 from opweld.export import process
 from opweld.export.failures import DTYPE, NUMBER, attempt, require
@@ -18,7 +18,8 @@ from opweld.runtime.native import system
 
 # What an output's place is, if not the offset in the workspace where it is staged.
 IN_PLACE, ALLOCATED = -1, -2
-_RUN = Routine("run", [WORDS, BYTES, i64], i32)
+RUN = Routine("run", [WORDS, BYTES, i64], i32)
+_CONFIRM = Routine("confirm", [WORDS, i64], i32)
 
 
 class Output(Record):
@@ -42,6 +43,7 @@ class Executor(Record):
     workspace_size = Word()
     outputs = Word()
     run_number = Word()  # where a program that draws random numbers reads it, or 0
+    confirm = Word()  # what repeats a variant's probes, or 0
 
     @staticmethod
     def new(outputs: int, more_words: int) -> Val:
@@ -60,12 +62,16 @@ class Executor(Record):
 
     def plan(self, suffix: str, weights: Ptr) -> None:
         """With the program of this suffix, once the frame has the inputs."""
-        frame = self.frame
+        self.run = Routine(abi.RUN + suffix, RUN.parameters, i32).address
+        self.plan_frame(self.frame, suffix, weights)
+
+    def plan_frame(self, frame: Ptr, suffix: str, weights: Ptr) -> None:
+        """Its own, or that of another program that shares its workspace."""
         frame[abi.Word.THREADS] = process.thread_count()
         frame[abi.Word.CORES] = process.state().cores
         frame[abi.Word.POOL], frame[abi.Word.WEIGHTS] = process.pool().address, weights.address
-        self.run = Routine(abi.RUN + suffix, _RUN.parameters, i32).address
         attempt(Routine(abi.PLAN + suffix, [WORDS], i32)(frame), frame)
+        self.workspace_size = maximum(self.workspace_size, frame[abi.Word.WORKSPACE_SIZE])
 
     def require_own(self) -> None:
         require(self.owner == process.state().words.address, "the executor is another export's")
@@ -99,7 +105,6 @@ def accept_output(words: Ptr, given: Ptr, name: Ptr, inputs: Ptr, count: Val) ->
 @routine(WORDS)
 def lay_out_workspace(words: Ptr) -> None:
     executor = Executor(words)
-    executor.workspace_size = executor.frame[abi.Word.WORKSPACE_SIZE]
     with loop(executor.outputs) as i:
         output = executor.output(i)
         with when(output.place == IN_PLACE):
@@ -125,7 +130,9 @@ def execute(words: Ptr, workspace: Val) -> None:
     with when(executor.run_number != 0):
         runs = process.state().pointer_to("runs")
         Ptr.at(executor.run_number, i64)[0] = runs.atomic("add", 1)
-    attempt(_RUN.call_at(executor.run, frame, Ptr.at(workspace), executor.workspace_size), frame)
+    with when(executor.confirm != 0):
+        attempt(_CONFIRM.call_at(executor.confirm, words, workspace))
+    attempt(RUN.call_at(executor.run, frame, Ptr.at(workspace), executor.workspace_size), frame)
     with loop(executor.outputs) as i, when((output := executor.output(i)).place >= 0):
         scatter(output.tensor.words, Ptr.at(frame[output.slot]))
     leave(0)

@@ -43,7 +43,8 @@ class Subject(ABC):
 
 
 def functions_of(subject: Subject, target: Target) -> list[Function]:
-    start, count = process.starting(target), len(subject.parameters)
+    allocates = any(program.interface.allocates for program in subject.programs)
+    start, count = process.starting(target, allocates=allocates), len(subject.parameters)
 
     def plan(words: Ptr, binds: Val, *arguments: Any) -> None:
         subject.plan(executor := Executor(words), arguments, binds != 0)

@@ -1,20 +1,22 @@
 """A model as the subject of an export."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from opweld.compiler.driver import Compilation
+from opweld.compiler.driver import Compilation, Emitted
 from opweld.dsl.control import leave, when
 from opweld.dsl.memory import Ptr, text
 from opweld.dsl.target import Target
 from opweld.dsl.values import Val, val
 from opweld.dtypes import DType, i64
-from opweld.errors import Unsupported
+from opweld.errors import Error, Unsupported
 from opweld.export import header
 from opweld.export.executors import ALLOCATED, IN_PLACE, Executor, accept_output
 from opweld.export.failures import NUMBER, attempt, require, require_given
 from opweld.export.functions import EXECUTOR, INPUT, OUTPUT, Function, Parameter
 from opweld.export.interface import Subject
+from opweld.export.probes import Probe, confirming
 from opweld.export.tensors import (
     DATA_TYPES,
     MOST_AXES,
@@ -27,20 +29,40 @@ from opweld.export.weights import Weights
 from opweld.formats.imported import Imported
 from opweld.opset.callbacks import callback
 from opweld.rewrite import Rule
-from opweld.runtime.containers import is_piece
-from opweld.runtime.facts import RANDOM_STATE
+from opweld.runtime.facts import RANDOM_STATE, Facts, Fault
 from opweld.runtime.image import TensorInfo
 from opweld.runtime.native import system
 
 
 class Model(Subject):
     def __init__(
-        self, imported: Imported, target: Target, threads: int, rules: Sequence[Rule]
+        self,
+        read: Callable[[Facts], Imported],
+        facts: Facts,
+        target: Target,
+        threads: int,
+        rules: Sequence[Rule],
     ) -> None:
-        program = Compilation(imported.whole().module, target, threads, rules=rules).emitted()
-        if program.functions:
-            raise Unsupported(f"the model has a {callback.name} to Python, which C cannot make")
-        self.programs, self.weights = [program], Weights(program.weights)
+        def emitted(imported: Imported, suffix: str = "") -> Emitted:
+            program = Compilation(imported.module, target, threads, rules=rules).emitted(suffix)
+            if program.functions:
+                raise Unsupported(f"the model has a {callback.name} to Python, which C cannot make")
+            return program
+
+        whole = read(facts)
+        if whole.declared and any(info.is_sequence for info in whole.declared.inputs):
+            raise Unsupported("the model takes a sequence, which a DLTensor is not")
+        if whole.question:
+            remedy = "choose a variant with --input or --shape"
+            raise Unsupported(f"the model depends on {whole.question}; {remedy}")
+        program, self._probes = emitted(whole.whole()), list[Probe]()
+        for i, answer in enumerate(facts.answers):
+            probe, suffix = read(facts._replace(answers=facts.answers[:i])), f"_probe_{i}"
+            if isinstance(answer, Fault):
+                raise Error(f"these inputs do not settle {probe.question}: {answer.message}")
+            self._probes.append(Probe(emitted(probe, suffix), suffix, probe.question, answer))
+        self.programs = [program, *(probe.program for probe in self._probes)]
+        self.weights = Weights([each.weights for each in self.programs])
         self._interface = interface = program.interface
         self._inputs = [info for info in interface.inputs if info.name != RANDOM_STATE]
         for info in (*self._inputs, *interface.outputs):
@@ -54,19 +76,16 @@ class Model(Subject):
             for place, info in enumerate(interface.outputs, len(self._inputs))
         }
         self._slots = interface.output_words
-        self.frame_words = interface.frame_words + 2  # for the random state
+        lengths = (each.interface.frame_words for each in self.programs)
+        *self._frames, self._random_words = itertools.accumulate(lengths, initial=0)
+        self.frame_words = self._random_words + 2
 
     def plan(self, executor: Executor, arguments: Sequence[Any], binds: Val) -> None:
         inputs, frame = Tensor.blank(len(self._inputs)), executor.frame
-        record, places = frame + self._interface.first_input_word, iter(range(len(self._inputs)))
-        for info in self._interface.inputs:
-            if info.name == RANDOM_STATE:
-                tensor = self._random_state(executor)
-            else:
-                tensor = inputs[place := next(places)]
-                attempt(read_tensor(arguments[place], text(f'input "{info.name}"'), tensor.words))
-            record = write_record(record, tensor, len(info.shape))
-        executor.plan("", self.weights.table())
+        tensors = {info.name: inputs[i] for i, info in enumerate(self._inputs)}
+        for given, (name, tensor) in zip(arguments, tensors.items(), strict=False):
+            attempt(read_tensor(given, text(f'input "{name}"'), tensor.words))
+        self._plan_programs(executor, tensors)
         for i, (place, name) in enumerate(self.outputs.items()):
             info, is_allocated = self._interface.outputs[i], self._interface.allocated[i]
             output = executor.output(i)
@@ -85,8 +104,22 @@ class Model(Subject):
                 with when(~output.tensor.is_dense()):
                     output.place = 0
 
+    def _plan_programs(self, executor: Executor, tensors: dict[str, Tensor]) -> None:
+        for program, start in zip(self.programs, self._frames, strict=True):
+            record = executor.frame + (start + program.interface.first_input_word)
+            for info in program.interface.inputs:
+                if info.name == RANDOM_STATE and RANDOM_STATE not in tensors:
+                    tensors[RANDOM_STATE] = self._random_state(executor)
+                record = write_record(record, tensors[info.name], len(info.shape))
+        for i, probe in enumerate(self._probes, 1):
+            frame = executor.frame + self._frames[i]
+            executor.plan_frame(frame, probe.suffix, self.weights.table(i))
+        executor.plan("", self.weights.table())
+        if self._probes:
+            executor.confirm = confirming(self._probes, self._frames[1:]).address
+
     def _random_state(self, executor: Executor) -> Tensor:
-        tensor, words = Tensor.blank(), executor.frame + self._interface.frame_words
+        tensor, words = Tensor.blank(), executor.frame + self._random_words
         words[0], executor.run_number = system.nanoseconds(), (words + 1).address
         tensor.declare(i64, 1, words.address)
         tensor.sizes[0] = 2
@@ -122,8 +155,6 @@ def _get_output(words: Ptr, index: Val, given: Ptr) -> None:
 
 
 def _check_fits_dlpack(info: TensorInfo) -> None:
-    if is_piece(info.name):
-        raise Unsupported("the model takes a sequence or an optional, which a DLTensor is not")
     if DType.named(info.dtype) not in DATA_TYPES:
         raise Unsupported(f'"{info.name}" is {info.dtype}, and C takes no type of under 8 bits')
     if len(info.shape) > MOST_AXES:

@@ -1,6 +1,7 @@
 """An operator as the subject of an export: one program for each of its usual graphs."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from opweld.dsl.memory import Ptr, text
 from opweld.dsl.target import Target
 from opweld.dsl.values import Val, Var, val
 from opweld.dtypes import DType, boolean, f64, i8, i64
-from opweld.errors import Error, Status, Unsupported
+from opweld.errors import Error, Status
 from opweld.export.arranging import NATIVE, Operand
 from opweld.export.executors import IN_PLACE, Executor, accept_output
 from opweld.export.failures import DTYPE, NUMBER, attempt, fail, require
@@ -18,7 +19,9 @@ from opweld.export.functions import INPUT, OUTPUT, TEXT, Parameter
 from opweld.export.interface import Subject
 from opweld.export.tensors import Tensor, read_tensor, write_record
 from opweld.export.weights import Weights
+from opweld.kernels.formats import Format
 from opweld.ops import packs
+from opweld.ops.arrangement import Ints, Windows
 from opweld.ops.graph import Graph
 from opweld.ops.specification import MATH_MODES, Specification
 
@@ -31,31 +34,53 @@ _ATTRIBUTE_TYPES = {
 }
 
 
+class Example(NamedTuple):
+    """A call of a convolution or a pooling, all of which is compiled in but the input's sizes."""
+
+    shapes: Mapping[str, Ints]
+    attributes: Mapping[str, Any]
+
+
 class _Variant(NamedTuple):
     graph: Graph
     program: Emitted
     suffix: str
-    first_weight: int
+
+
+def _graphs(spec: Specification, dtypes: Collection[str], example: Example) -> list[Graph]:
+    """Of those that fit a call, the first wins."""
+    if not isinstance(spec.arrangement, Windows):
+        if any(example):
+            raise Error(f"{spec.name} takes its shapes and attributes when it is called")
+        return sorted(packs.usual_graphs(spec, dtypes), key=lambda graph: len(graph.floats))
+    if example.shapes.keys() != {*spec.operands}:
+        wanted = " and ".join(f"--shape {name}=…" for name in spec.operands)
+        raise Error(f"{spec.name} is compiled for one window, so it needs an example: {wanted}")
+    for name in example.attributes.keys() - spec.definition.defaults.keys():
+        raise Error(f"{spec.name} has no attribute {name}: {', '.join(spec.definition.defaults)}")
+    shapes = [example.shapes[name] for name in spec.operands]
+    return [
+        replace(graph, order=order, dense=bool(order))
+        for graph in packs.graphs_for(spec, dtypes, [(shapes, example.attributes)])
+        for order in (Format.NHWC.order(len(shapes[0])), ())
+    ]
 
 
 class Operator(Subject):
-    def __init__(self, spec: Specification, target: Target, dtypes: Collection[str]) -> None:
-        if type(spec.arrangement) not in NATIVE:
-            raise Unsupported(
-                f"{spec.name} is compiled for each window; export a model that has it"
-            )
+    def __init__(
+        self, spec: Specification, target: Target, dtypes: Collection[str], example: Example
+    ) -> None:
         self._spec, self._variants = spec, list[_Variant]()
-        # Those with an attribute's value baked in come first, and so win.
-        for graph in sorted(packs.usual_graphs(spec, dtypes), key=lambda graph: len(graph.floats)):
+        for graph in _graphs(spec, dtypes, example):
             compilation, suffix = graph.compilation(target), f"_{len(self._variants)}"
             inputs = compilation.module.inputs
             self._shapes = [value.shape for value in (*inputs[: len(spec.operands)], inputs[-1])]
-            weights = sum(len(each.program.weights) for each in self._variants)
-            self._variants.append(_Variant(graph, compilation.emitted(suffix), suffix, weights))
+            self._variants.append(_Variant(graph, compilation.emitted(suffix), suffix))
         if not self._variants:
             raise Error(f"{spec.name} takes {', '.join(each.full_name for each in spec.dtypes)}")
+        self._fixed = dict(self._variants[0].graph.attributes) if example.shapes else {}
         self.programs = [variant.program for variant in self._variants]
-        self.weights = Weights([array for each in self.programs for array in each.weights])
+        self.weights = Weights([each.weights for each in self.programs])
         self._types = {each.name: each.type for each in spec.variants[0].attributes}
         self._by_name = {name: list(self._parameters(name)) for name in self._names()}
         self.parameters = [each for parameters in self._by_name.values() for each in parameters]
@@ -65,19 +90,25 @@ class Operator(Subject):
 
     def _names(self) -> list[str]:
         last = ["out", "math"][: 1 + self._spec.has_math]
-        return [*(name for name in self._spec.signature.parameters if name not in last), *last]
+        given = (name for name in self._spec.signature.parameters if name not in self._fixed)
+        return [*(name for name in given if name not in last), *last]
 
     def _shown(self, name: str) -> str:
         return _CUSTOMARY_NAMES.get(self._spec.name, {}).get(name, name)
 
     def _parameters(self, name: str) -> Iterator[Parameter]:
         if name == "out":
-            yield Parameter(OUTPUT, name)
+            fixed = ", ".join(f"{name}={value}" for name, value in self._fixed.items())
+            yield Parameter(OUTPUT, name, fixed and f"with {fixed}")
         elif name == "math":
             yield Parameter("int8_t", "cubeMathType", "0: {}; 1: {}".format(*MATH_MODES))
         elif name in self._spec.operands:
             default = self._spec.defaults.get(name)
-            yield Parameter(INPUT, self._shown(name), f"NULL for {default}" * (default is not None))
+            note = f"NULL for {default}" * (default is not None)
+            if self._fixed:
+                shape = self._shapes[self._spec.operands.index(name)]
+                note = f"[{', '.join(str(n) if isinstance(n, int) else '?' for n in shape)}]"
+            yield Parameter(INPUT, self._shown(name), note)
         else:
             yield Parameter(_ATTRIBUTE_TYPES[self._types[name]], name)
             if self._types[name] == "listInt":
@@ -111,7 +142,7 @@ class Operator(Subject):
             tensor.become(source)
             tensor.rank = 0
         orders = arranging.arrange(result, arranged)
-        for variant in self._variants:
+        for place, variant in enumerate(self._variants):
             with when((executor.run == 0) & self._fits(variant.graph, operands, given, orders)):
                 record = executor.frame + variant.program.interface.first_input_word
                 for tensor, shape in zip(arranged[:-1], self._shapes, strict=False):
@@ -122,7 +153,7 @@ class Operator(Subject):
                     record = write_record(record, bits, 0)
                 output.slot = (record.address - executor.frame.address) // 8
                 write_record(record, arranged[-1], len(self._shapes[-1]))
-                executor.plan(variant.suffix, self.weights.table() + variant.first_weight)
+                executor.plan(variant.suffix, self.weights.table(place))
 
     def _check_attributes(self, given: Mapping[str, Any]) -> None:
         if self._spec.has_math:
@@ -174,7 +205,7 @@ class Operator(Subject):
         dtypes = zip(operands, map(DType.named, graph.dtypes), strict=True)
         conditions = [operand.tensor.code == dtype.code for operand, dtype in dtypes]
         for name, value in graph.attributes:
-            if self._types[name] in ("float", "bool"):
+            if name in given and self._types[name] in ("float", "bool"):
                 argument: Val = given[name]
                 conditions.append((argument != 0 if argument.dtype is i8 else argument) == value)
         return _all(conditions + ([orders[graph.order]] if orders else []))

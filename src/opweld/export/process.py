@@ -20,6 +20,7 @@ class State(Record):
     chosen_threads = Word()
     cores = Word()
     weights = Word()  # their allocation
+    priming = Word()
     runs = Word()  # of a model that draws random numbers
 
 
@@ -41,7 +42,7 @@ def forget_workers() -> None:
     system.clear(pool(), abi.POOL_BYTES)
 
 
-def starting(target: Target) -> Routine:
+def starting(target: Target, *, allocates: bool) -> Routine:
     """Every call that may lead to the target's instructions makes this one first."""
 
     def start() -> None:
@@ -51,6 +52,9 @@ def starting(target: Target) -> Routine:
                     message = f"this CPU lacks {name}; export for an older one, with --target"
                     fail(Status.NO_KERNEL, message)
             system.in_forked_child(forget_workers)
+            if allocates:  # through the state, or else LLVM would drop the pair of calls
+                state().priming = system.allocate(abi.PRIMING_BLOCK)
+                system.free(state().priming)
             state().filled(cores=limits.usable_cores(), usual_threads=_usual_threads())
         leave(0)
 

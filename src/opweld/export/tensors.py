@@ -1,5 +1,7 @@
 """Callers' DLTensors, checked and read into records like those of a frame."""
 
+from collections.abc import Sequence
+
 from opweld.dsl.control import either, leave, loop, repeat_while, when
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.record import Record, Word
@@ -51,6 +53,12 @@ class Tensor(Record):
 
     def become(self, other: "Tensor") -> None:
         system.copy(self.words, other.words, Tensor.WORDS * 8)
+
+    def permuted(self, order: Sequence[int]) -> "Tensor":
+        (other := Tensor.blank()).become(self)
+        for place, axis in enumerate(order):
+            other.sizes[place], other.strides[place] = self.sizes[axis], self.strides[axis]
+        return other
 
     def make_dense(self) -> None:
         step = Var(self.item_bytes)

@@ -30,7 +30,9 @@ _WORDS_AT_ONCE = 1 << 20
 
 
 class Weights:
-    def __init__(self, arrays: Sequence[Array]) -> None:
+    def __init__(self, programs: Sequence[Sequence[Array]]) -> None:
+        arrays = itertools.chain.from_iterable(programs)
+        self._firsts = list(itertools.accumulate(map(len, programs), initial=0))
         self._arrays = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in arrays]
         padded = (len(x) + -len(x) % abi.ALIGNMENT for x in self._arrays)
         *self._starts, self.size = itertools.accumulate(padded, initial=0)
@@ -53,9 +55,10 @@ class Weights:
         file.write(self._header)
         file.writelines(piece.data for piece in self._pieces())
 
-    def table(self) -> Ptr:
-        """The address of each weight, once they are loaded."""
-        return variable("opweld_weights", 8 * (len(self._starts) + 1)).of(i64)
+    def table(self, program: int = 0) -> Ptr:
+        """The address of each weight, from that program's first, once they are loaded."""
+        whole = variable("opweld_weights", 8 * (len(self._starts) + 1)).of(i64)
+        return whole + self._firsts[program]
 
     def require_loaded(self) -> None:
         if self.size:

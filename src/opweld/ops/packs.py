@@ -1,7 +1,7 @@
 """Building packs: folders of compiled operators that a deployment loads without compiling."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from opweld.dsl.layout import Layout
 from opweld.dsl.target import Target
 from opweld.errors import Error
 from opweld.ops import planning
-from opweld.ops.arrangement import Strided
+from opweld.ops.arrangement import Attributes, Ints, Strided
 from opweld.ops.graph import Graph
 from opweld.ops.operands import Description
 from opweld.ops.specification import Specification
@@ -17,15 +17,22 @@ from opweld.ops.store import Folder
 from opweld.runtime import cache
 
 Wanted = dict[Graph, dict[str, Any]]  # each with its declaration
+_Samples = Sequence[tuple[Sequence[Ints], Attributes]]
 _ANY_FLOAT = 1.25
 
 
 def usual_graphs(spec: Specification, dtypes: Collection[str] = ()) -> Wanted:
     """Those that serve the operator's variants, for tensors of the usual ranks."""
-    return {choice.graph: choice.interface for choice in _choices(spec, dtypes)}
+    return graphs_for(spec, dtypes, list(spec.arrangement.samples(len(spec.operands))))
 
 
-def _choices(spec: Specification, dtypes: Collection[str]) -> Iterator[planning.Choice]:
+def graphs_for(spec: Specification, dtypes: Collection[str], samples: _Samples) -> Wanted:
+    return {choice.graph: choice.interface for choice in _choices(spec, dtypes, samples)}
+
+
+def _choices(
+    spec: Specification, dtypes: Collection[str], samples: _Samples
+) -> Iterator[planning.Choice]:
     for variant in spec.variants:
         dtype = variant.inputs[spec.agreeing[0]].dtype
         assert dtype is not None
@@ -40,7 +47,6 @@ def _choices(spec: Specification, dtypes: Collection[str]) -> Iterator[planning.
             for name, type, value in variant.attributes
             if value is not None or type in ("float", "bool")
         }
-        samples = spec.arrangement.samples(len(spec.operands))
         for (shapes, given), chosen in itertools.product(
             samples, itertools.product(*values.values())
         ):

@@ -60,3 +60,7 @@ NUMBER_MARK, DTYPE_MARK = "\x01", "\x02"  # in a template, where the next detail
 ALIGNMENT = 64
 MOST_THREADS = 256
 POOL_BYTES = 512 * (MOST_THREADS + 1)
+
+# glibc gives freed blocks back to the system, to be faulted in again by the next run, until it has
+# seen a larger one freed. So a program that allocates starts by freeing this many untouched bytes.
+PRIMING_BLOCK = 31 << 20  # just under the most that glibc adapts to

@@ -15,7 +15,6 @@ from opweld.runtime.tensors import address_of
 from opweld.runtime.threads import usable_cores
 from opweld.runtime.workspace import Workspace
 
-_LARGEST_KEPT_BLOCK = 31 << 20  # just under the most that glibc adapts to
 _POINTER = ctypes.c_void_p
 _PLAN = ctypes.PYFUNCTYPE(ctypes.c_int32, _POINTER)  # too short to be worth releasing the GIL
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER, _POINTER)
@@ -46,6 +45,4 @@ class Program:
         self.blank_frame[abi.Word.CALLBACK] = callbacks.TRAMPOLINE
         self.spare_workspaces: list[Workspace] = []
         if interface.allocates:
-            # glibc gives freed blocks back to the system, to be faulted in again by the next run,
-            # until it has seen a larger one freed. These pages are never touched.
-            np.empty(_LARGEST_KEPT_BLOCK, np.uint8)
+            np.empty(abi.PRIMING_BLOCK, np.uint8)
