@@ -17,7 +17,7 @@ from enum import IntEnum
 PLAN, RUN = "opweld_plan", "opweld_run"
 PARALLEL, DESCRIBE, RELEASE = "opweld_parallel", "opweld_describe", "opweld_release"
 SUBMIT, SERVE, PROGRESS = "opweld_submit", "opweld_serve", "opweld_progress"
-FOLLOW = "opweld_follow"
+FOLLOW, RUN_IN_TURN = "opweld_follow", "opweld_run_in_turn"
 
 
 class Word(IntEnum):

@@ -67,11 +67,11 @@ class Call:
 
 
 def _run(program: Program, frame: array.array[int], workspace: Workspace) -> None:
-    arguments = frame.buffer_info()[0], workspace.address, workspace.size
+    arguments = program.run_address, frame.buffer_info()[0], workspace.address, workspace.size
     if program.interface.listens:
-        status = interrupts.listening(program.run, frame, *arguments)
+        status = interrupts.listening(program.runtime.run, frame, *arguments)
     else:
-        status = program.run(*arguments)
+        status = program.runtime.run(*arguments)
     if status:
         raise failure(program, frame, status)
 

@@ -8,7 +8,8 @@ from opweld.dsl.linker import Library
 from opweld.runtime import abi, forks
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
-_NAMES = (abi.PARALLEL, abi.DESCRIBE, abi.RELEASE, abi.SUBMIT, abi.SERVE, abi.PROGRESS, abi.FOLLOW)
+_STREAMS = (abi.SUBMIT, abi.SERVE, abi.PROGRESS, abi.FOLLOW)
+_NAMES = (abi.PARALLEL, abi.RUN_IN_TURN, abi.DESCRIBE, abi.RELEASE, *_STREAMS)
 
 
 class Runtime:
@@ -16,6 +17,7 @@ class Runtime:
         # Workers run this code until the process ends. llvmlite unloads nothing during shutdown.
         self._library = library = Library(objects, _NAMES, {})
         self.exports, self.follow = {abi.PARALLEL: library[abi.PARALLEL]}, library[abi.FOLLOW]
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int32, *[_POINTER] * 4)(library[abi.RUN_IN_TURN])
         self.submit = ctypes.PYFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER)(library[abi.SUBMIT])
         self.serve = ctypes.CFUNCTYPE(None, _POINTER, _WORD)(library[abi.SERVE])
         self.progress = ctypes.CFUNCTYPE(_WORD, _POINTER, _WORD, _WORD)(library[abi.PROGRESS])

@@ -17,7 +17,6 @@ from opweld.runtime.workspace import Workspace
 
 _POINTER = ctypes.c_void_p
 _PLAN = ctypes.PYFUNCTYPE(ctypes.c_int32, _POINTER)  # too short to be worth releasing the GIL
-_RUN = ctypes.CFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER, _POINTER)
 
 
 class Program:
@@ -26,7 +25,7 @@ class Program:
         self.runtime = process.runtime(image.runtime)
         self._library = Library(image.objects, [abi.PLAN, abi.RUN], self.runtime.exports)
         self.run_address = self._library[abi.RUN]
-        self.plan, self.run = _PLAN(self._library[abi.PLAN]), _RUN(self.run_address)
+        self.plan = _PLAN(self._library[abi.PLAN])
         self._image = image  # whose weights and functions the code refers to
         self._weight_table = array.array("q", map(address_of, image.weights))
         self.inputs = [(info.name, DType.named(info.dtype).numpy) for info in interface.inputs]

@@ -8,6 +8,7 @@ from opweld.dtypes import DType, i64, u8, u64
 from opweld.runtime import abi
 from opweld.runtime.native import queue, system
 from opweld.runtime.native.pool import parallel
+from opweld.runtime.native.turns import run_in_turn
 
 
 @routine(WORDS, BYTES, i64)
@@ -57,4 +58,5 @@ def release(address: Val) -> None:
     system.free(address)
 
 
-ROUTINES = (parallel, describe, release, queue.submit, queue.serve, queue.progress, queue.follow)
+_STREAMS = (queue.submit, queue.serve, queue.progress, queue.follow)
+ROUTINES = (parallel, run_in_turn, describe, release, *_STREAMS)

@@ -25,6 +25,7 @@ _SEAT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
 # The header, in which different threads write on different cache lines.
 _BUSY, _WORKERS, _JOINED, _DISMISSED = range(4)
 _GATE, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _SCRATCH, _SCRATCH_SIZE = range(16, 23)
+LAST_RETURN = 32  # when a caller last went back to Python, or 0 if a run has started since
 _NEXT, _END, _ASLEEP, _NUMBER, _HANDLE, _SIGNAL = 0, 1, 16, 17, 18, 24  # a seat
 
 # The gate is one word: the job's serial number, whether it is open, and how many workers are in.
