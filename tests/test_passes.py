@@ -1,10 +1,14 @@
 """Folding, hoisting, fusion, layout and the memory plan."""
 
+import itertools
+
 import numpy as np
 
 import opweld
 from opweld import opset
+from opweld.dsl.layout import Layout
 from opweld.dtypes import i64
+from opweld.ir import Symbol
 from opweld.passes.pipeline import portable, run_passes
 from opweld.rewrite.log import Log
 from opweld.runtime.executor import Executor
@@ -70,6 +74,13 @@ def test_convolutions_stay_channels_last_with_weights_prepared_once():
         "max_pool": 1,
         "reduce_sum + mul": 1,
     }
+
+
+def test_a_layout_keeps_its_order_where_a_hint_is_too_small_for_a_window():
+    for window in (60, 64, 65, 400):
+        shape = (Symbol("batch", hint=1), 129, (Symbol("samples") - window) // 4 + 1)
+        for order in itertools.permutations(range(3)):
+            assert Layout.dense(shape, order).order == order
 
 
 def test_a_chain_of_element_wise_work_and_reductions_is_one_kernel():

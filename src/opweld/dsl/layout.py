@@ -47,7 +47,9 @@ class Layout:
     def order(self) -> tuple[int, ...]:
         """The axes from the longest stride to the shortest. Those that do not move stay put."""
         axes, moving = list(range(len(self.shape))), self.moving_axes
-        by_stride = sorted(moving, key=lambda axis: -abs(estimate(self.strides[axis])))
+        # A hint can be too small for a window, which leaves a size and its strides at 0 or below.
+        scale = 1 if all(estimate(self.shape[axis]) > 1 for axis in moving) else 1 << 12
+        by_stride = sorted(moving, key=lambda axis: -abs(estimate(self.strides[axis], scale)))
         for place, axis in zip(moving, by_stride, strict=True):
             axes[place] = axis
         return tuple(axes)

@@ -321,6 +321,6 @@ def substitute(tree: Any, values: Mapping[Symbol, Size]) -> Any:
     return tree
 
 
-def estimate(size: Size) -> int:
+def estimate(size: Size, scale: int = 1) -> int:
     """A typical value of the size, for decisions that affect only speed."""
-    return int(substitute(size, {symbol: symbol.hint for symbol in symbols_in(size)}))
+    return int(substitute(size, {symbol: symbol.hint * scale for symbol in symbols_in(size)}))

@@ -38,6 +38,7 @@ from opweld.kernels.tile import (
 
 _MOST_STRIPS = 32  # in a block
 _MOST_PANELS = 32
+_BYTES_PER_CYCLE = 16  # from the last cache
 _BYTES_PER_STRIP = 4096  # of a block's panels
 
 
@@ -199,7 +200,8 @@ def blocked_product(
     column_blocks = maximum(ceil_div(panels, widest), minimum(maximum(to_go_round, narrow), panels))
     spare, pitch = Rows(scratch(dtype, t.rows * (most + width)), most + width), widest * width
     sums = Rows(scratch(dtype, t.rows * pitch * (1 if chunks == 1 else tall)), pitch)
-    per_vector = depth * greatest(rows, 4) // 2 + rows * out.cost
+    fetching = panel_row // t.vectors // _BYTES_PER_CYCLE  # which bounds a product of few rows
+    per_vector = depth * greatest(rows, 2 * fetching) // 2 + rows * out.cost
     first, end = share(
         column_blocks * strips * batches, cycles=batches * panels * t.vectors * per_vector
     )
