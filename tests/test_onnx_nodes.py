@@ -16,6 +16,24 @@ from tools.onnx_nodes import cases, outcome, subject
 REFUSED = ("String", "Regex", "ImageDecoder", "ai.onnx.ml", "ai.onnx.preview.training")
 
 
+def causal_attention(q, k, v):
+    weights = np.tril(np.exp(q @ k.mT / q.shape[-1] ** 0.5))
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def inverse_dft(x, axis=1):
+    z = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=int(axis))
+    return np.stack([z.real, z.imag], -1)
+
+
+MISROUNDED = {
+    "test_attention_4d_causal_fp16": causal_attention,
+    "test_attention_4d_causal_fp16_expanded": causal_attention,
+    "test_dft_inverse": inverse_dft,
+    "test_dft_inverse_opset19": inverse_dft,
+}
+
+
 def sample():
     """Two cases of each operator."""
     by_operator = defaultdict(list)
@@ -29,7 +47,17 @@ def sample():
 def test_case(name):
     kind, why = outcome(name)
     is_refusable = subject(name).startswith(REFUSED) or "string" in name.lower()
-    assert kind in (["refused"] if is_refusable else ["passed", "near"]), why
+    assert kind == ("refused" if is_refusable else "passed") or name in MISROUNDED, why
+
+
+@pytest.mark.parametrize("name", MISROUNDED)
+def test_where_a_case_is_missed_float64_is_nearer_to_us_than_to_its_expected_values(name):
+    case = cases()[name]
+    ((inputs, (expected,)),) = case.data_sets
+    (ours,) = onnx_backend.prepare(case.model).run(list(inputs))
+    exact = MISROUNDED[name](*(x.astype(np.float64) for x in inputs))
+    missed = ~np.isclose(ours, expected, case.rtol, case.atol)
+    assert (abs(ours - exact) < abs(expected - exact))[missed].all()
 
 
 def test_the_standard_runner_drives_the_backend():
