@@ -69,7 +69,7 @@ class Model:
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         """The outputs by name, in the model's order. Each is a fresh array."""
         executor = self._direct(inputs)
-        return executor.run() if executor else self._variants.run(inputs)
+        return executor._run_once() if executor else self._variants.run(inputs)
 
     def _direct(self, inputs: Mapping[str, object]) -> Executor | None:
         """An executor, unless the call is known to need more than the first program."""

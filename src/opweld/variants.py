@@ -20,7 +20,7 @@ from opweld.runtime.executor import Executor, as_tensor, refuse_names
 from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, TENTATIVE_ANSWER, Answer, Facts, Fault
 from opweld.runtime.image import Description, TensorInfo
 from opweld.runtime.program import Program
-from opweld.runtime.streams import Stream, checked
+from opweld.runtime.streams import Stream, wait_for_work
 
 _MOST_VARIANTS, _MOST_PROBES = 8, 256
 
@@ -37,7 +37,7 @@ def _feeds(program: Program, tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 def _answer(probe: Program, tensors: Mapping[str, Any]) -> Answer:
     try:
-        (answer,) = Executor(probe, _feeds(probe, tensors)).run().values()
+        (answer,) = Executor(probe, _feeds(probe, tensors))._run_once().values()
     except Error as error:
         if probe.interface.outputs[0].name != TENTATIVE_ANSWER:
             raise
@@ -99,7 +99,7 @@ class Variants:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         variant, feeds = self.resolve(inputs, is_run=True)
-        return containers.put_together(Executor(variant.program, feeds).run())
+        return containers.put_together(Executor(variant.program, feeds)._run_once())
 
     def marshal(self, inputs: Mapping[str, Any]) -> tuple[Facts, dict[str, Any]]:
         """The facts that need no probe, and the inputs as tensors."""
@@ -179,8 +179,7 @@ class VariantExecutor(Executor):
         if stream is not None and self._containers:
             raise Error("a model that gives a sequence or an optional cannot run on a stream")
         if stream is not None and self._reads_inputs:
-            with Stream() as follower:  # which leaves the stream's failures for its owner
-                follower.wait(checked(stream).record())
+            wait_for_work(stream)
         if self._reads_inputs or RANDOM_STATE in dict(self._program.inputs):
             pieces = self._inner.outputs
             self._inner.rebind(self._checked_feeds(self._inputs, is_run=True))
@@ -189,6 +188,9 @@ class VariantExecutor(Executor):
         if self._containers:
             self.outputs.update(containers.put_together(pieces))
         return self.outputs
+
+    def _run_once(self) -> dict[str, Array]:
+        return self.run()
 
     def rebind(
         self, inputs: Mapping[str, object] | None = None, outputs: Mapping[str, Any] | None = None

@@ -213,6 +213,18 @@ class Frame:
         bind(symbol, size)
         return size
 
+    def check_plan_holds(self, pointer: Callable[[Value], Ptr]) -> None:
+        """The sizes that plan read from inputs must still be there, as kernels read those anew."""
+        for op, word in self.planned_sizes.items():
+            if op.definition is read_size and not self.schedule.trusted:
+                (source,) = op.operands
+                now, name = pointer(source).load(), plain(self.schedule.placed[source].root.name)
+                message = (
+                    f'input "{name}" decides a size, and has changed from {NUMBER} to {NUMBER} '
+                    "since the plan, so it needs a new plan"
+                )
+                self.fail_if(now != word[0], Status.INVALID_ARGUMENT, message, word[0], now)
+
     def pointer(self, value: Value, buffer: Ptr) -> Ptr:
         return buffer.of(value.dtype) + self.schedule.placed[value].layout.offset
 

@@ -112,6 +112,7 @@ class _Run:
 
     def emit(self) -> None:
         module = self.schedule.module
+        self.frame.check_plan_holds(self._pointer)
         outputs = list(zip(module.outputs, self.frame.outputs, strict=True))
         for value, record in outputs:
             if not self.memory.is_allocated(value):

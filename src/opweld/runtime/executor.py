@@ -14,7 +14,7 @@ from opweld.errors import Error, Status, Unsupported
 from opweld.runtime import tensors
 from opweld.runtime.call import Call, planned
 from opweld.runtime.program import Program
-from opweld.runtime.streams import Stream
+from opweld.runtime.streams import Stream, wait_for_work
 from opweld.runtime.tensors import address_of
 
 _CODES: dict[np.dtype[Any], int] = {}
@@ -77,6 +77,17 @@ def _pins(given: Mapping[str, Any], *, written: bool = False) -> list[tensors.Pi
     return [tensors.Pin(x, written=written) for x in foreign if tensors.is_torch(x)]
 
 
+def _is_copy(array: Array, given: Any) -> bool:
+    """Whether `given` can change without the array that was made from it."""
+    if isinstance(given, np.ndarray):
+        return address_of(array) != address_of(given)
+    if tensors.is_torch(given):
+        return bool(array.size and address_of(array) != given.data_ptr())
+    return not isinstance(given, int | float | np.generic) and (
+        array.flags.owndata or hasattr(given, "__array__")
+    )
+
+
 class Executor(Call):
     """A planned call, bound to its inputs and outputs. Each run reads the inputs' contents anew.
 
@@ -96,6 +107,7 @@ class Executor(Call):
                 arrays.append(output)
                 frame[data] = address_of(output)
         self._given, self._given_outputs = dict(inputs), dict[str, Any]()
+        self._copied: list[object] | None = None  # the inputs that are not read in place
         super().__init__(program, frame, arrays, _pins(inputs))
 
     @property
@@ -111,8 +123,27 @@ class Executor(Call):
                 the model lends one.
             stream: where to queue the run. The outputs are ready once that is synchronised.
         """
+        if self._copied is None:
+            given = (self._given[name] for name, _ in self._program.inputs)
+            self._copied = [x for x, y in zip(given, self._tensors, strict=False) if _is_copy(y, x)]
+        if self._copied:
+            self._copy_anew(stream)
         self._execute(workspace, stream)
         return self.outputs
+
+    def _run_once(self) -> dict[str, Array]:
+        """For a plan that was made just now, so that no input can have changed."""
+        self._execute(None, None)
+        return self.outputs
+
+    def _copy_anew(self, stream: Stream | None) -> None:
+        if stream is not None and not all(isinstance(x, list | tuple) for x in self._copied or ()):
+            wait_for_work(stream)  # which may write them
+        for pin in self._pins:
+            pin.before_run()
+        outputs = self.outputs
+        self.rebind()
+        self.outputs = outputs  # the same arrays, in the dict that the caller holds
 
     def rebind(
         self, inputs: Mapping[str, object] | None = None, outputs: Mapping[str, Any] | None = None
@@ -148,6 +179,7 @@ class Executor(Call):
         with self._lock:
             self._bind(frame, arrays, _pins(given) + _pins(given_outputs, written=True))
             self.outputs, self._given, self._given_outputs = bound, given, given_outputs
+            self._copied = None
 
     def _replacement(self, name: str, tensor: Any) -> Array:
         if not any(output[0] == name and not output[-1] for output in self._program.outputs):

@@ -198,6 +198,12 @@ def checked(stream: Stream) -> Stream:
     return stream
 
 
+def wait_for_work(stream: Stream) -> None:
+    """As `synchronize` does, but its failures are left for its owner."""
+    with Stream() as follower:
+        follower.wait(checked(stream).record())
+
+
 def _after_fork() -> None:
     for stream in _streams:
         stream._forget_parent()
