@@ -19,7 +19,7 @@ from opweld.cli.commands import app
 from opweld.dsl.target import TILINGS, host
 from opweld.ops import store
 from opweld.runtime import cache as entries
-from opweld.runtime import cache_folder
+from opweld.runtime import cache_folder, hashing
 from tests.harness import onnx_model
 from tests.processes import Child, as_another_user
 
@@ -119,7 +119,7 @@ def test_one_entry_cannot_pass_for_another(tmp_path, cache):
 
 @pytest.mark.parametrize("garbage", [b"", b"\xff\0\xfe", b"m.onnx", b"0 0"])
 def test_damage_to_every_file_is_repaired(tmp_path, cache, compiles, monkeypatch, garbage):
-    monkeypatch.setattr(entries, "_SETTLED_NS", 0)
+    monkeypatch.setattr(hashing, "_WORTH_REMEMBERING", 0)
     path = save(tmp_path, 2, external=True)
     factor_of(path)
     assert {each.suffix for each in cache.iterdir()} == {".image", ".files", ".hash"}

@@ -84,7 +84,7 @@ def test_another_user_loads_it_read_only(tmp_path, open_folder, compiles):
         model = opweld.load(open_folder / "app/pack")
         return is_right(model), len(compiles), len(pickle.dumps(model)) > W.nbytes
 
-    usual = os.umask(0o077)
+    usual = os.umask(0o022)
     try:
         command("compile", save(tmp_path), "-o", open_folder / "app/pack")
     finally:

@@ -22,6 +22,8 @@ from opweld.passes.simplify import remove_dead_code
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log, Rewrite
 from opweld.runtime.facts import RANDOM_STATE, Facts
+from opweld.runtime.pack import pack_at
+from opweld.runtime.writing import is_same_file, sparing_inputs, updating
 
 DEFAULT_OPSET = 20
 
@@ -66,8 +68,8 @@ def optimize(
 
     By default the opset is 20, or the model's own if that is later.
     """
-    source, destination, log = as_source(path), Path(output), Log()
-    with collector_paused():
+    with sparing_inputs(), collector_paused():
+        source, destination, log = as_source(path), Path(output), Log()
         imported = read_model(source, operators or {}).whole()
         original = imported.original
         # Before IR version 4 every initializer had to be an input, so it says nothing of intent.
@@ -82,8 +84,20 @@ def optimize(
         run_passes(imported.module, portable(checked_rules(rules)), log)
         own = [o.version for o in original.opset_import if not o.domain] if original else []
         file = source if isinstance(source, Path) else None
-        after = _write(imported, destination, opset or max([DEFAULT_OPSET, *own]), file)
+        in_place = _superseded(file, imported, destination) if file and not pack_at(path) else []
+        with updating(in_place):
+            after = _write(imported, destination, opset or max([DEFAULT_OPSET, *own]), file)
     return Optimisation(before, after, log.rewrites)
+
+
+def _superseded(model: Path, imported: Imported, destination: Path) -> list[Path]:
+    """The files that optimising in place may replace."""
+    if not is_same_file(model, destination) or model.suffix.lower() != destination.suffix.lower():
+        return []
+    for spelling in (model, model.resolve()):
+        if spelling.name == destination.name and is_same_file(spelling.parent, destination.parent):
+            return [model, *(model.parent / name for name in imported.files)]
+    return [model]  # only a link to it is replaced, so it still needs the others
 
 
 def _with_overridable_inputs(

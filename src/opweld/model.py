@@ -11,6 +11,7 @@ from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.formats.paddle.files import graph_file
 from opweld.recipe import Options, Recipe
+from opweld.runtime import reads
 from opweld.runtime.containers import is_piece
 from opweld.runtime.executor import Executor
 from opweld.runtime.facts import RANDOM_STATE
@@ -127,15 +128,17 @@ def load_traced(
 
 def as_source(path: Source) -> Path | bytes | Module:
     if pack := pack_at(path):
-        return pack.checked(pack.source)
+        return pack.checked()
     if isinstance(path, str | os.PathLike):
         if os.fspath(path).startswith(_HUB):
             from opweld.formats import hub
 
-            return hub.download(Path(os.fspath(path).removeprefix(_HUB)).as_posix())
-        file = graph_file(Path(path).absolute())
+            file = hub.download(Path(os.fspath(path).removeprefix(_HUB)).as_posix()).absolute()
+        else:
+            file = graph_file(Path(path).absolute())
         if os.path.exists(file) and not file.is_file():  # noqa: PTH110  (it never raises)
             raise Error(f"cannot read {file}: it is not a regular file")
+        reads.note(file)
         return file
     if not isinstance(path, bytes):
         from opweld.ir import Module

@@ -3,16 +3,17 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from opweld.dsl.target import Target
 from opweld.errors import Error
 from opweld.formats import text
 from opweld.formats.reading import read_model
 from opweld.recipe import Options, compiled
-from opweld.runtime import cache
+from opweld.runtime import cache, writing
 from opweld.runtime.facts import Facts
 from opweld.runtime.pack import MANIFEST, Built, Pack, sha256_of
 
@@ -30,11 +31,11 @@ def write_pack(
         try:
             pack = _write(source, folder, targets, variants)
         except BaseException:
-            _keep_only(folder, before)
+            with writing.updating(folder.rglob("*")):  # it may have read its own new copies
+                _keep_only(folder, before)
             raise
-        cache.write_whole(folder / MANIFEST, lambda f: f.write(pack.manifest()), cache.SHARED)
-        places = (pack.place_of(target, facts) for target in pack.targets for facts in variants)
-        _keep_only(folder, {path.name for path in (pack.source.parent, *places)})
+        _write_part(pack, folder / MANIFEST, lambda file: file.write(pack.manifest()))
+        _keep_only(folder, {path.name for path in (pack.source.parent, *pack.programs)})
     except OSError as error:
         raise Error(f"cannot write {folder}: {error.strerror}") from None
     return pack
@@ -49,14 +50,22 @@ def _write(
         built = tuple(Built.of(*each) for each in targets.items())
         pack = Pack(folder, source.name, files, cache.compiler_identity(), built, tuple(variants))
         for name in files:
-            _copy(source.parent / name, pack.source.parent / name)
-    pack.checked(pack.source)  # in case it has changed meanwhile
+            original, copy = source.parent / name, pack.source.parent / name
+            if not writing.is_same_file(original, copy):
+                with original.open("rb") as file:
+                    _write_part(pack, copy, partial(shutil.copyfileobj, file))
+    pack.checked()  # in case it has changed meanwhile
     for each in built:
         for facts in variants:
             image, _ = compiled(pack.source, facts, targets[each.name], Options())
             place = pack.place_of(each, facts)
-            cache.write_whole(place, partial(image.write, key=place.stem), cache.SHARED)
+            _write_part(pack, place, partial(image.write, key=place.stem))
     return pack
+
+
+def _write_part(pack: Pack, path: Path, write: Callable[[BinaryIO], object]) -> None:
+    """Parts get new names in a rebuild, which must not open a private pack to others."""
+    writing.write_whole(path, write, like=pack.folder / MANIFEST)
 
 
 def _lasting(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
@@ -68,13 +77,8 @@ def _lasting(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
     return path, text.read(path).files
 
 
-def _copy(source: Path, destination: Path) -> None:
-    with source.open("rb") as file:
-        cache.write_whole(destination, partial(shutil.copyfileobj, file), cache.SHARED)
-
-
 def _keep_only(folder: Path, names: Collection[str]) -> None:
-    """Of the parts of packs. Other files are the user's."""
+    """Of the parts of packs. Other files are the user's, and so are inputs."""
     for path in folder.glob("*"):
-        if _PART.fullmatch(path.name) and path.name not in names:
+        if _PART.fullmatch(path.name) and path.name not in names and not writing.holds_input(path):
             (shutil.rmtree if path.is_dir() else Path.unlink)(path)

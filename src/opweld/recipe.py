@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +16,7 @@ from opweld.runtime import cache, forks, interrupts
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import Image
 from opweld.runtime.pack import Pack
-from opweld.runtime.pinning import PinnedFiles
+from opweld.runtime.pinning import FileChanged, PinnedFiles
 from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
 from opweld.variants import Variants
@@ -51,8 +52,8 @@ class Recipe:
         self._options, self._pack = options, None
         self._source: PinnedFiles | bytes | _HeldModule
         if isinstance(source, Pack):
-            self._pack, source = source, source.source
-        if isinstance(source, Path):
+            self._pack, self._source = source, PinnedFiles(source.source, source.files)
+        elif isinstance(source, Path):
             self._source = PinnedFiles(source)
         else:
             self._source = source if isinstance(source, bytes) else _HeldModule(source)
@@ -60,12 +61,22 @@ class Recipe:
     def variants(self) -> tuple[Variants, int]:
         """The model's programs, and how many threads they use."""
         threads = thread_count(self._options.threads)
-        first = Program(self._image(NO_FACTS), threads)
+        first = Program(self._first_image(), threads)
         if isinstance(self._source, PinnedFiles):
             interface = first.interface
             most = _WORTH_KEEPING if interface.question and not self._pack else _FREE_TO_KEEP
             self._source.keep(self._pack.files if self._pack else interface.files, most)
         return Variants(first, lambda facts: Program(self._image(facts), threads)), threads
+
+    def _first_image(self) -> Image:
+        try:
+            return self._image(NO_FACTS)
+        except FileChanged:
+            assert isinstance(self._source, PinnedFiles)
+            if self._pack or not (fresh := self._source.afresh()):
+                raise
+            self._source = fresh
+            return self._image(NO_FACTS)
 
     def _image(self, facts: Facts) -> Image:
         options, pack = self._options, self._pack
@@ -74,10 +85,14 @@ class Recipe:
             return image
         if isinstance(self._source, _HeldModule):
             return compiled(self._source.module, facts, host(), options)[0]
-        if isinstance(self._source, bytes):
+        if pack and isinstance(self._source, PinnedFiles) and not self._source.is_loaded:
+            pack.checked()
+        try:
             return _cached(self._source, facts, options)
-        with self._source.as_loaded() as path:
-            return _cached(pack.checked(path) if pack else path, facts, options)
+        except OSError as error:
+            if error.filename is None:
+                raise
+            raise Error(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 class _HeldModule:
@@ -99,13 +114,10 @@ class _HeldModule:
         self.module = parse(text, resolve=lambda file, key, type: weights[key])
 
 
-def _cached(source: Path | bytes, facts: Facts, options: Options) -> Image:
+def _cached(source: PinnedFiles | bytes, facts: Facts, options: Options) -> Image:
     if options.has_users_code:
         return compiled(source, facts, host(), options)[0]
-    try:
-        entry = cache.Entry(source, host(), (options.optimise, facts))
-    except OSError as error:
-        raise Error(f"cannot read {error.filename}: {error.strerror}") from None
+    entry = cache.Entry(source, host(), (options.optimise, facts))
     if (image := entry.load()) is None:
         image, only_built_ins = compiled(source, facts, host(), options)
         if only_built_ins:
@@ -114,7 +126,7 @@ def _cached(source: Path | bytes, facts: Facts, options: Options) -> Image:
 
 
 def compiled(
-    source: Path | bytes | Module, facts: Facts, target: Target, options: Options
+    source: PinnedFiles | Path | bytes | Module, facts: Facts, target: Target, options: Options
 ) -> tuple[Image, bool]:
     """The image, and whether all of its operations are built in."""
     with forks.COMPILING:
@@ -125,13 +137,15 @@ def compiled(
 
 
 def _compile(
-    source: Path | bytes | Module, facts: Facts, target: Target, options: Options
+    source: PinnedFiles | Path | bytes | Module, facts: Facts, target: Target, options: Options
 ) -> tuple[Image, bool]:
     with interrupts.deferred():  # imported here so that a warm start loads none of this
         from opweld.compiler.driver import Compilation
         from opweld.formats.reading import read_model
+        from opweld.ir import definition, sizes
 
-    imported = read_model(source, options.operators or {}, facts)
+    with source.as_loaded() if isinstance(source, PinnedFiles) else nullcontext(source) as pinned:
+        imported = read_model(pinned, options.operators or {}, facts)
     only_built_ins = all(op.definition.is_built_in for op in imported.module.walk())
     image = Compilation(
         imported.module,
@@ -147,4 +161,7 @@ def _compile(
         question=imported.question,
         files=imported.files,
     )
+    # These memos would otherwise grow with each model, by megabytes in all.
+    sizes.forget_results()
+    definition.forget_signatures()
     return replace(image, interface=interface), only_built_ins

@@ -16,8 +16,8 @@ from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
 from opweld.dsl.target import host
 from opweld.dtypes import Array
-from opweld.errors import Error
 from opweld.model import as_source, load, load_traced
+from opweld.runtime import writing
 
 app = typer.Typer(
     help="Compile neural networks to native code, and run them.",
@@ -35,11 +35,12 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    context.with_resource(writing.sparing_inputs())
 
 
 @app.command()
@@ -67,6 +68,8 @@ def run(
     if report:
         print(model.report())
     feeds = gather_inputs(model, inputs or [], shapes or [])
+    if output:
+        writing.refuse_input(output)
     started = time.perf_counter()
     results = tensors_in(model.run(feeds))
     elapsed = time.perf_counter() - started
@@ -87,14 +90,11 @@ def _summary(array: Array) -> str:
 
 def _save(path: Path, arrays: dict[str, Array]) -> None:
     """As `numpy.savez` does, which would take an output called "file" for its own argument."""
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in arrays.items():
-                portable = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, portable)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+    with writing.opened(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            portable = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, portable)
 
 
 @app.command()
@@ -151,6 +151,8 @@ def profile(
 
     model = load_traced(path, threads, tracer := Tracer(), **extensions(rules))
     feeds = gather_inputs(model, inputs or [], shapes or [])
+    if trace:
+        writing.refuse_input(trace)
     runs = profile.record(partial(model.run, feeds), tracer)
     rows, limits = profile.rows_of(runs, tracer.sites), profile.measured_limits(model.threads)
     print(f"{model.threads} threads on {host().cpu}, median of {len(runs)} runs")

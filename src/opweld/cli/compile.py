@@ -12,6 +12,7 @@ from opweld.cli.options import Inputs, ModelPath, Shapes
 from opweld.dsl.target import named
 from opweld.errors import Error
 from opweld.model import as_source, load
+from opweld.runtime import writing
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.pack import pack_at
 
@@ -46,7 +47,8 @@ def compile_(
         facts = facts_of_call(load(source), inputs or [], shapes or [])
         steps = range(len(facts.answers) + 1)  # its probes, and then itself
         variants += [facts._replace(answers=facts.answers[:step]) for step in steps]
-    pack = write_pack(source, output.absolute(), chosen, list(dict.fromkeys(variants)))
+    with writing.updating(old.parts if old and writing.is_same_file(old.folder, output) else ()):
+        pack = write_pack(source, output.absolute(), chosen, list(dict.fromkeys(variants)))
     size = sum(each.stat().st_size for each in output.rglob("*") if each.is_file())
     programs = f"{len(pack.variants)} program{'s' * (len(pack.variants) > 1)}"
     print(f"wrote {output} ({spell_size(size)}): {programs} for {', '.join(chosen)}")

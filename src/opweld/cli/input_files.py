@@ -19,6 +19,7 @@ from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.formats.contents import refuse_stand_in
 from opweld.limits import MOST_AXES
+from opweld.runtime import reads
 from opweld.runtime.image import TensorInfo
 
 # NumPy and zipfile have no one exception for a damaged file.
@@ -74,6 +75,7 @@ def _blaming(subject: str) -> Iterator[None]:
 
 def _contents(path: Path) -> Any:
     """An array, arrays by name, or any value of JSON's."""
+    reads.note(path.expanduser())
     try:
         data = path.expanduser().read_bytes()
     except OSError as error:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from opweld.errors import Error
+from opweld.runtime import reads
 
 ModelPath = Annotated[
     Path,
@@ -44,6 +45,7 @@ def extensions(path: Path | None) -> dict[str, Any]:
 
     if not path.is_file():
         raise Error(f"cannot read {path}: No such file")
+    reads.note(path)
     names = runpy.run_path(str(path))
     rules = [value for value in names.values() if isinstance(value, Rule)]
     return {"rules": rules, "operators": names.get("OPERATORS", {})}

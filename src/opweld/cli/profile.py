@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from opweld.cli.limits import peak_meter, read_meter
 from opweld.cli.timing import spell_time
 from opweld.compiler.tracing import Event, Site, Tracer
-from opweld.errors import Error
+from opweld.runtime import writing
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 200
 _LONGEST_NAME = 44
@@ -145,7 +145,5 @@ def _trace_events(events: Sequence[Event], sites: Sequence[Site]) -> Iterator[di
 def write_trace(path: Path, events: Sequence[Event], sites: Sequence[Site]) -> None:
     """In the Trace Event format, which ui.perfetto.dev opens."""
     records = [each | {"pid": 1} for each in _trace_events(events, sites)]
-    try:
-        path.write_text(json.dumps({"traceEvents": records}), "utf-8")
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+    with writing.opened(path) as file:
+        file.write(json.dumps({"traceEvents": records}).encode())

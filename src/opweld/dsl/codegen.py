@@ -38,6 +38,8 @@ def _tidy(module: Any, machine: Any) -> None:
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    llvm.NewPassManager._dispose(passes)  # `close` finds another base class's, which does nothing
+    passes.detach()
 
 
 def object_code(source: str, target: Target, *, optimise: bool) -> bytes:

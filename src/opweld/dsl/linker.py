@@ -1,22 +1,13 @@
 """Loading object code into this process. A warm start needs nothing else of the DSL."""
 
-import itertools
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 LLVM_LOCK = llvm.ffi.lib._lock._lock  # which llvmlite holds during each call of LLVM
-_serials = itertools.count()
-
-
-@cache
-def _jit() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 class Library:
@@ -32,7 +23,19 @@ class Library:
             builder.export_symbol(name)
         for name, address in imports.items():
             builder.import_symbol(name, address)
-        self._tracker = builder.link(_jit(), f"opweld{next(_serials)}")
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        # Its own, since a JIT keeps about 10 kB of every library that it has ever linked.
+        jit = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
+        self._tracker = builder.link(jit, "opweld")
+        # Threads may run the code until the process ends.
+        weakref.finalize(self, _unload, self._tracker, jit).atexit = False
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])
+
+
+def _unload(tracker: Any, jit: Any) -> None:
+    """In this order, which the garbage collector alone would not keep."""
+    tracker.close()
+    jit.close()

@@ -5,10 +5,9 @@ from pathlib import Path
 from opweld.dsl import codegen, features
 from opweld.dsl.routine import units_of
 from opweld.dsl.target import Target
-from opweld.errors import Error
 from opweld.export import header
 from opweld.export.interface import Subject, functions_of
-from opweld.runtime import cache
+from opweld.runtime import writing
 from opweld.runtime.native import pool
 
 
@@ -21,10 +20,10 @@ def write(subject: Subject, target: Target, folder: Path, name: str) -> list[Pat
     code = codegen.one_object(units, baseline, {routine.name for routine in routines})
     declarations = header.text(name, f"{target.triple}, with {target.tiling.name}", functions)
     paths = [folder / f"{name}.{suffix}" for suffix in ("h", "o", "weights")]
-    try:
-        cache.write_whole(paths[2], subject.weights.write, cache.SHARED)
-        cache.write_whole(paths[1], lambda file: file.write(code), cache.SHARED)
-        cache.write_whole(paths[0], lambda file: file.write(declarations.encode()), cache.SHARED)
-    except OSError as error:
-        raise Error(f"cannot write {folder}: {error.strerror}") from None
+    writing.make_folders(folder)
+    with writing.replacing(*reversed(paths)) as (weights_draft, code_draft, header_draft):
+        with weights_draft.open("wb") as file:
+            subject.weights.write(file)
+        code_draft.write_bytes(code)
+        header_draft.write_bytes(declarations.encode())
     return paths

@@ -1,14 +1,12 @@
-"""The files beside a model, and writing a model without risking the one that it replaces."""
+"""The files beside a model."""
 
 import os
 import re
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 
 from opweld.errors import Error
 from opweld.formats.contents import refuse_stand_in
+from opweld.runtime import reads
 
 
 def beside(folder: Path, name: str) -> Path:
@@ -29,24 +27,9 @@ def data_file(model: Path, name: str) -> Path:
     if not (any(map(real.is_relative_to, homes)) or re.search("[0-9a-f]{30}", real.name)):
         raise Error(f'"{name}" is a link to {real}, which is outside the model\'s folder')
     refuse_stand_in(path, name)
+    reads.note(path)
     return path
 
 
 def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))  # `resolve` raises RuntimeError for links in a cycle
-
-
-@contextmanager
-def replacing(*paths: Path) -> Iterator[list[Path]]:
-    """Drafts to write. Those that exist afterwards take the places of `paths`, if all went well."""
-    drafts = [path.with_name(f".{uuid.uuid4().hex}.partial") for path in paths]
-    try:
-        yield drafts
-        for draft, path in zip(drafts, paths, strict=True):
-            if draft.exists():
-                draft.replace(path)
-    except OSError as error:
-        raise Error(f"cannot write {paths[-1]}: {error.strerror}") from None
-    finally:
-        for draft in filter(Path.exists, drafts):
-            draft.unlink()

@@ -9,11 +9,12 @@ import safetensors.numpy
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
-from opweld.formats.files import data_file, replacing
+from opweld.formats.files import data_file
 from opweld.formats.imported import Imported
 from opweld.ir import Module, TensorType, parse
 from opweld.ir.context import USERS_OWN
 from opweld.ir.printer import format_with_weights
+from opweld.runtime.writing import replacing
 
 SUFFIX = ".opw"
 

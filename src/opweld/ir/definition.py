@@ -199,3 +199,7 @@ def no_regions(op: Operation) -> None:
 @structural(signature=_check_yield, regions=no_regions, traits=Trait.TERMINATOR)
 def yield_(*values: Value) -> None:
     """Ends a block, and hands its values to the operation that holds it."""
+
+
+def forget_signatures() -> None:
+    _signatures.clear()

@@ -324,3 +324,9 @@ def substitute(tree: Any, values: Mapping[Symbol, Size]) -> Any:
 def estimate(size: Size, scale: int = 1) -> int:
     """A typical value of the size, for decisions that affect only speed."""
     return int(substitute(size, {symbol: symbol.hint * scale for symbol in symbols_in(size)}))
+
+
+def forget_results() -> None:
+    """Those that were remembered for speed. Most are about the symbols of one module."""
+    for function in (_add, _multiply, at_most):
+        function.cache_clear()

@@ -14,7 +14,6 @@ from opweld.ops.graph import Graph
 from opweld.ops.operands import Description
 from opweld.ops.specification import Specification
 from opweld.ops.store import Folder
-from opweld.runtime import cache
 
 Wanted = dict[Graph, dict[str, Any]]  # each with its declaration
 _Samples = Sequence[tuple[Sequence[Ints], Attributes]]
@@ -69,5 +68,5 @@ def build(path: Path, wanted: Wanted, target: Target) -> Iterator[Graph]:
     if not wanted:
         raise Error("no kernel fits that choice of operators and dtypes")
     for graph, interface in wanted.items():
-        Folder(path).add(graph, interface, graph.compile(target), target, mode=cache.SHARED)
+        Folder(path).add(graph, interface, graph.compile(target), target)
         yield graph

@@ -16,7 +16,7 @@ from opweld.dsl.target import Target, host
 from opweld.errors import Error
 from opweld.ops.graph import Graph
 from opweld.ops.manifest import Manifest, digest
-from opweld.runtime import cache, cache_folder, forks
+from opweld.runtime import cache, cache_folder, forks, writing
 from opweld.runtime.image import Image
 from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
@@ -25,8 +25,8 @@ from opweld.runtime.threads import thread_count
 class Folder:
     """Kernels on disk: a manifest and a binary for each, in a folder for each operator."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, private: bool = False) -> None:
+        self.path, self._is_private = path, private
 
     def place_of(self, graph: Graph) -> Path:
         name = f"{graph.dtypes[-1]}-{digest(graph.to_json())[:16]}.json"
@@ -35,9 +35,7 @@ class Folder:
     def manifests(self) -> Iterator[tuple[Path, Manifest]]:
         return ((path, Manifest.read(path)) for path in sorted(self.path.glob("*/*.json")))
 
-    def add(
-        self, graph: Graph, interface: dict[str, Any], image: Image, target: Target, *, mode: int
-    ) -> None:
+    def add(self, graph: Graph, interface: dict[str, Any], image: Image, target: Target) -> None:
         binary = io.BytesIO()
         image.write(binary)
         sha256 = hashlib.sha256(binary.getbuffer()).hexdigest()
@@ -45,13 +43,12 @@ class Folder:
             graph, interface, cache.compiler_identity(), target.triple, target.needs, sha256
         )
         place = self.place_of(graph)
-        try:
-            cache.write_whole(
-                place.with_suffix(".bin"), lambda f: f.write(binary.getbuffer()), mode
-            )
-            cache.write_whole(place, lambda file: file.write(manifest.text().encode()), mode)
-        except OSError as error:
-            raise Error(f"cannot write {place.parent}: {error.strerror}") from None
+        writing.make_folders(place.parent, private=self._is_private)
+        with writing.replacing(
+            place.with_suffix(".bin"), place, private=self._is_private
+        ) as drafts:
+            drafts[0].write_bytes(binary.getbuffer())
+            drafts[1].write_bytes(manifest.text().encode())
 
 
 def _image(place: Path, manifest: Manifest) -> Image:
@@ -86,7 +83,7 @@ def pack_at(path: Path) -> dict[Graph, tuple[Path, Manifest]]:
 
 
 def cached() -> Folder:
-    return Folder(cache_folder.location() / "kernels")
+    return Folder(cache_folder.location() / "kernels", private=True)
 
 
 class Store:
@@ -138,7 +135,7 @@ def _compile(graph: Graph, interface: dict[str, Any]) -> Image:
     with forks.COMPILING:
         image = graph.compile(host())
     with contextlib.suppress(Error):  # a cache that cannot be written costs only time
-        cached().add(graph, interface, image, host(), mode=cache.PRIVATE)
+        cached().add(graph, interface, image, host())
     cache_folder.make_up_for(image.size)
     return image
 

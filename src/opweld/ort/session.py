@@ -16,7 +16,9 @@ from opweld.ort.binding import IOBinding
 from opweld.ort.environment import CPU
 from opweld.ort.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from opweld.ort.values import OrtValue, type_name
+from opweld.runtime.abi import MOST_THREADS
 from opweld.runtime.image import TensorInfo
+from opweld.runtime.writing import sparing_inputs
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 _NO_PROFILE = "opweld does not write onnxruntime's profiles; use `opweld profile`"
@@ -58,6 +60,11 @@ def _with_initializers(given: Source, options: SessionOptions) -> Source:
     return with_initializers(source, options._initializers, options._required)
 
 
+def _thread_count(options: SessionOptions) -> int | None:
+    count = options.intra_op_num_threads
+    return min(count, MOST_THREADS) if count > 0 else None
+
+
 def _write_optimised(source: Source, path: str) -> None:
     """The session does not need this file, so it is of use even where there can be none."""
     from opweld.graphs import optimize
@@ -86,15 +93,16 @@ class InferenceSession:
         )
         self._sess_options = options = sess_options or SessionOptions()
         optimise = int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL
-        with exceptions.while_loading(path_or_bytes):
-            source = _with_initializers(path_or_bytes, options)
-            self._opweld = load(source, options.intra_op_num_threads or None, optimise=optimise)
+        with sparing_inputs():
+            with exceptions.while_loading(path_or_bytes):
+                source = _with_initializers(path_or_bytes, options)
+                self._opweld = load(source, _thread_count(options), optimise=optimise)
+            if options.optimized_model_filepath:
+                _write_optimised(source, options.optimized_model_filepath)
         self._output_names = [info.name for info in self._opweld.outputs]
         self._known_outputs = frozenset(self._output_names)
         if environment.seed is not None:
             self._opweld._variants.seed = environment.seed
-        if options.optimized_model_filepath:
-            _write_optimised(source, options.optimized_model_filepath)
         self._wants_profile = options.enable_profiling
         if self._wants_profile:
             warnings.warn(_NO_PROFILE, stacklevel=2)

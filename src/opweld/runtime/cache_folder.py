@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opweld.errors import Error
+from opweld.runtime.writing import make_folders
 
-PRIVATE, SHARED = 0o700, 0o755
 NOWHERE = Path(os.devnull)  # nothing can be read from it, or written to it
 
 _DEFAULT_LIMIT = "10G"
@@ -22,9 +22,10 @@ _FILES_PER_ENTRY = 3
 _SLOW_LISTING, _PATIENCE = 0.05, 100  # seconds; and how many times that long its result may serve
 _surveys: dict[Path, tuple[int, float]] = {}  # a folder's bytes, and when to count them again
 # The folder may be one that holds a user's other files, and those are never deleted.
-_OURS = re.compile(
-    r"[0-9a-f]{64}\.(image|files|hash)|\w+-[0-9a-f]{16}\.(json|bin)|opweld-\w+\.partial"
-)
+_OURS = {
+    "*": re.compile(r"[0-9a-f]{64}\.(image|files|hash)|opweld-\w+\.partial"),
+    "kernels/*/*": re.compile(r"\w+-[0-9a-f]{16}\.(json|bin)|opweld-\w+\.partial"),
+}
 
 
 class File(NamedTuple):
@@ -33,25 +34,17 @@ class File(NamedTuple):
     path: Path
 
 
-def make_folders(path: Path, mode: int) -> None:
-    for folder in (*reversed(path.parents), path):
-        if not folder.exists():
-            folder.mkdir(mode, exist_ok=True)
-            if mode == SHARED:  # whatever the umask is
-                folder.chmod(mode)
-
-
 def location() -> Path:
     """A folder that no other user can write to, since what it holds is run as code."""
     try:
         folder = Path(os.environ.get("OPWELD_CACHE_DIR") or _users_own())
-        make_folders(folder, PRIVATE)
+        make_folders(folder, private=True)
         if not hasattr(os, "geteuid") or _is_private(folder.stat()):
             return folder
-        make_folders(folder := folder / f"user-{os.geteuid()}", PRIVATE)
+        make_folders(folder := folder / f"user-{os.geteuid()}", private=True)
         if _is_private(folder.lstat()):
             return folder
-    except (OSError, RuntimeError):  # the second is for a user with no home
+    except (Error, OSError, RuntimeError):  # the last is for a user with no home
         return NOWHERE
     warnings.warn(f"the cache is off, as other users can write to {folder}", stacklevel=1)
     return NOWHERE
@@ -77,10 +70,10 @@ def limit() -> int:
 
 def files() -> Iterator[File]:
     folder = location()
-    for pattern in ("*", "kernels/*/*"):
+    for pattern, ours in _OURS.items():
         with contextlib.suppress(OSError):
             for path in folder.glob(pattern):
-                if _OURS.fullmatch(path.name):
+                if ours.fullmatch(path.name):
                     with contextlib.suppress(OSError):  # another process has evicted it
                         status = path.stat()
                         yield File(status.st_mtime, max(status.st_size, _BLOCK), path)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from opweld.dsl.target import Target, host
 from opweld.errors import Error, Status
-from opweld.runtime import cache
+from opweld.runtime import cache, reads
 from opweld.runtime.facts import Facts, Fault
 from opweld.runtime.image import Image
 
@@ -76,8 +76,19 @@ class Pack(NamedTuple):
     def source(self) -> Path:
         return self.folder / source_folder(self.files) / self.model
 
-    def checked(self, source: Path) -> Path:
-        """The pack's source, or a copy of it, unless that is damaged."""
+    @property
+    def programs(self) -> list[Path]:
+        return [self.place_of(each, facts) for each in self.targets for facts in self.variants]
+
+    @property
+    def parts(self) -> list[Path]:
+        """Every file of the pack."""
+        folder = self.source.parent
+        return [self.folder / MANIFEST, *(folder / name for name in self.files), *self.programs]
+
+    def checked(self) -> Path:
+        """The pack's source, unless that is damaged."""
+        source = self.source
         for name, sha256 in self.files.items():
             if sha256_of(source.parent / name) != sha256:
                 raise Error(f"the pack {self.folder} is damaged: {name} is not as it was written")
@@ -135,7 +146,7 @@ def pack_at(path: object) -> Pack | None:
             raise Error(f"{manifest} has version {version}, and this opweld reads up to {VERSION}")
         if fields.pop("checksum") != _checksum(fields):
             raise ValueError("its contents do not match its checksum")
-        return Pack(
+        pack = Pack(
             manifest.parent,
             fields["model"],
             fields["files"],
@@ -143,6 +154,8 @@ def pack_at(path: object) -> Pack | None:
             tuple(Built(t["name"], t["triple"], tuple(t["features"])) for t in fields["targets"]),
             tuple(map(_from_json, fields["variants"])),
         )
+        reads.note(*pack.parts)
+        return pack
     except OSError as error:
         raise Error(f"cannot read {manifest}: {error.strerror}") from None
     except KeyError as error:

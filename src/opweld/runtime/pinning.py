@@ -1,94 +1,124 @@
 """A model's files as they were when it was loaded, for its later variants and its pickles."""
 
+import hashlib
 import tempfile
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opweld.errors import Error
+from opweld.runtime import reads
+from opweld.runtime.hashing import content_hash
 
 
 class FileChanged(Error):
-    """What a variant would be compiled from is no longer the model that was loaded."""
-
-
-def stamp(path: Path) -> tuple[int, ...] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    """What a program would be compiled from is no longer the model that was loaded."""
 
 
 class PinnedFiles:
-    """Make it before the model is first read, so that a change in the meantime is noticed too."""
+    """Each file is pinned to the contents that it has before it is first read."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._first_stamp, self._made = path, stamp(path), time.time_ns()
-        self._stamps: dict[str, tuple[int, ...] | None] = {}
+    def __init__(self, path: Path, hashes: Mapping[str, str] | None = None) -> None:
+        """`hashes` are those that are known already, by names in the model's folder."""
+        self.path = path
+        self._hashes = {path.parent / name: each for name, each in (hashes or {}).items()}
+        self._names: tuple[str, ...] = ()
         self._copies: dict[str, bytes] = {}
 
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._names)
+
+    def afresh(self) -> "PinnedFiles | None":
+        """For another try at a load. Of several files, only some may have been updated so far."""
+        return None if self.is_loaded or len(self._hashes) > 1 else PinnedFiles(self.path)
+
+    def hash_of(self, name: str) -> str:
+        """It may raise `OSError`."""
+        return self._pin(self.path.parent / name)
+
+    def _pin(self, path: Path) -> str:
+        if path not in self._hashes:
+            self._hashes[path] = content_hash(path)
+        return self._hashes[path]
+
     def keep(self, others: Iterable[str], most_bytes: int) -> None:
-        """Watch the model and these files beside it, and copy them all if they are this small."""
-        if not self._stamps:
-            self._stamps = {self._path.name: self._first_stamp}
-            for name, found in self._stamps_of(others).items():
-                # One that changed during the load may not be what was read. No file has stamp (0,).
-                is_newer = found and self._made < found[2] <= time.time_ns()
-                self._stamps.setdefault(name, (0,) if is_newer else found)
-        if not self._copies and sum(s[0] for s in self._stamps.values() if s) <= most_bytes:
-            with suppress(FileChanged):
-                self._copies = self._contents("")
+        """The model has these files beside it. Copy them all, if they are this small."""
+        self._names = self._names or tuple(dict.fromkeys([self.path.name, *others]))
+        reads.note(*(paths := self._paths()))
+        with suppress(OSError):
+            if not self._copies and sum(path.stat().st_size for path in paths) <= most_bytes:
+                self._copies = self._read()
 
-    def _stamps_of(self, names: Iterable[str]) -> dict[str, tuple[int, ...] | None]:
-        return {name: stamp(self._path.parent / name) for name in names}
+    def _paths(self) -> list[Path]:
+        return [self.path.parent / name for name in self._names] or list(self._hashes)
 
-    def _contents(self, need: str) -> dict[str, bytes]:
-        try:
-            contents = {name: (self._path.parent / name).read_bytes() for name in self._stamps}
-        except OSError as error:
-            self._check(need)
-            raise FileChanged(f"{need}: cannot read {error.filename}: {error.strerror}") from None
-        self._check(need)
-        return contents
+    def _read(self) -> dict[str, bytes]:
+        return {name: (self.path.parent / name).read_bytes() for name in self._names}
 
-    def _changed(self) -> list[Path]:
-        now = self._stamps_of(self._stamps)
-        return [self._path.parent / name for name in now if now[name] != self._stamps[name]]
+    def _changed(self) -> Path | None:
+        for path in self._paths():
+            try:
+                if content_hash(path) != self._hashes.get(path):
+                    return path
+            except OSError:
+                return path
+        return None
 
-    def _check(self, need: str = "these inputs need another variant of the model") -> None:
-        for path in self._changed():
-            raise FileChanged(
-                f"{need}, but {path} has been changed or removed since it was loaded;"
-                " keep the file, or load the model from its bytes"
-            )
+    def _refusal(self, path: Path, need: str = "") -> FileChanged:
+        if not self.is_loaded:
+            return FileChanged(f"{path} has been changed while the model was being read")
+        return FileChanged(
+            f"{need or 'these inputs need another variant of the model'}, but {path} has been"
+            " changed or removed since it was loaded; keep the file, or load the model from its"
+            " bytes"
+        )
+
+    def _checked(self, copies: dict[str, bytes], need: str = "") -> dict[str, bytes]:
+        """Not until they are used, which keeps a warm start quick."""
+        for name, data in copies.items():
+            if hashlib.sha256(data).hexdigest() != self._hashes.get(self.path.parent / name):
+                raise self._refusal(self.path.parent / name, need)
+        return copies
 
     @contextmanager
     def as_loaded(self) -> Iterator[Path]:
         """The model's own path, or else that of its copy, restored for as long as this lasts."""
-        if not (self._copies and self._changed()):
-            self._check()
-            try:
-                yield self._path
-            finally:
-                self._check()
+        if self._copies and self._changed():
+            with tempfile.TemporaryDirectory(prefix="opweld") as folder:
+                for name, data in self._checked(self._copies).items():
+                    (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(data)
+                yield Path(folder, self.path.name)
             return
-        with tempfile.TemporaryDirectory(prefix="opweld") as folder:
-            for name, data in self._copies.items():
-                (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(data)
-            yield Path(folder, self._path.name)
+        self._pin(self.path)
+        try:
+            with reads.listening(self._pin):
+                yield self.path
+        except Exception:
+            self._check()  # which may be why it failed
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        if path := self._changed():
+            raise self._refusal(path) from None
 
     def __getstate__(self) -> tuple[str, dict[str, bytes]]:
-        return str(self._path), self._copies or self._contents("a pickle holds the model's files")
+        need = "a pickle holds the model's files"
+        try:
+            return str(self.path), self._checked(self._copies or self._read(), need)
+        except OSError as error:
+            raise self._refusal(Path(error.filename or self.path), need) from None
 
     def __setstate__(self, state: tuple[str, dict[str, bytes]]) -> None:
         """The copies stay in memory only where the files themselves are not to be had."""
         path, copies = state
-        self._path, self._copies = Path(path), {}
-        self._stamps = self._stamps_of(copies)
-        with suppress(FileChanged):
-            if self._contents("") == copies:
-                return
-        self._stamps, self._copies = dict.fromkeys(copies, ()), copies  # no file has that stamp
+        self.path, self._names, self._copies = Path(path), tuple(copies), copies
+        self._hashes = {
+            self.path.parent / name: hashlib.sha256(data).hexdigest()
+            for name, data in copies.items()
+        }
+        with suppress(OSError):
+            if all(map(Path.is_file, self._paths())) and self._read() == copies:
+                self._copies = {}

@@ -12,12 +12,12 @@ from onnx import helper
 from opweld import opset
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.formats.files import replacing
 from opweld.formats.onnx.nodes import all_nodes, without_dead_nodes
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.legalise import legalise
 from opweld.formats.onnx.writing.spellings import SPELLINGS, element_type
 from opweld.ir import Block, Module, Operation, Symbol, Value
+from opweld.runtime.writing import replacing
 
 OLDEST_OPSET = 15
 MOST_INLINE_BYTES = 2**31 - 2**20  # protobuf's limit on a message, with room to spare
