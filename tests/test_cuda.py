@@ -224,4 +224,4 @@ def test_only_cuda_tensors_need_triton():
     )
     _, output = python("-c", program, **SIMULATED)
     assert output.startswith("[2.]")
-    assert "bias_add_grad: CUDA tensors need Triton, from `opweld[triton]`" in output
+    assert "bias_add_grad: CUDA tensors need Triton" in output and "'.[triton]'" in output

@@ -32,3 +32,8 @@ class Unsupported(Error):
 
 class NotAModel(Error):
     """The file is not of the format that it was taken for."""
+
+
+def how_to_install(extra: str) -> str:
+    """opweld is on no package index, so its name there would be a stranger's package."""
+    return f"run `pip install '.[{extra}]'` in your clone of opweld"

@@ -53,6 +53,7 @@ class Variants:
         assert self.first.interface.description is not None
         self.description: Description = self.first.interface.description
         self.seed: int | None = None  # for random operators that have none of their own
+        self.scalars_take_any_shape = False  # and not only those with one element
         self._entropy, self._runs = forks.PerProcess(lambda: int.from_bytes(os.urandom(8)) >> 1), 0
 
     def __len__(self) -> int:
@@ -123,12 +124,17 @@ class Variants:
             tensor = as_tensor(name, tensors[name], dtype)
             named = zip(info.shape, tensor.shape, strict=False)
             sizes.update((size, actual) for size, actual in named if isinstance(size, str))
-            if not info.is_plain:
+            if not info.is_plain or self._stands_for_scalar(tensor, info):
                 ranks.append((name, (tensor.ndim,)))
         is_open = not all(info.is_plain for info in (*description.inputs, *overridden))
         differ = description.names_are_hints and len(dict(sizes)) < len(sizes)
         replaced = tuple(info.name for info in overridden)
-        return Facts(replaced, tuple(ranks) if is_open else None, differ), tensors
+        return Facts(replaced, tuple(ranks) if is_open or ranks else None, differ), tensors
+
+    def _stands_for_scalar(self, tensor: Array, info: TensorInfo) -> bool:
+        """ONNX Runtime checks no shape for a scalar, so its callers often give [1]."""
+        has_axes = self.description.names_are_hints and not info.shape and tensor.ndim > 0
+        return has_axes and (tensor.size == 1 or self.scalars_take_any_shape)
 
 
 def _items(info: TensorInfo, given: Any) -> Sequence[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from opweld.errors import Error, NotAModel, Unsupported
+from opweld.errors import Error, NotAModel, Unsupported, how_to_install
 from opweld.formats.files import beside
 from opweld.formats.paddle.files import GRAPHS, WEIGHTS, graph_file
 
@@ -21,7 +21,7 @@ def download(name: str) -> Path:
         import huggingface_hub  # noqa: F401
     except ImportError:
         raise Unsupported(
-            f"reading hf:{name} needs huggingface_hub: pip install 'opweld[huggingface_hub]'"
+            f"reading hf:{name} needs huggingface_hub: {how_to_install('huggingface_hub')}"
         ) from None
     inside = beside(Path(), file)
     fetch = _paddle_model if inside.suffix.lower() in ("", *_PADDLE) else _file

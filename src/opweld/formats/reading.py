@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 from typing import cast
 
-from opweld.errors import Error, Status, Unsupported
+from opweld.errors import Error, Status, Unsupported, how_to_install
 from opweld.formats import onnx, text
 from opweld.formats.contents import refuse_other_formats
 from opweld.formats.imported import Imported, Operators
@@ -34,7 +34,7 @@ def _read(source: Path | bytes, operators: Operators, facts: Facts) -> Imported:
         return text.read(source)
     if isinstance(source, Path) and source.suffix.lower() == ".pt2":
         if not importlib.util.find_spec("torch"):
-            raise Unsupported(f"reading {source.name} needs PyTorch: pip install 'opweld[torch]'")
+            raise Unsupported(f"reading {source.name} needs PyTorch: {how_to_install('torch')}")
         return cast(Imported, importlib.import_module("opweld.formats.aten.exported").read(source))
     if isinstance(source, Path) and source.suffix.lower() in GRAPHS:
         from opweld.formats.paddle import reader

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from opweld.errors import Error, Unsupported
+from opweld.errors import Error, Unsupported, how_to_install
 from opweld.kernels.declaration import Device
 from opweld.ops import planning
 from opweld.ops.arrangement import Strided
@@ -140,4 +140,5 @@ def _cuda() -> Any:
     try:
         return importlib.import_module("opweld.ops.cuda")
     except ImportError as error:
-        raise Unsupported(f"CUDA tensors need Triton, from `opweld[triton]`: {error}") from None
+        remedy = how_to_install("triton")
+        raise Unsupported(f"CUDA tensors need Triton ({error}): {remedy}") from None

@@ -73,8 +73,10 @@ class IOBinding:
         """Results are copied, so an output may share its buffer with an input, as a cache does."""
         places = {name: place.numpy() for name, place in self._places.items() if place}
         for name, place in places.items():
-            given, made = (f"{x.dtype}{list(x.shape)}" for x in (place, np.asarray(outputs[name])))
-            if given != made:
+            result = np.asarray(outputs[name])
+            fits = place.shape == result.shape or (place.size == 1 and not result.ndim)
+            if not (fits and place.dtype == result.dtype):
+                given, made = (f"{x.dtype}{list(x.shape)}" for x in (place, result))
                 raise InvalidArgument(f'output "{name}" is bound to {given}, but is {made}')
         for name, place in places.items():
             place[...] = outputs[name]

@@ -5,10 +5,14 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
+from opweld.dtypes import DType
 from opweld.errors import Error, Status
 from opweld.model import Source, as_source, load
 from opweld.ort import environment, exceptions
@@ -61,7 +65,7 @@ def _with_initializers(given: Source, options: SessionOptions) -> Source:
 
 
 def _thread_count(options: SessionOptions) -> int | None:
-    count = options.intra_op_num_threads
+    count = int(options.intra_op_num_threads)
     return min(count, MOST_THREADS) if count > 0 else None
 
 
@@ -101,6 +105,9 @@ class InferenceSession:
                 _write_optimised(source, options.optimized_model_filepath)
         self._output_names = [info.name for info in self._opweld.outputs]
         self._known_outputs = frozenset(self._output_names)
+        self._opweld._variants.scalars_take_any_shape = True
+        infos = (*self._opweld.inputs, *self._opweld._variants.description.overridable)
+        self._dtypes = {info.name: info.dtype for info in infos if not info.is_sequence}
         if environment.seed is not None:
             self._opweld._variants.seed = environment.seed
         self._wants_profile = options.enable_profiling
@@ -111,7 +118,7 @@ class InferenceSession:
         self, providers: Providers | None, options: Sequence[Mapping[str, Any]] | None
     ) -> None:
         providers = [providers] if isinstance(providers, str) else providers or ()
-        if options and len(options) != len(providers):
+        if providers and options and len(options) != len(providers):
             raise ValueError("providers and provider_options must have the same length")
         for provider in providers:
             name = provider if isinstance(provider, str) else provider[0]
@@ -156,6 +163,14 @@ class InferenceSession:
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(**copy.deepcopy(self._opweld._variants.description.metadata))
 
+    @property
+    def _sess(self) -> Self:
+        """Clients reach for the session that onnxruntime's wraps, which has the same methods."""
+        return self
+
+    def get_profiling_start_time_ns(self) -> int:
+        return 0
+
     def end_profiling(self) -> str:
         """The profile's path, which is empty if none was asked for."""
         if self._wants_profile:
@@ -171,17 +186,28 @@ class InferenceSession:
         """The named outputs in that order, or all of them."""
         if run_options is not None and getattr(run_options, "terminate", False):
             raise exceptions.Fail("the run's options say to terminate", Status.RUNTIME_FAULT)
-        names = output_names or self._output_names
+        names = list(output_names or ()) or self._output_names
         if not self._known_outputs.issuperset(names):
             unknown = next(name for name in names if name not in self._known_outputs)
             gives = ", ".join(f'"{name}"' for name in self._output_names)
             message = f'there is no output "{unknown}" (the model gives {gives})'
             raise exceptions.InvalidArgument(message)
         try:
-            outputs = self._opweld.run(input_feed)
+            outputs = self._opweld.run(self._with_lists_cast(input_feed))
         except Error as error:
             raise exceptions.for_a_run(error) from error.__cause__
         return [outputs[name] for name in names]
+
+    def _with_lists_cast(self, feed: Mapping[str, object]) -> Mapping[str, object]:
+        """As onnxruntime casts them, even where that changes their values."""
+        if type(feed) is not dict or list not in map(type, feed.values()):
+            return feed
+        cast = dict(feed)
+        for name, dtype in self._dtypes.items():
+            if type(given := feed.get(name)) is list:
+                with suppress(OverflowError, TypeError, ValueError):  # the model will say why
+                    cast[name] = np.array(given, DType.named(dtype).numpy)
+        return cast
 
     def run_async(
         self,

@@ -26,7 +26,7 @@ class Facts(NamedTuple):
     Attributes:
         overridden: the initializers that the call replaces.
         ranks: for each given input that is unranked, optional or a sequence, its rank or those of
-            its items. It is None until there is a call.
+            its items; and that of a scalar that is given axes. It is None until there is a call.
         distinct_sizes: whether sizes that share a name may differ.
         answers: the elements of each tensor that translation has asked for, in turn.
     """

@@ -81,7 +81,8 @@ def input_types(info: TensorInfo, facts: Facts) -> dict[str, TensorType]:
             name + TABLE: TensorType(i64, (Symbol.fresh(), ROW)),
         }
     shape: list[Size] = []
-    for axis, size in enumerate(info.shape if info.is_ranked else [None] * ranks[name][0]):
+    # An input with no axes declared, whether it is unranked or a scalar, has those of the call.
+    for axis, size in enumerate(info.shape or [None] * ranks.get(name, (0,))[0]):
         hint = 64 if axis else 2  # a batch is usually small
         if size is None or (isinstance(size, str) and facts.distinct_sizes):
             shape.append(Symbol.fresh(f"{name}_{axis}", hint=hint))
