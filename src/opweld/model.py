@@ -138,7 +138,7 @@ def as_source(path: Source) -> Path | bytes | Module:
             file = graph_file(Path(path).absolute())
         if os.path.exists(file) and not file.is_file():  # noqa: PTH110  (it never raises)
             raise Error(f"cannot read {file}: it is not a regular file")
-        reads.note(file)
+        reads.note(file, Path(path))
         return file
     if not isinstance(path, bytes):
         from opweld.ir import Module

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -117,12 +118,19 @@ class _HeldModule:
 def _cached(source: PinnedFiles | bytes, facts: Facts, options: Options) -> Image:
     if options.has_users_code:
         return compiled(source, facts, host(), options)[0]
-    entry = cache.Entry(source, host(), (options.optimise, facts))
+    entry = cache.Entry(source, host(), (options.optimise, facts, _own_operations(source)))
     if (image := entry.load()) is None:
         image, only_built_ins = compiled(source, facts, host(), options)
         if only_built_ins:
             entry.save(image)
     return image
+
+
+def _own_operations(source: PinnedFiles | bytes) -> list[str]:
+    """In the text form, a user's operation takes the place of a built-in one of its name."""
+    context = sys.modules.get("opweld.ir.context")  # without which there can be none
+    is_text = isinstance(source, PinnedFiles) and source.path.suffix.lower() == ".opw"
+    return sorted(getattr(context, "USERS_OWN", ())) if is_text else []
 
 
 def compiled(
