@@ -189,7 +189,7 @@ def test_attention(mask, unidirectional):
 
 
 def test_a_mask_of_no_known_length_is_an_error():
-    with pytest.raises(opweld.Error, match="a mask of rank 1 must have batch, 2"):
+    with pytest.raises(opweld.Error, match="mask_index must have the shape"):
         run(
             "com.microsoft.Attention",
             floats(2, 5, 6),

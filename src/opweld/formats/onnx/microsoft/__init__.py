@@ -1,3 +1,13 @@
 """ONNX Runtime's own operators, which its optimisers leave in published models."""
 
-from opweld.formats.onnx.microsoft import attention, grouped, layers, quantised, rotary  # noqa: F401
+from opweld.formats.onnx.microsoft import (  # noqa: F401
+    attention,
+    embeddings,
+    few_bits,
+    grouped,
+    integer_products,
+    layers,
+    norms,
+    quantised,
+    rotary,
+)

@@ -6,28 +6,31 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import i64
-from opweld.formats.integers import scalar
 from opweld.formats.onnx.attributes import takes_attributes
-from opweld.formats.onnx.microsoft.heads import (
-    merge_heads,
-    penalties,
+from opweld.formats.onnx.microsoft.forms import (
+    SINGLE,
+    Form,
+    Need,
+    among,
+    checked,
+    fits,
+    per_tensor,
     refuse,
-    scale_for,
-    split_heads,
+    together,
 )
-from opweld.formats.onnx.microsoft.quantised import matmul_to_float
-from opweld.formats.onnx.translation import translates
+from opweld.formats.onnx.microsoft.heads import merge_heads, penalties, scale_for, split_heads
+from opweld.formats.onnx.microsoft.integer_products import matmul_to_float
+from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Size, Value, check
-from opweld.ir.sizes import greatest, least
+from opweld.ir.sizes import least
 from opweld.opset import as_dtype, less, less_equal, literal, reshape, tensor_of, where
 from opweld.opset.elementwise import is_within
-from opweld.opset.indexing import positions, stack
-from opweld.opset.views import chunks, moved_axis, pick, provided
+from opweld.opset.indexing import checked_index, positions, stack
+from opweld.opset.views import chunks, moved_axis, pick
 
 
 def _seen_keys(mask: Value, batch: Size, queries: Size, keys: Size) -> Value:
     """From ones and zeros, or from a vector that starts with each sample's end."""
-    check(0 < mask.rank < 4, f"a mask of rank {mask.rank} is not supported")
     if mask.rank == 3:
         return less(0, reshape(mask, shape=(batch, 1, queries, keys)))
     if mask.rank == 2:
@@ -35,12 +38,7 @@ def _seen_keys(mask: Value, batch: Size, queries: Size, keys: Size) -> Value:
         seen = opset.unsqueeze(opset.logical_or(less(0, mask), is_dummy), [1, 2])
         return opset.broadcast_to(seen, shape=(batch, 1, 1, keys))
     # The ends are alone, or are followed by the starts, or by offsets that only a GPU reads.
-    count, lengths = mask.shape[0], (batch, 2 * batch, 3 * batch + 2)
-    mask = provided(
-        as_dtype(mask, i64),
-        margin=-least(*(greatest(count - n, n - count) for n in lengths)),
-        otherwise="a mask of rank 1 must have batch, 2 * batch or 3 * batch + 2 elements",
-    )
+    count, mask = mask.shape[0], as_dtype(mask, i64)
     ends, starts = (
         reshape(opset.narrow(mask, axis=0, start=start, count=batch), shape=(batch, 1, 1, 1))
         for start in (0, least(count - batch, batch))
@@ -61,7 +59,8 @@ def _attended(
     scale: float,
     penalty: float,
 ) -> Value:
-    (batch, _, queries, _), keys, dtype = q.shape, k.shape[2], q.dtype
+    (batch, heads, queries, _), keys, dtype = q.shape, k.shape[2], q.dtype
+    q = checked(q, attention_bias=fits(bias, [(batch, 1), (heads, 1), queries, keys]))
     added = [penalties(_seen_keys(mask, batch, queries, keys), penalty, dtype)] if mask else []
     if causal:
         # As in ONNX Runtime, the last query sees every key, even if they outnumber the queries.
@@ -91,29 +90,53 @@ def _self_attention(
     scale: float = 0,
     mask_filter_value: float = -10000,
     qkv_hidden_sizes: Sequence[int] = (),
+    do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
-    **others: object,
+    past_present_share_buffer: int = 0,
+    **unknown: object,
 ) -> list[Value]:
     """`projected` has the queries, keys and values side by side."""
-    refuse(**others)
+    refuse(**{f"the attribute {name}": True for name in unknown})
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    refuse(**{"a mask of rank 4": mask and mask.rank == 4})
+    del rotary_embedding_dim  # only do_rotary reads it
     check(projected.rank == 3, f"takes rank 3, not {projected.rank}")
     check(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must have three sizes")
-    widths: Sequence[Size] = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
+    batch, length, width = projected.shape
+    widths: Sequence[Size] = qkv_hidden_sizes or [width // 3] * 3
+    projected = checked(
+        projected,
+        weights=Need(among(width, sum(widths)), "must split into queries, keys and values"),
+        past=fits(past, [2, batch, num_heads, None, widths[0] // max(num_heads, 1)]),
+    )
     q, k, v = (split_heads(part, num_heads) for part in chunks(projected, -1, widths))
     if past:
         k, v = (opset.concat(pick(past, 0, i), new, axis=2) for i, new in enumerate((k, v)))
+    if mask:
+        keys, counts = k.shape[2], (batch, 2 * batch, 3 * batch + 2)
+        forms: list[Form] = [[counts], [batch, keys], [(batch, 1), 1], [batch, length, keys]]
+        mask = checked(mask, mask_index=fits(mask, *forms))
+        if mask.rank == 1:  # an end may be past the keys, but not negative
+            ends, rest = chunks(as_dtype(mask, i64), 0, [batch, mask.shape[0] - batch])
+            ends = checked_index(opset.minimum(ends, tensor_of(keys)), size=keys + 1, wrap=False)
+            mask = opset.concat(ends, rest, axis=0)
     y = _attended(
         q,
         k,
         v,
         mask,
         bias,
-        causal=bool(unidirectional),
+        causal=unidirectional == 1,
         past=k.shape[2] - q.shape[2],
         scale=scale,
         penalty=mask_filter_value,
     )
     return [y, stack([k, v], 0)] if k.shape[-1] == v.shape[-1] else [y]
+
+
+def _projectable(x: Value, weights: Value, bias: Value | None) -> Value:
+    check(weights.rank == 2, f"needs weights of rank 2, not {weights.rank}")
+    return checked(x, bias=fits(bias, weights.shape[1:]))
 
 
 @translates("com.microsoft.Attention")
@@ -127,7 +150,9 @@ def attention(
     past_length: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    projected = x @ weights + bias if bias else x @ weights
+    del past_length  # only past_present_share_buffer reads it
+    projected = _projectable(x, weights, bias) @ weights
+    projected = projected + bias if bias else projected
     return _self_attention(projected, mask, past, attention_bias, **attributes)
 
 
@@ -144,9 +169,24 @@ def quantised_attention(
     past: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    x_scale, x_zero = scalar(x_scale), x_zero and scalar(x_zero)
-    projected = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    return _self_attention(projected, mask, past, None, **attributes)
+    x = _projectable(x, weights, bias)
+    x = checked(x, weight_scale=fits(weight_scale, *SINGLE, weights.shape[1:]))
+    x_scale = per_tensor(x_scale, "input_scale")
+    projected = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero)
+    return _self_attention(projected + bias, mask, past, None, **attributes)
+
+
+def _unpacked_heads(q: Value, k: Value | None, v: Value | None, heads: int) -> list[Value]:
+    """An input of rank 5 has the last two or three of them side by side in each head."""
+    parts = [x for x in (q, k, v) if x]
+    ranks = tuple(x and x.rank for x in (q, k, v))
+    layouts = ((3, 3, 3), (3, 4, 4), (3, 5, None), (5, None, None))
+    check(ranks in layouts, f"queries, keys and values cannot have the ranks {list(ranks)}")
+    if parts[-1].rank == 5:
+        joined, count = parts.pop(), 3 - len(parts)
+        joined = checked(joined, packed_input=fits(joined, [None, None, heads, count, None]))
+        parts += (pick(moved_axis(joined, 2, 1), 3, i) for i in range(count))
+    return [split_heads(x, heads) if x.rank == 3 else x for x in parts]
 
 
 @translates("com.microsoft.MultiHeadAttention")
@@ -166,19 +206,32 @@ def multi_head_attention(
     unidirectional: int = 0,
     scale: float = 0,
     mask_filter_value: float = -10000,
+    node: Node,
 ) -> list[Value]:
     refuse(past_sequence_length=past_length, cache_indirection=beams)
-    parts = [x for x in (q, k, v) if x]
-    if parts[-1].rank == 5:  # the last few, side by side in each head
-        joined = moved_axis(parts.pop(), 2, 1)
-        parts += (pick(joined, 3, i) for i in range(3 - len(parts)))
-    check(len(parts) == 3, "needs queries, keys and values")
+    together(past_key=past_k, past_value=past_v)
     is_projected = k is not None and k.rank == 4  # those of an encoder, which have their bias
-    parts = [split_heads(x, num_heads) if x.rank == 3 else x for x in parts]
-    cached = filter(None, (past_k, past_v))
-    check(all(x.rank == 4 for x in (*parts, *cached)), "the ranks of its inputs do not fit")
+    q, k, v = parts = _unpacked_heads(q, k, v, num_heads)
+    batch, _, length, features = q.shape
+    widths = [num_heads * x.shape[-1] for x in parts]
+    past = past_k.shape[2] if past_k and past_k.rank == 4 else 0
+    keys = past + k.shape[2]
+    parts[0] = checked(
+        q,
+        key=fits(k, [batch, num_heads, None, features]),
+        value=fits(v, [*k.shape[:3], None]),
+        bias=fits(bias, [sum(widths)]),
+        past_key=fits(past_k, [batch, num_heads, None, features]),
+        past_value=fits(past_v, [batch, num_heads, past, v.shape[3]]),
+        # Without them, ONNX Runtime has nowhere to join the past and the new keys.
+        present_key=Need(0 if node.wants(1) else -past, "must be an output if there is a past"),
+        present_value=Need(0 if node.wants(2) else -past, "must be an output if there is a past"),
+    )
+    if mask:
+        forms = [(batch, 3 * batch + 2)], [batch, keys], [batch, length, keys]
+        mask = checked(mask, key_padding_mask=fits(mask, *forms))
     if bias:
-        biases = chunks(bias, 0, [num_heads * x.shape[-1] for x in parts])
+        biases = chunks(bias, 0, widths)
         for i, each in enumerate(biases[:1] if is_projected else biases):
             parts[i] += reshape(each, shape=(num_heads, 1, parts[i].shape[-1]))
     q, k, v = parts
@@ -190,8 +243,8 @@ def multi_head_attention(
         v,
         mask,
         attention_bias,
-        causal=bool(unidirectional),
-        past=past_k.shape[2] if past_k and past_v else 0,
+        causal=unidirectional == 1,
+        past=past,
         scale=scale,
         penalty=mask_filter_value,
     )

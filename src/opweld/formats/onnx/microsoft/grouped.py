@@ -5,22 +5,23 @@ import math
 from opweld import opset
 from opweld.dtypes import i64
 from opweld.formats.integers import size_in
-from opweld.formats.onnx.microsoft.heads import (
-    merge_heads,
-    penalties,
+from opweld.formats.onnx.microsoft.forms import (
+    Need,
+    among,
+    checked,
+    fits,
     refuse,
-    scale_for,
-    split_heads,
+    together,
+    widened,
 )
+from opweld.formats.onnx.microsoft.heads import merge_heads, penalties, scale_for, split_heads
 from opweld.formats.onnx.microsoft.rotary import rotated
-from opweld.formats.onnx.translation import translates
+from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import greatest
 from opweld.opset import as_dtype, less, less_equal, literal, reshape, tensor_of, where
 from opweld.opset.indexing import checked_index, padded
 from opweld.opset.views import chunks, flattened, pick
-
-_LATER_INPUTS = ("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
 
 
 def _cached(past: Value | None, new: Value, starts: Value, capacity: Size) -> Value:
@@ -56,7 +57,12 @@ def group_query_attention(
     position_ids: Value | None = None,
     bias: Value | None = None,
     sinks: Value | None = None,
-    *later: Value | None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
     num_heads: int,
     kv_num_heads: int,
     scale: float = 0,
@@ -66,70 +72,97 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
     causal: int = 1,
-    **others: object,
+    qk_output: int = 0,
+    sliding_window_cache: int = 0,
+    kv_cache_bit_width: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    qk_norm_epsilon: float = 0,
+    q_norm_epsilon: float = 0,
+    k_norm_epsilon: float = 0,
+    node: Node,
 ) -> list[Value]:
-    refuse(**dict(zip(_LATER_INPUTS, later, strict=False)))
-    refuse(**{name: x != "NONE" and x for name, x in others.items() if "epsilon" not in name})
+    """A layer that shares another's cache has an empty key and value, and a past that is whole."""
+    refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    refuse(k_scale=k_scale, v_scale=v_scale, kv_cache_bit_width=kv_cache_bit_width)
+    refuse(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight, query_seqlens=query_seqlens)
+    refuse(qk_output=qk_output, sliding_window_cache=sliding_window_cache)
+    del qk_norm_epsilon, q_norm_epsilon, k_norm_epsilon  # only the norms read them
+    together(key=k, value=v)
+    together(past_key=past_k, past_value=past_v)
+    together(cos_cache=cos, sin_cache=sin)
     check(min(num_heads, kv_num_heads) > 0, "needs at least one head")
-    check(
-        all(x.rank == 4 for x in (past_k, past_v, bias) if x), "needs a past and a bias of rank 4"
-    )
+    check(num_heads % kv_num_heads == 0, "num_heads must be a multiple of kv_num_heads")
+    check(causal in (0, 1), f"causal cannot be {causal}")
+    check(causal or local_window_size == -1, "a local window must be causal")
     if k and v:
-        q, k, v = (
-            split_heads(q, num_heads),
-            split_heads(k, kv_num_heads),
-            split_heads(v, kv_num_heads),
-        )
+        q, k, v = map(split_heads, (q, k, v), (num_heads, kv_num_heads, kv_num_heads))
     else:
         counts = [num_heads, kv_num_heads, kv_num_heads]
         q, k, v = chunks(split_heads(q, sum(counts)), 1, counts)
-    (batch, _, length, _), dtype, longest = q.shape, q.dtype, size_in(total)
-    ends = reshape(as_dtype(last_places, i64), shape=(batch, 1)) + 1
+    (batch, _, length, features), fresh, longest = q.shape, k.shape[2], size_in(total)
+    past = past_k.shape[2] if past_k and past_k.rank == 4 else 0
+    # Without these outputs, ONNX Runtime has nowhere to join the past and the new keys.
+    joins = 0 if node.wants(1) and node.wants(2) else greatest(-fresh, among(longest, length))
+    last_places = checked(
+        last_places,
+        key=fits(k, [batch, kv_num_heads, (length, 0) if past_k else length, features]),
+        value=fits(v, k.shape),
+        past_key=fits(past_k, [batch, kv_num_heads, None, features]),
+        past_value=fits(past_v, [batch, kv_num_heads, past, features]),
+        attention_bias=fits(bias, [(batch, 1), (num_heads, 1), length, longest]),
+        head_sink=fits(sinks, [num_heads]),
+        present_key=Need(joins, "and present_value must be outputs if new keys follow a past"),
+    )
+    capacity = greatest(longest, past, 0)
+    ends = checked_index(reshape(last_places, shape=(batch, 1)), size=capacity, wrap=False) + 1
     # A first prompt may be padded on the right. Later tokens follow each sample's own past.
     is_first = opset.equal(tensor_of(longest), tensor_of(length))
     starts = where(is_first, literal(0, i64), ends - tensor_of(length))
-    starts = checked_index(starts, size=(past_k.shape[2] if past_k else 0) + 1, wrap=False)
+    starts = checked_index(starts, size=past + 1, wrap=False)
+    kept = where(opset.equal(tensor_of(fresh), 0), ends, starts)
+    kept = checked_index(kept, size=past + 1, wrap=False)
     places = starts + opset.iota(count=length)
-    if do_rotary:
-        check(cos and sin, "do_rotary needs the tables of cosines and sines")
+    if do_rotary == 1:
+        check(cos, "do_rotary needs the tables of cosines and sines")
         assert cos and sin
-        turns = places
-        if position_ids:  # of which a first prompt reads only the first, and counts on from it
-            turns = where(is_first, pick(flattened(position_ids), 0, 0) + places, position_ids)
-        q, k = (rotated(x, turns, cos, sin, interleaved=rotary_interleaved) for x in (q, k))
-    capacity = greatest(longest, past_k.shape[2] if past_k else 0, 0)
-    k, v = _cached(past_k, k, starts, capacity), _cached(past_v, v, starts, capacity)
+        turns = _given_places(position_ids, places, is_first) if position_ids else places
+        key_turns = opset.narrow(turns, axis=1, start=0, count=fresh)
+        q = rotated(q, turns, cos, sin, interleaved=rotary_interleaved)
+        k = rotated(k, key_turns, cos, sin, interleaved=rotary_interleaved)
+    k, v = _cached(past_k, k, kept, capacity), _cached(past_v, v, kept, capacity)
+
+    dtype, groups = q.dtype, (kv_num_heads, num_heads // kv_num_heads)
+    sink = literal(0, dtype) if smooth_softmax == 1 else None
+    sink = reshape(sinks, shape=(*groups, 1, 1)) if sinks else sink
+    # ONNX Runtime has two kernels, which differ on queries that are padding or see no key.
+    is_plain = softcap <= 0 and sink is None and dtype is dtype.computed
+    places = places if is_plain else opset.minimum(places, ends - 1)
     place, key = reshape(places, shape=(batch, 1, 1, length, 1)), opset.iota(count=capacity)
     seen = less(key, reshape(ends, shape=(batch, 1, 1, 1, 1)))
     seen = opset.logical_and(seen, less_equal(key, place)) if causal else seen
     if local_window_size >= 0:
         seen = opset.logical_and(seen, less(place - local_window_size, key))
-    groups, mask = (kv_num_heads, num_heads // kv_num_heads), penalties(seen, -math.inf, dtype)
+    mask = penalties(seen, -math.inf, dtype)
     if bias:
-        bias = padded(
-            opset.broadcast_to(bias, shape=(batch, num_heads, *bias.shape[2:])),
-            3,
-            0,
-            capacity - bias.shape[3],
-        )
+        bias = opset.broadcast_to(bias, shape=(batch, num_heads, length, longest))
+        bias = padded(bias, 3, 0, capacity - longest)
         mask = where(seen, reshape(bias, shape=(batch, *groups, length, capacity)), mask)
-    queries, keys, values = (
-        reshape(q, shape=(batch, *groups, *q.shape[2:])),
-        opset.unsqueeze(k, [2]),
-        opset.unsqueeze(v, [2]),
-    )
-    sink = (
-        reshape(sinks, shape=(*groups, 1, 1))
-        if sinks
-        else literal(0, dtype)
-        if smooth_softmax > 0
-        else None
-    )
-    y = _capped_attention(queries, keys, values, mask, scale_for(q, scale), softcap, sink)
+    queries = reshape(q, shape=(batch, *groups, length, features))
+    keys, values = opset.unsqueeze(k, [2]), opset.unsqueeze(v, [2])
+    y = _capped_attention(queries, keys, values, mask, scale_for(q, scale), max(softcap, 0), sink)
     if bias or local_window_size >= 0:  # either can hide every key from a query
-        sees_any = less(dtype.limits[0], opset.reduce_max(mask, axes=(-1,)))
-        y = where(sees_any, y, literal(0, dtype))
-    return [merge_heads(reshape(y, shape=(batch, num_heads, length, y.shape[-1]))), k, v]
+        hidden = dtype.limits[0] if is_plain else -math.inf
+        y = where(less_equal(opset.reduce_max(mask, axes=(-1,)), hidden), literal(0, dtype), y)
+    return [merge_heads(reshape(y, shape=(batch, num_heads, length, features))), k, v]
+
+
+def _given_places(position_ids: Value, places: Value, is_first: Value) -> Value:
+    """A first prompt reads only the first of them, and counts on from it."""
+    batch, length = places.shape
+    flat = flattened(checked(position_ids, position_ids=fits(position_ids, [batch, None])))
+    given = reshape(opset.narrow(flat, axis=0, start=0, count=batch * length), shape=places.shape)
+    return where(is_first, pick(flat, 0, 0) + places, given)
 
 
 def _capped_attention(
@@ -138,10 +171,10 @@ def _capped_attention(
     """A `sink` is one more score, of a key whose value is zero."""
     if not softcap and sink is None:
         return opset.attention(q, k, v, mask, scale=scale)
-    scores = q @ opset.swap_last(k) * scale
-    scores = (opset.tanh(scores / softcap) * softcap if softcap else scores) + mask
+    scores = widened(q) @ opset.swap_last(widened(k)) * scale
+    scores = (opset.tanh(scores / softcap) * softcap if softcap else scores) + widened(mask)
     if sink:
-        scores = opset.concat(
-            scores, opset.broadcast_to(sink, shape=(*scores.shape[:-1], 1)), axis=-1
-        )
-    return opset.narrow(opset.softmax(scores, axes=(-1,)), axis=-1, start=0, count=k.shape[-2]) @ v
+        sink = opset.broadcast_to(widened(sink), shape=(*scores.shape[:-1], 1))
+        scores = opset.concat(scores, sink, axis=-1)
+    weights = opset.narrow(opset.softmax(scores, axes=(-1,)), axis=-1, start=0, count=k.shape[-2])
+    return as_dtype(weights @ widened(v), v.dtype)

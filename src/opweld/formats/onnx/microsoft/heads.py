@@ -3,17 +3,10 @@
 import math
 
 from opweld.dtypes import DType
-from opweld.errors import Unsupported
 from opweld.formats.integers import static
 from opweld.ir import Value, check
 from opweld.opset import literal, reshape, where
 from opweld.opset.views import moved_axis
-
-
-def refuse(**options: object) -> None:
-    for name, given in options.items():
-        if given:
-            raise Unsupported(f"{name} is not supported")
 
 
 def split_heads(x: Value, count: int) -> Value:
@@ -31,4 +24,5 @@ def scale_for(q: Value, scale: float) -> float:
 
 
 def penalties(seen: Value, amount: float, dtype: DType) -> Value:
-    return where(seen, literal(0, dtype), literal(max(amount, dtype.limits[0]), dtype))
+    amount = amount if amount == -math.inf else max(amount, dtype.limits[0])
+    return where(seen, literal(0, dtype), literal(amount, dtype))

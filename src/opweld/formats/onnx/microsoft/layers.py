@@ -1,30 +1,60 @@
-"""Fused activations, products and normalisations."""
+"""Activations, and the products and convolutions that they are fused with."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from opweld import opset
-from opweld.dtypes import f32, i32
+from opweld.errors import Unsupported
+from opweld.formats.onnx.microsoft.forms import checked, fits, refuse, widened
 from opweld.formats.onnx.operators.algebra import gemm, matmul
-from opweld.formats.onnx.operators.norms import normalised_groups, shift_and_scale
 from opweld.formats.onnx.operators.recurrent import activation_named
 from opweld.formats.onnx.operators.windows import conv
-from opweld.formats.onnx.translation import Node, translates
+from opweld.formats.onnx.translation import translates
 from opweld.ir import Value, check
-from opweld.opset import gather, literal, swap_last
+from opweld.opset import as_dtype, swap_last
 from opweld.opset.elementwise import clipped
-from opweld.opset.indexing import checked_index, filled
-from opweld.opset.views import moved_axis
+from opweld.opset.views import chunks, moved_axis
+
+# How many of activation_params each takes.
+_CONV_PARAMETERS = {"LeakyRelu": 1, "Clip": 2, "HardSigmoid": 2}
+_CONV_PARAMETERS |= dict.fromkeys(("", "Relu", "Tanh", "Sigmoid", "HardSwish"), 0)
 
 
-@translates("com.microsoft.Gelu", "com.microsoft.BiasGelu")
-def gelu(x: Value, bias: Value | None = None) -> Value:
-    return opset.gelu(x + bias if bias else x)
+def _biased(x: Value, bias: Value | None) -> Value:
+    return x + checked(bias, bias=fits(bias, x.shape[-1:])) if bias else x
+
+
+@translates("com.microsoft.Gelu")
+def gelu(x: Value) -> Value:
+    return opset.gelu(x)
+
+
+@translates("com.microsoft.BiasGelu")
+def bias_gelu(x: Value, bias: Value) -> Value:
+    return opset.gelu(_biased(x, bias))
 
 
 @translates("com.microsoft.FastGelu")
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    return opset.gelu(x + bias if bias else x, approximate=True)
+    return opset.gelu(_biased(x, bias), approximate=True)
+
+
+@translates("com.microsoft.GemmFastGelu")
+def matmul_fast_gelu(x: Value, w: Value, bias: Value | None = None) -> Value:
+    return fast_gelu(matmul(x, w), bias)
+
+
+@translates("com.microsoft.BiasSplitGelu")
+def gated_gelu(x: Value, bias: Value) -> Value:
+    check(x.rank == 3, f"takes rank 3, not {x.rank}")
+    half = x.shape[2] // 2
+    value, gate = chunks(_biased(checked(x, bias=fits(bias, [2 * half])), bias), 2, [half, half])
+    return value * opset.gelu(gate)
+
+
+@translates("com.microsoft.BiasAdd")
+def bias_and_skip(x: Value, bias: Value, skip: Value) -> Value:
+    return _biased(checked(x, skip=fits(skip, x.shape)), bias) + skip
 
 
 @translates("com.microsoft.QuickGelu")
@@ -32,7 +62,7 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return opset.silu(x) if alpha == 1 else x * opset.sigmoid(x * alpha)
 
 
-@translates("com.microsoft.FusedMatMul")
+@translates("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(
     a: Value,
     b: Value,
@@ -43,20 +73,29 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Value:
+    check(a.rank == b.rank > 2 or not (transBatchA or transBatchB), "transBatch needs two batches")
+    refuse(**{"transA with a vector on the right": transA and a.rank > b.rank == 1})
+
     def arranged(x: Value, transposed: int, batch_is_second: int) -> Value:
         x = moved_axis(x, 0, -2) if batch_is_second else x
         return swap_last(x) if transposed and x.rank > 1 else x
 
-    y = matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB))
-    return y if alpha == 1 else y * alpha
+    a, b = arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)
+    if alpha == 1:
+        return matmul(a, b)
+    check(a.dtype is b.dtype, f"dtypes differ, {a.dtype.name} and {b.dtype.name}")
+    return as_dtype(matmul(widened(a), widened(b)) * alpha, a.dtype)  # halves may overflow unscaled
 
 
 def _activated(y: Value, name: str, parameters: Sequence[float | None]) -> Value:
     """A parameter that is None has its default."""
-    given = [[] if each is None else [each] for each in (*parameters, None, None)]
-    if name == "Clip" and given[0] and given[1]:
-        return clipped(y, given[0][0], given[1][0])
+    given = [[] if each is None else [each] for each in parameters]
     return activation_named(name, list(map(iter, given)))(y) if name else y
+
+
+def with_window(x: Value, w: Value, kernel_shape: Sequence[int]) -> Value:
+    """`x`, if the filters have the shape that the node states."""
+    return checked(x, W=fits(w, [None, None, *kernel_shape])) if kernel_shape else x
 
 
 @translates("com.microsoft.FusedConv")
@@ -68,10 +107,34 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
+    kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
-    y = conv(x, w, bias, **attributes)
-    return _activated(y + residual if residual else y, activation, activation_params)
+    if (count := _CONV_PARAMETERS.get(activation)) is None:
+        raise Unsupported(f"the activation {activation} is not supported")
+    check(count in (0, len(activation_params)), f"{activation} takes {count} activation_params")
+    y = conv(with_window(x, w, kernel_shape), w, bias, **attributes)
+    if residual:
+        y += checked(residual, Z=fits(residual, y.shape))
+    if activation == "Clip":
+        return clipped(y, *activation_params)
+    if activation == "HardSwish":
+        return opset.hard_swish(y)
+    return _activated(y, activation, activation_params)
+
+
+@translates("com.microsoft.NhwcConv")
+def channels_last_conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    kernel_shape: Sequence[int] = (),
+    **attributes: Any,
+) -> Value:
+    """The filters have their channels last too."""
+    x, w = moved_axis(x, -1, 1), moved_axis(w, -1, 1)
+    return moved_axis(conv(with_window(x, w, kernel_shape), w, bias, **attributes), 1, -1)
 
 
 @translates("com.microsoft.FusedGemm")
@@ -89,100 +152,9 @@ def fused_gemm(
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
 ) -> Value:
+    check(a.rank == b.rank == 2, "takes two matrices")
+    sizes = (a.shape[bool(transA)], 1), (b.shape[not transB], 1)
+    a = checked(a, C=fits(c, [], sizes[1:], sizes))
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     second = activation_gamma if activation == "Selu" else activation_beta
     return _activated(y, activation, [activation_alpha, second])
-
-
-def _with_skip(x: Value, skip: Value, bias: Value | None) -> Value:
-    return (x + bias if bias else x) + skip
-
-
-def _statistics(x: Value, epsilon: float, node: Node, *, centred: bool) -> Sequence[Value | None]:
-    if not (node.wants(1) or node.wants(2)):
-        return [None, None]
-    return shift_and_scale(opset.as_dtype(x, f32), (-1,), epsilon, centred=centred)
-
-
-@translates("com.microsoft.SkipLayerNormalization")
-def skip_layer_norm(
-    x: Value,
-    skip: Value,
-    gain: Value,
-    shift: Value | None = None,
-    bias: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
-    node: Node,
-) -> list[Value | None]:
-    total = _with_skip(x, skip, bias)
-    y = opset.layer_norm(total, gain, shift or literal(0, x.dtype), axes=(-1,), eps=epsilon)
-    return [y, *_statistics(total, epsilon, node, centred=True), total]
-
-
-@translates("com.microsoft.SkipSimplifiedLayerNormalization")
-def skip_rms_norm(
-    x: Value,
-    skip: Value,
-    gain: Value,
-    bias: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
-    node: Node,
-) -> list[Value | None]:
-    total = _with_skip(x, skip, bias)
-    y = opset.rms_norm(total, gain, axes=(-1,), eps=epsilon)
-    return [y, *_statistics(total, epsilon, node, centred=False), total]
-
-
-@translates("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm")
-def group_norm(
-    x: Value,
-    gain: Value,
-    shift: Value,
-    skip: Value | None = None,
-    bias: Value | None = None,
-    *,
-    groups: int,
-    activation: int,
-    channels_last: int = 1,
-    epsilon: float = 1e-5,
-) -> list[Value]:
-    check(x.rank == 4 and activation in (0, 1), "needs rank 4, and the activation 0 or 1")
-    channels = -1 if channels_last else 1
-    total = moved_axis(x, channels, -1)
-    if skip:
-        skip = opset.unsqueeze(skip, [1, 2]) if skip.rank == 2 else moved_axis(skip, channels, -1)
-        total = _with_skip(total, skip, bias)
-    y = normalised_groups(moved_axis(total, -1, 1), gain, shift, groups, epsilon)
-    y = moved_axis(opset.silu(y) if activation else y, 1, channels)
-    return [y, moved_axis(total, -1, channels)]
-
-
-@translates("com.microsoft.EmbedLayerNormalization")
-def embed_layer_norm(
-    tokens: Value,
-    segments: Value | None,
-    words: Value,
-    places: Value,
-    segment_table: Value | None,
-    gain: Value,
-    shift: Value,
-    mask: Value | None = None,
-    positions: Value | None = None,
-    *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
-) -> list[Value]:
-    tables = filter(None, (words, places, segment_table))
-    check(tokens.rank and all(x.rank == 2 for x in tables), "needs tokens, and tables of rank 2")
-
-    def rows(table: Value, indices: Value) -> Value:
-        return gather(table, checked_index(indices, size=table.shape[0], wrap=False), axis=0)
-
-    total = rows(words, tokens) + rows(places, positions or opset.iota(count=tokens.shape[-1]))
-    if segments and segment_table:
-        total += rows(segment_table, segments)
-    seen = opset.as_dtype(opset.equal(mask, 1), i32) if mask else filled(tokens.shape, 0, i32)
-    lengths = opset.squeeze(opset.reduce_sum(seen, axes=(-1,)), [-1])
-    return [opset.layer_norm(total, gain, shift, axes=(-1,), eps=epsilon), lengths, total]

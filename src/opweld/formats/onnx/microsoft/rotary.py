@@ -2,7 +2,8 @@
 
 from opweld import opset
 from opweld.formats.integers import static
-from opweld.formats.onnx.microsoft.heads import merge_heads, refuse, split_heads
+from opweld.formats.onnx.microsoft.forms import SINGLE, Need, among, checked, fits, refuse
+from opweld.formats.onnx.microsoft.heads import merge_heads, split_heads
 from opweld.formats.onnx.translation import translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype, reshape
@@ -13,14 +14,13 @@ from opweld.opset.views import chunks, pick
 def rotated(x: Value, places: Value, cos: Value, sin: Value, *, interleaved: int) -> Value:
     """`places` is [batch, length]. Features past twice the tables' width stay as they are."""
     check(cos.rank == sin.rank == places.rank == 2, "needs tables and positions of rank 2")
-    half, rows = (
-        cos.shape[1],
-        checked_index(opset.unsqueeze(places, [1]), size=cos.shape[0], wrap=False),
-    )
+    places = checked(places, sin_cache=fits(sin, cos.shape))
+    rows = checked_index(opset.unsqueeze(places, [1]), size=cos.shape[0], wrap=False)
+    half = cos.shape[1]
     cos, sin = (opset.gather(as_dtype(table, x.dtype), rows, axis=0) for table in (cos, sin))
     turning, rest = chunks(x, 3, [2 * half, x.shape[3] - 2 * half])
-    axis = 4 if interleaved else 3
-    pairs = reshape(turning, shape=(*x.shape[:3], *((half, 2) if interleaved else (2, half))))
+    axis, pair = (4, (half, 2)) if interleaved == 1 else (3, (2, half))
+    pairs = reshape(turning, shape=(*x.shape[:3], *pair))
     a, b = (pick(pairs, axis, i) for i in (0, 1))
     y = reshape(stack([a * cos - b * sin, b * cos + a * sin], axis), shape=turning.shape)
     return y if rest.shape[3] == 0 else opset.concat(y, rest, axis=3)
@@ -41,17 +41,24 @@ def rotary_embedding(
 ) -> Value:
     refuse(scale=scale != 1)
     check(x.rank in (3, 4) and cos.rank == 2, "needs rank 3 or 4, and tables of rank 2")
-    if rotary_embedding_dim:
-        cos, sin = (
-            opset.narrow(y, axis=1, start=0, count=rotary_embedding_dim // 2) for y in (cos, sin)
-        )
+    check(num_heads > 0 or not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
     heads = x
     if x.rank == 3:
         check(num_heads or cos.shape[1] != 0, "its tables are empty")
         heads = split_heads(
             x, num_heads or static([x.shape[2] // (2 * cos.shape[1])], "the heads")[0]
         )
+    (batch, _, length, features), (rows, half) = heads.shape, cos.shape
+    places = checked(
+        places,
+        position_ids=fits(places, *SINGLE, [batch, length]),
+        cos_cache=Need(
+            among(2 * half, rotary_embedding_dim or features),
+            "must be half as wide as rotary_embedding_dim, or else as a head",
+        ),
+        input=Need(0 if is_packed_batching == 1 else rows - length, "is longer than cos_cache"),
+    )
     if places.rank < 2:  # the first token's
-        places = reshape(places, shape=(1, 1)) + opset.iota(count=heads.shape[2])
+        places = reshape(places, shape=(1, 1)) + opset.iota(count=length)
     y = rotated(heads, places, cos, sin, interleaved=interleaved)
     return merge_heads(y) if x.rank == 3 else y

@@ -1,0 +1,159 @@
+"""Weights of a few bits, in blocks that each have a scale."""
+
+from opweld import opset
+from opweld.dtypes import f32, i64, u8
+from opweld.errors import Unsupported
+from opweld.formats.integers import static
+from opweld.formats.onnx.microsoft.forms import checked, fits, refuse
+from opweld.formats.onnx.operators.algebra import matmul
+from opweld.formats.onnx.translation import translates
+from opweld.ir import Size, Value, check, count_axis
+from opweld.opset import as_dtype, gather, literal, narrow, reshape, swap_last, tensor_of, where
+from opweld.opset.elementwise import is_within
+from opweld.opset.indexing import checked_index
+from opweld.opset.quantised import dequantise, unpacked
+from opweld.opset.views import flattened, flipped, with_size
+
+# What each code of bitsandbytes stands for, in its FP4 and in its NF4.
+_FP4 = [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+]
+
+
+def _covering(count: Size, each: int) -> Size:
+    return (count + each - 1) // each
+
+
+@translates("com.microsoft.MatMulNBits")
+def matmul_few_bits(
+    a: Value,
+    codes: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Value:
+    del accuracy_level  # it only permits a less exact product
+    if bits not in (2, 4, 8) or weight_prepacked:
+        raise Unsupported("weights must have 2, 4 or 8 bits, and must not be prepacked")
+    refuse(**{"g_idx with 2 bits": groups and bits == 2})
+    check(min(block_size, N, K) > 0, "the block size, N and K must be positive")
+    check(a.rank > 0, "cannot multiply a scalar")
+    blocks, blob = _covering(K, block_size), _covering(block_size * bits, 8)
+    a = checked(
+        a,
+        A=fits(a, [*a.shape[:-1], K]),
+        B=fits(codes, [(N, 0), (blocks, 0), (blob, 0)]),
+        bias=fits(bias, [N]),
+    )
+    if 0 in static(codes.shape, "whether there are weights"):  # a projection that is left out
+        return opset.broadcast_to(bias or literal(0, a.dtype), shape=(*a.shape[:-1], N))
+    row = _covering(blocks * bits, 8) if zeros and zeros.dtype is u8 else blocks
+    a = checked(
+        a,
+        scales=fits(scales, [N * blocks], [N, blocks]),
+        zero_points=fits(zeros, [N * row], [N, row]),
+        g_idx=fits(groups, [(K, blocks * block_size)]),
+    )
+    steps = unpacked(reshape(codes, shape=(N, blocks * blob)), bits)
+    zero, block = literal(2 ** (bits - 1), u8), opset.iota(count=K) / block_size
+    if groups:
+        block = checked_index(narrow(groups, axis=0, start=0, count=K), size=blocks, wrap=False)
+    if zeros:
+        zero = reshape(zeros, shape=(N, row))
+        zero = gather(unpacked(zero, bits) if zero.dtype is u8 else zero, block, axis=1)
+    scale = gather(reshape(scales, shape=(N, blocks)), block, axis=1)
+    y = matmul(a, swap_last(dequantise(narrow(steps, axis=1, start=0, count=K), scale, zero)))
+    return y + bias if bias else y
+
+
+@translates("com.microsoft.MatMulBnb4")
+def matmul_coded(
+    a: Value,
+    codes: Value,
+    scales: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    """Blocks run on across the rows, and a byte has its first code in the high half."""
+    del training_mode  # it changes only what ONNX Runtime keeps between calls
+    refuse(**{"transB=0": not transB})
+    check(quant_type in (0, 1), f"there is no quant_type {quant_type}")
+    check(min(block_size, N, K) > 0, "the block size, N and K must be positive")
+    a = checked(
+        a, B=fits(codes, [_covering(N * K, 2)]), absmax=fits(scales, [_covering(N * K, block_size)])
+    )
+    pairs = flipped(unpacked(opset.unsqueeze(codes, [1]), 4), 1)
+    steps = as_dtype(narrow(flattened(pairs), axis=0, start=0, count=N * K), i64)
+    values = gather(literal(_NF4 if quant_type else _FP4, f32), steps, axis=0)
+    scale = gather(as_dtype(scales, f32), opset.iota(count=N * K) / block_size, axis=0)
+    weights = reshape(as_dtype(values * scale, a.dtype), shape=(N, K))
+    return matmul(a, swap_last(weights))
+
+
+@translates("com.microsoft.GatherBlockQuantized")
+def gather_few_bits(
+    codes: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Only what is gathered is dequantised. An index that is out of range gives zeros."""
+    along, blocked = (count_axis(axis, codes.rank) for axis in (gather_axis, quantize_axis))
+    is_float, is_packed = codes.dtype.is_float, codes.dtype is u8
+    check(is_float or bits in (2, 4, 8), f"codes cannot have {bits} bits")
+    check(not (is_float and zeros), "floats have no zero points")
+    check(block_size > 0 or (is_float and block_size == 0), f"no block has size {block_size}")
+    each = 8 // bits if is_packed else 1
+    check(each == 1 or along < blocked == codes.rank - 1, "only a later, last axis can be packed")
+    count, size = codes.shape[blocked] * each, codes.shape[along]
+    blocks = _covering(count, block_size) if block_size else 1
+    shape = with_size(codes.shape, blocked, blocks)
+    form = [(n, 1) if is_float and axis != blocked else n for axis, n in enumerate(shape)]
+    indices = checked(
+        as_dtype(indices, i64),
+        scales=fits(scales, form),
+        zero_points=fits(zeros, with_size(shape, blocked, _covering(blocks, each))),
+    )
+    inside = is_within(indices, tensor_of(-size), tensor_of(size - 1))
+    indices = checked_index(where(inside, indices, literal(0, i64)), size=size)
+
+    def picked(table: Value, indices: Value) -> Value:
+        rows = gather(table, indices, axis=along)
+        return unpacked(rows, bits) if table.dtype is u8 and each > 1 else rows
+
+    def block_of(places: Value) -> Value:
+        return places / block_size if block_size else places * 0
+
+    def for_each_code(table: Value) -> Value:
+        if along == blocked:
+            return picked(table, block_of(indices))
+        axis = blocked if blocked < along else blocked + indices.rank - 1
+        return gather(picked(table, indices), block_of(opset.iota(count=count)), axis=axis)
+
+    zero = literal(2 ** (bits - 1) if is_packed else 0, codes.dtype)
+    scale = for_each_code(opset.broadcast_to(scales, shape=shape))
+    y = dequantise(picked(codes, indices), scale, for_each_code(zeros) if zeros else zero)
+    inside = reshape(inside, shape=(*indices.shape, *[1] * (codes.rank - 1 - along)))
+    return where(inside, y, literal(0, y.dtype))
