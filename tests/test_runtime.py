@@ -121,8 +121,10 @@ def test_plan_reads_small_inputs_that_decide_shapes():
     x, shape = np.arange(6, dtype=np.float32), np.array([-1, 2])
     executor = model.plan({"x": x, "s": shape})
     assert executor.outputs["y"].shape == (2, 3) and not executor.allocates
-    shape[1] = 1000  # too late: the buffers are sized
     np.testing.assert_array_equal(executor.run()["y"], x.reshape(3, 2).T)
+    shape[1] = 1000  # too late: the buffers are sized
+    with pytest.raises(opweld.Error, match="needs a new plan"):
+        executor.run()
     with pytest.raises(opweld.Error, match="6 elements cannot fill a shape of 4"):
         model.plan({"x": x, "s": [-1, 4]})
 
