@@ -10,8 +10,10 @@ import time
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import opweld
+from opweld.cli.commands import app
 from opweld.formats.paddle.weights import read_weights
 from opweld.limits import DEEPEST_NESTING
 from tests.paddle_harness import FORMS, ROOT, assert_matches, calls, export, native
@@ -241,3 +243,10 @@ def test_fuzzed_models_give_only_clean_errors(exports, form, exhaustive):
     outcomes = json.loads(done.stdout or "{}")
     assert outcomes.keys() == {"read", "refused"}, done.stderr
     assert min(outcomes.values()) > count / 10
+
+
+def test_results_do_not_replace_the_weights(folder):
+    before = (weights := folder / "inference.pdiparams").read_bytes()
+    with pytest.raises(opweld.Error, match="would overwrite the input"):
+        CliRunner().invoke(app, ["run", str(folder), "-o", str(weights)], catch_exceptions=False)
+    assert weights.read_bytes() == before

@@ -213,3 +213,13 @@ def test_the_cache_is_private_whatever_the_umask(monkeypatch):
     monkeypatch.setenv("OPWELD_CACHE_DIR", "cache")
     save(), os.umask(0)
     assert is_right("m.onnx") and modes("cache") == {0o700, 0o600}
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+def test_optimising_onto_a_link_leaves_the_model_its_weights(link):
+    save(), opweld.write(opweld.read("m.onnx"), "b.opw")
+    link(Path("b.opw").rename("a.opw").with_name("b.opw"), "a.opw")  # a names b.opw.safetensors
+    refused("optimize a.opw -o b.opw")
+    link(Path("n.onnx"), "m.onnx")
+    command("optimize m.onnx -o n.onnx")
+    assert is_right("m.onnx") and is_right("n.onnx")
