@@ -151,6 +151,7 @@ def quantised_embedding(dtype, has_segments):
         case("SkipLayerNormalization", F16(Q + 1000), F16(K), F16(GAIN.array)),
         case("SkipSimplifiedLayerNormalization", *F16([Q * 0 + 6e4, K * 9e3]), F16(GAIN.array)),
         case("FusedMatMul", F16(Q * 300), F16(K * 300), alpha=1e-3, transB=1),
+        case("DynamicQuantizeMatMul", floats(2, 3, 4), B, F32(0.1), None, Fixed(floats(1, 1, 4))),
         case("TransposeMatMul", Q, K, transA=1),
         case("FusedConv", IMAGE, FILTERS, activation="HardSwish"),
         case("QuantizeLinear", F16(floats(99, 9) * 99), F16(0.37), np.int16(0)),

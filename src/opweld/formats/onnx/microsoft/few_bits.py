@@ -96,6 +96,7 @@ def matmul_coded(
     refuse(**{"transB=0": not transB})
     check(quant_type in (0, 1), f"there is no quant_type {quant_type}")
     check(min(block_size, N, K) > 0, "the block size, N and K must be positive")
+    codes, scales = flattened(codes), flattened(scales)
     a = checked(
         a, B=fits(codes, [_covering(N * K, 2)]), absmax=fits(scales, [_covering(N * K, block_size)])
     )

@@ -75,7 +75,7 @@ def checked(x: Value, /, **needs: Need) -> Value:
 
 
 def per_tensor(x: Value, name: str = "a scale or zero point") -> Value:
-    return scalar(checked(x, **{name: fits(x, *SINGLE)}))
+    return scalar(checked(x, **{name: fits(x, [1] * x.rank)}))
 
 
 def widened(x: Value) -> Value:

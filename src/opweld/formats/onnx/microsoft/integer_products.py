@@ -24,7 +24,7 @@ from opweld.ir import Value, check
 from opweld.ir.sizes import greatest, least, product
 from opweld.opset import as_dtype, reshape, swap_last, unsqueeze
 from opweld.opset.quantised import dequantise
-from opweld.opset.views import with_size
+from opweld.opset.views import flattened, with_size
 
 
 def _by_column(b: Value) -> list[Form]:
@@ -46,11 +46,9 @@ def matmul_to_float(
 ) -> Value:
     """The scales come in either order, and each broadcasts to the product, as in a `Mul`."""
     check(a.rank and b.rank, "cannot multiply a scalar")
-    a = checked(
-        a,
-        b_zero_point=fits(b_zero, *_by_column(b)),
-        bias=fits(bias, b.shape[-1:] if b.rank > 1 else [1]),
-    )
+    bias = bias and flattened(bias)  # the optimiser leaves its axes of size 1 on it
+    columns = b.shape[-1] if b.rank > 1 else 1
+    a = checked(a, b_zero_point=fits(b_zero, *_by_column(b)), bias=fits(bias, [columns]))
     if bias:  # ONNX Runtime applies any other scale after the bias
         orders = (a_scale, b_scale), (b_scale, a_scale)
         margins = (
