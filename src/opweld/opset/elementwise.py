@@ -116,6 +116,17 @@ def as_dtype(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else cast(x, to=dtype)
 
 
+def wrapped_to(x: Value, dtype: DType) -> Value:
+    """A cast as frameworks make it: a float passes through a wide signed integer, and so wraps."""
+    if not x.dtype.is_float or not dtype.is_integer or dtype.is_narrow:
+        return as_dtype(x, dtype)
+    if dtype is DType.u64:
+        unsigned = cast(cast(x, to=dtype), to=DType.i64)
+        return cast(where(less(x, 0), cast(x, to=DType.i64), unsigned), to=dtype)
+    wide = DType.i32 if dtype.bytes < 4 or dtype is DType.i32 else DType.i64
+    return as_dtype(cast(x, to=wide), dtype)
+
+
 def clipped(x: Value, low: Operand, high: Operand) -> Value:
     return minimum(maximum(x, low), high)
 

@@ -2,22 +2,47 @@
 
 from typing import Any
 
-from opweld.dtypes import DType, f32, f64, i16, i32
+from opweld.dtypes import DType, f32, f64, i16, i32, u8, u32
 from opweld.ir import Shape, Trait, Value, check, composite
 from opweld.ir.composite import composite_with
-from opweld.opset.elementwise import as_dtype, clipped, common_dtype
+from opweld.opset.elementwise import (
+    absolute,
+    as_dtype,
+    clipped,
+    common_dtype,
+    equal,
+    is_within,
+    less,
+    where,
+)
 from opweld.opset.layers import matmul
-from opweld.opset.rare import bit_and, round_even, shift_right
+from opweld.opset.rare import bit_and, bit_cast, round_even, shift_right
 from opweld.opset.sources import literal
 from opweld.opset.views import reshape, unsqueeze
 from opweld.opset.windows import Ints, conv
 
 BYTES = frozenset({DType.i8, DType.u8, DType.i4, DType.u4, DType.i2, DType.u2})
+_FRACTION = 23  # bits of a float32
+_CARRIES = {"down": 0, "nearest": 1 << _FRACTION - 1, "up": (1 << _FRACTION) - 1}
 
 
 def saturated(x: Value, dtype: DType) -> Value:
     """Cast, where whatever is too large becomes the largest finite number."""
     return as_dtype(clipped(x, *dtype.limits), dtype)
+
+
+@composite
+def power_of_two(x: Value, *, saturate: bool, rounding: str) -> Value:
+    """Its size as an f8e8m0, rounded "up", "down" or to the "nearest"."""
+    check(rounding in _CARRIES, f"there is no rounding {rounding!r}")
+    size, (low, high) = absolute(as_dtype(x, f32)), DType.f8e8m0.limits
+    inside = clipped(size, low, high)
+    # The least power is a subnormal float32, so the small ones are doubled, and counted one less.
+    is_small = less(inside, 1)
+    bits = bit_cast(where(is_small, inside * 2, inside), u32) + _CARRIES[rounding]
+    exponent = as_dtype(shift_right(bits, _FRACTION), u8) - as_dtype(is_small, u8)
+    is_number = equal(size, size) if saturate else is_within(size, low, high)
+    return bit_cast(where(is_number, exponent, literal(0xFF, u8)), DType.f8e8m0)
 
 
 @composite_with(Trait.ELEMENTWISE)

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from opweld import opset
-from opweld.dtypes import DType, i64
+from opweld.dtypes import DType, f32, i32, i64
 from opweld.formats.onnx.writing.graph import GraphWriter
-from opweld.formats.onnx.writing.spellings import element_type, sole_use_of, spells
+from opweld.formats.onnx.writing.spellings import element_type, need_opset, sole_use_of, spells
 from opweld.ir import Definition, Operation, Shape, Size, Value
 from opweld.opset import rare
 from opweld.opset.indexing import checked_index, gather_elements, scatter
 from opweld.opset.ordering import argsort, cumulative
+from opweld.opset.quantised import power_of_two
 from opweld.opset.views import bounded, provided
 from opweld.opset.windows import Ints
 
@@ -46,6 +47,11 @@ def plain(w: GraphWriter, op: Operation, *operands: Value, **attributes: Any) ->
     return w.node(_PLAIN[op.definition], *operands, **attributes)
 
 
+@spells(rare.C_FUNCTIONS["log1p"], rare.C_FUNCTIONS["expm1"], since=29)
+def near_zero(w: GraphWriter, op: Operation, x: Value) -> str:
+    return w.node(op.name.capitalize(), x)
+
+
 @spells(opset.minimum)
 def minimum(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
     floor = sole_use_of(a, opset.maximum, opset.relu)
@@ -69,9 +75,10 @@ def with_sign(w: GraphWriter, op: Operation, x: Value, sign: Value) -> str:
     return w.node("Mul", size, w.node("Where", is_negative, *signs))
 
 
-@spells(cumulative, fits=lambda op: op.attributes["combine"] == "add")
-def running_sum(w: GraphWriter, op: Operation, x: Value, *, axis: int, combine: str) -> str:
-    return w.node("CumSum", x, w.scalar(axis))
+@spells(cumulative, fits=lambda op: op.attributes["combine"] in ("add", "mul"))
+def running_total(w: GraphWriter, op: Operation, x: Value, *, axis: int, combine: str) -> str:
+    need_opset(w, op, 26 if combine == "mul" else 0)
+    return w.node("CumSum" if combine == "add" else "CumProd", x, w.scalar(axis))
 
 
 @spells(argsort)
@@ -80,12 +87,22 @@ def sorted_order(w: GraphWriter, op: Operation, x: Value, *, axis: int, descendi
     return w.nodes_with(2, "TopK", x, every, axis=axis, largest=int(descending))[1]
 
 
-@spells(scatter, fits=lambda op: op.attributes["combine"] == "replace")
+@spells(scatter)
 def scatter_elements(
-    w: GraphWriter, op: Operation, x: Value, indices: Value, updates: Value, *, axis: int, **_: str
+    w: GraphWriter,
+    op: Operation,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int,
+    combine: str,
 ) -> str:
     places = w.node("Expand", indices, w.integers(updates.shape))
-    return w.node("ScatterElements", x, places, updates, axis=axis)
+    if combine == "replace":
+        return w.node("ScatterElements", x, places, updates, axis=axis)
+    need_opset(w, op, 16 if combine in ("add", "mul") else 18)
+    return w.node("ScatterElements", x, places, updates, axis=axis, reduction=combine)
 
 
 @spells(checked_index)
@@ -103,7 +120,18 @@ def unchecked(w: GraphWriter, op: Operation, x: Value, **_: Any) -> str:
 @spells(opset.cast)
 def cast(w: GraphWriter, op: Operation, x: Value, *, to: DType) -> str:
     overflowing = {"saturate": 0} if to.is_narrow and to.is_float else {}
-    return w.node("Cast", x, to=element_type(to), **overflowing)
+    source = w.name(x)
+    if x.dtype.is_float and to.is_integer and not to.is_narrow and to.bytes < 4:
+        wide = w.node("Cast", x, to=element_type(f32)) if x.dtype.bytes < 4 else source
+        limits = np.array(to.limits, x.dtype.computed.numpy)  # runtimes wrap, and we saturate
+        source = w.node("Clip", wide, *(w.array(np.asarray(limit)) for limit in limits))
+    return w.node("Cast", source, to=element_type(to), **overflowing)
+
+
+@spells(power_of_two, since=24)
+def cast_to_power(w: GraphWriter, op: Operation, x: Value, *, saturate: bool, rounding: str) -> str:
+    to = element_type(op.result.dtype)
+    return w.node("Cast", x, to=to, saturate=int(saturate), round_mode=rounding)
 
 
 @spells(opset.constant)
@@ -150,6 +178,12 @@ REDUCTIONS: dict[Definition[...], str] = {
 def reduction(w: GraphWriter, op: Operation, x: Value, *, axes: Ints, keep: int = 1) -> str:
     if not axes:  # which ONNX would take for all of them
         return w.name(x)
+    # ONNX reduces no integers of 16 bits, and those of 8 only to their extremes.
+    is_extreme = op.definition in (opset.reduce_max, opset.reduce_min)
+    is_short = x.dtype.is_integer and x.dtype.bytes in ((2,) if is_extreme else (1, 2))
+    source = w.node("Cast", x, to=element_type(i32)) if is_short else x
     if w.opset < 18 and op.definition is not opset.reduce_sum:
-        return w.node(REDUCTIONS[op.definition], x, axes=axes, keepdims=keep)
-    return w.node(REDUCTIONS[op.definition], x, w.integers(axes), keepdims=keep)
+        name = w.node(REDUCTIONS[op.definition], source, axes=axes, keepdims=keep)
+    else:
+        name = w.node(REDUCTIONS[op.definition], source, w.integers(axes), keepdims=keep)
+    return w.node("Cast", name, to=element_type(x.dtype)) if is_short else name

@@ -9,10 +9,10 @@ from opweld.dtypes import f64
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import SPELLINGS, need_opset, sole_use_of, spells
 from opweld.ir import Operation, Shape, Value
-from opweld.ir.sizes import symbols_in
+from opweld.ir.sizes import product, symbols_in
 from opweld.opset import known_array, known_scalar
 from opweld.opset.resampling import resize
-from opweld.opset.windows import Ints
+from opweld.opset.windows import Ints, max_pool_indices
 
 
 def _is_float(op: Operation) -> bool:
@@ -159,22 +159,34 @@ def _pads_within_window(op: Operation) -> bool:
     return all(isinstance(n, int) and n < taps for n, taps in zip(widths, window * 2, strict=True))
 
 
-@spells(opset.max_pool, opset.average_pool, opset.padded_average_pool, fits=_pads_within_window)
-def pool(
-    w: GraphWriter, op: Operation, x: Value, *, dilations: Ints, ceil: bool = False, **given: Ints
+def _pooling(
+    *, window: Ints, strides: Ints, dilations: Ints, before: Ints, after: Ints
+) -> dict[str, Any]:
+    attributes = {"kernel_shape": window, "strides": strides, "pads": before + after}
+    return attributes | ({"dilations": dilations} if max(dilations) > 1 else {})
+
+
+@spells(opset.max_pool, fits=_pads_within_window)
+def max_pool(w: GraphWriter, op: Operation, x: Value, **geometry: Ints) -> str:
+    return w.node("MaxPool", x, **_pooling(**geometry))
+
+
+@spells(max_pool_indices, fits=_pads_within_window)
+def places_of_maxima(w: GraphWriter, op: Operation, x: Value, **geometry: Ints) -> str:
+    """ONNX counts on through the channels and the batch."""
+    _, indices = w.nodes_with(2, "MaxPool", x, **_pooling(**geometry))
+    return w.node("Mod", indices, w.scalar(product(x.shape[2:])))
+
+
+@spells(opset.average_pool, opset.padded_average_pool, fits=_pads_within_window)
+def average_pool(
+    w: GraphWriter, op: Operation, x: Value, *, ceil: bool = False, **geometry: Ints
 ) -> str:
-    op_type = "MaxPool" if op.definition is opset.max_pool else "AveragePool"
-    attributes: dict[str, Any] = {
-        "kernel_shape": given["window"],
-        "strides": given["strides"],
-        "pads": given["before"] + given["after"],
-    }
-    if max(dilations) > 1:
-        need_opset(w, op, 19 if op_type == "AveragePool" else 0)
-        attributes["dilations"] = dilations
+    attributes = _pooling(**geometry)
+    need_opset(w, op, 19 if "dilations" in attributes else 0)
     if op.definition is opset.padded_average_pool:
         attributes |= {"count_include_pad": 1, "ceil_mode": int(ceil)}
-    return w.node(op_type, x, **attributes)
+    return w.node("AveragePool", x, **attributes)
 
 
 @spells(resize, fits=lambda op: op.attributes["coordinates"] != "tf_half_pixel_for_nn")

@@ -2,13 +2,13 @@
 
 from opweld import opset
 from opweld.errors import Unsupported
+from opweld.formats.onnx.writing.equivalents import EQUIVALENTS
 from opweld.formats.onnx.writing.spellings import SPELLINGS
 from opweld.ir import Composite, Module, Operation, Value
 from opweld.ir.printer import explain
 from opweld.opset import quantised
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.interpreter import interpret
-from opweld.opset.reductions import lowest
 from opweld.passes.pipeline import TIDYING, run_passes
 from opweld.passes.prepare import prepare_weights
 from opweld.rewrite.log import Log
@@ -53,17 +53,6 @@ def _replacement(op: Operation) -> Value:
     definition = op.definition
     if isinstance(definition, Composite) and definition not in _QUANTISED:
         return definition.expand(op.operands, op.attributes)
-    if definition not in (opset.conv, opset.max_pool, opset.average_pool):
+    if definition not in EQUIVALENTS:
         raise Unsupported(explain(op, "cannot be written as ONNX"))
-    # Its padding is more than an attribute can say, so it becomes a node of its own.
-    (x, *others), attributes = op.operands, dict(op.attributes)
-    before, after = ((0, 0, *attributes[side]) for side in ("before", "after"))
-    attributes["before"] = attributes["after"] = (0,) * (x.rank - 2)
-    fill = opset.literal(lowest(x.dtype) if definition is opset.max_pool else 0, x.dtype)
-
-    def applied(y: Value) -> Value:
-        return definition(opset.pad(y, fill, before=before, after=after), *others, **attributes)
-
-    if definition is not opset.average_pool:
-        return applied(x)
-    return applied(x) / applied(opset.broadcast_to(fill + 1, shape=(1, 1, *x.shape[2:])))
+    return EQUIVALENTS[definition](*op.operands, **op.attributes)

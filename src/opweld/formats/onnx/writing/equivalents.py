@@ -1,0 +1,76 @@
+"""Primitives in terms of others, for where ONNX has no operator that says the same."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from opweld import opset
+from opweld.ir import Definition, Shape, Value
+from opweld.opset import equal, literal, rare, tensor_of, where
+from opweld.opset.reductions import lowest
+from opweld.opset.windows import Ints, max_pool_indices
+
+
+def _log1p(x: Value) -> Value:
+    """The quotient undoes the rounding of 1 + x."""
+    whole = x + 1
+    corrected = opset.log(whole) * (x / (whole - 1))
+    return where(opset.logical_or(equal(whole, 1), equal(x, math.inf)), x, corrected)
+
+
+def _expm1(x: Value) -> Value:
+    """Near 0, the quotient undoes the rounding of the power."""
+    power = opset.exp(x)
+    corrected = where(equal(power, 1), x, (power - 1) * (x / opset.log(power)))
+    return where(opset.less(opset.absolute(x), 1), corrected, power - 1)
+
+
+def _padded(x: Value, fill: float, before: Shape, after: Shape) -> Value:
+    return opset.pad(x, literal(fill, x.dtype), before=(0, 0, *before), after=(0, 0, *after))
+
+
+def _with_padding_apart(definition: Definition[...]) -> Callable[..., Value]:
+    """For padding that is more than an attribute can say, and so becomes a node of its own."""
+
+    def applied(x: Value, *others: Value, before: Shape, after: Shape, **rest: Any) -> Value:
+        is_max, none = definition in (opset.max_pool, max_pool_indices), (0,) * len(before)
+        wide = _padded(x, lowest(x.dtype) if is_max else 0, before, after)
+        return definition(wide, *others, before=none, after=none, **rest)
+
+    return applied
+
+
+def _average_pool(x: Value, **geometry: Any) -> Value:
+    applied = _with_padding_apart(opset.average_pool)
+    ones = opset.broadcast_to(literal(1, x.dtype), shape=(1, 1, *x.shape[2:]))
+    return applied(x, **geometry) / applied(ones, **geometry)
+
+
+def _max_pool_indices(
+    x: Value, *, before: Shape, after: Shape, dilations: Ints, **geometry: Any
+) -> Value:
+    """Padding wins only a tie, which belongs to the window's first real element."""
+    applied = _with_padding_apart(max_pool_indices)
+    rest = applied(x, before=before, after=after, dilations=dilations, **geometry)
+    index, step = rest * 0, tensor_of(1)
+    for size, low, high, gap in reversed(
+        list(zip(x.shape[2:], before, after, dilations, strict=True))
+    ):
+        whole = tensor_of(low + size + high)
+        place, rest = rare.fmod(rest, whole) - tensor_of(low), rest / whole
+        place = where(opset.less(place, 0), rare.modulo(place, tensor_of(gap)), place)
+        index, step = index + place * step, step * tensor_of(size)
+    return index
+
+
+EQUIVALENTS: dict[Definition[...], Callable[..., Value]] = {
+    rare.C_FUNCTIONS["log1p"]: _log1p,
+    rare.C_FUNCTIONS["expm1"]: _expm1,
+    rare.C_FUNCTIONS["log2"]: lambda x: opset.log(x) / math.log(2),
+    rare.C_FUNCTIONS["log10"]: lambda x: opset.log(x) / math.log(10),
+    rare.trunc: lambda x: where(opset.less(x, 0), opset.ceil(x), opset.floor(x)),
+    opset.conv: _with_padding_apart(opset.conv),
+    opset.max_pool: _with_padding_apart(opset.max_pool),
+    opset.average_pool: _average_pool,
+    max_pool_indices: _max_pool_indices,
+}

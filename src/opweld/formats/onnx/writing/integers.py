@@ -1,0 +1,48 @@
+"""Writing the operations that only integers have, and those on any element's bits."""
+
+from opweld.dtypes import DType, i32, i64
+from opweld.formats.onnx.writing.graph import GraphWriter
+from opweld.formats.onnx.writing.spellings import element_type, need_opset, spells
+from opweld.ir import Operation, Value
+from opweld.opset import rare
+
+_BITWISE = {rare.bit_and: "BitwiseAnd", rare.bit_or: "BitwiseOr", rare.bit_xor: "BitwiseXor"}
+_SIGNED_SHIFTS = 28  # the first opset that has them
+
+
+def _computed_in(
+    dtype: DType, w: GraphWriter, op_type: str, a: Value, b: Value, **attributes: str
+) -> str:
+    if dtype is a.dtype:
+        return w.node(op_type, a, b, **attributes)
+    operands = (w.node("Cast", x, to=element_type(dtype)) for x in (a, b))
+    return w.node("Cast", w.node(op_type, *operands, **attributes), to=element_type(a.dtype))
+
+
+@spells(*_BITWISE)
+def bitwise(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
+    need_opset(w, op, 18)
+    return w.node(_BITWISE[op.definition], a, b)
+
+
+@spells(rare.shift_left)
+def shift_left(w: GraphWriter, op: Operation, x: Value, places: Value) -> str:
+    dtype = x.dtype if w.opset >= _SIGNED_SHIFTS else DType[f"u{x.dtype.bits}"]
+    return _computed_in(dtype, w, "BitShift", x, places, direction="LEFT")
+
+
+@spells(rare.shift_right)
+def shift_right(w: GraphWriter, op: Operation, x: Value, places: Value) -> str:
+    need_opset(w, op, _SIGNED_SHIFTS if x.dtype.kind == "int" else 0)
+    return w.node("BitShift", x, places, direction="RIGHT")
+
+
+@spells(rare.integer_power)
+def power(w: GraphWriter, op: Operation, base: Value, exponent: Value) -> str:
+    return _computed_in(i32 if base.dtype is i32 else i64, w, "Pow", base, exponent)
+
+
+@spells(rare.reinterpret)
+def bit_cast(w: GraphWriter, op: Operation, x: Value, *, source: DType, to: DType) -> str:
+    need_opset(w, op, 26)
+    return w.node("BitCast", x, to=element_type(to))
