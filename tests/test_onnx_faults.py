@@ -107,7 +107,7 @@ CASES = {
 def test_against_the_reference(nodes, x, weights, declared):
     sizes = ",".join(str(n) if declared == "static" else f"n{i}" for i, n in enumerate(x.shape))
     dtype = "float" if x.dtype == F32 else "int64"
-    model = onnx_model(f"({dtype}[{sizes}] x) => (float[] y) {{ {nodes} }}", 17, **weights)
+    model = onnx_model(f"({dtype}[{sizes}] x) => (y) {{ {nodes} }}", 17, **weights)
     if "Quantize" in nodes:
         model.opset_import[0].version = 21
     with np.errstate(all="ignore"):

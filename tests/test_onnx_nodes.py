@@ -11,7 +11,9 @@ import pytest
 
 from opweld import onnx_backend
 from opweld.errors import Unsupported
-from tools.onnx_nodes import cases, outcome, subject
+from tests.harness import assert_all_close
+from tests.onnx_cases import by_onnx_runtime
+from tools.onnx_nodes import KNOWN_DIFFERENCES, cases, outcome, subject
 
 REFUSED = ("String", "Regex", "ImageDecoder", "ai.onnx.ml", "ai.onnx.preview.training")
 
@@ -47,7 +49,17 @@ def sample():
 def test_case(name):
     kind, why = outcome(name)
     is_refusable = subject(name).startswith(REFUSED) or "string" in name.lower()
-    assert kind == ("refused" if is_refusable else "passed") or name in MISROUNDED, why
+    expected = "refused" if is_refusable else "differs" if name in KNOWN_DIFFERENCES else "passed"
+    assert kind == expected or name in MISROUNDED, why
+
+
+@pytest.mark.parametrize("name", KNOWN_DIFFERENCES)
+def test_where_a_case_is_known_to_differ_onnx_runtime_agrees_with_us(name):
+    case = cases()[name]
+    (((x,), _),) = case.data_sets
+    assert outcome(name)[0] == "differs"
+    ours = onnx_backend.prepare(case.model).run([x])
+    assert_all_close(ours, by_onnx_runtime(case.model, {"x": x}))
 
 
 @pytest.mark.parametrize("name", MISROUNDED)

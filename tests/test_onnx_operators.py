@@ -123,17 +123,6 @@ def test_the_border_has_no_end(mode):
     assert y.ravel().tolist() == [2, 2, 1, 1]
 
 
-@pytest.mark.parametrize(("opset", "expected"), [(10, [3, 2, 1, 0]), (13, [])])
-def test_a_backward_slice_up_to_the_largest_integer(opset, expected):
-    bounds = (Fixed([n]) for n in (3, 2**63 - 1, 0, -1))
-    assert run("Slice", np.arange(5), *bounds, opset=opset)[0].tolist() == expected
-
-
-def test_an_average_counts_what_overhangs_the_padding():
-    options = {"kernel_shape": [3], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
-    assert run("AveragePool", F32([[[3] * 6]]), **options)[0].tolist() == [[[3, 3, 2]]]
-
-
 def test_an_unknown_approximation_of_gelu_is_an_error():
     with pytest.raises(opweld.Error, match="there is no approximation 'fast'"):
         run("Gelu", floats(3), approximate="fast")

@@ -113,7 +113,9 @@ def test_slices(size, start, end, step, fixed):
     x = np.arange(size, dtype=np.float32)
     (y,) = interpret(read(model.SerializeToString()).module, given | {"x": x}).values()
     # Going backward, ONNX clamps a start that is before the first element to that element.
-    np.testing.assert_array_equal(y, x[max(start, -size) : end : step])
+    np.testing.assert_array_equal(
+        y, x[max(start, -size) : None if end == 2**63 - 1 else end : step]
+    )
 
 
 def test_many_slices_of_slices_keep_their_sizes_short():

@@ -104,8 +104,8 @@ def test_a_model_without_one_graph_cannot_be_read_whole():
         opweld.read(onnx_model(SQUEEZE_IF_ONE, one=[1]).SerializeToString())
 
 
-def test_sizes_of_one_name_may_differ_and_annotations_may_be_wrong():
-    model = load_text("(float[n] a, float[n] b) => (int32[7,7] y) { y = Concat<axis=0>(a, b) }")
+def test_sizes_of_one_name_may_differ_and_declared_shapes_may_be_wrong():
+    model = load_text("(float[n] a, float[n] b) => (float[7,7] y) { y = Concat<axis=0>(a, b) }")
     assert model.run({"a": [1], "b": [2, 3]})["y"].tolist() == [1, 2, 3]
     assert (model.outputs[0].dtype, len(model.outputs[0].shape)) == ("float32", 1)
 

@@ -1,6 +1,7 @@
 """Runs ONNX's node tests through `opweld.onnx_backend`, and writes the table of support.
 
-A case passes within its own tolerance, or is refused with `Unsupported`. Anything else is a fault.
+A case passes within its own tolerance, is refused with `Unsupported`, or is a known difference.
+Anything else is a fault.
 """
 
 import argparse
@@ -24,6 +25,11 @@ from opweld.errors import Unsupported
 from opweld.formats.onnx.nodes import all_nodes, operator_of
 
 RUNS = 300  # of a random case, for its distribution
+KNOWN_DIFFERENCES = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it counts what overhangs the padding, unlike PyTorch and ONNX Runtime"
+    )
+}
 
 
 @cache
@@ -74,7 +80,7 @@ def is_near(ours, theirs):
 
 
 def outcome(name):
-    """ "passed", "near", "refused" or "fault", and why."""
+    """ "passed", "near", "differs", "refused" or "fault", and why."""
     case = cases()[name]
     try:
         prepared = onnx_backend.prepare(case.model, threads=1)
@@ -87,6 +93,8 @@ def outcome(name):
                 try:
                     Runner.assert_similar_outputs(theirs, ours, case.rtol, case.atol)
                 except AssertionError:
+                    if name in KNOWN_DIFFERENCES:
+                        return "differs", KNOWN_DIFFERENCES[name]
                     if not all(map(is_near, ours, theirs)) or len(ours) != len(theirs):
                         raise
                     return "near", "the expected values round another way"
@@ -119,12 +127,13 @@ def table(outcomes):
         f"`python -m tools.onnx_nodes` writes this page. Of the {len(outcomes):,} cases in onnx",
         f"{onnx.__version__}, {totals['passed']:,} pass ({totals['passed'] / len(outcomes):.1%}),",
         f"{totals['refused']} are refused by name, and {totals['fault']} are wrong or crash.",
+        f"In {totals['differs']}, opweld follows PyTorch and ONNX Runtime against the test.",
         f"The other {totals['near']} miss their tolerance by less than one rounding step of their",
         "largest element. A test shows that float64 is nearer to opweld there than to the values",
         "that they expect. A case that draws random numbers is judged by shape, dtype, and the",
         f"means of {RUNS} runs.",
         "",
-        "| operator | pass | refused | near or wrong | why |",
+        "| operator | pass | refused | near or different | why |",
         "|---|---|---|---|---|",
     ]
     for operator, counts in sorted(by_operator.items()):

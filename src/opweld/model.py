@@ -18,7 +18,7 @@ from opweld.runtime.facts import RANDOM_STATE
 from opweld.runtime.image import TensorInfo
 from opweld.runtime.pack import pack_at
 from opweld.runtime.pinning import FileChanged
-from opweld.variants import VariantExecutor
+from opweld.variants import VariantExecutor, needs_zero_sizes
 
 if TYPE_CHECKING:
     from opweld.compiler.tracing import Tracer
@@ -84,7 +84,8 @@ class Model:
             try:  # exporters give one name to sizes that need not be equal
                 return VariantExecutor(self._variants, inputs)
             except Error as error:
-                raise (error if isinstance(error, FileChanged) else refusal) from None
+                is_the_cause = isinstance(error, FileChanged) or needs_zero_sizes(refusal)
+                raise (error if is_the_cause else refusal) from None
 
     def report(self) -> str:
         """What was recognised and fused, the kernels, the workspace, and anything slow."""

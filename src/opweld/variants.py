@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,10 +17,20 @@ from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.runtime import containers, forks
 from opweld.runtime.executor import Executor, as_tensor, refuse_names
-from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, TENTATIVE_ANSWER, Answer, Facts, Fault
+from opweld.runtime.facts import (
+    NO_FACTS,
+    RANDOM_STATE,
+    TENTATIVE_ANSWER,
+    ZERO_IN_SHAPE,
+    Answer,
+    Facts,
+    Fault,
+)
 from opweld.runtime.image import Description, TensorInfo
 from opweld.runtime.program import Program
 from opweld.runtime.streams import Stream, wait_for_work
+
+T = TypeVar("T")
 
 _MOST_VARIANTS, _MOST_PROBES = 8, 256
 
@@ -31,6 +41,10 @@ class Variant(NamedTuple):
     program: Program
 
 
+def needs_zero_sizes(refusal: Error) -> bool:
+    return ZERO_IN_SHAPE in str(refusal).partition("\n")[0]
+
+
 def _feeds(program: Program, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {name: tensors[name] for name, _ in program.inputs}
 
@@ -39,7 +53,7 @@ def _answer(probe: Program, tensors: Mapping[str, Any]) -> Answer:
     try:
         (answer,) = Executor(probe, _feeds(probe, tensors))._run_once().values()
     except Error as error:
-        if probe.interface.outputs[0].name != TENTATIVE_ANSWER:
+        if probe.interface.outputs[0].name != TENTATIVE_ANSWER or needs_zero_sizes(error):
             raise
         return Fault(str(error), error.status)
     return tuple(answer.ravel().tolist())
@@ -86,21 +100,48 @@ class Variants:
             self._runs += is_run
         return state
 
-    def resolve(
-        self, inputs: Mapping[str, Any], *, is_run: bool = False
-    ) -> tuple[Variant, dict[str, Any]]:
-        """The variant for a call, and the tensors that its program takes."""
+    def resolve(self, inputs: Mapping[str, Any]) -> tuple[Variant, dict[str, Any]]:
+        """The variant for a call, and the tensors that its program takes, or else refuses."""
+
+        def tried(program: Program, feeds: dict[str, Any]) -> dict[str, Any]:
+            try:
+                Executor(program, feeds)
+            except Error as error:
+                if needs_zero_sizes(error):
+                    raise
+            return feeds
+
+        return self._found(inputs, tried, is_run=False)
+
+    def plan(self, inputs: Mapping[str, Any], *, is_run: bool = False) -> tuple[Variant, Executor]:
+        return self._found(inputs, Executor, is_run=is_run)
+
+    def _found(
+        self,
+        inputs: Mapping[str, Any],
+        plan: Callable[[Program, dict[str, Any]], T],
+        *,
+        is_run: bool,
+    ) -> tuple[Variant, T]:
         facts, tensors = self.marshal(inputs)
         tensors[RANDOM_STATE] = self.random_state(is_run=is_run)
-        probes: list[Program] = []
-        while (program := self._program(facts)).interface.question:
-            probes.append(program)
-            facts = facts._replace(answers=(*facts.answers, _answer(program, tensors)))
-        return Variant(facts, probes, program), _feeds(program, tensors)
+
+        def starting_from(facts: Facts) -> tuple[Variant, T]:
+            probes: list[Program] = []
+            while (program := self._program(facts)).interface.question:
+                probes.append(program)
+                facts = facts._replace(answers=(*facts.answers, _answer(program, tensors)))
+            return Variant(facts, probes, program), plan(program, _feeds(program, tensors))
+
+        try:
+            return starting_from(facts)
+        except Error as error:
+            if not needs_zero_sizes(error):
+                raise
+        return starting_from(facts._replace(zero_sizes=True))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        variant, feeds = self.resolve(inputs, is_run=True)
-        return containers.put_together(Executor(variant.program, feeds)._run_once())
+        return containers.put_together(self.plan(inputs, is_run=True)[1]._run_once())
 
     def marshal(self, inputs: Mapping[str, Any]) -> tuple[Facts, dict[str, Any]]:
         """The facts that need no probe, and the inputs as tensors."""
@@ -151,11 +192,11 @@ class VariantExecutor(Executor):
 
     def __init__(self, variants: Variants, inputs: Mapping[str, object]) -> None:
         self._variants, self._inputs = variants, dict(inputs)
-        self._variant, feeds = variants.resolve(inputs)
+        self._variant, self._inner = variants.plan(inputs)
         self._program = self._variant.program
-        self._inner = Executor(self._program, feeds)
         self.workspace_size = self._inner.workspace_size
-        self._reads_inputs = bool(self._variant.probes) or any(map(containers.is_piece, feeds))
+        has_pieces = any(containers.is_piece(name) for name, _ in self._program.inputs)
+        self._reads_inputs = bool(self._variant.probes) or has_pieces
         self._containers = {
             containers.owner(name) for name in self._inner.outputs if containers.is_piece(name)
         }
@@ -171,7 +212,7 @@ class VariantExecutor(Executor):
         facts, tensors = self._variants.marshal(inputs)
         tensors[RANDOM_STATE] = self._variants.random_state(is_run=is_run)
         planned, probes, program = self._variant
-        if facts != planned._replace(answers=()):
+        if facts != planned._replace(answers=(), zero_sizes=False):
             raise Error("these inputs need another variant of the model, and so a new plan")
         for probe, answer in zip(probes, planned.answers, strict=True):
             if _answer(probe, tensors) != answer:

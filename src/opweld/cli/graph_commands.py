@@ -100,26 +100,39 @@ def show(
 def verify(
     path: ModelPath, rules: Rules = None, inputs: Inputs = None, shapes: Shapes = None
 ) -> None:
-    """Check that a model is well formed. Where it has variants, check the one for some inputs."""
+    """Check that a model is well formed, on both sides of every condition."""
     from opweld.formats import text
     from opweld.formats.contents import refuse_other_formats
     from opweld.formats.reading import read_model
+    from opweld.formats.survey import Survey
+    from opweld.runtime.facts import NO_FACTS, RANDOM_STATE
 
     own, source = extensions(rules), as_source(path)
     assert isinstance(source, Path)
     refuse_other_formats(source)
-    is_text = path.suffix.lower() == text.SUFFIX
-    imported = (
-        text.read(source, without_weights=True) if is_text else read_model(source, own["operators"])
-    )
-    if not imported.question:
-        imported.module.verify()
+    if path.suffix.lower() == text.SUFFIX:
+        text.read(source, without_weights=True).module.verify()
         print(f"{path} is well formed")
         return
-    print(f"{path} has variants, which depend on {imported.question}", flush=True)
-    module, _, _ = _for_a_call(path, inputs, shapes, own)
-    module.verify()
-    print("the variant for these inputs is well formed; no other was checked")
+    facts, tensors = NO_FACTS, dict[str, Any]()
+    if question := read_model(source, own["operators"]).question:
+        print(f"{path} has variants, which depend on {question}", flush=True)
+        variants = (model := load(path, **own))._variants
+        facts, tensors = variants.marshal(gather_inputs(model, inputs or [], shapes or []))
+        tensors[RANDOM_STATE] = variants.random_state(is_run=False)
+    survey = Survey(lambda facts: read_model(source, own["operators"], facts), tensors)
+    survey.run(facts)
+    if failures := survey.failures:
+        print(f"{survey.sound} of the variants checked can run, and {len(failures)} cannot:")
+        print(*dict.fromkeys(map(str, failures)), sep="\n")
+    elif not question:
+        print(f"{path} is well formed")
+    elif survey.sound == 1:
+        print("the variant for these inputs is well formed; no other was checked")
+    else:
+        print(f"the variant for these inputs is well formed, and so are {survey.sound - 1} more")
+    if survey.is_cut_short:
+        print("there are too many combinations of conditions to check them all")
 
 
 def check(

@@ -37,8 +37,11 @@ class Imported(NamedTuple):
         found = {info.name: info for info in compiled.outputs if not self.question}
 
         def improved(info: TensorInfo) -> TensorInfo:
-            if info.name not in found or {info.name + TABLE, info.name + PRESENT} & found.keys():
+            if info.name not in found:
                 return info
+            is_sequence, is_optional = (info.name + piece in found for piece in (TABLE, PRESENT))
+            if is_sequence or is_optional:
+                return replace(info, dtype=found[info.name].dtype, is_sequence=is_sequence)
             names = {axis: n for axis, n in enumerate(info.shape) if isinstance(n, str)}
             return found[info.name].with_names(names)
 

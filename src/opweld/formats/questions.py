@@ -10,21 +10,33 @@ itself might not compute it at all, so such a probe is tentative: its failure is
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 import numpy as np
 
 from opweld.dtypes import Array, i64
 from opweld.errors import Error, Unsupported
-from opweld.ir import Block, Builder, Module, Operation, Size, Symbol, TensorType, Value, yield_
+from opweld.ir import (
+    Block,
+    Builder,
+    Module,
+    Operation,
+    Size,
+    Symbol,
+    TensorType,
+    Value,
+    current_builder,
+    yield_,
+)
 from opweld.ir.requirements import check_limits
-from opweld.ir.sizes import product
+from opweld.ir.sizes import product, substitute, symbols_in
 from opweld.limits import most_operations
-from opweld.opset import known_array, reshape, tensor_of
+from opweld.opset import known_array, name_size, reshape, tensor_of
 from opweld.opset.folding import FoldingBuilder
+from opweld.opset.sources import assume
 from opweld.passes.simplify import remove_dead_code
-from opweld.runtime.facts import ANSWER, TENTATIVE_ANSWER, Answer, Fault
+from opweld.runtime.facts import ANSWER, TENTATIVE_ANSWER, ZERO_IN_SHAPE, Answer, Facts, Fault
 
 _MOST_ELEMENTS = 64
 _DEEPEST_KEY = 6  # operations
@@ -40,10 +52,11 @@ class Undecided(Exception):
 
 
 class Oracle:
-    def __init__(self, answers: Sequence[Answer], nodes: int) -> None:
+    def __init__(self, facts: Facts, nodes: int) -> None:
         """`nodes` is the size of the model, which bounds the work of translating it."""
         self._built, self._most_built = 0, most_operations(nodes)
-        self._answers = list(answers)
+        self._answers = list(facts.answers)
+        self._has_zero_sizes, self._assumed = facts.zero_sizes, set[Size]()
         self._known: dict[Hashable, Answer] = {}
         self._blocks: list[Block] = []  # those being filled, outermost first
         self._open_branches = 0
@@ -93,6 +106,34 @@ class Oracle:
         if isinstance(answer := self._known[key], Fault):
             raise Error(*answer)
         return answer
+
+    @property
+    def input_sizes(self) -> Sequence[Symbol]:
+        return self._blocks[0].defines
+
+    def assumes_no_zero(self, margin: Size) -> bool:
+        """Whether this variant takes `margin` not to be negative, and so checks that first of all.
+
+        Only what the inputs' shapes decide can be checked in time to choose another variant.
+        """
+        if self._has_zero_sizes or (spelt := self._in_input_sizes(margin)) is None:
+            return False
+        if spelt not in self._assumed:
+            self._assumed.add(spelt)
+            top = self._blocks[0]
+            attributes = {"margin": spelt, "otherwise": ZERO_IN_SHAPE}
+            Builder(top, top.first, current_builder().location).create(assume, [], attributes)
+        return True
+
+    def _in_input_sizes(self, size: Size) -> Size | None:
+        """The same size, spelt with only the inputs' own symbols, if it can be."""
+        if not set(symbols_in(size)) <= set(self.input_sizes):
+            names = [op for block in self._blocks for op in block if op.definition is name_size]
+            with suppress(Error):  # it has grown too long
+                for op in reversed(names):
+                    if op.defines[0] in symbols_in(size):
+                        size = substitute(size, {op.defines[0]: op.attributes["size"]})
+        return size if set(symbols_in(size)) <= set(self.input_sizes) else None
 
     def varies(self, x: Value) -> bool:
         """Whether it may differ between the trips of a loop that is being built."""

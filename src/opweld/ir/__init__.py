@@ -7,7 +7,7 @@ from opweld.ir.context import current_builder
 from opweld.ir.definition import Definition, Trait, count_axis, primitive, structural, yield_
 from opweld.ir.graph import Block, Module, Operand, Operation, Region, Value
 from opweld.ir.parser import parse
-from opweld.ir.requirements import Invalid, check
+from opweld.ir.requirements import Invalid, Malformed, check
 from opweld.ir.sizes import Shape, Size, Symbol
 from opweld.ir.types import Location, TensorType
 
@@ -19,6 +19,7 @@ __all__ = [
     "Definition",
     "Invalid",
     "Location",
+    "Malformed",
     "Module",
     "Operand",
     "Operation",

@@ -23,6 +23,10 @@ class Invalid(Error):
     operation: object = None  # the one at fault, where the verifier found it
 
 
+class Malformed(Invalid):
+    """The model's types contradict each other, which no choice of sizes or branches can mend."""
+
+
 @dataclass(frozen=True)
 class Requirement:
     """Holds when `margin >= 0`. `message` has one `{}` for each of `sizes`."""

@@ -10,6 +10,8 @@ from opweld.dtypes import boolean
 from opweld.errors import Error
 from opweld.ir import (
     Block,
+    Invalid,
+    Malformed,
     Operation,
     Region,
     Symbol,
@@ -109,11 +111,16 @@ def _loosen(
     types: Sequence[TensorType], others: Sequence[Value], free: list[Symbol], what: str
 ) -> list[TensorType]:
     """`types`, with a fresh symbol (added to `free`) wherever `others` have another size."""
-    check(len(types) == len(others), f"{what} differ in count, {len(types)} and {len(others)}")
+    if len(types) != len(others):
+        raise Malformed(f"{what} differ in count, {len(types)} and {len(others)}")
+    pairs = list(zip(types, others, strict=True))
+    # Dtypes come first: variants can settle a difference in rank, and must not hide one of these.
+    for type, other in sorted(pairs, key=lambda pair: pair[0].dtype is pair[1].dtype):
+        if (type.dtype, len(type.shape)) != (other.dtype, other.rank):
+            fault = Invalid if type.dtype is other.dtype else Malformed
+            raise fault(f"{what} differ in dtype or rank, {type} and {other.type}")
     loose = []
-    for type, other in zip(types, others, strict=True):
-        alike = (type.dtype, len(type.shape)) == (other.dtype, other.rank)
-        check(alike, f"{what} differ in dtype or rank, {type} and {other.type}")
+    for type, other in pairs:
         shape = list(type.shape)
         for axis, size in enumerate(other.shape):
             if size != shape[axis] and shape[axis] not in free:

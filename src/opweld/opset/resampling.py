@@ -75,6 +75,25 @@ def scaled_size(size: Size, scale: Value, dtype: DType = f32) -> Size:
     return size_of(e.as_dtype(tensor_of(size, dtype) * e.as_dtype(scale, dtype), i64), signed=False)
 
 
+def unless_same_size(old: Shape, new: Shape, scales: Sequence[Value]) -> list[Value]:
+    """The float64 scales, which all become 1 if no size changes, so that the input is copied."""
+    numbers = list(map(known_scalar, scales))
+    # From 1.5 on, only a size of 1 stays as it is, and resampling that copies it too.
+    may_idle = [n is None or 1 < n < 1.5 for n in numbers]
+    if not any(may_idle) or any(n is not None and not 1 <= n < 2 for n in numbers):
+        return list(scales)
+    if any(isinstance(b - a, int) and a != b for a, b in zip(old, new, strict=True)):
+        return list(scales)
+    if old == new:
+        return [literal(1, f64) for _ in scales]
+    changes = reduce_sum(e.absolute(tensor_of(old) - tensor_of(new)), axes=(0,))
+    is_same = e.equal(reshape(changes, shape=()), 0)
+    return [
+        e.where(is_same, literal(1, f64), scale) if may else scale
+        for scale, may in zip(scales, may_idle, strict=True)
+    ]
+
+
 def _in_single(x: Value) -> Value:
     return e.as_dtype(e.as_dtype(x, f32), f64)
 
@@ -177,11 +196,12 @@ def resize(
     check(len(shape) == x.rank and len(scales) in (0, x.rank), f"needs sizes for {x.rank} axes")
     filter = Filter(mode, rounding, cubic, exclude_outside)
     y = for_weighting(x, filter)
+    factors = unless_same_size(x.shape, shape, [literal(scale, f64) for scale in scales])
     for axis in reversed(range(x.rank)):
         size, count = x.shape[axis], shape[axis]
-        if size != count or (scales and scales[axis] != 1):
-            if scales:
-                stretch = Stretch(count, literal(1, f64), literal(scales[axis], f64))
+        if size != count or (factors and known_scalar(factors[axis]) != 1):
+            if factors:
+                stretch = Stretch(count, literal(1, f64), factors[axis])
             else:
                 stretch = Stretch(count, tensor_of(size, f64), tensor_of(count, f64))
             y = resampled(y, axis, stretch.positions(size, coordinates, filter), filter, stretch)

@@ -13,17 +13,17 @@ _ENDLESS = 1 << 60  # exporters write "to the end" as a number past this
 
 
 def _is(size: Size, number: int) -> Size:
-    """1 or 0. A size worked out from shapes is taken at its word, and never as a code."""
-    if not isinstance(size, int) and at_most(0, size):
-        return 0
+    """1 or 0."""
+    if at_most(number, size):
+        return 1 - least(size - number, 1)
     return 1 - least(greatest(size - number, number - size), 1)
 
 
-def reshaped(x: Value, given: Sequence[Size], *, zero_copies: bool = True) -> Value:
-    """A 0 copies the input's size, and -1 takes what is left."""
+def reshaped(x: Value, given: Sequence[Size], for_zeros: Sequence[Size] = ()) -> Value:
+    """A 0 stands for the size at its place in `for_zeros`, and -1 takes what is left."""
     rests = [_is(size, -1) for size in given]
     check(rests.count(1) < 2, "more than one size is -1")
-    copied = (*(x.shape if zero_copies else ()), *(0,) * len(given))
+    copied = (*for_zeros, *(0,) * len(given))
     entries = zip(given, copied, rests, strict=False)
     sizes = [shortened(n + _is(n, 0) * old + 2 * rest) for n, old, rest in entries]
     left = shortened(floor_div(product(x.shape), product(sizes)))

@@ -219,18 +219,19 @@ def padded_average_pool(
     after: Shape,
     ceil: bool = False,
 ) -> Value:
-    """Padding counts, as zeros. With `ceil`, a last window may overhang it, and that counts too."""
+    """Padding counts, as zeros. With `ceil`, a last window may overhang it, which does not."""
     lengths = {x.rank - 2, *map(len, (window, strides, dilations, before, after))}
     check(len(lengths) == 1 and min(strides, default=0) > 0, "its attributes do not fit the input")
+    none: Shape = (0,) * len(window)
+    overhang = none
     if ceil:
         reaches = ((taps - 1) * gap + 1 for taps, gap in zip(window, dilations, strict=True))
-        after = tuple(map(padding_for_ceil, x.shape[2:], reaches, strides, before, after))
-    x, none = (
-        pad(x, literal(0, x.dtype), before=(0, 0, *before), after=(0, 0, *after)),
-        (0,) * len(window),
-    )
+        read = tuple(map(padding_for_ceil, x.shape[2:], reaches, strides, before, after))
+        after = tuple(map(least, after, read))
+        overhang = tuple(whole - counted for whole, counted in zip(read, after, strict=True))
+    x = pad(x, literal(0, x.dtype), before=(0, 0, *before), after=(0, 0, *after))
     return average_pool(
-        x, window=window, strides=strides, dilations=dilations, before=none, after=none
+        x, window=window, strides=strides, dilations=dilations, before=none, after=overhang
     )
 
 

@@ -10,6 +10,9 @@ RANDOM_STATE = "opweld:random state"
 # The name of a probe's output. It is tentative if the model itself might not compute that tensor.
 ANSWER, TENTATIVE_ANSWER = "answer", "tentative answer"
 
+# How a program refuses a call that needs the variant with `zero_sizes`.
+ZERO_IN_SHAPE = "a size of 0 in a reshape copies the input's, which needs another variant"
+
 
 class Fault(NamedTuple):
     """Why a tentative probe failed. That matters only if the model gets as far as the question."""
@@ -29,12 +32,14 @@ class Facts(NamedTuple):
             its items; and that of a scalar that is given axes. It is None until there is a call.
         distinct_sizes: whether sizes that share a name may differ.
         answers: the elements of each tensor that translation has asked for, in turn.
+        zero_sizes: whether a size that a reshape takes from its input's shape may be 0.
     """
 
     overridden: tuple[str, ...] = ()
     ranks: tuple[tuple[str, tuple[int, ...]], ...] | None = None
     distinct_sizes: bool = False
     answers: tuple[Answer, ...] = ()
+    zero_sizes: bool = False
 
 
 NO_FACTS = Facts()

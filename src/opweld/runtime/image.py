@@ -18,6 +18,7 @@ from opweld.runtime import abi, pages
 
 T = TypeVar("T")
 
+UNKNOWN_DTYPE = "undefined"  # of an output that the file does not declare, until it is compiled
 _MAGIC = b"opweld\x00\x01"  # the last byte is the format's version
 _PREFIX = struct.Struct("<8sQQI")  # magic, header length, data length, checksum of both
 

@@ -170,6 +170,7 @@ def _to_json(facts: Facts) -> dict[str, Any]:
         "ranks": facts.ranks,
         "distinct_sizes": facts.distinct_sizes,
         "answers": [x._asdict() if isinstance(x, Fault) else x for x in facts.answers],
+        **({"zero_sizes": True} if facts.zero_sizes else {}),  # images are named after these fields
     }
 
 
@@ -183,4 +184,5 @@ def _from_json(fields: dict[str, Any]) -> Facts:
             Fault(x["message"], Status(x["status"])) if isinstance(x, dict) else tuple(x)
             for x in fields["answers"]
         ),
+        bool(fields.get("zero_sizes")),
     )

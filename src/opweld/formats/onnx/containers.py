@@ -11,7 +11,7 @@ from opweld import opset
 from opweld.dtypes import DType, boolean, i64
 from opweld.errors import Unsupported
 from opweld.formats.questions import decided
-from opweld.ir import Invalid, Size, Value, check
+from opweld.ir import Invalid, Malformed, Size, Value, check
 from opweld.ir.sizes import clamp, least, product
 from opweld.opset.indexing import filled
 from opweld.opset.views import chunks, flattened, pick, provided
@@ -147,6 +147,10 @@ class Optional:
     present: Value
     content: Value | Sequence
 
+    @property
+    def dtype(self) -> DType:
+        return self.content.dtype
+
     @staticmethod
     def of(item: Item) -> Optional:
         return item if isinstance(item, Optional) else Optional(opset.literal(True, boolean), item)
@@ -200,7 +204,8 @@ class Kind(NamedTuple):
         """The kind that holds both."""
         is_optional = self.is_optional or other.is_optional
         if self.ranks is None or other.ranks is None:
-            check(self.ranks is other.ranks, "a value is a sequence on only some paths")
+            if self.ranks is not other.ranks:
+                raise Malformed("a value is a sequence on only some paths")
             return Kind(is_optional, None)
         return Kind(is_optional, self.ranks | other.ranks)
 

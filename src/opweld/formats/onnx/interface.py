@@ -1,6 +1,7 @@
 """A graph's inputs and outputs: what the file declares, and the tensors that stand for them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx
 
@@ -9,17 +10,17 @@ from opweld.dtypes import DType, boolean, i64
 from opweld.errors import Unsupported
 from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed, pieces
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.ir import Size, Symbol, TensorType, Value
+from opweld.ir import Malformed, Size, Symbol, TensorType, Value
 from opweld.opset.indexing import filled
 from opweld.runtime.containers import PRESENT, ROW, TABLE
 from opweld.runtime.facts import Facts
-from opweld.runtime.image import Description, TensorInfo
+from opweld.runtime.image import UNKNOWN_DTYPE, Description, TensorInfo
 
 _UNNAMED = ("", "?", "-1")
 
 
 def declared(name: str, type: onnx.TypeProto, *, lenient: bool = False) -> TensorInfo:
-    """An output's annotation is only a hint, so it is read `lenient`ly."""
+    """An output need not be annotated, so it is read `lenient`ly: its dtype may be unknown."""
     is_optional = type.HasField("optional_type")
     type = type.optional_type.elem_type if is_optional else type
     is_sequence = type.HasField("sequence_type")
@@ -28,11 +29,11 @@ def declared(name: str, type: onnx.TypeProto, *, lenient: bool = False) -> Tenso
     try:
         if not type.HasField("tensor_type"):
             raise Unsupported("it is not a tensor, a sequence of them, or an optional")
-        dtype = dtype_of(tensor.elem_type)
+        dtype = dtype_of(tensor.elem_type).full_name
     except Unsupported as error:
         if not lenient:
             raise Unsupported(f'input "{name}": {error}') from None
-        dtype = DType.f32
+        dtype = UNKNOWN_DTYPE
     shape = (
         d.dim_value
         if d.HasField("dim_value") and d.dim_value >= 0
@@ -41,9 +42,20 @@ def declared(name: str, type: onnx.TypeProto, *, lenient: bool = False) -> Tenso
         else d.dim_param
         for d in tensor.shape.dim
     )
-    return TensorInfo(
-        name, dtype.full_name, tuple(shape), tensor.HasField("shape"), is_sequence, is_optional
-    )
+    return TensorInfo(name, dtype, tuple(shape), tensor.HasField("shape"), is_sequence, is_optional)
+
+
+def check_output(info: TensorInfo, item: Item) -> None:
+    """Its declared shape is only a hint, but callers rely on the dtype."""
+    content = item.content if isinstance(item, Optional) else item
+    actual = replace(info, dtype=item.dtype.full_name, is_sequence=not isinstance(content, Value))
+    wanted, found = type_name(info), type_name(actual)
+    if info.dtype != UNKNOWN_DTYPE and found != wanted:
+        raise Malformed(f'the output "{info.name}" is declared as {wanted}, but is {found}')
+
+
+def type_name(info: TensorInfo) -> str:
+    return f"a sequence of {info.dtype}" if info.is_sequence else info.dtype
 
 
 def description_of(model: onnx.ModelProto) -> Description:

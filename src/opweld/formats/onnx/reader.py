@@ -42,7 +42,7 @@ def read(source: Path | bytes, facts: Facts = NO_FACTS, own: Operators | None = 
             raise Question(f'what input "{info.name}" holds', build_module({}, tuple))
         opset = default_opset(model.opset_import)
         translator = Translator(opset, file, tensors, translations, functions, Randomness())
-        with Oracle(facts.answers, node_count(model)).answering():
+        with Oracle(facts, node_count(model)).answering():
             module, question = _module(translator, model.graph, inputs, facts), ""
     except Question as asked:
         module, question = asked.probe, asked.subject

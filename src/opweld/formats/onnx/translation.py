@@ -29,12 +29,12 @@ class Subgraph:
     """A graph attribute. Calling it builds the graph at the current insertion point."""
 
     build: Callable[[Sequence[Item], Sequence[Value]], list[Item]]
-    input_count: int
+    declared_inputs: Sequence[TensorInfo]
     declared_outputs: Sequence[TensorInfo]
 
     def __call__(self, *arguments: Item, trips: Sequence[Value] = ()) -> list[Item]:
         """A loop's body is told which trip it is on, so that each draws other random numbers."""
-        wanted = self.input_count
+        wanted = len(self.declared_inputs)
         check(len(arguments) == wanted, f"a subgraph takes {wanted} inputs, not {len(arguments)}")
         return self.build(arguments, trips)
 

@@ -20,7 +20,7 @@ from opweld.formats.onnx.functions import (
     standard_body,
     standard_schema,
 )
-from opweld.formats.onnx.interface import declared, type_proto
+from opweld.formats.onnx.interface import check_output, declared, type_proto
 from opweld.formats.onnx.nodes import in_order, name_of, operator_of, subgraphs
 from opweld.formats.onnx.tensors import TensorReader
 from opweld.formats.onnx.translation import Node, Subgraph, Translation
@@ -72,7 +72,10 @@ class Translator:
         self._nodes(graph.node, scope)
         outputs = [_look_up(scope, info.name) for info in graph.output]
         check(None not in outputs, "a graph's output is an input that was left out")
-        return [output for output in outputs if output is not None]
+        items = [output for output in outputs if output is not None]
+        for info, item in zip(graph.output, items, strict=True):
+            check_output(declared(info.name, info.type, lenient=True), item)
+        return items
 
     def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
         check(self.depth <= DEEPEST_NESTING, f"graphs nest over {DEEPEST_NESTING} deep")
@@ -151,8 +154,11 @@ class Translator:
                 inner = replace(self, trips=(*self.trips, *trips), depth=self.depth + 1)
                 return inner.graph(value, dict(zip(names, arguments, strict=True)), scope)
 
-            outputs = [declared(info.name, info.type, lenient=True) for info in value.output]
-            return Subgraph(build, len(names), outputs)
+            inputs, outputs = (
+                [declared(info.name, info.type, lenient=True) for info in infos]
+                for infos in (value.input, value.output)
+            )
+            return Subgraph(build, inputs, outputs)
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return self.tensors.read(value)
         if attribute.type == attribute.STRINGS:

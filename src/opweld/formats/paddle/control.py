@@ -6,6 +6,7 @@ from contextlib import suppress
 from opweld import opset
 from opweld.dtypes import boolean
 from opweld.errors import Error
+from opweld.formats.branches import watched
 from opweld.formats.integers import scalar
 from opweld.formats.paddle.table import Blank, Item
 from opweld.formats.questions import Undecided, decided, oracle
@@ -69,6 +70,7 @@ def _condition(item: Item) -> Value:
 
 def branch(condition: Item, count: int, if_true: Body, if_false: Body) -> Sequence[Item]:
     passed, holds = _Passed(count), _condition(condition)
+    if_true, if_false = watched(if_true, True), watched(if_false, False)
 
     def build() -> Sequence[Value]:
         return opset.branch(

@@ -82,9 +82,8 @@ class _Parser:
         fed, fetched = ([name for _, name in sorted(each)] for each in self._ends.values())
         stored = [n for n, v in self._variables.items() if v.persistable and v.type.kind == _DENSE]
         inputs, parameters = ({n: self._declared(n) for n in names} for names in (fed, stored))
-        return Program(
-            inputs, parameters, Block(operators, (), fetched), fetched, sizes_are_hints=True
-        )
+        body, dtypes = Block(operators, (), fetched), [self._declared(n).dtype for n in fetched]
+        return Program(inputs, parameters, body, fetched, dtypes, sizes_are_hints=True)
 
     def _declared(self, name: str) -> Declared:
         if name not in self._variables:

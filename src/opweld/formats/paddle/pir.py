@@ -4,6 +4,7 @@ import json
 import reprlib
 from typing import Any
 
+from opweld.dtypes import DType
 from opweld.errors import Error, NotAModel, Unsupported
 from opweld.formats.paddle.program import (
     Block,
@@ -45,13 +46,14 @@ class _Parser:
         self._variables: dict[int, str] = {}  # by the number of the value
         self._inputs: dict[str, Declared] = {}
         self._parameters: dict[str, Declared] = {}
-        self._fetched: list[tuple[int, str, str]] = []
+        self._fetched: list[tuple[int, str, str, DType | None]] = []
 
     def program(self, region: Any) -> Program:
         operators = self._block(region, 0).operators
-        self._fetched.sort()
-        body = Block(operators, (), [variable for _, _, variable in self._fetched])
-        return Program(self._inputs, self._parameters, body, [name for _, name, _ in self._fetched])
+        fetched = sorted(self._fetched, key=lambda each: each[:3])
+        body = Block(operators, (), [variable for _, _, variable, _ in fetched])
+        names, dtypes = [each[1] for each in fetched], [each[3] for each in fetched]
+        return Program(self._inputs, self._parameters, body, names, dtypes)
 
     def _malformed(self, what: str, found: Any) -> Error:
         return Error(f"{self._file} is damaged: expected {what}, found {reprlib.repr(found)}")
@@ -85,7 +87,8 @@ class _Parser:
                     case "data" | "feed", [], [result], {"name": str(name)}:
                         self._inputs[name] = self._source(result, name)
                     case "fetch", [str(variable)], _, {"name": str(name), "col": int(place)}:
-                        self._fetched.append((place, name, variable))
+                        dtype = self._declared(results[0]).dtype if results else None
+                        self._fetched.append((place, name, variable, dtype))
                     case "data" | "feed" | "fetch", _, _, _:
                         raise self._malformed(f"a {kind} operation", entry)
                     case "if" | "while", _, _, _:

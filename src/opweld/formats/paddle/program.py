@@ -96,6 +96,7 @@ class Program:
     parameters: Mapping[str, Declared]
     body: Block
     fetched_as: Sequence[str]
+    output_dtypes: Sequence[DType | None]
     sizes_are_hints: bool = False
 
     @cached_property

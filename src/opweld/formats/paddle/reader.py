@@ -14,10 +14,10 @@ from opweld.formats.paddle.table import TRANSLATIONS, Item
 from opweld.formats.paddle.translator import CONTROL, Translator
 from opweld.formats.paddle.weights import read_weights
 from opweld.formats.questions import AskingBuilder, Oracle, Question
-from opweld.ir import Module, Size, Symbol, TensorType, Value, build_module, check
+from opweld.ir import Malformed, Module, Size, Symbol, TensorType, Value, build_module, check
 from opweld.limits import MOST_NODES
 from opweld.runtime.facts import NO_FACTS, Facts
-from opweld.runtime.image import Description, TensorInfo
+from opweld.runtime.image import UNKNOWN_DTYPE, Description, TensorInfo
 
 
 def parse(graph: Path) -> Program:
@@ -36,10 +36,13 @@ def read(graph: Path, facts: Facts = NO_FACTS) -> Imported:
     _check(program, graph.name)
     weights = read_weights(graph, program.parameters) if program.parameters else {}
     try:
-        with Oracle(facts.answers, nodes).answering():
+        with Oracle(facts, nodes).answering():
             module, question = _module(program, weights, Translator(graph.name)), ""
     except Question as asked:
         module, question = asked.probe, asked.subject
+    # Paddle does not hold an old file to its declarations, but a variant's caller has only those.
+    if not question and (facts.answers or not program.sizes_are_hints):
+        _check_dtypes(program, module)
     files = (graph.with_suffix(WEIGHTS).name,) if weights else ()
     return Imported(module, files, _description(program), question=question)
 
@@ -56,6 +59,14 @@ def _check(program: Program, file: str) -> None:
     for operator in program.body.walk():
         for name in program.parameters.keys() & operator.assigned:
             raise Unsupported(f'{file} changes its parameter "{name}", as only training should')
+
+
+def _check_dtypes(program: Program, module: Module) -> None:
+    outputs = zip(program.output_names, program.output_dtypes, module.outputs, strict=True)
+    for name, dtype, output in outputs:
+        if dtype and output.dtype is not dtype:
+            wanted, found = dtype.full_name, output.dtype.full_name
+            raise Malformed(f'the output "{name}" is declared as {wanted}, but is {found}')
 
 
 def _free_axes(program: Program, name: str) -> range:
@@ -95,10 +106,13 @@ def _module(program: Program, weights: dict[str, Array], translator: Translator)
 
 
 def _description(program: Program) -> Description:
-    """The compiler finds the outputs' types, and fills them in."""
+    """The compiler finds the outputs' shapes, and fills them in."""
     inputs = (
         TensorInfo(name, dtype.full_name, tuple(None if n < 0 else n for n in shape))
         for name, (dtype, shape) in program.inputs.items()
     )
-    outputs = (TensorInfo(name, "float32", (), is_ranked=False) for name in program.output_names)
+    outputs = (
+        TensorInfo(name, dtype.full_name if dtype else UNKNOWN_DTYPE, (), is_ranked=False)
+        for name, dtype in zip(program.output_names, program.output_dtypes, strict=True)
+    )
     return Description(tuple(inputs), tuple(outputs))

@@ -2,21 +2,22 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 
 from opweld import opset
 from opweld.dtypes import DType, boolean
 from opweld.errors import Error, Unsupported
+from opweld.formats.branches import watched
 from opweld.formats.integers import scalar
 from opweld.formats.onnx.containers import Item, Kind, NoItems, Optional, checked, pieces
+from opweld.formats.onnx.interface import type_name
 from opweld.formats.onnx.translation import Node, Subgraph, translates
 from opweld.formats.questions import Undecided, decided, oracle
-from opweld.ir import Value, check
+from opweld.ir import Malformed, Shape, Size, Value, check
 from opweld.opset import literal, logical_and, loops
 from opweld.opset.indexing import filled
 from opweld.opset.views import flipped, moved_axis, with_size
-from opweld.runtime.image import TensorInfo
+from opweld.runtime.image import UNKNOWN_DTYPE, TensorInfo
 
 Build = Callable[[], Sequence[Item]]
 
@@ -38,8 +39,11 @@ def _both_branches(condition: Value, *graphs: Build) -> list[Item]:
     def build(graph: Build) -> list[Value]:
         results = graph()
         kinds.append(list(map(Kind.of, results)))
+        sequences = ([kind.ranks is None for kind in each] for each in (kinds[0], kinds[-1]))
+        if next(sequences) != next(sequences):
+            raise Malformed("the branches' results differ in count, or in which are sequences")
         optional = ([kind.is_optional for kind in each] for each in (kinds[0], kinds[-1]))
-        check(next(optional) == next(optional), "the branches' results differ in count or kind")
+        check(next(optional) == next(optional), "only one branch gives an optional")
         return [piece for result in results for piece in pieces(result)]
 
     tensors = opset.branch(condition, *(partial(build, graph) for graph in graphs))
@@ -65,7 +69,7 @@ def _branch_by_trip(condition: Value, then_branch: Build, else_branch: Build) ->
 
     try:
         return _both_branches(condition, partial(build, then_branch), partial(build, else_branch))
-    except Unsupported:
+    except (Unsupported, Malformed):
         raise
     except Error as obstacle:
         if not unfit:
@@ -77,16 +81,34 @@ def _branch_by_trip(condition: Value, then_branch: Build, else_branch: Build) ->
         return _failing_if(opset.logical_not(condition), obstacle, then_branch())
 
 
+def _check_declarations(first: Sequence[TensorInfo], second: Sequence[TensorInfo]) -> None:
+    """They hold even for a branch that this variant never builds."""
+    if len(first) != len(second):
+        raise Malformed(f"the branches' results differ in count, {len(first)} and {len(second)}")
+    for a, b in zip(first, second, strict=True):
+        if UNKNOWN_DTYPE not in (a.dtype, b.dtype) and type_name(a) != type_name(b):
+            raise Malformed(
+                f"the branches' results differ in dtype, {type_name(a)} and {type_name(b)}"
+            )
+
+
 @translates("If")
-def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Item]:
+def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
     """Branches that differ in rank, or of which one does not suit these shapes, become variants."""
+    _check_declarations(then_branch.declared_outputs, else_branch.declared_outputs)
     condition = scalar(condition)
+    if_true, if_false = watched(then_branch, True), watched(else_branch, False)
     if opset.known_scalar(condition) is None:
         if oracle().varies(condition):
-            return _branch_by_trip(condition, then_branch, else_branch)
-        with suppress(Undecided, Error), oracle().in_branches():
-            return _both_branches(condition, then_branch, else_branch)
-    return then_branch() if decided(condition, "the condition") else else_branch()
+            return _branch_by_trip(condition, if_true, if_false)
+        try:
+            with oracle().in_branches():
+                return _both_branches(condition, if_true, if_false)
+        except Malformed:
+            raise
+        except (Undecided, Error):
+            pass
+    return if_true() if decided(condition, "the condition") else if_false()
 
 
 def _unless_idle(
@@ -96,6 +118,8 @@ def _unless_idle(
     consulted = oracle().consulted
     try:
         return list(build())
+    except Malformed:
+        raise
     except Error as obstacle:
         is_of_this_call = isinstance(obstacle, NoItems) or (
             oracle().consulted > consulted and not isinstance(obstacle, Unsupported)
@@ -110,9 +134,20 @@ def _unless_idle(
         return idle
 
 
+def _declared_shape(item: TensorInfo) -> Shape:
+    """A name that the model's inputs give to a size stands for that size, and any other for 0."""
+    named: dict[str | None, Size] = {size.name: size for size in oracle().input_sizes}
+    return tuple(size if isinstance(size, int) else named.get(size, 0) for size in item.shape)
+
+
 def _empty_stack(item: TensorInfo) -> Value:
-    shape = (size if isinstance(size, int) else 0 for size in item.shape)
-    return filled((0, *shape), 0, DType.named(item.dtype))
+    dtype = DType.f32 if item.dtype == UNKNOWN_DTYPE else DType.named(item.dtype)
+    return filled((0, *_declared_shape(item)), 0, dtype)
+
+
+def _as_declared(number: Value, info: TensorInfo, rank: int = 0) -> Value:
+    """A body may take its counter and its condition as vectors of one element."""
+    return opset.reshape(number, shape=(1,) * (len(info.shape) if info.is_ranked else rank))
 
 
 @translates("Loop", containers=True)
@@ -122,6 +157,10 @@ def loop(
     """It is traced again until the kinds of the carried values hold all that a trip makes them."""
     kinds, count = list(map(Kind.of, initial)), len(initial)
     made: list[Kind] = []
+    check(len(body.declared_inputs) > 1, "its body must take a counter and a condition")
+    rank_of_condition = _tensors([condition])[0].rank if condition else 0
+    stacked = body.declared_outputs[1 + count :]
+    shapes = list(map(_declared_shape, stacked))
 
     def goes_on(trip: Value, still: Item | None) -> Value:
         going = scalar(_tensors([still])[0]) if still else literal(True, boolean)
@@ -131,7 +170,9 @@ def loop(
         return list(itertools.chain(*map(Kind.pieces, kinds, items)))
 
     def step(trip: Value, *carried: Value) -> tuple[Value, list[Value], list[Value]]:
-        results = body(trip, literal(True, boolean), *_assembled(kinds, carried), trips=[trip])
+        counter = _as_declared(trip, body.declared_inputs[0])
+        going = _as_declared(literal(True, boolean), body.declared_inputs[1], rank_of_condition)
+        results = body(counter, going, *_assembled(kinds, carried), trips=[trip])
         check(len(results) > count, f"its body must give a condition and {count} values")
         still, *results = results
         made[:] = map(Kind.of, results[:count])
@@ -142,7 +183,7 @@ def loop(
     def build() -> list[Item]:
         while True:
             try:
-                final, stacks = loops.stacking_loop(first, taken_apart(initial), step)
+                final, stacks = loops.stacking_loop(first, taken_apart(initial), step, shapes)
                 break
             except _KindsGrew:
                 kinds[:] = list(map(Kind.joined, kinds, made))
@@ -156,7 +197,7 @@ def loop(
         ]
 
     first = goes_on(opset.tensor_of(0), condition)
-    return _unless_idle(build, first, initial, body.declared_outputs[1 + count :])
+    return _unless_idle(build, first, initial, stacked)
 
 
 class _KindsGrew(Exception):
@@ -176,10 +217,12 @@ def _scan(
         return results[: len(states)], results[len(states) :]
 
     def build() -> list[Value]:
-        return list(itertools.chain(*loops.scan(count, states, step)))
+        shapes = list(map(_declared_shape, stacked))
+        return list(itertools.chain(*loops.scan(count, states, step, shapes)))
 
+    stacked = body.declared_outputs[len(states) :]
     enters = opset.less(0, opset.tensor_of(count))
-    return _tensors(_unless_idle(build, enters, states, body.declared_outputs[len(states) :]))
+    return _tensors(_unless_idle(build, enters, states, stacked))
 
 
 @translates("Scan")
@@ -222,8 +265,11 @@ def scan(
 
     if not is_batched:
         return one_sample(tensors)
+    shapes = list(map(_declared_shape, body.declared_outputs))
+    shapes[states:] = [(0, *shape) for shape in shapes[states:]]
     return loops.scan(
         tensors[0].shape[0],
         [],
         lambda i: ([], one_sample([opset.gather(x, i, axis=0) for x in tensors], i)),
+        shapes,
     )[1]

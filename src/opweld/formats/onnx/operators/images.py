@@ -25,6 +25,7 @@ from opweld.opset.resampling import (
     resampled,
     resize,
     scaled_size,
+    unless_same_size,
 )
 from opweld.opset.views import moved_axis, pick
 
@@ -89,9 +90,16 @@ def _resized(
             cubic=filter.cubic,
             exclude_outside=filter.exclude_outside,
         )
+    if by_scales:
+        # With antialiasing, PyTorch and ONNX Runtime copy along each axis that keeps its size.
+        for axes in [[axis] for axis in stretches] if filter.antialias else [list(stretches)]:
+            old, new = (tuple(sizes[axis] for axis in axes) for sizes in (x.shape, shape))
+            factors = unless_same_size(old, new, [stretches[axis].new for axis in axes])
+            for axis, factor in zip(axes, factors, strict=True):
+                stretches[axis] = stretches[axis]._replace(new=factor)
     y = for_weighting(x, filter)
     for axis, stretch in stretches.items():
-        if stretch.size != x.shape[axis] or (by_scales and scales[axis] != 1):
+        if stretch.size != x.shape[axis] or (by_scales and opset.known_scalar(stretch.new) != 1):
             places = stretch.positions(x.shape[axis], coordinates, filter)
             y = resampled(y, axis, places, filter, stretch)
     return as_dtype_of(y, x)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from opweld import opset
-from opweld.dtypes import Array, f32, i32, i64
+from opweld.dtypes import Array, f32, i64
 from opweld.formats.integers import Integers, sizes_in, static
 from opweld.formats.onnx.translation import Node, translates
 from opweld.formats.questions import decided
+from opweld.formats.zeros import copied_for_zeros
 from opweld.ir import Size, Value, check, count_axis
-from opweld.ir.sizes import at_most, broadcast, ceil_div, greatest, least, product
+from opweld.ir.sizes import at_most, broadcast, ceil_div, clamp, greatest, least, product
 from opweld.opset import literal, narrow, reshape, tensor_of
 from opweld.opset.shaping import arithmetic_range, reshaped, sliced, tiled
 from opweld.opset.sources import shortened
@@ -63,7 +64,8 @@ def element_count(x: Value) -> Value:
 
 @translates("Reshape")
 def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    return reshaped(x, sizes_in(shape), zero_copies=not allowzero)
+    sizes = sizes_in(shape)
+    return reshaped(x, sizes, () if allowzero else copied_for_zeros(x, sizes))
 
 
 @translates("Flatten")
@@ -74,10 +76,11 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @translates("Squeeze")
 def squeeze(x: Value, axes: Integers | None = None) -> Value:
-    if axes is None:
-        is_one = decided(opset.equal(tensor_of(x.shape), 1), "the axes of size 1")
-        axes = np.flatnonzero(is_one).tolist()
-    return opset.squeeze(x, static(axes, "the axes"))
+    """An empty list is as good as none, as in TensorFlow, Paddle and ONNX Runtime."""
+    if axes is not None and (named := static(axes, "the axes")):
+        return opset.squeeze(x, named)
+    is_one = decided(opset.equal(tensor_of(x.shape), 1), "the axes of size 1")
+    return opset.squeeze(x, np.flatnonzero(is_one).tolist())
 
 
 @translates("Unsqueeze")
@@ -112,18 +115,26 @@ def slice_of(
     ends: Integers,
     axes: Integers | None = None,
     steps: Integers | None = None,
-    *,
-    node: Node,
 ) -> Value:
     firsts, stops = sizes_in(starts), sizes_in(ends)
     along = range(len(firsts)) if axes is None else static(axes, "the axes")
     strides = [1] * len(firsts) if steps is None else static(steps, "the steps")
     check(len(firsts) == len(stops) == len(along) == len(strides), "its lists differ in length")
     for axis, start, end, step in zip(along, firsts, stops, strides, strict=True):
-        if node.opset == 10 and step < 0 and end in (i32.limits[1], i64.limits[1]):
-            end = -(2**63)  # only this opset has INT_MAX for "to the end" in either direction
-        x = sliced(x, axis, start, end, step)
+        x = sliced(x, axis, start, _backward_end(end) if step < 0 else end, step)
     return x
+
+
+def _backward_end(end: Size) -> Size:
+    """tf2onnx writes INT_MAX for "to the end" in either direction, and ONNX Runtime reads it so."""
+    if not isinstance(end, int) and not any(symbol.signed for symbol in end.symbols):
+        return end  # it comes from shapes
+
+    def is_over(number: int) -> Size:
+        return clamp(greatest(end, 0) - number, 0, 1)
+
+    is_open = is_over(2**31 - 2) - is_over(2**31 - 1) + is_over(2**63 - 2)
+    return least(end, 2**60 - is_open * 2**61)
 
 
 @translates("Split")

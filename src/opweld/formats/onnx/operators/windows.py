@@ -47,7 +47,7 @@ def geometry_of(
             total = padding_for_same(size, reach, stride)
             before[i] = (total + (auto_pad == "SAME_LOWER")) // 2
             after[i] = total - before[i]
-        elif ceil_mode and auto_pad == "NOTSET":
+        elif ceil_mode:
             after[i] = padding_for_ceil(size, reach, stride, before[i], after[i])
     return {
         "strides": strides,
@@ -127,10 +127,10 @@ def average_pool(
     window = tuple(kernel_shape)
     if not count_include_pad:
         return opset.average_pool(x, window=window, **geometry_of(x, window, **attributes))
-    ceil = bool(attributes.pop("ceil_mode", 0)) and attributes.get("auto_pad", "") in ("", "NOTSET")
-    return opset.padded_average_pool(
-        x, window=window, ceil=ceil, **geometry_of(x, window, **attributes)
-    )
+    ceil = bool(attributes.pop("ceil_mode", 0))
+    geometry = geometry_of(x, window, **attributes)
+    is_same = attributes.get("auto_pad", "").startswith("SAME")
+    return opset.padded_average_pool(x, window=window, ceil=ceil and not is_same, **geometry)
 
 
 @translates("GlobalAveragePool")

@@ -10,7 +10,7 @@ from opweld.formats.paddle.table import Number, scalar, tensor, translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import at_most
 from opweld.opset import as_dtype, known_scalar, less, logical_not, rare, where
-from opweld.opset.elementwise import clipped
+from opweld.opset.elementwise import clipped, wrapped_to
 from opweld.opset.layers import softplus
 from opweld.opset.sources import known_sizes
 
@@ -125,7 +125,7 @@ def choose(condition: Value, a: Value, b: Value) -> Value:
 
 @translates("cast")
 def cast(x: Value, *, dtype: DType) -> Value:
-    return as_dtype(x, dtype)
+    return wrapped_to(x, dtype)
 
 
 @translates("scale")

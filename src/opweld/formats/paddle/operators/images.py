@@ -10,7 +10,15 @@ from opweld.formats.paddle.table import sizes_in, tensor, translates
 from opweld.ir import Shape, Value, check
 from opweld.ir.sizes import at_most
 from opweld.opset import as_dtype, known_scalar, reshape, tensor_of
-from opweld.opset.resampling import Filter, Stretch, index_within, resampled, resize, scaled_size
+from opweld.opset.resampling import (
+    Filter,
+    Stretch,
+    index_within,
+    resampled,
+    resize,
+    scaled_size,
+    unless_same_size,
+)
 from opweld.opset.views import flattened, pick
 
 _POWERS_OF_TWO = [2.0**n for n in range(-8, 9)]
@@ -74,17 +82,6 @@ def _blended(x: Value, space: Shape, scales: Sequence[Value], mode: str, coordin
     return x
 
 
-def _unless_same_size(old: Shape, new: Shape, scales: list[Value]) -> list[Value]:
-    """Where no size changes, as for a scale just over 1, Paddle copies the input."""
-    if not scales or old == new:
-        return []
-    if any(n is not None and not 1 <= n < 2 for n in map(known_scalar, scales)):
-        return scales
-    changes = opset.absolute(tensor_of(old) - tensor_of(new))
-    is_same = opset.equal(reshape(opset.reduce_max(changes, axes=(0,)), shape=()), 0)
-    return [opset.where(is_same, tensor(1, f64), scale) for scale in scales]
-
-
 @translates(
     *(f"{mode}_interp" for mode in ("nearest", "linear", "bilinear", "trilinear", "bicubic"))
 )
@@ -113,7 +110,7 @@ def interpolate(
         else:
             space = (out_d, out_h, out_w)[-len(old) :]
         check(old and len(space) == len(old), f"needs a size for each of {len(old)} axes")
-        scales = _unless_same_size(old, space, [] if align_corners else scales)
+        scales = [] if align_corners or old == space else unless_same_size(old, space, scales)
         if interp_method == "nearest":
             return _nearest(y, space, scales, align_corners)
         mode = "cubic" if interp_method == "bicubic" else "linear"

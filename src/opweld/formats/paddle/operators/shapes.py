@@ -19,6 +19,7 @@ from opweld.formats.paddle.table import (
     translates,
 )
 from opweld.formats.questions import decided
+from opweld.formats.zeros import copied_for_zeros
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, clamp, product
 from opweld.limits import MOST_UNROLLED
@@ -124,7 +125,8 @@ def element_count(x: Value) -> Value:
 
 @translates("reshape")
 def reshape_to(x: Value, shape: Integers) -> Value:
-    return reshaped(x, sizes_in(shape))
+    sizes = sizes_in(shape)
+    return reshaped(x, sizes, copied_for_zeros(x, sizes, unless_empty=True))
 
 
 @translates("flatten")

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from opweld import opset
+from opweld.dtypes import DType
 from opweld.formats.paddle.operators.layers import Layout, channels_first
 from opweld.formats.paddle.table import Integers, sizes_in, static, tensor, translates
 from opweld.ir import Shape, Size, Value, check
-from opweld.ir.sizes import least
+from opweld.ir.sizes import at_most, least
+from opweld.opset.indexing import positions
 from opweld.opset.windows import adaptive_average, adaptive_windows, padding_for_same
 
 Padding = Literal["EXPLICIT", "SAME", "VALID"]
@@ -97,6 +99,9 @@ class _Pool:
     def sliding(self, x: Value, **geometry: Any) -> Value:
         return (opset.max_pool if self.is_max else opset.average_pool)(x, **geometry)
 
+    def of_nothing(self, dtype: DType) -> Value:
+        return tensor(dtype.limits[0] if self.is_max else 0, dtype)
+
     def adaptive(self, x: Value, counts: Sequence[Size]) -> Value:
         space, axes = x.shape[2:], tuple(range(2, x.rank))
         check(len(counts) == len(space), f"needs a size for each of {len(space)} axes")
@@ -159,9 +164,15 @@ def pool(
             counted = tuple(map(least, before, after))
             y = opset.pad(y, tensor(0, y.dtype), before=(0, 0, *before), after=(0, 0, *counted))
             before, after = [0] * len(after), [a - b for a, b in zip(after, counted, strict=True)]
-        return kind.sliding(
+        result = kind.sliding(
             y, window=window, **g | {"before": tuple(before), "after": tuple(after)}
         )
+        for i, (size, taps, stride) in enumerate(zip(y.shape[2:], window, strides, strict=True)):
+            if ceil_mode and not at_most(after[i] + 1, taps):  # a window may start past the end
+                starts = positions(result.shape, i + 2) * stride
+                is_empty = opset.less_equal(opset.tensor_of(before[i] + size), starts)
+                result = opset.where(is_empty, kind.of_nothing(y.dtype), result)
+        return result
 
     return channels_first(x, data_format, pooled)
 
