@@ -66,11 +66,9 @@ def conv(groups=1, **options):
 def by_winograd(points, dilations):
     def function(x, w):
         panels = packed.pack(packed.filter_matrices(w, 1), width=32)
-        method = {"points": points, "window": w.shape[2:]}
         padding = {"before": (1, 2, 3)[-len(points) :], "after": (9, 1, 0)[: len(points)]}
-        filters = winograd.winograd_filters(panels, **method)
-        return winograd.winograd_conv(
-            x, filters, outputs=w.shape[0], dilations=dilations, **method, **padding
+        return winograd.convolve(
+            x, panels, points, w.shape[2:], outputs=w.shape[0], dilations=dilations, **padding
         )
 
     return function
@@ -149,6 +147,10 @@ CASES = {
     "winograd 1-d": (by_winograd((8,), (1,)), "f32[m,33,n]", "f32[20,33,7]"),
     "winograd down columns": (by_winograd((8, 1), (1, 2)), "f32[2,7,n,m]", "f32[9,7,3,1]"),
     "winograd 3-d": (by_winograd((4, 1, 6), (1, 1, 1)), "f32[1,3,n,2,m]", "f32[4,3,2,1,4]"),
+    "channel shares": (
+        lambda w: winograd.channel_shares(packed.pack(w * w, width=32), taps=2),
+        "f32[1,38,n]",
+    ),
     "max pool": (
         partial(opset.max_pool, window=(3, 2), **geometry(stride=2, before=1)),
         "f32[2,m,n,7]",

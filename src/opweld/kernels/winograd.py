@@ -1,5 +1,5 @@
 """The kernels of `opset.winograd`. A block of patches is transformed, multiplied and transformed
-back within one thread's cache.
+back within one thread's cache. A patch that does not suit the method is summed directly.
 """
 
 import math
@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from opweld.dsl.control import loop, when
 from opweld.dsl.layout import Layout, Run
-from opweld.dsl.memory import Ptr, stack
-from opweld.dsl.routine import Parameter, PointerTo, Routine
-from opweld.dsl.target import Tiling
-from opweld.dsl.values import Val, ceil_div, clamp, lane_numbers, maximum, minimum, val, where
+from opweld.dsl.memory import Ptr, stack, words
+from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
+from opweld.dsl.target import MOST_ROWS, Tiling
+from opweld.dsl.values import Val, Var, ceil_div, clamp, lane_numbers, maximum, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import f32, i64
 from opweld.ir import Shape, Size, sizes
@@ -28,12 +28,14 @@ from opweld.kernels.task import scratch, scratch_of_zeros, share, threads
 from opweld.kernels.tile import (
     CACHE_LINE,
     PREFETCH_EVERY,
+    STRETCH_WORDS,
     Lookahead,
     Rows,
     Stretches,
     flavour,
     multiply,
 )
+from opweld.kernels.winograd_guard import judging, places_in
 from opweld.kernels.winograd_transforms import (
     transforming_filters,
     transforming_inputs,
@@ -61,6 +63,10 @@ class _Axis(NamedTuple):
 
     def start(self, patch: Val) -> Val:
         return patch * self.side - patch % self.gap * (self.side - 1)
+
+    def outputs_from(self, start: Val) -> Val:
+        """How many of a patch's outputs are in the result."""
+        return minimum(ceil_div(maximum(self.size - start, 0), self.gap), self.side)
 
 
 @kernel(winograd.winograd_filters, Form.WHOLE, dtypes=[f32], inputs=[PANELS], output=PANELS)
@@ -111,6 +117,30 @@ def _multiplying(t: Tiling) -> Routine:
     return Routine(f"opweld_winograd_{flavour(f32, t)}", parameters, body=body)
 
 
+@cache
+def _summing_directly(points: Ints, window: Ints, t: Tiling) -> Routine:
+    """The outputs of one patch, for some panels. `table` has the address of each of its pixels."""
+    sides = tuple(n - taps + 1 for n, taps in zip(points, window, strict=True))
+    outputs, taps = places_in(points, sides), places_in(points, window)
+
+    def body(table: Ptr, channels: Val, panels: Val, b: Ptr, c: Ptr, c_pitch: Val) -> None:
+        width, corners, shifts = t.width(f32), words(outputs), words(taps)
+        windows = Stretches(stack(i64, len(taps) * STRETCH_WORDS), len(taps))
+        with loop(0, len(outputs), t.rows) as row:
+            rows = minimum(len(outputs) - row, t.rows)
+            with loop(len(taps)) as tap:
+                stretch = windows.table + tap * STRETCH_WORDS
+                stretch[MOST_ROWS] = channels
+                with loop(rows) as i:
+                    stretch[i] = table[corners[row + i] + shifts[tap]]
+            with loop(panels) as p:
+                sums = Rows(c + row * c_pitch + p * width, c_pitch)
+                multiply(t, rows, windows, b + p * channels * (len(taps) * width), sums)
+
+    name = "_".join(map(str, ("opweld_patch", *points, *window, flavour(f32, t))))
+    return Routine(name, [WORDS, i64, i64, PointerTo(f32), PointerTo(f32), i64], body=body)
+
+
 def _list_pixels(table: Ptr, x: View, axes: Sequence[_Axis], corner: Point, blank: Ptr) -> None:
     """The address of each input of the patch whose first output is at `corner`."""
     *outer, last = sorted(axes, key=lambda axis: axis.points > 1)
@@ -154,13 +184,15 @@ def _fetch_for_epilogue(
     winograd.winograd_conv,
     Form.ANCHOR,
     dtypes=[f32],
-    inputs=[Takes(Format.NHWC), PANELS],
+    inputs=[Takes(Format.NHWC), PANELS, PANELS, Takes(Format.ND)],
     output=Takes(Format.NHWC),
 )
 def conv(
     out: Formula,
     x: View,
+    plain: View,
     transformed: View,
+    shares: View,
     *,
     points: Ints,
     window: Ints,
@@ -192,7 +224,10 @@ def conv(
     in_pitch, pitch = sizes.round_up(channels, t.lanes(f32)), widest * width
     inputs, products = stack_of_planes(in_pitch), stack_of_planes(pitch)
     sums = Rows(scratch(f32, math.prod(axis.side for axis in axes) * pitch), pitch)
-    table, blank = stack(i64, math.prod(points)), scratch_of_zeros(f32, channels)
+    tables = Rows(scratch(i64, _MOST_PATCHES * planes), planes)
+    blank = scratch_of_zeros(f32, channels)
+    # Each patch's row among those that are transformed, or -1 if it is summed directly.
+    slots, suited = stack(i64, _MOST_PATCHES), Var(0)
 
     def corner_of(patch: Val) -> Point:
         place = Point(unravel(patch, grid), 1)
@@ -205,18 +240,30 @@ def conv(
         block, count = unit % column_blocks, following - start
         low, high = ((block + i) * panels // column_blocks for i in (0, 1))
         column, end = low * width, minimum(high * width, outputs)
+        is_new = (unit == first) | (block == 0)
+        suited.set(where(is_new, 0, suited))
         with loop(count) as s:
-            corner = corner_of(start + s)
+            corner, table = corner_of(start + s), tables.row(s)
             _fetch_for_epilogue(out, axes, corner, column, end)
-            with when((unit == first) | (block == 0)):
+            with when(is_new):
                 _list_pixels(table, x, axes, corner, blank)
-                transforming_inputs(points)(table, channels, *inputs.from_column(s * in_pitch))
+                sides = (axis.outputs_from(corner[axis.number]) for axis in axes)
+                slots[s] = -1
+                with when(judging(points, window)(table, channels, shares.origin, *sides) != 0):
+                    row = inputs.from_column(suited * in_pitch)
+                    transforming_inputs(points)(table, channels, *row)
+                    slots[s] = suited
+                    suited.set(suited + 1)
         right = Rows(transformed.pointer({1: low}), transformed.strides[0])
         _multiplying(t)(
-            planes, count, channels, high - low, *inputs, in_pitch, *right, *products, pitch
+            planes, suited, channels, high - low, *inputs, in_pitch, *right, *products, pitch
         )
         with loop(count) as s:
-            patch = products.from_column(s * pitch)
-            transforming_products(points, window)(*patch, *sums, end - column)
-            with _outputs(axes, corner_of(start + s)) as (pixel, row):
-                finish_row(out, pixel, sums.row(row), outputs, t.lanes(f32), column, end)
+            with when(slots[s] >= 0):
+                patch = products.from_column(slots[s] * pitch)
+                transforming_products(points, window)(*patch, *sums, end - column)
+            with when(slots[s] < 0):
+                some = (high - low, plain.pointer({1: low}))
+                _summing_directly(points, window, t)(tables.row(s), channels, *some, *sums)
+            with _outputs(axes, corner_of(start + s)) as (pixel, number):
+                finish_row(out, pixel, sums.row(number), outputs, t.lanes(f32), column, end)

@@ -2,15 +2,18 @@
 
 Along each axis, the patch's inputs and the taps are both evaluated as polynomials at a few points.
 The values are multiplied, and the outputs are interpolated from the products.
+
+That spreads rounding error over the patch, so patches where it would show are summed directly.
 """
 
 import math
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from opweld.dtypes import Array, f32, f64
-from opweld.ir import Shape, Trait, Value, check
+from opweld.ir import Shape, TensorType, Trait, Value, check, primitive
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import product
 from opweld.opset.elementwise import as_dtype
@@ -22,6 +25,12 @@ from opweld.opset.windows import Ints
 # By their number. Each stands for itself and its negative; 0 and infinity are the others. These
 # round least. An axis with one tap has one point, and no transform.
 POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+
+# Below these, a filter all but ignores a tap, a channel or an input. The first is a share of its
+# mean tap, and the others of what the mean filter gives the channel.
+FAINT_TAP, FAINT_CHANNEL, FAINT_WEIGHT = 2.0**-4, 2.0**-7, 2.0**-23
+COARSE_STEPS = 2.0**12  # a filter is coarse if about this many steps of a power of two span it
+LARGEST_WEIGHT, LEAST_SHARE = 2.0**30, 2.0**-40  # which keep the transforms from overflowing
 
 
 def finite_points(count: int) -> list[float]:
@@ -60,10 +69,39 @@ def winograd_filters(panels: Value, *, points: Ints, window: Ints) -> Value:
     return _mixed(matrix, by_tap)
 
 
+def _channel_shares(panels: Array, *, taps: int) -> Array:
+    _, count, depth, width = panels.shape
+    filters = np.moveaxis(abs(panels[0]), 2, 1).reshape(count * width, taps, depth // taps)
+    filters = filters[filters.any((1, 2))]
+    largest = filters.max((1, 2), keepdims=True, initial=0)
+    is_coarse = (filters + largest * COARSE_STEPS - largest * COARSE_STEPS == filters).all((1, 2))
+    parts = filters / filters.sum((1, 2), np.float64, keepdims=True)
+    shares = parts.sum((0, 1)) / max(len(parts), 1)
+    floors = np.minimum(parts.sum(1) / FAINT_CHANNEL, parts.min(1) / FAINT_WEIGHT)
+    is_even = (parts.sum(2) * taps >= FAINT_TAP).all()
+    is_fit = is_even and not is_coarse.any() and (largest <= LARGEST_WEIGHT).all()
+    common = np.where(is_fit, shares * (floors >= shares).all(0), np.nan)
+    return np.stack([common, np.maximum(shares, LEAST_SHARE)])
+
+
+@primitive(_channel_shares, Trait.INTERNAL)
+def channel_shares(panels: Value, *, taps: int) -> TensorType:
+    """How much each channel counts toward the size of an input pixel, in two rows.
+
+    The second is the channel's mean share of a filter. The first is that too, but 0 for a channel
+    that some filter all but ignores, and NaN throughout for filters that never suit the method:
+    those that all but ignore a tap, and those so coarse that direct sums are often exact.
+    """
+    check(panels.rank == 4 and taps > 0, "needs packed filters, and their number of taps")
+    return TensorType(f32, (2, panels.shape[2] // taps))
+
+
 @composite_with(Trait.INTERNAL)
 def winograd_conv(
     x: Value,
+    panels: Value,
     transformed: Value,
+    shares: Value,
     *,
     points: Ints,
     window: Ints,
@@ -72,19 +110,22 @@ def winograd_conv(
     before: Shape,
     after: Shape,
 ) -> Value:
-    """`conv` with `winograd_filters`."""
-    _, count, channels, width = transformed.shape
-    by_tap = _mixed(np.linalg.pinv(_in_every_axis(points, window)), transformed)
-    panels = reshape(
-        moved_axis(by_tap, 0, 1), shape=(1, count, math.prod(window) * channels, width)
-    )
+    """`packed_conv`, given also the panels' `winograd_filters` and `channel_shares`."""
     return packed_conv(
         x,
         panels,
-        filters=(outputs, channels, *window),
+        filters=(outputs, shares.shape[1], *window),
         strides=(1,) * len(window),
         dilations=dilations,
         before=before,
         after=after,
         groups=1,
+    )
+
+
+def convolve(x: Value, panels: Value, points: Ints, window: Ints, **geometry: Any) -> Value:
+    method = {"points": points, "window": window}
+    shares = channel_shares(panels, taps=math.prod(window))
+    return winograd_conv(
+        x, panels, winograd_filters(panels, **method), shares, **method, **geometry
     )

@@ -58,13 +58,11 @@ def use_winograd(module: Module, log: Log, tiling: Tiling) -> None:
         if op.definition is opset.conv and not log.is_full and (points := _best_points(op, tiling)):
             x, w = op.operands
             outputs, _, *window = map(estimate, w.shape)
-            method = {"points": points, "window": tuple(window)}
             geometry = {name: op.attributes[name] for name in ("dilations", "before", "after")}
             with FoldingBuilder.at(op):
                 panels = panels_of(tiling, packed.filter_matrices(w, 1))
-                filters = winograd.winograd_filters(panels, **method)
                 op.result.replace_with(
-                    winograd.winograd_conv(x, filters, outputs=outputs, **method, **geometry)
+                    winograd.convolve(x, panels, points, tuple(window), outputs=outputs, **geometry)
                 )
             log.add("use_winograd", [op.name], [winograd.winograd_conv.name], op.location)
             op.erase()
