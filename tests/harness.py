@@ -44,6 +44,14 @@ def random_array(dtype, shape, random):
     return np.asarray(random.integers(low, high, shape)).astype(dtype.numpy)
 
 
+def random_inputs(module, seed=0, **sizes):
+    random = np.random.default_rng(seed)
+    return [
+        random_array(x.dtype, [sizes.get(str(size), size) for size in x.shape], random)
+        for x in module.inputs
+    ]
+
+
 def guarded(shape, dtype):
     """An array that ends at a page that faults, and follows bytes that must stay as they are."""
     size, page = math.prod(shape) * np.dtype(dtype).itemsize, mmap.PAGESIZE
@@ -88,11 +96,7 @@ class Compiled:
         return list(outputs.values())
 
     def inputs(self, seed=0, **sizes):
-        random = np.random.default_rng(seed)
-        return [
-            random_array(x.dtype, [sizes.get(str(size), size) for size in x.shape], random)
-            for x in self.reference.inputs
-        ]
+        return random_inputs(self.reference, seed, **sizes)
 
     def check(self, *arrays, looser=1, **sizes):
         """Compare with the reference, on these arrays or on random ones of these sizes."""

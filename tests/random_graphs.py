@@ -1,4 +1,4 @@
-"""Seeded random modules with regions and symbolic sizes, whose values stay well conditioned."""
+"""Seeded random modules with regions and symbolic sizes, and awkward inputs for them."""
 
 import random
 
@@ -16,6 +16,16 @@ _LARGEST = 400_000  # elements, at the sizes' hints
 def random_sizes(seed):
     choose = random.Random(seed).choice
     return {name: choose([1, 2, 3, 7, 8, 17, 19]) for name in "nm"}
+
+
+def awkward(x, seed):
+    """Noise as it is, as a sparse mask, or with a few outliers or NaNs."""
+    if x.dtype.kind != "f":
+        return x
+    generator = np.random.default_rng([seed, x.size])
+    few = generator.random(x.shape) < generator.choice([0.01, 0.05])
+    kinds = [x, few, x * few, np.where(few, x * 1e6, x), np.where(few, np.nan, x)]
+    return kinds[seed % len(kinds)].astype(x.dtype)
 
 
 def random_network(seed):
@@ -84,7 +94,7 @@ class _Generator:
         return x * opset.tanh(self.partner(x))
 
     def make_quotient(self, x):
-        return x / self.random.choice([3, 1, opset.absolute(self.partner(x)) + 1])
+        return x / self.random.choice([41, 4, 1, opset.absolute(self.partner(x)) + 1])
 
     def make_size_scaling(self, x):
         size = self.random.choice(self.random.choice(self.values).shape)
@@ -171,6 +181,18 @@ class _Generator:
         y = self.random.choice([y, y + opset.per_channel(self.weight(outputs), y)])
         statistics = [self.weight(outputs) for _ in range(3)]
         return opset.batch_norm(y, *statistics, self.weight(outputs) + 2, eps=1e-3)
+
+    def make_wide_conv(self, _):
+        """With channels enough for Winograd's method."""
+        images = [y for y in self.values if y.rank in (3, 4) and isinstance(y.shape[1], int)]
+        x = self.random.choice(images)
+        ones = (1,) * (x.rank - 2)
+        same = {"strides": ones, "dilations": ones, "groups": 1}
+        none, taps = (0,) * len(ones), (3,) * len(ones)
+        y = opset.conv(x, self.weight(32, x.shape[1], *ones), before=none, after=none, **same)
+        w = self.weight(32, 32, *taps)
+        w = self.random.choice([w, w, opset.ceil(w), opset.relu(w)]) / 16
+        return opset.conv(y, w, before=ones, after=ones, **same)
 
     def make_pool(self, x):
         pool = self.random.choice([opset.max_pool, opset.average_pool])

@@ -136,7 +136,7 @@ def test_the_commands(tmp_path):
     (tmp_path / "m.onnx").write_bytes(long_chain(40))
     table = [line.split() for line in run("optimize", "m.onnx", "-o", "out.onnx").splitlines()]
     assert ["Erf", "2", "0"] in table and ["total", "40", "10"] in table
-    assert 'find_gelu: mul, erf, add, mul, mul -> gelu, at node "h1"' in run(
+    assert 'find_gelu: div, erf, add, mul, mul -> gelu, at node "h1"' in run(
         "show", "m.onnx", "--explain"
     )
     (tmp_path / "shown.opw").write_text(run("show", "m.onnx"))

@@ -1,24 +1,36 @@
-"""Random graphs give the same values from the reference, with passes off, and with passes on."""
+"""With passes on or off, each element of a random graph's results is within its own bounds."""
 
 import os
 
 import numpy as np
 import pytest
 
-from opweld.opset.interpreter import interpret
-from tests.harness import Compiled
-from tests.random_graphs import TYPES, random_network, random_sizes
+from tests.bounds import bounds_of
+from tests.harness import Compiled, module_of, random_inputs
+from tests.random_graphs import TYPES, awkward, random_network, random_sizes
 
 FIRST, _, STOP = os.environ.get("OPWELD_SEEDS", "0:200").partition(":")
 
 
 @pytest.mark.parametrize("seed", range(int(FIRST), int(STOP)))
 def test_random_graph(seed):
-    for optimise in (True, False):
-        compiled = Compiled(random_network(seed), *TYPES, optimise=optimise)
-        for trial in (2 * seed, 2 * seed + 1):
-            arrays = compiled.inputs(trial, **random_sizes(trial))
-            feeds = {f"x{i}": array for i, array in enumerate(arrays)}
-            expected = interpret(compiled.reference, feeds).values()
-            for ours, theirs in zip(compiled(*arrays), expected, strict=True):
-                np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5, strict=True)
+    programs = [Compiled(random_network(seed), *TYPES, optimise=each) for each in (True, False)]
+    for trial in range(5 * seed, 5 * seed + 5):
+        arrays = inputs(programs[0].reference, trial)
+        expected = bounds_of(programs[0].reference, arrays)
+        for compiled in programs:
+            for ours, bounds in zip(compiled(*arrays), expected, strict=True):
+                bounds.assert_holds(ours)
+
+
+def inputs(module, trial):
+    return [awkward(x, trial) for x in random_inputs(module, trial, **random_sizes(trial))]
+
+
+def test_the_bounds_are_tight():
+    shares = []
+    for seed in range(100):
+        module = module_of(random_network(seed), *TYPES)
+        for value, low, high in bounds_of(module, inputs(module, seed)):
+            shares.append(np.mean(~(high - low > 1e-3 * abs(value) + 1e-30)))
+    assert np.mean(shares) > 0.9

@@ -164,8 +164,13 @@ def one_where(condition, otherwise=0):
 CASES = {
     "same_type_same_value": (
         ROWS,
-        [lambda x: x * 1, lambda x: 0 + x],
-        [lambda x: x * 1.0000001, lambda x: x + 1e-30, lambda x: x * opset.literal([[[1]]], f32)],
+        [lambda x: x * 1],
+        [lambda x: x * 1.0000001, lambda x: x * opset.literal([[[1]]], f32)],
+    ),
+    "add_zero": (
+        ROWS,
+        [lambda x: 0 + dense(x), lambda x: opset.cast(x, to=i64) + 0],
+        [lambda x: x + 0, lambda x: dense(x) + 1e-30],
     ),
     "whole_slice": (CUBE, [rows(0)], [rows(4, -1)]),
     "merge_reshapes": (
@@ -198,14 +203,13 @@ CASES = {
     ),
     "divide_by_constant": (
         ROWS,
-        [lambda x: x / 3],
+        [lambda x: x / 4],
         [
-            lambda x: 3 / x,
-            lambda x: opset.floor(-opset.swap_last(x / 41)),
-            lambda x: opset.cast(x / 41 + 1, to=i64),
+            lambda x: 4 / x,
+            lambda x: x / 3,
             lambda x: x / 0,
-            lambda x: opset.cast(x, to=i64) / 3,
-            lambda x: opset.cast(x, to=f16) / 3,
+            lambda x: opset.cast(x, to=i64) / 4,
+            lambda x: opset.cast(x, to=f16) / 4,
         ],
     ),
     "find_rms_norm": (
@@ -260,10 +264,12 @@ CASES = {
     "find_hard_swish": (
         ROWS,
         [
-            lambda x: x * minimum(maximum(x + 3, 0), 6) / 6,
             lambda x: x * opset.hard_sigmoid(x, slope=float(np.float32(1 / 6)), offset=0.5),
         ],
-        [lambda x: x * opset.hard_sigmoid(x, slope=0.2, offset=0.5)],
+        [
+            lambda x: x * opset.hard_sigmoid(x, slope=0.2, offset=0.5),
+            lambda x: x * minimum(maximum(x + 3, 0), 6) / 6,
+        ],
     ),
     "find_prelu": (
         ROWS,
@@ -283,12 +289,16 @@ CASES = {
     ),
     "find_softmax": (
         ROWS,
-        [lambda x: shares(exp(x)), lambda x: shares(exp(x - opset.reduce_max(x, axes=(1,))))],
-        [lambda x: shares(exp(x) + 1)],
+        [lambda x: shares(exp(x - opset.reduce_max(x, axes=(1,))))],
+        [lambda x: shares(exp(x))],
     ),
     "find_attention": (
         CUBE,
-        [attention, lambda x: attention(x, mask=(5, 1, 5))],
+        [
+            attention,
+            lambda x: attention(x, mask=(5, 1, 5)),
+            lambda x: opset.softmax(x @ x / 3, axes=(2,)) @ x,
+        ],
         [
             lambda x: attention(x, axis=1),
             lambda x: attention(x, mask=(2, 1, 1, 1)),
@@ -299,9 +309,10 @@ CASES = {
         CUBE,
         [
             lambda x: attention(x, factor=0.3),
+            lambda x: opset.softmax((x / 3) @ x, axes=(2,)) @ x,
             lambda x: opset.softmax(x @ (flipped(x) * 0.3), axes=(2,)) @ x,
         ],
-        [lambda x: attention(x, factor=weight(5))],
+        [lambda x: attention(x, factor=weight(5)), lambda x: attention(x, factor=1e-20)],
     ),
     "find_rotary": (
         ROWS,
@@ -318,11 +329,13 @@ CASES = {
         [
             lambda x: convolved(x) + weight(*CHANNEL),
             lambda x: dense(x) + weight(6),
+            lambda x: dense(x) - weight(6),
             lambda x: norm(x) + weight(*CHANNEL),
         ],
         [
             lambda x: convolved(x) + weight(4),
             lambda x: convolved(x) + x,
+            lambda x: dense(x) + 1.5 * 2**23,
             lambda x: dense(x) + weight(*CHANNEL),
         ],
     ),
@@ -331,6 +344,7 @@ CASES = {
         [
             lambda x: norm(x) * weight(*CHANNEL),
             lambda x: convolved(x) * 3,
+            lambda x: convolved(x) / 3,
             lambda x: dense(x) * weight(6),
         ],
         [
@@ -338,6 +352,7 @@ CASES = {
             lambda x: used_twice(convolved(x), lambda y: y * 3),
             lambda x: x @ x * 3,
             lambda x: dense(x) * np.inf,
+            lambda x: x @ opset.floor(weight(4, 6) * 9) * 0.1,
         ],
     ),
     "find_log_softmax": (ROWS, [lambda x: log_shares(x, (1,))], [lambda x: log_shares(x, (0,))]),
@@ -396,13 +411,14 @@ CASES = {
     "find_batch_norm": (
         IMAGE,
         [
-            lambda x: (
-                (x - weight(*CHANNEL)) / sqrt(weight(*CHANNEL, low=0) + 1e-3) * weight(1, *CHANNEL)
-                + weight(*CHANNEL)
-            ),
+            lambda x: (x - weight(*CHANNEL)) * weight(1, *CHANNEL) + weight(*CHANNEL),
             lambda x: x * weight(*CHANNEL) + weight(*CHANNEL),
         ],
-        [lambda x: x * weight(4) + weight(4), lambda x: x * weight(*CHANNEL) + x],
+        [
+            lambda x: x * weight(4) + weight(4),
+            lambda x: x * weight(*CHANNEL) + x,
+            lambda x: (x - weight(*CHANNEL)) / weight(1, *CHANNEL),
+        ],
     ),
     "sink_transpose": (
         CUBE,

@@ -123,7 +123,7 @@ def test_counts_are_exact(method):
 
 
 def test_ordinary_patches_keep_the_method_on_any_number_of_threads():
-    (_, window, gap, space), random = METHODS[0], np.random.default_rng(0)
+    (_, window, _, space), random = METHODS[0], np.random.default_rng(0)
     x, w = map(np.float32, noise(random, window, space))
     (clean,) = compiled(*METHODS[0])(x, w)
     x[0, 0, 0, 0] = 1e6  # which only the first patch reads

@@ -27,6 +27,7 @@ _LOG = (
     *(0.142035379, -0.130829013, 0.127222559, -0.0778679176),
 )
 _LN2_HIGH = 355 / 512  # short enough that its product with any exponent is exact
+_EXP_VANISHES = -104.0
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
@@ -66,15 +67,15 @@ def _scaled(mantissa: Val, n: Val) -> Val:
 def exp(x: Val) -> Val:
     if x.dtype is f64:
         return in_c("exp", x)
-    return _scaled(*_split_exp(clamp(x, -104.0, 89.0)))
+    return _scaled(*_split_exp(clamp(x, _EXP_VANISHES, 89.0)))
 
 
 def exp_weight(x: Val) -> Val:
-    """exp(x) for x <= 0, as a softmax needs it: a result below 1e-37 may become 0."""
+    """A fixed multiple of exp(x) for x <= 0, as a softmax needs it. It is never subnormal."""
     if x.dtype is f64:
         return exp(x)
-    mantissa, n = _split_exp(maximum(x, -86.0))
-    return where(x < -86.0, 0, mantissa * _two_to(n))
+    mantissa, n = _split_exp(maximum(x, _EXP_VANISHES))
+    return where(x < _EXP_VANISHES, 0, mantissa * _two_to(n + 32))
 
 
 def _split_log(x: Val) -> tuple[Val, Val]:

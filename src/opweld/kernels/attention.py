@@ -4,14 +4,14 @@ import math
 from functools import partial
 
 from opweld import opset
-from opweld.dsl.control import loop, vectors, when
+from opweld.dsl.control import loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.functions import exp_weight
 from opweld.dsl.layout import Run
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, fma, lane_bits, maximum, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS, DType
+from opweld.dtypes import FLOATS, DType, boolean
 from opweld.ir.sizes import Size, ceil_div
 from opweld.kernels.group import Formula
 from opweld.kernels.matmul import pack_panels, strips_of
@@ -55,6 +55,31 @@ def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, hides: bool
     return maximum(total.get().fold(Val.__add__), 1)  # it is below 1 only when there are no keys
 
 
+def _split(scale: float) -> tuple[float, float]:
+    """A power of two for the queries, so that no score overflows unscaled, and the rest."""
+    if not (isinstance(scale, float) and 2.0**-64 < abs(scale) < 1):
+        return 1, scale
+    first = 2.0 ** math.floor(math.log2(abs(scale)))
+    return first, scale / first
+
+
+def _scaled(source: Rows, factor: float, rows: Val, depth: Size, into: Rows) -> Rows:
+    if factor == 1:
+        return source
+    lanes = target().tiling.lanes(into.first.dtype)
+    with loop(rows) as i:
+        row, to = source.row(i), into.row(i)
+        vectors(depth, lanes, lambda k, n: (to + k).store((row + k).load(lanes, n) * factor))
+    return into
+
+
+def _is_finite(row: Ptr, count: Size, width: int) -> Val:
+    zero = Var(val(0, row.dtype, width))
+    with loop(0, count, width) as place:
+        zero.set(fma((row + place).load(width), 0, zero))
+    return lane_bits(zero != 0) == 0
+
+
 @kernel(opset.attention, Form.ANCHOR, dtypes=FLOATS)
 def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: float) -> None:
     t, dtype = target().tiling, q.dtype.computed
@@ -75,6 +100,7 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
     )
     scores, mixed = matrix(t.rows, key_panels * width), matrix(t.rows, value_panels * width)
     spare, totals = matrix(t.rows, depth + width), scratch(dtype, t.rows)
+    first_scale, scale = _split(scale)
     queries_of = strips_of(q, range(query_axis), [query_axis], query_axis + 1)
 
     cycles = count_of(heads) * queries * key_panels * t.vectors * (depth + features + 40) // 2
@@ -86,14 +112,26 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
             transposed = k.matrix(index).transposed((1, 0))
             pack_panels(transposed, packed_keys.first, width, 0, key_panels)
             pack_panels(v.matrix(index), packed_values.first, width, 0, value_panels)
-        part = Stretches.of(queries_of(Strip(head, row, rows, val(0), val(depth)), spare), depth)
+        strip = queries_of(Strip(head, row, rows, val(0), val(depth)), spare)
+        part = Stretches.of(_scaled(strip, first_scale, rows, depth, spare), depth)
         with loop(key_panels) as p:
             multiply(t, rows, part, packed_keys.row(p), scores.from_column(p * width))
         with loop(rows) as i:
             totals[i] = exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
-        weights = Stretches.of(scores, keys)
-        with loop(value_panels) as p:
-            multiply(t, rows, weights, packed_values.row(p), mixed.from_column(p * width))
+        weights, pending = Stretches.of(scores, keys), Var(val(True, boolean))
+        with repeat_while(pending.get):
+            with loop(value_panels) as p:
+                multiply(t, rows, weights, packed_values.row(p), mixed.from_column(p * width))
+            # Huge values overflow under weights that are not yet divided by their sum.
+            pending.set(False)
+            with (
+                loop(rows) as i,
+                when(~_is_finite(mixed.row(i), features, width) & (totals[i] > 1)),
+            ):
+                with loop(keys) as key:
+                    scores.row(i)[key] /= totals[i]
+                totals[i] = 1
+                pending.set(True)
         with loop(rows) as i:
             origin, factor = Point(index | {query_axis: row + i}), 1 / totals[i]
 

@@ -35,6 +35,7 @@ from opweld.kernels.registry import Form, Takes, kernel
 from opweld.kernels.task import scratch
 from opweld.kernels.tile import Rows
 from opweld.opset import winograd
+from opweld.opset.layers import COARSE_STEPS, DEAD_WEIGHT
 from opweld.opset.windows import Ints
 
 _FLOATS = PointerTo(f32)
@@ -71,7 +72,7 @@ def weigh_channels(
                 largest.set(_larger(largest, weight))
             total.set(total + part)
             weakest_tap.set(minimum(weakest_tap, part))
-        lives, rounder = total != 0, largest * winograd.COARSE_STEPS
+        lives, rounder = (largest > DEAD_WEIGHT) | (total != total), largest * COARSE_STEPS
         is_coarse = Var(val(True, boolean, lanes))
         with loop(channels) as c:
             part, least = Var(zero), Var(infinity)

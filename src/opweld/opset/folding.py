@@ -107,6 +107,23 @@ def fold(op: Operation) -> Value | None:
         return None  # a fault is left for the run, which may never reach it
 
 
+def evaluate(x: Value, steps: int = 1024) -> Array | None:
+    """The contents of a weight, if they are a few steps of arithmetic away from constants."""
+    op = x.producer
+    if op is None or op.definition is constant:
+        return known_array(x)
+    if steps <= 0 or op.symbols or not op.definition.has(Trait.VIEW | Trait.ELEMENTWISE):
+        return None
+    operands = [evaluate(operand, steps * 3 // 4 // len(op.operands)) for operand in op.operands]
+    arrays = [array for array in operands if array is not None]
+    if len(arrays) < len(operands) or _extent(x.shape) > sum(a.size for a in arrays) + _WIDEST:
+        return None
+    try:
+        return Interpreter().operation(op, arrays)[0]
+    except Error:
+        return None
+
+
 def _fold_sizes(op: Operation) -> Value | None:
     definition = op.definition
     function = definition.reference if definition.has(Trait.VIEW) else _ON_SIZES.get(definition)

@@ -56,6 +56,22 @@ def mv(a: Value, x: Value) -> TensorType:
     return TensorType(common_dtype(a, x, among=FLOATS | COMPLEX), a.shape[:1])
 
 
+COARSE_STEPS = 2.0**12
+DEAD_WEIGHT = 2.0**-100  # weight decay takes an unused filter below this
+
+
+def are_coarse(filters: Array) -> Array:
+    """Which of them, dead ones aside, are a few thousand steps of a power of two at most.
+
+    Counts and hand-made filters are. On whole numbers, their sums are exact in any order.
+    """
+    sizes = np.abs(filters, dtype=np.float32).reshape(len(filters), math.prod(filters.shape[1:]))
+    largest = sizes.max(1, keepdims=True, initial=0)
+    is_whole = sizes + largest * COARSE_STEPS - largest * COARSE_STEPS == sizes
+    coarse: Array = (is_whole & (largest > DEAD_WEIGHT)).all(1)
+    return coarse
+
+
 @composite
 def linear(x: Value, w: Value, b: Value) -> Value:
     """`x @ w + b`, for one matrix `w` and one element of `b` per column."""
@@ -128,14 +144,14 @@ def log_softmax(x: Value, *, axes: tuple[int, ...]) -> Value:
 def layer_norm(x: Value, gain: Value, bias: Value, *, axes: tuple[int, ...], eps: float) -> Value:
     wide = as_dtype(x, x.dtype.computed)
     centred = wide - mean(wide, axes=axes)  # first, so that a large mean does not cancel
-    scale = 1 / sqrt(mean(centred * centred, axes=axes) + eps)
-    return as_dtype(centred * scale, x.dtype) * gain + bias
+    deviation = sqrt(mean(centred * centred, axes=axes) + eps)
+    return as_dtype(centred / deviation, x.dtype) * gain + bias
 
 
 @composite
 def rms_norm(x: Value, gain: Value, *, axes: tuple[int, ...], eps: float) -> Value:
     wide = as_dtype(x, x.dtype.computed)
-    return as_dtype(wide * (1 / sqrt(mean(wide * wide, axes=axes) + eps)), x.dtype) * gain
+    return as_dtype(wide / sqrt(mean(wide * wide, axes=axes) + eps), x.dtype) * gain
 
 
 def per_channel(vector: Value, like: Value) -> Value:

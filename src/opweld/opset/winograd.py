@@ -17,6 +17,7 @@ from opweld.ir import Shape, TensorType, Trait, Value, check, primitive
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import product
 from opweld.opset.elementwise import as_dtype
+from opweld.opset.layers import DEAD_WEIGHT, are_coarse
 from opweld.opset.packed import packed_conv
 from opweld.opset.sources import literal
 from opweld.opset.views import moved_axis, reshape
@@ -29,7 +30,6 @@ POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
 # Below these, a filter all but ignores a tap, a channel or an input. The first is a share of its
 # mean tap, and the others of what the mean filter gives the channel.
 FAINT_TAP, FAINT_CHANNEL, FAINT_WEIGHT = 2.0**-4, 2.0**-7, 2.0**-23
-COARSE_STEPS = 2.0**12  # a filter is coarse if about this many steps of a power of two span it
 LARGEST_WEIGHT, LEAST_SHARE = 2.0**30, 2.0**-40  # which keep the transforms from overflowing
 
 
@@ -72,14 +72,12 @@ def winograd_filters(panels: Value, *, points: Ints, window: Ints) -> Value:
 def _channel_shares(panels: Array, *, taps: int) -> Array:
     _, count, depth, width = panels.shape
     filters = np.moveaxis(abs(panels[0]), 2, 1).reshape(count * width, taps, depth // taps)
-    filters = filters[filters.any((1, 2))]
-    largest = filters.max((1, 2), keepdims=True, initial=0)
-    is_coarse = (filters + largest * COARSE_STEPS - largest * COARSE_STEPS == filters).all((1, 2))
+    filters = filters[~(filters <= DEAD_WEIGHT).all((1, 2))]
     parts = filters / filters.sum((1, 2), np.float64, keepdims=True)
     shares = parts.sum((0, 1)) / max(len(parts), 1)
     floors = np.minimum(parts.sum(1) / FAINT_CHANNEL, parts.min(1) / FAINT_WEIGHT)
     is_even = (parts.sum(2) * taps >= FAINT_TAP).all()
-    is_fit = is_even and not is_coarse.any() and (largest <= LARGEST_WEIGHT).all()
+    is_fit = is_even and not are_coarse(filters).any() and (filters <= LARGEST_WEIGHT).all()
     common = np.where(is_fit, shares * (floors >= shares).all(0), np.nan)
     return np.stack([common, np.maximum(shares, LEAST_SHARE)])
 

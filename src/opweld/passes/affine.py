@@ -1,9 +1,12 @@
 """Rules that fold per-channel scales and shifts into the layer before them.
 
-The arithmetic on weights that they leave behind runs once, when the model is prepared.
+They change only how a sum is rounded, so they leave alone the sums that are exact. The arithmetic
+on weights that they leave behind runs once, when the model is prepared.
 """
 
-from opweld.dtypes import f32, f64
+import numpy as np
+
+from opweld.dtypes import Array, f32, f64
 from opweld.ir import Value
 from opweld.ir.sizes import product
 from opweld.opset import (
@@ -13,16 +16,19 @@ from opweld.opset import (
     conv,
     conv_transpose,
     is_fixed,
-    known_array,
     linear,
     literal,
     matmul,
-    per_channel,
     reshape,
     sqrt,
 )
-from opweld.passes.rounding import need_inexact_use
+from opweld.opset.folding import evaluate
+from opweld.opset.layers import are_coarse
 from opweld.rewrite import need, rule
+from opweld.rewrite.rules import Declined
+
+_LARGEST_WEIGHT = 1e9  # of those that are multiplied together
+_LARGEST_SHIFT = 1e3  # more is a way to round, or could cancel
 
 
 def _vector(weight: Value, like: Value, axis: int) -> Value:
@@ -35,9 +41,35 @@ def _vector(weight: Value, like: Value, axis: int) -> Value:
     return broadcast_to(flat, shape=(like.shape[axis],))
 
 
-def _need_below(weight: Value, limit: float, otherwise: str) -> None:
-    array = known_array(weight)
-    need(array is None or float(abs(array).max(initial=0)) < limit, otherwise)
+def _need_below(weight: Value, limit: float, otherwise: str) -> Array:
+    array = evaluate(weight)
+    if array is None:
+        raise Declined("a weight is not known")
+    need(-limit < array.min(initial=0) and array.max(initial=0) < limit, otherwise)
+    return array
+
+
+def _need_rounded(y: Value) -> None:
+    """Decline for a layer whose results may be exact, as those of one that counts are."""
+    op = y.producer
+    assert op is not None
+    x, w, *_ = op.operands
+    if op.definition is bias_add:
+        need(_channel_axis(x) == 1, "the bias is along another axis than the layer's channels")
+        _need_rounded(x)
+        return
+    weights = _need_below(w, _LARGEST_WEIGHT, "the weights could overflow")
+    if op.definition is batch_norm:
+        need(op.attributes["eps"] != 0, "the layer is plain arithmetic")
+    else:
+        filters = np.moveaxis(weights, {conv: 0, conv_transpose: 1}.get(op.definition, -1), 0)
+        need(not are_coarse(filters).any(), "the layer's sums may be exact")
+
+
+def _need_scale(y: Value, scale: Value) -> Value:
+    _need_below(scale, _LARGEST_WEIGHT, "the scale could overflow the weights")
+    _need_rounded(y)
+    return scale
 
 
 def _channel_axis(y: Value) -> int:
@@ -50,14 +82,12 @@ def _channel_axis(y: Value) -> int:
 
 def _scaled(y: Value, scale: Value) -> Value:
     """The layer that gives `y`, with each output channel multiplied by its element of `scale`."""
-    _channel_axis(y)
     op = y.producer
     assert op is not None
     x, w, *others = op.operands
     need(y.dtype in (f32, f64), "the dtype cannot hold the scaled weights closely")
     need(all(map(is_fixed, (w, *others))), "the layer's weights are not fixed")
     if op.definition is bias_add:
-        need(_channel_axis(x) == 1, "the bias is along another axis than the layer's channels")
         return bias_add(_scaled(x, scale), w * scale)
     if op.definition is batch_norm:
         return batch_norm(x, w * scale, others[0] * scale, *others[1:], **op.attributes)
@@ -80,26 +110,42 @@ def fold_bias(x: Value, w: Value, b: Value) -> Value:
     return linear(x, w, reshape(b, shape=w.shape[-1:]))
 
 
-@rule(lambda y, shift: y + shift)
-def fold_shift(y: Value, shift: Value) -> Value:
+def _shifted(y: Value, shift: Value) -> Value:
     """After a convolution it is a bias, and after a layer with a bias it joins that."""
-    axis, op = _channel_axis(y), y.producer
+    op = y.producer
     assert op is not None
-    need(op.definition is not matmul, "the shift is not a whole bias")
-    vector, operands = _vector(shift, y, axis), list(op.operands)
     if op.definition in (conv, conv_transpose):
-        return bias_add(y, vector)
-    bias = 1 if op.definition is bias_add else 2
+        return bias_add(y, shift)
+    if op.definition is matmul:
+        need(op.operands[1].rank == 2, "the right operand is not one matrix")
+        return linear(op.operands[0], op.operands[1], shift)
+    operands, bias = list(op.operands), 1 if op.definition is bias_add else 2
     need(is_fixed(operands[bias]), "the layer's bias is not fixed")
-    operands[bias] += vector
+    operands[bias] += shift
     return op.definition(*operands, **op.attributes)
 
 
-@rule(lambda y, scale: y * scale)
-def fold_scale(y: Value, scale: Value) -> Value:
-    axis = _channel_axis(y)
-    _need_below(scale, 1e18, "the scale could overflow the weights")
-    return _scaled(y, _vector(scale, y, axis))
+@rule(lambda y, shift: y + shift, lambda y, average: y - average)
+def fold_shift(y: Value, shift: Value | None = None, average: Value | None = None) -> Value:
+    axis, given = _channel_axis(y), shift or average
+    assert y.producer is not None and given is not None
+    need(y.producer.definition is not matmul, "the shift is not a whole bias")
+    vector = _vector(given, y, axis)
+    if y.producer.definition not in (conv, conv_transpose):
+        bias = y.producer.operands[1 if y.producer.definition is bias_add else 2]
+        too_large = "a shift is so large that it rounds the sum"
+        if _need_below(bias, _LARGEST_SHIFT, too_large).any():  # adding to 0 rounds nothing
+            _need_below(vector, _LARGEST_SHIFT, too_large)
+            _need_rounded(y)
+    return _shifted(y, vector if shift else -vector)
+
+
+@rule(lambda y, scale: y * scale, lambda y, divisor: y / divisor)
+def fold_scale(y: Value, scale: Value | None = None, divisor: Value | None = None) -> Value:
+    given = scale or divisor
+    assert given is not None
+    vector = _vector(given, y, _channel_axis(y))
+    return _scaled(y, _need_scale(y, vector if scale else 1 / vector))
 
 
 @rule(
@@ -111,13 +157,13 @@ def fold_batch_norm(y: Value, *, eps: float, **statistics: Value) -> Value:
     need(_channel_axis(y) == 1, "the layer's channels are not those that are normalised")
     vectors = all(x.shape == y.shape[1:2] and is_fixed(x) for x in statistics.values())
     need(vectors, "the statistics are not fixed vectors")
-    scale = statistics["gain"] / sqrt(statistics["variance"] + eps)
-    shift = statistics["bias"] - statistics["average"] * scale
-    return _scaled(y, scale) + per_channel(shift, y)
+    scale = _need_scale(y, statistics["gain"] / sqrt(statistics["variance"] + eps))
+    # In this order, a sum of zeros gives exactly what it gave before.
+    centred = _shifted(y, -statistics["average"])
+    return _shifted(_scaled(centred, scale), statistics["bias"])
 
 
 @rule(
-    lambda x, average, deviation: (x - average) / deviation,
     lambda x, average, gain: (x - average) * gain,
     lambda x, gain, bias: x * gain + bias,
 )
@@ -125,13 +171,13 @@ def find_batch_norm(x: Value, **weights: Value) -> Value:
     need(x.rank > 2 and x.dtype in (f32, f64) and not is_fixed(x), "it is not applied to an image")
     need(any(product(w.shape) != 1 for w in weights.values()), "no operand varies by channel")
     given = {name: _vector(weight, x, 1) for name, weight in weights.items()}
-    if "deviation" in weights:
-        need_inexact_use(weights["deviation"])
     if "average" in weights:  # other runtimes compute x * gain - average * gain
-        _need_below(weights["average"], 1e3, "the average is so large that it could cancel")
-    zero, one = (broadcast_to(literal(n, x.dtype), shape=x.shape[1:2]) for n in (0, 1))
-    gain = 1 / given["deviation"] if "deviation" in given else given["gain"]
-    return batch_norm(x, gain, given.get("bias", zero), given.get("average", zero), one, eps=0)
+        _need_below(weights["average"], _LARGEST_SHIFT, "the average could cancel")
+    bias, average, one = (
+        broadcast_to(literal(n, x.dtype), shape=x.shape[1:2]) for n in (-0.0, 0, 1)
+    )
+    bias, average = given.get("bias", bias), given.get("average", average)
+    return batch_norm(x, given["gain"], bias, average, one, eps=0)
 
 
 RULES = [fold_bias, fold_shift, fold_scale, fold_batch_norm, find_batch_norm]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from opweld.ir import Block, Builder, Location, Module, Operation, Region, Shape, Value
 from opweld.kernels.group import is_scalar_source
 from opweld.kernels.registry import Form, form_of, kernel_of
-from opweld.opset import constant
+from opweld.opset import cast, constant
 from opweld.opset.control import fused
 from opweld.passes.simplify import remove_dead_code
 
@@ -107,6 +107,14 @@ class _Fuser:
         return members[::-1]
 
 
+def _must_round(op: Operation) -> bool:
+    """Half types stay in float32 within one node of the model, but not between two."""
+    dtype, nodes = op.result.dtype, op.location.nodes
+    if dtype.computed is dtype or op.definition is cast:
+        return False
+    return not nodes or any(user.location.nodes != nodes for user in op.result.users)
+
+
 def _outline(members: list[Operation]) -> None:
     """Replace the operations with one `fused`, which has its own copy of each scalar they use."""
     root = members[-1]
@@ -125,6 +133,8 @@ def _outline(members: list[Operation]) -> None:
         inner = dict(zip(leaves, arguments, strict=True))
         for op in (*scalars, *members):
             block.insert(op.clone(inner))
+            if op in members[:-1] and _must_round(op):
+                inner[op.result] = cast(inner[op.result], to=op.result.dtype)
         for leaf, argument in zip(leaves, arguments, strict=True):
             argument.name = leaf.name
         return inner[root.result]

@@ -8,9 +8,11 @@ from opweld.dtypes import DType
 from opweld.ir import Shape, Size, Value
 from opweld.ir.sizes import product
 from opweld.opset import (
+    bias_add,
     broadcast_to,
     cast,
     concat,
+    conv,
     gather,
     linear,
     literal,
@@ -19,13 +21,15 @@ from opweld.opset import (
     narrow,
     pad,
     power,
+    reduce_sum,
     reshape,
     squeeze,
     transpose,
 )
 from opweld.opset.elementwise import conj
-from opweld.passes.rounding import need_inexact_use
 from opweld.rewrite import need, need_scalar, rule
+
+_SUMS = (matmul, linear, conv, bias_add, reduce_sum)  # which start from 0, so never give -0
 
 
 @rule(
@@ -35,10 +39,16 @@ from opweld.rewrite import need, need_scalar, rule
     lambda x, *, axis: concat(x, axis=axis),
     lambda x, fill, *, before, after: pad(x, fill, before=before, after=after),
     lambda x: x * 1,
-    lambda x: x + 0,
 )
 def same_type_same_value(x: Value, **_: object) -> Value:
     return x  # the driver declines where the type would change
+
+
+@rule(lambda x: x + 0)
+def add_zero(x: Value) -> Value:
+    is_sum = x.producer is not None and x.producer.definition in _SUMS
+    need(is_sum or not x.dtype.is_float, "adding 0 changes -0")
+    return x
 
 
 @rule(lambda x, *, axis, count: narrow(x, axis=axis, start=0, count=count, step=1))
@@ -105,11 +115,10 @@ def cube(x: Value) -> Value:
 
 @rule(lambda x, divisor: x / divisor)
 def divide_by_constant(x: Value, divisor: Value) -> Value:
-    need(x.dtype in (DType.f32, DType.f64), "the dtype cannot hold a reciprocal closely")
     number = need_scalar(divisor)
-    need(1e-30 < abs(number) < 1e30, "the reciprocal is out of range")
-    if abs(math.frexp(number)[0]) != 0.5:  # a power of two has an exact reciprocal
-        need_inexact_use(x)
+    need(x.dtype in (DType.f32, DType.f64), "the dtype may not hold the reciprocal")
+    is_exact = abs(math.frexp(number)[0]) == 0.5 and 1e-30 < abs(number) < 1e30
+    need(is_exact, "only a power of two has an exact reciprocal")
     return x * literal(np.full([1] * divisor.rank, 1 / number), x.dtype)
 
 
@@ -120,6 +129,7 @@ def conjugate_the_vector(a: Value, x: Value) -> Value:
 
 RULES = [
     same_type_same_value,
+    add_zero,
     whole_slice,
     merge_reshapes,
     unflatten_product,

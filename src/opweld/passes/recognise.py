@@ -125,6 +125,7 @@ def fold_layer_norm_parameters(
     lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
     lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))),
     lambda x: x * (0.5 + 0.5 * erf(x * math.sqrt(0.5))),
+    lambda x: x * (0.5 + 0.5 * erf(x / math.sqrt(2))),
 )
 def find_gelu(x: Value) -> Value:
     return opset.gelu(x)
@@ -157,13 +158,8 @@ def find_silu(x: Value) -> Value:
     return opset.silu(x)
 
 
-@rule(
-    lambda x: x * hard_sigmoid(x, slope=1 / 6, offset=0.5),
-    lambda x: x * minimum(relu(x + 3), 6) * (1 / 6),
-    lambda x: x * minimum(relu(x + 3), 6) / 6,
-)
+@rule(lambda x: x * hard_sigmoid(x, slope=1 / 6, offset=0.5))
 def find_hard_swish(x: Value) -> Value:
-    _need_floats(x)
     return opset.hard_swish(x)
 
 
@@ -194,10 +190,7 @@ def _shares_of(weights: Value, axes: Axes) -> Value:
     return weights / reduce_sum(weights, axes=axes)
 
 
-@rule(
-    lambda x, *, axes: _shares_of(exp(x - reduce_max(x, axes=axes)), axes),
-    lambda x, *, axes: _shares_of(exp(x), axes),
-)
+@rule(lambda x, *, axes: _shares_of(exp(x - reduce_max(x, axes=axes)), axes))
 def find_softmax(x: Value, *, axes: Axes) -> Value:
     return softmax(x, axes=axes)
 
@@ -211,9 +204,18 @@ def find_log_softmax(x: Value, *, axes: Axes) -> Value:
     return opset.log_softmax(x, axes=axes)
 
 
+def _need_factor(factor: Value | None, divisor: Value | None) -> float:
+    """For scores, whose rounding no order of summing fixes."""
+    above, below = (need_scalar(x) if x else 1.0 for x in (factor, divisor))
+    need(all(1e-9 < abs(x) < 1e9 for x in (above, below)), "the scale could overflow or vanish")
+    return above / below
+
+
 @rule(
     lambda q, kt, v, scale, mask, *, axes: softmax(q @ kt * scale + mask, axes=axes) @ v,
     lambda q, kt, v, scale, *, axes: softmax(q @ kt * scale, axes=axes) @ v,
+    lambda q, kt, v, divisor, mask, *, axes: softmax(q @ kt / divisor + mask, axes=axes) @ v,
+    lambda q, kt, v, divisor, *, axes: softmax(q @ kt / divisor, axes=axes) @ v,
     lambda q, kt, v, mask, *, axes: softmax(q @ kt + mask, axes=axes) @ v,
     lambda q, kt, v, *, axes: softmax(q @ kt, axes=axes) @ v,
 )
@@ -222,31 +224,34 @@ def find_attention(
     kt: Value,
     v: Value,
     scale: Value | None = None,
+    divisor: Value | None = None,
     mask: Value | None = None,
     *,
     axes: Axes,
 ) -> Value:
     scores = (q @ kt).shape
     need(axes == (len(scores) - 1,), "the softmax is not over the keys")
-    for name, operand in (("scale", scale), ("mask", mask)):
+    for name, operand in (("scale", scale or divisor), ("mask", mask)):
         if operand:
             _need_to_fit(operand, scores, name)
     need(kt.shape[-1] == v.shape[-2], "the keys and values may differ in count")
-    factor = need_scalar(scale) if scale else 1.0
+    factor = _need_factor(scale, divisor)
     return attention(q, swap_last(kt), v, mask or literal(0, q.dtype), scale=factor)
 
 
 @rule(
     lambda q, k, v, mask, factor, *, scale: attention(q * factor, k, v, mask, scale=scale),
     lambda q, k, v, mask, factor, *, scale: attention(q, k * factor, v, mask, scale=scale),
+    lambda q, k, v, mask, divisor, *, scale: attention(q / divisor, k, v, mask, scale=scale),
+    lambda q, k, v, mask, divisor, *, scale: attention(q, k / divisor, v, mask, scale=scale),
     lambda q, k, v, mask, factor, *, scale, perm: attention(
         q, transpose(k * factor, perm=perm), v, mask, scale=scale
     ),
 )
 def fold_attention_scale(
-    q: Value, k: Value, v: Value, mask: Value, factor: Value, *, scale: float, perm: Axes = ()
+    q: Value, k: Value, v: Value, mask: Value, *, scale: float, perm: Axes = (), **by: Value
 ) -> Value:
-    number = need_scalar(factor)
+    (factor,), number = by.values(), _need_factor(by.get("factor"), by.get("divisor"))
     need(q.dtype.computed is q.dtype, "unscaled scores could overflow a half type")
     need(factor.rank <= min(q.rank, k.rank), "the factor adds axes")
     return attention(q, transpose(k, perm=perm) if perm else k, v, mask, scale=scale * number)
