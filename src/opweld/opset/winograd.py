@@ -122,7 +122,7 @@ def winograd_conv(
 
 
 def convolve(x: Value, panels: Value, points: Ints, window: Ints, **geometry: Any) -> Value:
-    method = {"points": points, "window": window}
+    method: dict[str, Any] = {"points": points, "window": window}
     shares = channel_shares(panels, taps=math.prod(window))
     return winograd_conv(
         x, panels, winograd_filters(panels, **method), shares, **method, **geometry
