@@ -6,16 +6,29 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
+from torch._functorch import config
 from torch.fx import GraphModule
 
 from opweld.errors import Error
 from opweld.formats.aten.table import decompositions
 from opweld.model import checked_rules
 from opweld.torch.distances import as_autocast_has_it
-from opweld.torch.partition import Role, partition
+from opweld.torch.memory import (
+    changed_storages,
+    examples_of,
+    guard_offsets,
+    storage_of,
+    untraceable,
+)
+from opweld.torch.overlap import Overlap, apart
+from opweld.torch.partition import Role, fall_back, partition, warn_once
 from opweld.torch.recomputing import divide
+from opweld.torch.returned import view_the_inputs
 from opweld.torch.settings import Settings
 from opweld.torch.steps import Steps
+from opweld.torch.strides import keep_strides
+from opweld.torch.unused import Backward, has_heads, keep_missing_gradients, needs_zeros
 
 
 def backend(
@@ -35,19 +48,110 @@ def backend(
     settings = Settings(**options or {})
     settings = settings._replace(rules=checked_rules(settings.rules))
     _keep_distances_whole(graph)
-    compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=partial(_compile, settings, Role.FORWARD),
-        bw_compiler=partial(_compile, settings, Role.BACKWARD),
-        inference_compiler=partial(_compile, settings, Role.INFERENCE),
-        partition_fn=divide,
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )(graph, example_inputs)
-    return compiled
+    if reason := untraceable(graph):
+        return _in_eager(graph, reason, settings)
+    if (zeros := needs_zeros(graph)) and has_heads(graph):
+        return _in_eager(graph, f"some results may go unused, and {zeros}", settings)
+    guard_offsets(graph)
+    storages = changed_storages(graph)
+    keep_strides(graph, storages)
+    compiler = _Compiler(settings)
+    try:
+        compiled = compiler(graph, apart(graph, example_inputs))
+    except (RuntimeError, ValueError, AssertionError) as error:
+        # Dynamo has run the same operations, so it is the tracing of changes that fails.
+        if compiler.has_traced or isinstance(error, TorchDynamoException) or not storages:
+            raise
+        reason = str(error).partition("\n")[0]
+        return _in_eager(graph, f"PyTorch cannot trace its changes: {reason}", settings)
+    if compiler.refusal:
+        return _in_eager(graph, compiler.refusal, settings)
+    examples = examples_of(graph.graph.find_nodes(op="placeholder"))
+    if len(compiler.changes) == len(examples):
+        changed = {i for i, changes in enumerate(compiler.changes) if changes}
+    else:  # AOTAutograd has taken tensor subclasses apart
+        changed = {i for i, x in enumerate(examples) if storage_of(x) in storages}
+    if compiler.learns and not zeros:
+        learnt = [i for i in changed if example_inputs[i].requires_grad]
+        compiled = _keeping_missing_gradients(compiled, learnt)
+    return _unless_overlapping(compiled, graph, Overlap(examples, changed)) if changed else compiled
 
 
-def _compile(settings: Settings, role: Role, graph: GraphModule, _: Sequence[Any]) -> Steps:
-    return Steps(graph, partition(graph, role, settings))
+class _Compiler:
+    """Compiles what AOTAutograd hands over, and notes what the forward graph does."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.changes: list[bool] = []  # for each input
+        self.has_traced = self.learns = False
+        self.refusal: str | None = None
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        with config.patch(backward_pass_autocast=_backward_autocast()):
+            return aot_autograd(
+                fw_compiler=partial(self.forward, Role.FORWARD),
+                bw_compiler=self.backward,
+                inference_compiler=partial(self.forward, Role.INFERENCE),
+                partition_fn=divide,
+                decompositions=decompositions(),
+                keep_inference_input_mutations=True,
+            )(graph, inputs)
+
+    def forward(self, role: Role, graph: GraphModule, _: Sequence[Any]) -> Steps:
+        self.has_traced, self.learns = True, role is Role.FORWARD
+        if context := torch._guards.TracingContext.try_get():
+            self._correct(graph, context.fw_metadata)
+        return self._steps(role, graph)
+
+    def _correct(self, graph: GraphModule, metadata: Any) -> None:
+        self.changes = [info.mutates_data for info in metadata.input_info]
+        if metadata.bw_donated_idxs:  # we never overwrite a saved tensor, so retain_graph is safe
+            metadata.bw_donated_idxs.clear()
+        if any(info.mutates_data and info.mutates_metadata for info in metadata.input_info):
+            self.refusal = "it changes both the elements and the shape of an input"
+        elif not view_the_inputs(graph, metadata):
+            self.refusal = "it returns a view that PyTorch would not take again from its input"
+
+    def backward(self, graph: GraphModule, _: Sequence[Any]) -> Backward:
+        return Backward(graph, partial(self._steps, Role.BACKWARD))
+
+    def _steps(self, role: Role, graph: GraphModule) -> Steps:
+        return Steps(graph, partition(graph, role, self._settings))
+
+
+def _backward_autocast() -> Any:
+    """By default the backward pass is traced under the forward's autocast. Eager's runs outside."""
+    chosen = config.backward_pass_autocast
+    return "off" if chosen == "same_as_forward" else chosen
+
+
+def _in_eager(graph: GraphModule, reason: str, settings: Settings) -> Callable[..., Any]:
+    fall_back("a graph", reason, settings)
+    return graph.forward
+
+
+def _keeping_missing_gradients(
+    compiled: Callable[..., Any], changed: list[int]
+) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        since = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        results = compiled(*arguments)
+        keep_missing_gradients([*(arguments[i] for i in changed), *results], since)
+        return results
+
+    return call
+
+
+def _unless_overlapping(
+    compiled: Callable[..., Any], graph: GraphModule, overlap: Overlap
+) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        if not overlap(arguments):
+            return compiled(*arguments)
+        warn_once("a call", "an input that it changes overlaps itself or another")
+        return graph.forward(*arguments)
+
+    return call
 
 
 def _whole_cdist(

@@ -131,6 +131,9 @@ class Native:
         ]
         self._destinations = {len(values) + i: old for i, old in enumerate(overwritten)}
         self._written = {self._values.index(old) for old in overwritten}
+        self._borrowed = [
+            i for i, node in enumerate(self.inputs) if overwritten and node.op != "placeholder"
+        ]
         self._places = {}
         for i, (value, result) in enumerate(zip(values, self._results, strict=True)):
             if result.layout:
@@ -141,7 +144,7 @@ class Native:
         self._lock = forks.Lock()
 
     def __call__(self, arguments: list[Any]) -> list[torch.Tensor]:
-        if self._written:
+        if self._borrowed:
             self._separate(arguments)
         key = (
             torch.get_num_threads(),
@@ -173,11 +176,11 @@ class Native:
         return results
 
     def _separate(self, arguments: list[Any]) -> None:
-        """Copy what shares memory with a changed input. Dynamo does not guard against that."""
+        """Copy the views that PyTorch has taken of an input that this segment changes."""
         changed = {arguments[i].untyped_storage().data_ptr() for i in self._written}
-        for i, x in enumerate(arguments):
-            is_read = i not in self._written and isinstance(x, torch.Tensor)
-            if is_read and x.untyped_storage().data_ptr() in changed:
+        for i in self._borrowed:
+            x = arguments[i]
+            if isinstance(x, torch.Tensor) and x.untyped_storage().data_ptr() in changed:
                 arguments[i] = x.clone()
 
     def _collect(

@@ -123,16 +123,21 @@ class _Divider:
                 self.segment.add(node)
             self.homes[node] = self.segment
         except Error as error:
-            self._fall_back(str(node.target), str(error).partition("\n")[0])
+            fall_back(str(node.target), str(error).partition("\n")[0], self.settings)
             self.close()
             self.steps.append(node)
 
-    def _fall_back(self, name: str, reason: str) -> None:
-        if not self.settings.fallback:
-            raise Unsupported(f"opweld cannot compile {name}, as {reason}") from None
-        if name not in _warned:
-            _warned.add(name)
-            warnings.warn(f"opweld runs {name} in eager, as {reason}", stacklevel=1)
+
+def fall_back(name: str, reason: str, settings: Settings) -> None:
+    if not settings.fallback:
+        raise Unsupported(f"opweld cannot compile {name}, as {reason}") from None
+    warn_once(name, reason)
+
+
+def warn_once(name: str, reason: str) -> None:
+    if name not in _warned:
+        _warned.add(name)
+        warnings.warn(f"opweld runs {name} in eager, as {reason}", stacklevel=1)
 
 
 def _outputs(graph: GraphModule) -> list[Any]:

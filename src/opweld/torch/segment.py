@@ -34,15 +34,24 @@ def is_view(node: Node) -> bool:
     )
 
 
-def _is_read_by_offset(node: Node) -> bool:
-    """In eager, `slice_scatter` and its kin keep their input's offset in memory. Ours do not."""
+def _is_read_by_address(node: Node) -> bool:
+    """In eager, `slice_scatter` and its kin copy all the memory around their input. Ours do not."""
+
+    def keeps_memory(each: Node) -> bool:
+        return is_view(each) or "_scatter" in str(each.target)
 
     def is_read(each: Node) -> bool:
-        return any("as_strided" in str(u.target) or (is_view(u) and is_read(u)) for u in each.users)
+        users = (user for user in each.users if user.all_input_nodes[0] is each)
+        return any("as_strided" in str(u.target) or (keeps_memory(u) and is_read(u)) for u in users)
 
     if "_scatter" not in str(node.target) or not is_read(node):
         return False
-    return bool(expression(example_of(node.all_input_nodes[0]).storage_offset()) != 0)
+    origin = node
+    while keeps_memory(origin):
+        origin = origin.all_input_nodes[0]
+    x = example_of(node)
+    is_whole = expression(x.untyped_storage().nbytes()) == expression(x.numel() * x.itemsize)
+    return origin.op == "placeholder" or not is_whole
 
 
 class Segment(Translator):
@@ -74,7 +83,7 @@ class Segment(Translator):
         if node.target is aten.copy_.default:
             self._write(node)
         else:
-            need(not _is_read_by_offset(node), "as_strided reads its result at an offset")
+            need(not _is_read_by_address(node), "as_strided may read around its result")
             self.values[node] = self.translate(node)
             self.members[node] = None
 

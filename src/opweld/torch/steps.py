@@ -10,13 +10,18 @@ from opweld.formats.aten.translator import example_of
 from opweld.torch.native import Native
 
 
+def is_gradient(node: Node) -> bool:
+    """Of an input of a backward graph."""
+    return node.name.startswith("tangents") and "token" not in node.name
+
+
 class Steps:
     """Takes its arguments as a list, which it empties, so that each is freed at its last use."""
 
     def __init__(self, graph: GraphModule, steps: Sequence[Node | Native]) -> None:
         self._boxed_call = True  # on the instance, where wrappers copy it from
         self._inputs = graph.graph.find_nodes(op="placeholder")
-        self._gradients = [node for node in self._inputs if node.name.startswith("tangents")]
+        self._gradients = list(filter(is_gradient, self._inputs))
         self._outputs = graph.graph.output_node()
         self._constants = {n: example_of(n) for n in graph.graph.find_nodes(op="get_attr")}
         working = [step for step in steps if isinstance(step, Native) or step.op == "call_function"]

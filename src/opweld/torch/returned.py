@@ -1,0 +1,59 @@
+"""Results that are views of an input.
+
+If the graph changes it, AOTAutograd takes the view of the input's new value. It may then apply that
+view's strides and offset to the input itself, which can lie otherwise. So we view the input.
+"""
+
+from typing import Any
+
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch.fx import GraphModule, Node
+
+from opweld.torch.segment import aten, is_view
+
+
+def view_the_inputs(graph: GraphModule, metadata: Any) -> bool:
+    """Rewrite a forward graph so. Says whether every such result could be."""
+    output, tokens = graph.graph.output_node(), len(metadata.tokens)
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    inputs = graph.graph.find_nodes(op="placeholder")[tokens:]
+    copies = graph.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    returned = metadata.mutated_inp_runtime_indices  # AOTAutograd copies these in itself
+    changed = dict(zip(results[tokens:], (inputs[i] for i in returned), strict=False))
+    changed |= {new: node.args[0] for node in copies for new in (node, node.args[1])}
+    bases = changed | {x: x for x in inputs}
+
+    def detached(node: Node) -> Node:
+        twin = graph.graph.call_function(aten.detach.default, (node,))
+        twin.meta["val"] = node.meta["val"]
+        return twin
+
+    def view_of(node: Node, bases: dict[Node, Node]) -> Node | None:
+        if node in bases:  # detached, or the view is taken again from the memory around the input
+            return detached(bases[node])
+        if not is_view(node) or not (source := view_of(viewed := node.all_input_nodes[0], bases)):
+            return None
+        return graph.graph.node_copy(node, lambda x: source if x is viewed else x)
+
+    with graph.graph.inserting_before(output):
+        for place, info in enumerate(metadata.output_info, tokens + len(returned)):
+            if not isinstance(result := results[place], Node):
+                continue
+            if info.output_type is OutputType.alias_of_input:
+                if _loses_dtype(result, inputs[info.base_idx], info):
+                    return False
+                view = view_of(result, bases)
+                if not view and metadata.input_info[info.base_idx].mutates_data:
+                    return False
+                results[place] = view or result
+            elif info.output_type is OutputType.non_alias and (view := view_of(result, changed)):
+                results[place] = detached(view)  # a piece of a split, which autograd is not told of
+    output.args = (tuple(results),)
+    return True
+
+
+def _loses_dtype(view: Node, base: Node, info: Any) -> bool:
+    """AOTAutograd takes a view with symbolic bounds again by its strides, in its base's dtype."""
+    steps, dtypes = info.view_meta_sequence, {x.meta["val"].dtype for x in (view, base)}
+    is_replayed = steps and not any(step.has_symbolic_inputs for step in steps.sequence)
+    return len(dtypes) > 1 and not is_replayed and not any(each.is_complex for each in dtypes)
