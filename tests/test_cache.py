@@ -17,9 +17,9 @@ import opweld
 from opweld import ops, recipe
 from opweld.cli.commands import app
 from opweld.dsl.target import TILINGS, host
-from opweld.ops import store
-from opweld.runtime import cache as entries
-from opweld.runtime import cache_folder, hashing
+from opweld.ops import programs
+from opweld.store import cache as entries
+from opweld.store import cache_folder, hashing
 from tests.harness import onnx_model
 from tests.processes import Child, as_another_user
 
@@ -206,7 +206,7 @@ def test_the_least_recently_used_is_evicted(tmp_path, cache, compiles, monkeypat
 
 
 def test_the_command_clears_only_what_is_opwelds(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(store.STORE, "_programs", {})
+    monkeypatch.setattr(programs.STORE, "_programs", {})
     monkeypatch.setattr(ops.neg, "_plans", {})
     model, x = opweld.load(save(tmp_path, 2)), np.ones(500, np.float32)
     ops.neg(x)

@@ -13,7 +13,7 @@ from opweld.compiler.driver import Compilation
 from opweld.extend import composite
 from opweld.formats import reading
 from opweld.ir.context import BUILT_IN, USERS_OWN
-from opweld.runtime import hashing
+from opweld.store import hashing
 from tests.harness import onnx_model
 
 LARGEST = """(float[n] x, float b) => (y) {

@@ -19,8 +19,9 @@ from opweld.dtypes import f32
 from opweld.ir import parse
 from opweld.kernels.formats import Format
 from opweld.kernels.registry import Form, Takes, kernel
-from opweld.ops import manifest, packs, planning, store
+from opweld.ops import packs, planning, programs
 from opweld.ops.catalogue import CATALOGUE
+from opweld.store import kernel_pack
 from tests.harness import Compiled, module_of
 
 STORED = Path(__file__).parent / "stored"
@@ -41,7 +42,7 @@ def built(tmp_path_factory):
 @pytest.fixture
 def pack(built, tmp_path, monkeypatch):
     """A copy of the pack, and a process that has loaded no operator."""
-    monkeypatch.setattr(planning, "STORE", store.Store())
+    monkeypatch.setattr(planning, "STORE", programs.Store())
     monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("OPWELD_KERNELS", str(shutil.copytree(built, tmp_path / "pack")))
     for name in CATALOGUE:
@@ -126,7 +127,7 @@ def test_explain_with_no_match(arguments):
 
 
 def test_every_usual_variant_has_a_valid_declaration():
-    schema = json.loads(manifest.SCHEMA.read_text())
+    schema = json.loads(kernel_pack.SCHEMA.read_text())
     partial = jsonschema.Draft202012Validator(schema | {"required": []})
     for spec in CATALOGUE.values():
         for interface in packs.usual_graphs(spec).values():
@@ -134,7 +135,7 @@ def test_every_usual_variant_has_a_valid_declaration():
 
 
 def test_a_read_only_deployment_compiles_nothing(pack):
-    schema = json.loads(manifest.SCHEMA.read_text())
+    schema = json.loads(kernel_pack.SCHEMA.read_text())
     for path in pack.glob("*/*.json"):
         jsonschema.validate(json.loads(path.read_text()), schema)
         assert path.stat().st_mode & 0o444 == 0o444
@@ -180,12 +181,12 @@ def test_a_damaged_cache_is_rebuilt_and_used_kernels_are_packed(pack, tmp_path, 
     assert ops.max_pool(A[None], window=2).shape == (1, 3, 3)
     (path,) = tmp_path.glob("cache/kernels/max_pool/*.json")
     path.write_text("{")
-    monkeypatch.setattr(planning, "STORE", store.Store())
+    monkeypatch.setattr(planning, "STORE", programs.Store())
     assert ops.max_pool(A[None, :2], window=2).shape == (1, 2, 3)
     assert "wrote 4 kernels" in kernels("build", pack, "--used").output
 
 
-@pytest.mark.skipif(not store.host().is_x86, reason="the levels are x86's")
+@pytest.mark.skipif(not programs.host().is_x86, reason="the levels are x86's")
 def test_a_pack_for_an_older_cpu(pack, tmp_path, monkeypatch, compiles):
     kernels("build", tmp_path / "old", "--op", "mv", "--dtype", "float16", "--cpu", "x86-64-v2")
     monkeypatch.setenv("OPWELD_KERNELS", str(tmp_path / "old"))
@@ -198,7 +199,9 @@ def test_a_stored_pack_works_and_is_brought_up_to_date(name, pack, tmp_path, mon
     old = shutil.copytree(STORED / name, tmp_path / "old")
     manifests = list(old.glob("*/*.json"))
     for path in manifests:
-        jsonschema.validate(json.loads(path.read_text()), json.loads(manifest.SCHEMA.read_text()))
+        jsonschema.validate(
+            json.loads(path.read_text()), json.loads(kernel_pack.SCHEMA.read_text())
+        )
     monkeypatch.setenv("OPWELD_KERNELS", str(old))
     with pytest.warns(UserWarning, match="another version of opweld"):
         assert ops.cdist(A, 3 * A, np.inf).max() == 2

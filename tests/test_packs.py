@@ -18,8 +18,8 @@ import opweld
 from opweld import Error, ort, packing
 from opweld.cli.commands import app
 from opweld.dsl.target import host, named
-from opweld.runtime import pack as packs
 from opweld.runtime.facts import NO_FACTS
+from opweld.store import model_pack as packs
 from tests.harness import onnx_model
 from tests.processes import as_another_user
 

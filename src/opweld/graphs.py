@@ -22,8 +22,8 @@ from opweld.passes.simplify import remove_dead_code
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log, Rewrite
 from opweld.runtime.facts import RANDOM_STATE, Facts
-from opweld.runtime.pack import pack_at
-from opweld.runtime.writing import is_same_file, sparing_inputs, updating
+from opweld.store.model_pack import pack_at
+from opweld.store.writing import is_same_file, sparing_inputs, updating
 
 DEFAULT_OPSET = 20
 

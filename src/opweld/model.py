@@ -11,13 +11,13 @@ from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.formats.paddle.files import graph_file
 from opweld.recipe import Options, Recipe
-from opweld.runtime import reads
 from opweld.runtime.containers import is_piece
 from opweld.runtime.executor import Executor
 from opweld.runtime.facts import RANDOM_STATE
 from opweld.runtime.image import TensorInfo
-from opweld.runtime.pack import pack_at
-from opweld.runtime.pinning import FileChanged
+from opweld.store import reads
+from opweld.store.model_pack import pack_at
+from opweld.store.snapshot import FileChanged
 from opweld.variants import VariantExecutor, needs_zero_sizes
 
 if TYPE_CHECKING:

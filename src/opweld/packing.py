@@ -1,4 +1,4 @@
-"""Writing model packs. `runtime.pack` reads them."""
+"""Writing model packs. `store.model_pack` reads them."""
 
 import re
 import shutil
@@ -13,9 +13,9 @@ from opweld.errors import Error
 from opweld.formats import text
 from opweld.formats.reading import read_model
 from opweld.recipe import Options, compiled
-from opweld.runtime import cache, writing
 from opweld.runtime.facts import Facts
-from opweld.runtime.pack import MANIFEST, Built, Pack, sha256_of
+from opweld.store import cache, writing
+from opweld.store.model_pack import MANIFEST, Built, Pack, sha256_of
 
 _PART = re.compile(r"source-[0-9a-f]{16}|[\w-]+-[0-9a-f]{16}\.image|opweld-\w+\.partial")
 

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.runtime import cache, forks, interrupts
+from opweld.runtime import forks, interrupts
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import Image
-from opweld.runtime.pack import Pack
-from opweld.runtime.pinning import FileChanged, PinnedFiles
 from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
+from opweld.store import cache
+from opweld.store.model_pack import Pack
+from opweld.store.snapshot import FileChanged, PinnedFiles
 from opweld.variants import Variants
 
 if TYPE_CHECKING:

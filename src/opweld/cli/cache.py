@@ -5,7 +5,7 @@ from collections import Counter
 import typer
 
 from opweld.errors import Error
-from opweld.runtime import cache_folder
+from opweld.store import cache_folder
 
 app = typer.Typer(help="Inspect and clear the cache.")
 

@@ -17,7 +17,7 @@ from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extens
 from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.model import as_source, load, load_traced
-from opweld.runtime import writing
+from opweld.store import writing
 
 app = typer.Typer(
     help="Compile neural networks to native code, and run them.",

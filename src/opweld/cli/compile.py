@@ -12,9 +12,9 @@ from opweld.cli.options import Inputs, ModelPath, Shapes
 from opweld.dsl.target import named
 from opweld.errors import Error
 from opweld.model import as_source, load
-from opweld.runtime import writing
 from opweld.runtime.facts import NO_FACTS, Facts
-from opweld.runtime.pack import pack_at
+from opweld.store import writing
+from opweld.store.model_pack import pack_at
 
 
 def compile_(

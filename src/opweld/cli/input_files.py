@@ -19,8 +19,8 @@ from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.formats.contents import refuse_stand_in
 from opweld.limits import MOST_AXES
-from opweld.runtime import reads
 from opweld.runtime.image import TensorInfo
+from opweld.store import reads
 
 # NumPy and zipfile have no one exception for a damaged file.
 _DAMAGE = (

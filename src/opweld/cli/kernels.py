@@ -49,17 +49,20 @@ def list_(
 ) -> None:
     """List each operator's variants."""
     from opweld.dsl.target import host
-    from opweld.ops import manifest, store
+    from opweld.ops import programs
+    from opweld.store import kernel_pack
 
     if pack:
-        for place, each in store.pack_at(pack).values():
+        for place, each in programs.pack_at(pack).values():
             if not names or each.graph.operator in names:
-                print(place.relative_to(pack.absolute()), store.misfit(each, host()) or "usable")
+                print(place.relative_to(pack.absolute()), programs.misfit(each, host()) or "usable")
         return
     table = _variants()
     chosen = {_known(name, table): table[name] for name in names or table}
     if as_json:
-        print(json.dumps({k: list(map(manifest.declared, v)) for k, v in chosen.items()}, indent=1))
+        print(
+            json.dumps({k: list(map(kernel_pack.declared, v)) for k, v in chosen.items()}, indent=1)
+        )
         return
     for name, variants in chosen.items():
         print(*(f"{name}{variant}" for variant in variants), sep="\n")
@@ -139,7 +142,7 @@ def build(
     """Compile operators into a pack. With no choice of them, an existing pack is rebuilt."""
     from opweld.compiler.progress import Progress
     from opweld.dsl.target import host, named
-    from opweld.ops import packs, store
+    from opweld.ops import packs, programs
     from opweld.ops.catalogue import CATALOGUE
 
     target = named(cpu) if cpu else host()
@@ -147,7 +150,7 @@ def build(
     dtypes = [DType.named(name).full_name for name in dtypes or []]
     wanted = packs.graphs_in(folder)
     if used:
-        for graph, interface in packs.graphs_in(store.cached().path).items():
+        for graph, interface in packs.graphs_in(programs.cached().path).items():
             if graph.operator in chosen and (not dtypes or graph.dtypes[-1] in dtypes):
                 wanted[graph] = interface
     elif names or dtypes or not wanted:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from opweld.errors import Error
-from opweld.runtime import reads
+from opweld.store import reads
 
 ModelPath = Annotated[
     Path,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from opweld.cli.limits import peak_meter, read_meter
 from opweld.cli.timing import spell_time
 from opweld.compiler.tracing import Event, Site, Tracer
-from opweld.runtime import writing
+from opweld.store import writing
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 200
 _LONGEST_NAME = 44

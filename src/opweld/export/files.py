@@ -7,8 +7,8 @@ from opweld.dsl.routine import units_of
 from opweld.dsl.target import Target
 from opweld.export import header
 from opweld.export.interface import Subject, functions_of
-from opweld.runtime import writing
 from opweld.runtime.native import pool
+from opweld.store import writing
 
 
 def write(subject: Subject, target: Target, folder: Path, name: str) -> list[Path]:

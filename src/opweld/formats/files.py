@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from opweld.errors import Error
 from opweld.formats.contents import refuse_stand_in
-from opweld.runtime import reads
+from opweld.store import reads
 
 
 def beside(folder: Path, name: str) -> Path:

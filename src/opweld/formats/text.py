@@ -14,7 +14,7 @@ from opweld.formats.imported import Imported
 from opweld.ir import Module, TensorType, parse
 from opweld.ir.context import USERS_OWN
 from opweld.ir.printer import format_with_weights
-from opweld.runtime.writing import replacing
+from opweld.store.writing import replacing
 
 SUFFIX = ".opw"
 

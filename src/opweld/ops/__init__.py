@@ -6,7 +6,7 @@
 from opweld.ops.catalogue import CATALOGUE
 from opweld.ops.executor import Executor
 from opweld.ops.operator import Operator
-from opweld.ops.store import STORE
+from opweld.ops.programs import STORE
 
 use_pack = STORE.use_pack
 globals().update({name: Operator(spec) for name, spec in CATALOGUE.items()})

@@ -12,8 +12,8 @@ from opweld.ops import planning
 from opweld.ops.arrangement import Attributes, Ints, Strided
 from opweld.ops.graph import Graph
 from opweld.ops.operands import Description
+from opweld.ops.programs import Folder
 from opweld.ops.specification import Specification
-from opweld.ops.store import Folder
 
 Wanted = dict[Graph, dict[str, Any]]  # each with its declaration
 _Samples = Sequence[tuple[Sequence[Ints], Attributes]]

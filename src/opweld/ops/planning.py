@@ -16,15 +16,16 @@ from opweld.errors import Error, Unsupported
 from opweld.ir import Block, Invalid, TensorType
 from opweld.kernels.declaration import Declaration, Device, Request, Tensor, choose, verdicts
 from opweld.kernels.formats import Format
-from opweld.ops import manifest, operands
+from opweld.ops import operands
 from opweld.ops.arrangement import Arranged, Ints, Strided
 from opweld.ops.graph import Graph
 from opweld.ops.operands import Description
+from opweld.ops.programs import STORE
 from opweld.ops.specification import MATH_MODES, Specification
-from opweld.ops.store import STORE
 from opweld.runtime.call import planned
 from opweld.runtime.program import Program
 from opweld.runtime.threads import use_torch_threads
+from opweld.store import kernel_pack
 
 
 class Validated(NamedTuple):
@@ -172,7 +173,7 @@ def decide(
         arranged.order,
         arranged.dense,
     )
-    interface = manifest.declared(_compiled(variant, dtypes, arranged, baked))
+    interface = kernel_pack.declared(_compiled(variant, dtypes, arranged, baked))
     return Choice(graph, interface, arranged, [attributes[name] for name in floats], target, order)
 
 

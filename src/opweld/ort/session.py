@@ -22,7 +22,7 @@ from opweld.ort.options import GraphOptimizationLevel, RunOptions, SessionOption
 from opweld.ort.values import OrtValue, type_name
 from opweld.runtime.abi import MOST_THREADS
 from opweld.runtime.image import TensorInfo
-from opweld.runtime.writing import sparing_inputs
+from opweld.store.writing import sparing_inputs
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 _NO_PROFILE = "opweld does not write onnxruntime's profiles; use `opweld profile`"

@@ -10,9 +10,10 @@ from opweld.ir import Module, Symbol
 from opweld.ir.printer import format_with_weights
 from opweld.passes.layout import Calling
 from opweld.rewrite import Rule
-from opweld.runtime import cache, forks
+from opweld.runtime import forks
 from opweld.runtime.program import Program
 from opweld.runtime.workspace import Workspace
+from opweld.store import cache
 
 _WORKSPACES: list[Workspace] = []  # segments run one after another, so they can all share
 

@@ -17,7 +17,7 @@ from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.legalise import legalise
 from opweld.formats.onnx.writing.spellings import SPELLINGS, element_type
 from opweld.ir import Block, Module, Operation, Symbol, Value
-from opweld.runtime.writing import replacing
+from opweld.store.writing import replacing
 
 OLDEST_OPSET = 15
 MOST_INLINE_BYTES = 2**31 - 2**20  # protobuf's limit on a message, with room to spare

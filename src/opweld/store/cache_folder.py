@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opweld.errors import Error
-from opweld.runtime.writing import make_folders
+from opweld.store.writing import make_folders
 
 NOWHERE = Path(os.devnull)  # nothing can be read from it, or written to it
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from opweld.dsl.target import Target, host
 from opweld.errors import Error, Status
-from opweld.runtime import cache, reads
 from opweld.runtime.facts import Facts, Fault
 from opweld.runtime.image import Image
+from opweld.store import cache, reads
 
 MANIFEST, VERSION = "opweld-pack.json", 1
 _SYSTEMS = ("apple", "linux", "windows")

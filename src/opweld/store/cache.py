@@ -10,11 +10,11 @@ from pathlib import Path
 
 from opweld.dsl.target import Target, llvm_version
 from opweld.errors import Error
-from opweld.runtime import cache_folder
-from opweld.runtime.hashing import digest
 from opweld.runtime.image import Image
-from opweld.runtime.pinning import PinnedFiles
-from opweld.runtime.writing import write_whole
+from opweld.store import cache_folder
+from opweld.store.hashing import digest
+from opweld.store.snapshot import PinnedFiles
+from opweld.store.writing import write_whole
 
 
 @cache

@@ -14,7 +14,7 @@ from io import FileIO
 from pathlib import Path
 
 from opweld.errors import Error
-from opweld.runtime import cache_folder, writing
+from opweld.store import cache_folder, writing
 
 _WORTH_REMEMBERING = 1 << 20  # bytes
 _BLOCK = 1 << 18  # which stays in the CPU's cache

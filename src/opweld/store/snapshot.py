@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opweld.errors import Error
-from opweld.runtime import reads
-from opweld.runtime.hashing import content_hash
+from opweld.store import reads
+from opweld.store.hashing import content_hash
 
 
 class FileChanged(Error):

@@ -15,11 +15,12 @@ from typing import Any
 from opweld.dsl.target import Target, host
 from opweld.errors import Error
 from opweld.ops.graph import Graph
-from opweld.ops.manifest import Manifest, digest
-from opweld.runtime import cache, cache_folder, forks, writing
+from opweld.runtime import forks
 from opweld.runtime.image import Image
 from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
+from opweld.store import cache, cache_folder, writing
+from opweld.store.kernel_pack import Manifest, digest
 
 
 class Folder:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from opweld.errors import Error
-from opweld.runtime import reads
+from opweld.store import reads
 
 _read = ContextVar[Set[Path]]("read", default=frozenset())
 _updated = ContextVar[Set[Path]]("updated", default=frozenset())

@@ -1,0 +1,1 @@
+"""What opweld keeps on disk: the cache, model packs and kernel packs."""
