@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,8 +19,8 @@ from opweld import ops, recipe
 from opweld.cli.commands import app
 from opweld.dsl.target import TILINGS, host
 from opweld.ops import programs
+from opweld.store import build, cache_folder, hashing
 from opweld.store import cache as entries
-from opweld.store import cache_folder, hashing
 from tests.harness import onnx_model
 from tests.processes import Child, as_another_user
 
@@ -92,21 +93,33 @@ def test_an_unusable_cache_costs_only_time(tmp_path, cache):
 
 
 def test_the_key_has_all_that_decides_the_code(tmp_path, cache, monkeypatch):
-    path, identity = save(tmp_path, 2), entries.compiler_identity
+    path, identity = save(tmp_path, 2), build.compiler_identity
     other_tiling = TILINGS["neon" if host().tiling.name == "sse" else "sse"]
     assert factor_of(path) == factor_of(path, threads=3) == factor_of(path, optimise=False) == 2
     changes = [
         (opweld, "__version__", "99"),
-        (entries, "llvm_version", lambda: (99, 0)),
-        (recipe, "host", lambda: replace(host(), features=host().features.partition(",")[2])),
-        (recipe, "host", lambda: replace(host(), tiling=other_tiling)),
+        (build, "llvm_version", lambda: (99, 0)),
+        (entries, "host", lambda: replace(host(), features=host().features.partition(",")[2])),
+        (entries, "host", lambda: replace(host(), tiling=other_tiling)),
     ]
-    monkeypatch.setattr(entries, "compiler_identity", identity.__wrapped__)
+    monkeypatch.setattr(build, "compiler_identity", identity.__wrapped__)
     for change in changes:
         with monkeypatch.context() as changed:
             changed.setattr(*change)
             assert factor_of(path) == 2
     assert len(list(cache.glob("*.image"))) == 2 + len(changes)
+
+
+def test_an_edit_to_any_source_file_changes_the_key(tmp_path, monkeypatch):
+    root = Path(opweld.__file__).parent
+    sources = {path: path.read_bytes() for path in root.rglob("*.py")}
+    monkeypatch.setattr(build, "compiler_identity", build.compiler_identity.__wrapped__)
+    monkeypatch.setattr(Path, "read_bytes", lambda path: sources[path])
+    keys = {entries.ModelEntry(b"model", ())._listing}
+    for path in sources:
+        sources[path] += b"#"
+        keys.add(entries.ModelEntry(b"model", ())._listing)
+    assert len(keys) == len(sources) + 1 > 300
 
 
 def test_one_entry_cannot_pass_for_another(tmp_path, cache):
@@ -206,7 +219,7 @@ def test_the_least_recently_used_is_evicted(tmp_path, cache, compiles, monkeypat
 
 
 def test_the_command_clears_only_what_is_opwelds(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(programs.STORE, "_programs", {})
+    monkeypatch.setattr(programs.PROGRAMS, "_programs", {})
     monkeypatch.setattr(ops.neg, "_plans", {})
     model, x = opweld.load(save(tmp_path, 2)), np.ones(500, np.float32)
     ops.neg(x)
@@ -225,9 +238,9 @@ def test_a_writer_may_be_killed_at_any_moment(tmp_path, cache, exhaustive, monke
         original(*arguments)
         durations.append(time.perf_counter() - began)
 
-    (reading, writing), original, durations = os.pipe(), entries.Entry.save, []
+    (reading, writing), original, durations = os.pipe(), entries.ModelEntry.save, []
     random, size, wanted, inside = np.random.default_rng(0), 10**6, 100 if exhaustive else 6, 0
-    monkeypatch.setattr(entries.Entry, "save", announced)
+    monkeypatch.setattr(entries.ModelEntry, "save", announced)
     factor_of(save(tmp_path, 1, external=True, size=size), size)
     os.read(reading, 1)
     for factor in range(2, 30 * wanted):

@@ -42,7 +42,7 @@ def built(tmp_path_factory):
 @pytest.fixture
 def pack(built, tmp_path, monkeypatch):
     """A copy of the pack, and a process that has loaded no operator."""
-    monkeypatch.setattr(planning, "STORE", programs.Store())
+    monkeypatch.setattr(planning, "PROGRAMS", programs.Programs())
     monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("OPWELD_KERNELS", str(shutil.copytree(built, tmp_path / "pack")))
     for name in CATALOGUE:
@@ -181,7 +181,7 @@ def test_a_damaged_cache_is_rebuilt_and_used_kernels_are_packed(pack, tmp_path, 
     assert ops.max_pool(A[None], window=2).shape == (1, 3, 3)
     (path,) = tmp_path.glob("cache/kernels/max_pool/*.json")
     path.write_text("{")
-    monkeypatch.setattr(planning, "STORE", programs.Store())
+    monkeypatch.setattr(planning, "PROGRAMS", programs.Programs())
     assert ops.max_pool(A[None, :2], window=2).shape == (1, 2, 3)
     assert "wrote 4 kernels" in kernels("build", pack, "--used").output
 

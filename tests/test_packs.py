@@ -19,6 +19,7 @@ from opweld import Error, ort, packing
 from opweld.cli.commands import app
 from opweld.dsl.target import host, named
 from opweld.runtime.facts import NO_FACTS
+from opweld.store import build
 from opweld.store import model_pack as packs
 from tests.harness import onnx_model
 from tests.processes import as_another_user
@@ -115,14 +116,14 @@ def test_the_most_specific_target_that_fits_is_chosen(tmp_path, monkeypatch, com
     assert f"1 program for {', '.join(names)}" in printed
     compiles.clear()
     for machine, best in (host(), "x86-64-v3"), (named("x86-64-v2"), "x86-64-v2"):
-        monkeypatch.setattr(packs, "host", lambda machine=machine: machine)
+        monkeypatch.setattr(build, "host", lambda machine=machine: machine)
         folder = shutil.copytree(tmp_path / "p", tmp_path / best)
         for other in set(folder.glob("*.image")) - set(folder.glob(f"{best}-{'?' * 16}.image")):
             other.unlink()
         assert is_right(opweld.load(folder)) and not compiles
-    monkeypatch.setattr(packs, "host", lambda: named(FOREIGN))
+    monkeypatch.setattr(build, "host", lambda: named(FOREIGN))
     assert packs.pack_at(tmp_path / "p").image(NO_FACTS).objects[0][18] == 0xB7  # ELF's AArch64
-    monkeypatch.setattr(packs, "host", lambda: replace(host(), features="+sse2"))
+    monkeypatch.setattr(build, "host", lambda: replace(host(), features="+sse2"))
     with pytest.warns(UserWarning, match="is for aarch64.*; x86-64-v2 needs cx16"):
         assert is_right(opweld.load(tmp_path / "p"))
 
@@ -189,7 +190,7 @@ def test_damage_never_gives_a_wrong_result(pack):
     with pytest.warns(UserWarning, match="image is damaged"):
         assert is_right(opweld.load(pack))
     weights.write_bytes((-W).tobytes())
-    with pytest.warns(UserWarning), pytest.raises(Error, match="damaged: data/w is not as it was"):
+    with pytest.raises(Error, match="damaged: data/w is not as it was"):
         opweld.load(pack)
     with pytest.raises(Error, match="damaged"):
         command("compile", pack, "-o", pack)

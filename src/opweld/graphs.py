@@ -15,6 +15,7 @@ from opweld.formats.imported import Imported, Operators
 from opweld.formats.onnx import writing
 from opweld.formats.onnx.reader import default_values, operator_counts
 from opweld.formats.reading import read_model
+from opweld.formats.registry import ONNX, OPW, format_of
 from opweld.ir import Module
 from opweld.model import Source, as_source, checked_rules
 from opweld.passes.pipeline import collector_paused, portable, run_passes
@@ -77,7 +78,7 @@ def optimize(
             original
             and _overridable(imported)
             and original.ir_version >= 4
-            and not _is_text(destination)
+            and format_of(destination) is not OPW
         ):
             imported = _with_overridable_inputs(source, operators or {}, imported)
         before = operator_counts(original.graph) if original else _operation_counts(imported.module)
@@ -129,10 +130,6 @@ def _drop_idle_random_state(module: Module) -> None:
     module.body.arguments = tuple(x for x in module.inputs if x.uses or x.name != RANDOM_STATE)
 
 
-def _is_text(path: Path) -> bool:
-    return path.suffix.lower() == text.SUFFIX
-
-
 def _operation_counts(module: Module) -> Counter[str]:
     return Counter(op.name for op in module.walk() if op.name not in ("constant", "yield"))
 
@@ -140,10 +137,10 @@ def _operation_counts(module: Module) -> Counter[str]:
 def _write(imported: Imported, path: Path, opset: int, source: Path | None = None) -> Counter[str]:
     module, original = imported.module, imported.original
     _drop_idle_random_state(module)
-    if _is_text(path):
+    if format_of(path) is OPW:
         text.write(module, path)
         return _operation_counts(module)
-    if path.suffix.lower() != ".onnx":
+    if path.suffix.lower() not in ONNX.suffixes:
         raise Error(f"cannot tell the format of {path}: its name must end in .onnx or .opw")
     names = [value.name for value in module.inputs]
     if RANDOM_STATE in names:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.formats.paddle.files import graph_file
+from opweld.formats import registry
 from opweld.recipe import Options, Recipe
 from opweld.runtime.containers import is_piece
 from opweld.runtime.executor import Executor
@@ -136,7 +136,7 @@ def as_source(path: Source) -> Path | bytes | Module:
 
             file = hub.download(Path(os.fspath(path).removeprefix(_HUB)).as_posix()).absolute()
         else:
-            file = graph_file(Path(path).absolute())
+            file = registry.resolve(Path(path).absolute())
         if os.path.exists(file) and not file.is_file():  # noqa: PTH110  (it never raises)
             raise Error(f"cannot read {file}: it is not a regular file")
         reads.note(file, Path(path))

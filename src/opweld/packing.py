@@ -12,17 +12,20 @@ from opweld.dsl.target import Target
 from opweld.errors import Error
 from opweld.formats import text
 from opweld.formats.reading import read_model
+from opweld.formats.registry import format_of
 from opweld.recipe import Options, compiled
 from opweld.runtime.facts import Facts
-from opweld.store import cache, writing
-from opweld.store.model_pack import MANIFEST, Built, Pack, sha256_of
+from opweld.store import writing
+from opweld.store.build import Build
+from opweld.store.cache import get_or_compile
+from opweld.store.model_pack import MANIFEST, ModelPack, sha256_of
 
 _PART = re.compile(r"source-[0-9a-f]{16}|[\w-]+-[0-9a-f]{16}\.image|opweld-\w+\.partial")
 
 
 def write_pack(
     source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
-) -> Pack:
+) -> ModelPack:
     """A pack that is already there is replaced in one step, and is left whole by a failure."""
     try:
         before = {path.name for path in folder.iterdir()} if folder.exists() else set()
@@ -43,27 +46,27 @@ def write_pack(
 
 def _write(
     source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
-) -> Pack:
+) -> ModelPack:
     with tempfile.TemporaryDirectory(prefix="opweld") as scratch:
         source, others = _lasting(source, Path(scratch))
         files = {name: sha256_of(source.parent / name) for name in (source.name, *others)}
-        built = tuple(Built.of(*each) for each in targets.items())
-        pack = Pack(folder, source.name, files, cache.compiler_identity(), built, tuple(variants))
+        builds = {name: Build.of(target) for name, target in targets.items()}
+        pack = ModelPack(folder, source.name, files, builds, tuple(variants))
         for name in files:
             original, copy = source.parent / name, pack.source.parent / name
             if not writing.is_same_file(original, copy):
                 with original.open("rb") as file:
                     _write_part(pack, copy, partial(shutil.copyfileobj, file))
     pack.checked()  # in case it has changed meanwhile
-    for each in built:
+    for name, target in targets.items():
         for facts in variants:
-            image, _ = compiled(pack.source, facts, targets[each.name], Options())
-            place = pack.place_of(each, facts)
+            image = get_or_compile(partial(compiled, pack.source, facts, target, Options()))
+            place = pack.place_of(name, facts)
             _write_part(pack, place, partial(image.write, key=place.stem))
     return pack
 
 
-def _write_part(pack: Pack, path: Path, write: Callable[[BinaryIO], object]) -> None:
+def _write_part(pack: ModelPack, path: Path, write: Callable[[BinaryIO], object]) -> None:
     """Parts get new names in a rebuild, which must not open a private pack to others."""
     writing.write_whole(path, write, like=pack.folder / MANIFEST)
 
@@ -71,9 +74,9 @@ def _write_part(pack: Pack, path: Path, write: Callable[[BinaryIO], object]) -> 
 def _lasting(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
     """The model and the files beside it, in a format that needs nothing but opweld to read."""
     imported = read_model(source, {})
-    if source.suffix.lower() != ".pt2":
+    if not format_of(source).needs:
         return source, imported.files
-    text.write(imported.module, path := scratch / f"{source.stem}{text.SUFFIX}")
+    text.write(imported.module, path := scratch / f"{source.stem}.opw")
     return path, text.read(path).files
 
 

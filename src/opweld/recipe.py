@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.runtime import forks, interrupts
+from opweld.formats.registry import OPW, format_of
+from opweld.runtime import interrupts
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import Image
 from opweld.runtime.program import Program
 from opweld.runtime.threads import thread_count
-from opweld.store import cache
-from opweld.store.model_pack import Pack
+from opweld.store.cache import ModelEntry, Stale, get_or_compile
+from opweld.store.model_pack import ModelPack
 from opweld.store.snapshot import FileChanged, PinnedFiles
 from opweld.variants import Variants
 
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 # The most bytes of a model's files to keep in memory: if calls are sure to need variants, or not.
 _WORTH_KEEPING, _FREE_TO_KEEP = 2**30, 2**20
-_WORTH_COLLECTING = 2**24  # bytes of weights
 
 
 class Options(NamedTuple):
@@ -50,10 +50,10 @@ class Options(NamedTuple):
 class Recipe:
     """All that a model is made from, which is also all that its pickle holds."""
 
-    def __init__(self, source: Pack | Path | bytes | Module, options: Options) -> None:
+    def __init__(self, source: ModelPack | Path | bytes | Module, options: Options) -> None:
         self._options, self._pack = options, None
         self._source: PinnedFiles | bytes | _HeldModule
-        if isinstance(source, Pack):
+        if isinstance(source, ModelPack):
             self._pack, self._source = source, PinnedFiles(source.source, source.files)
         elif isinstance(source, Path):
             self._source = PinnedFiles(source)
@@ -81,16 +81,33 @@ class Recipe:
             return self._image(NO_FACTS)
 
     def _image(self, facts: Facts) -> Image:
-        options, pack = self._options, self._pack
-        is_as_packed = options.optimise and not options.has_users_code
-        if pack and is_as_packed and (image := pack.image(facts)):
-            return image
-        if isinstance(self._source, _HeldModule):
-            return compiled(self._source.module, facts, host(), options)[0]
-        if pack and isinstance(self._source, PinnedFiles) and not self._source.is_loaded:
-            pack.checked()
+        source, options, entry, packed = self._source, self._options, None, None
+        if not (options.has_users_code or isinstance(source, _HeldModule)):
+            entry = ModelEntry(source, (options.optimise, facts, _own_operations(source)))
+            packed = (
+                partial(self._packed, self._pack, facts)
+                if self._pack and options.optimise
+                else None
+            )
+        return get_or_compile(partial(self._compile, facts), entry, packed)
+
+    def _packed(self, pack: ModelPack, facts: Facts) -> Image:
         try:
-            return _cached(self._source, facts, options)
+            return pack.image(facts)
+        except Stale:
+            self._check_pack()
+            raise
+
+    def _check_pack(self) -> None:
+        """Its files, which are about to stand in for its code."""
+        if self._pack and isinstance(self._source, PinnedFiles) and not self._source.is_loaded:
+            self._pack.checked()
+
+    def _compile(self, facts: Facts) -> Image:
+        source = self._source.module if isinstance(self._source, _HeldModule) else self._source
+        self._check_pack()
+        try:
+            return compiled(source, facts, host(), self._options)
         except OSError as error:
             if error.filename is None:
                 raise
@@ -116,38 +133,16 @@ class _HeldModule:
         self.module = parse(text, resolve=lambda file, key, type: weights[key])
 
 
-def _cached(source: PinnedFiles | bytes, facts: Facts, options: Options) -> Image:
-    if options.has_users_code:
-        return compiled(source, facts, host(), options)[0]
-    entry = cache.Entry(source, host(), (options.optimise, facts, _own_operations(source)))
-    if (image := entry.load()) is None:
-        image, only_built_ins = compiled(source, facts, host(), options)
-        if only_built_ins:
-            entry.save(image)
-    return image
-
-
 def _own_operations(source: PinnedFiles | bytes) -> list[str]:
     """In the text form, a user's operation takes the place of a built-in one of its name."""
     context = sys.modules.get("opweld.ir.context")  # without which there can be none
-    is_text = isinstance(source, PinnedFiles) and source.path.suffix.lower() == ".opw"
+    is_text = isinstance(source, PinnedFiles) and format_of(source.path) is OPW
     return sorted(getattr(context, "USERS_OWN", ())) if is_text else []
 
 
 def compiled(
     source: PinnedFiles | Path | bytes | Module, facts: Facts, target: Target, options: Options
-) -> tuple[Image, bool]:
-    """The image, and whether all of its operations are built in."""
-    with forks.COMPILING:
-        image, only_built_ins = _compile(source, facts, target, options)
-    if image.size > _WORTH_COLLECTING:
-        gc.collect()  # the IR has cycles, which hold the weights as they were before packing
-    return image, only_built_ins
-
-
-def _compile(
-    source: PinnedFiles | Path | bytes | Module, facts: Facts, target: Target, options: Options
-) -> tuple[Image, bool]:
+) -> Image:
     with interrupts.deferred():  # imported here so that a warm start loads none of this
         from opweld.compiler.driver import Compilation
         from opweld.formats.reading import read_model
@@ -155,7 +150,7 @@ def _compile(
 
     with source.as_loaded() if isinstance(source, PinnedFiles) else nullcontext(source) as pinned:
         imported = read_model(pinned, options.operators or {}, facts)
-    only_built_ins = all(op.definition.is_built_in for op in imported.module.walk())
+    has_users_code = not all(op.definition.is_built_in for op in imported.module.walk())
     image = Compilation(
         imported.module,
         target,
@@ -173,4 +168,4 @@ def _compile(
     # These memos would otherwise grow with each model, by megabytes in all.
     sizes.forget_results()
     definition.forget_signatures()
-    return replace(image, interface=interface), only_built_ins
+    return replace(image, interface=interface, has_users_code=has_users_code)

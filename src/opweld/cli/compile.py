@@ -38,7 +38,7 @@ def compile_(
     from opweld.packing import write_pack
 
     old = pack_at(path)
-    names = [*(each.name for each in (old.targets if old else ())), *(targets or ())]
+    names = [*(old.builds if old else ()), *(targets or ())]
     chosen = {name: named(name) for name in names or ["native"]}
     source = as_source(path)
     assert isinstance(source, Path)

@@ -14,7 +14,7 @@ import numpy as np
 
 from opweld.cli.inputs import tensors_in
 from opweld.dtypes import Array
-from opweld.formats.paddle.files import GRAPHS
+from opweld.formats.registry import PADDLE, format_of
 
 Engine = Callable[[Mapping[str, Array]], Sequence[Array]]
 
@@ -45,7 +45,7 @@ def open_vino(path: Path, threads: int) -> Engine:
 @contextmanager
 def for_peers(path: Path) -> Iterator[Path]:
     """The model's own file or, for a Paddle model, its conversion to ONNX."""
-    if path.suffix.lower() not in GRAPHS:
+    if format_of(path) is not PADDLE:
         yield path
         return
     from opweld.graphs import optimize

@@ -12,6 +12,7 @@ from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, extensions
 from opweld.dsl.target import host
 from opweld.errors import Error
+from opweld.formats.registry import OPW, format_of
 from opweld.model import Executor, as_source, load
 from opweld.runtime.containers import legible, put_together
 from opweld.runtime.program import Program
@@ -110,7 +111,7 @@ def verify(
     own, source = extensions(rules), as_source(path)
     assert isinstance(source, Path)
     refuse_other_formats(source)
-    if path.suffix.lower() == text.SUFFIX:
+    if format_of(path) is OPW:
         text.read(source, without_weights=True).module.verify()
         print(f"{path} is well formed")
         return

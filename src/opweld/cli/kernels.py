@@ -48,21 +48,18 @@ def list_(
     ] = False,
 ) -> None:
     """List each operator's variants."""
-    from opweld.dsl.target import host
-    from opweld.ops import programs
-    from opweld.store import kernel_pack
+    from opweld.ops.specification import declared
+    from opweld.store.kernel_pack import open_pack
 
     if pack:
-        for place, each in programs.pack_at(pack).values():
+        for each in open_pack(pack):
             if not names or each.graph.operator in names:
-                print(place.relative_to(pack.absolute()), programs.misfit(each, host()) or "usable")
+                print(each.path.relative_to(pack.absolute()), each.misfit() or "usable")
         return
     table = _variants()
     chosen = {_known(name, table): table[name] for name in names or table}
     if as_json:
-        print(
-            json.dumps({k: list(map(kernel_pack.declared, v)) for k, v in chosen.items()}, indent=1)
-        )
+        print(json.dumps({k: list(map(declared, v)) for k, v in chosen.items()}, indent=1))
         return
     for name, variants in chosen.items():
         print(*(f"{name}{variant}" for variant in variants), sep="\n")
@@ -142,15 +139,16 @@ def build(
     """Compile operators into a pack. With no choice of them, an existing pack is rebuilt."""
     from opweld.compiler.progress import Progress
     from opweld.dsl.target import host, named
-    from opweld.ops import packs, programs
+    from opweld.ops import packs
     from opweld.ops.catalogue import CATALOGUE
+    from opweld.store.kernel_pack import cached_kernels
 
     target = named(cpu) if cpu else host()
     chosen = [_known(name, CATALOGUE) for name in names or CATALOGUE]
     dtypes = [DType.named(name).full_name for name in dtypes or []]
     wanted = packs.graphs_in(folder)
     if used:
-        for graph, interface in packs.graphs_in(programs.cached().path).items():
+        for graph, interface in packs.graphs_in(cached_kernels()).items():
             if graph.operator in chosen and (not dtypes or graph.dtypes[-1] in dtypes):
                 wanted[graph] = interface
     elif names or dtypes or not wanted:

@@ -22,8 +22,9 @@ from opweld.export.weights import Weights
 from opweld.kernels.formats import Format
 from opweld.ops import packs
 from opweld.ops.arrangement import Ints, Windows
-from opweld.ops.graph import Graph
+from opweld.ops.graph import compilation
 from opweld.ops.specification import MATH_MODES, Specification
+from opweld.store.kernel_pack import Graph
 
 _CUSTOMARY_NAMES = {"mv": {"a": "self", "x": "vec"}}
 _ATTRIBUTE_TYPES = {
@@ -72,10 +73,10 @@ class Operator(Subject):
     ) -> None:
         self._spec, self._variants = spec, list[_Variant]()
         for graph in _graphs(spec, dtypes, example):
-            compilation, suffix = graph.compilation(target), f"_{len(self._variants)}"
-            inputs = compilation.module.inputs
+            compiling, suffix = compilation(graph, target), f"_{len(self._variants)}"
+            inputs = compiling.module.inputs
             self._shapes = [value.shape for value in (*inputs[: len(spec.operands)], inputs[-1])]
-            self._variants.append(_Variant(graph, compilation.emitted(suffix), suffix))
+            self._variants.append(_Variant(graph, compiling.emitted(suffix), suffix))
         if not self._variants:
             raise Error(f"{spec.name} takes {', '.join(each.full_name for each in spec.dtypes)}")
         self._fixed = dict(self._variants[0].graph.attributes) if example.shapes else {}

@@ -7,14 +7,11 @@ from io import BytesIO
 from pathlib import Path
 
 from opweld.errors import Error, NotAModel
+from opweld.formats.registry import FORMATS, format_of
 
 _HEAD = 512  # bytes
 _EXPORT = "export the model with torch.onnx.export or torch.export.save"
 _CHECKPOINT = f"a PyTorch checkpoint, which holds no graph; {_EXPORT}"
-_EXPORTED_PROGRAM = "a torch.export archive, which is read from a file whose name ends in .pt2"
-_TEXT_FORM = "opweld's text form, which is read from a file whose name ends in .opw"
-_JSON = "JSON text"
-_OF_SUFFIX = {".pt2": _EXPORTED_PROGRAM, ".opw": _TEXT_FORM, ".json": _JSON}
 _TEXT = rb"(?:\xef\xbb\xbf)?\s*"
 
 # What a failed download leaves in place of any file, even one of raw numbers.
@@ -42,12 +39,11 @@ _OTHER_FORMATS = {
     rb"\x93NUMPY": "a NumPy array",
     rb"\x1f\x8b\x08|\xfd7zXZ\0|\x28\xb5\x2f\xfd|BZh\d1AY": "compressed; unpack it first",
     rb".{257}ustar *\0": "a tar archive; unpack it first",
-    _TEXT + rb"(//[^\n]*\s*)*opweld\s+\d": _TEXT_FORM,
-    _TEXT + rb'\{\s*"': _JSON,
+    **{each.magic: each.description for each in FORMATS if isinstance(each.magic, bytes)},
 }
 # By the name of a member.
 _ARCHIVES = {
-    r"archive_format|serialized_exported_program\.json": _EXPORTED_PROGRAM,
+    **{x.magic: x.description for x in FORMATS if x.magic and isinstance(x.magic, str)},
     r"constants\.pkl": f"a TorchScript archive; {_EXPORT}",
     r"data\.pkl": _CHECKPOINT,
     r".*\.npy": "a NumPy .npz archive",
@@ -82,14 +78,14 @@ def _archive_kind(source: Path | bytes) -> str:
 
 def refuse_other_formats(source: Path | bytes) -> None:
     """Raise `NotAModel` if it is recognisably something else than its name says."""
-    name, suffix = (source.name, source.suffix) if isinstance(source, Path) else ("the data", "")
+    name = source.name if isinstance(source, Path) else "the data"
     try:
         head = _head(source)
         is_zip = head.startswith(b"PK\x03\x04")
         kind = _archive_kind(source) if is_zip else _recognised(head, _STAND_INS | _OTHER_FORMATS)
     except OSError as error:
         raise Error(f"cannot read {source!s}: {error.strerror}") from None
-    if kind and kind != _OF_SUFFIX.get(suffix.lower()):
+    if kind and kind != format_of(source).description:
         raise NotAModel(f"{name} is not a model that opweld can read: it is {kind}")
 
 

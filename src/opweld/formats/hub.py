@@ -1,15 +1,17 @@
 """Models named `hf:owner/repository/file`. This is opweld's only use of the network."""
 
 import glob
+import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from opweld.errors import Error, NotAModel, Unsupported, how_to_install
 from opweld.formats.files import beside
-from opweld.formats.paddle.files import GRAPHS, WEIGHTS, graph_file
+from opweld.formats.registry import FORMATS, resolve
 
-_PADDLE = (*GRAPHS, WEIGHTS)
+# The suffixes of the models that are a few files of one name, which a folder may stand for.
+_IN_PARTS = [end for x in FORMATS if x.companions for end in (*x.suffixes, *x.companions)]
 
 
 def download(name: str) -> Path:
@@ -24,7 +26,7 @@ def download(name: str) -> Path:
             f"reading hf:{name} needs huggingface_hub: {how_to_install('huggingface_hub')}"
         ) from None
     inside = beside(Path(), file)
-    fetch = _paddle_model if inside.suffix.lower() in ("", *_PADDLE) else _file
+    fetch = _in_parts if inside.suffix.lower() in ("", *_IN_PARTS) else _file
     return fetch(f"{owner}/{project}", inside)
 
 
@@ -42,9 +44,8 @@ def _file(repository: str, inside: Path) -> Path:
 
     with _downloading(repository, inside):
         path = Path(hf_hub_download(repository, inside.as_posix()))
-    if path.suffix.lower() == ".onnx":
-        from opweld.formats.onnx.reader import external_files
-
+    for each in (x for x in FORMATS if x.external_files and path.suffix.lower() in x.suffixes):
+        external_files = pkgutil.resolve_name(each.external_files)
         snapshot = path.parents[len(inside.parts) - 1].name  # so that all are of one commit
         for other in [beside(inside.parent, name) for name in external_files(path)]:
             with _downloading(repository, other):
@@ -52,7 +53,7 @@ def _file(repository: str, inside: Path) -> Path:
     return path
 
 
-def _paddle_model(repository: str, inside: Path) -> Path:
+def _in_parts(repository: str, inside: Path) -> Path:
     """`inside` is either of its files, or its folder, which may be the repository's top."""
     from huggingface_hub import snapshot_download
 
@@ -61,13 +62,13 @@ def _paddle_model(repository: str, inside: Path) -> Path:
     with _downloading(repository, inside):
         snapshot = snapshot_download(
             repository,
-            allow_patterns=[named.as_posix(), *(stem.as_posix() + end for end in _PADDLE)],
+            allow_patterns=[named.as_posix(), *(stem.as_posix() + end for end in _IN_PARTS)],
             ignore_patterns=(named / "*" / "*").as_posix(),  # a star matches slashes too
         )
     path = Path(snapshot, inside)
     if path.exists():
         try:
-            return graph_file(path)
+            return resolve(path)
         except NotAModel:
             pass
     raise NotAModel(

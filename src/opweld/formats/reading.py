@@ -1,14 +1,13 @@
 """Reading a model in any format."""
 
 import importlib.util
+import pkgutil
 from pathlib import Path
-from typing import cast
 
 from opweld.errors import Error, Status, Unsupported, how_to_install
-from opweld.formats import onnx, text
 from opweld.formats.contents import refuse_other_formats
 from opweld.formats.imported import Imported, Operators
-from opweld.formats.paddle.files import GRAPHS
+from opweld.formats.registry import format_of
 from opweld.ir import Module, Trait
 from opweld.ir.printer import explain
 from opweld.runtime.containers import is_piece
@@ -30,17 +29,13 @@ def read_model(
 
 
 def _read(source: Path | bytes, operators: Operators, facts: Facts) -> Imported:
-    if isinstance(source, Path) and source.suffix.lower() == text.SUFFIX:
-        return text.read(source)
-    if isinstance(source, Path) and source.suffix.lower() == ".pt2":
-        if not importlib.util.find_spec("torch"):
-            raise Unsupported(f"reading {source.name} needs PyTorch: {how_to_install('torch')}")
-        return cast(Imported, importlib.import_module("opweld.formats.aten.exported").read(source))
-    if isinstance(source, Path) and source.suffix.lower() in GRAPHS:
-        from opweld.formats.paddle import reader
-
-        return reader.read(source, facts)
-    return onnx.read(source, facts, operators)
+    format = format_of(source)
+    if format.needs and not importlib.util.find_spec(format.needs):
+        raise Unsupported(
+            f"reading {source!s} needs {format.needs}: {how_to_install(format.needs)}"
+        )
+    imported: Imported = pkgutil.resolve_name(format.reader)(source, facts, operators)
+    return imported
 
 
 def _checked(imported: Imported) -> Imported:

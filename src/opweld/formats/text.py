@@ -16,10 +16,8 @@ from opweld.ir.context import USERS_OWN
 from opweld.ir.printer import format_with_weights
 from opweld.store.writing import replacing
 
-SUFFIX = ".opw"
 
-
-def read(path: Path, *, without_weights: bool = False) -> Imported:
+def read(path: Path, *_: object, without_weights: bool = False) -> Imported:
     """`without_weights` accepts a text that names no weights file, with zeros in their place."""
     files: list[str] = []
 

@@ -6,8 +6,8 @@
 from opweld.ops.catalogue import CATALOGUE
 from opweld.ops.executor import Executor
 from opweld.ops.operator import Operator
-from opweld.ops.programs import STORE
+from opweld.ops.programs import PROGRAMS
 
-use_pack = STORE.use_pack
+use_pack = PROGRAMS.use_pack
 globals().update({name: Operator(spec) for name, spec in CATALOGUE.items()})
 __all__ = ["Executor", "use_pack", *CATALOGUE]

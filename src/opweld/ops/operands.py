@@ -13,10 +13,10 @@ import numpy as np
 from opweld.dtypes import Array, DType
 from opweld.errors import Error, Unsupported
 from opweld.ops.arrangement import Ints, Strided
-from opweld.ops.graph import Twist
 from opweld.opset.views import undoing
 from opweld.runtime import tensors
 from opweld.runtime.tensors import address_of
+from opweld.store.kernel_pack import Twist
 
 # What holds a tensor's memory, its address, and a key that is equal for equal descriptions.
 Located = tuple[Any, int, Hashable]

@@ -10,10 +10,11 @@ from opweld.dsl.target import Target
 from opweld.errors import Error
 from opweld.ops import planning
 from opweld.ops.arrangement import Attributes, Ints, Strided
-from opweld.ops.graph import Graph
+from opweld.ops.graph import compilation
 from opweld.ops.operands import Description
-from opweld.ops.programs import Folder
 from opweld.ops.specification import Specification
+from opweld.store.cache import get_or_compile
+from opweld.store.kernel_pack import Graph, KernelEntry, kernels_in
 
 Wanted = dict[Graph, dict[str, Any]]  # each with its declaration
 _Samples = Sequence[tuple[Sequence[Ints], Attributes]]
@@ -60,7 +61,7 @@ def _choices(
 
 
 def graphs_in(path: Path) -> Wanted:
-    return {each.graph: each.interface for _, each in Folder(path).manifests()}
+    return {each.graph: each.interface for each in kernels_in(path)}
 
 
 def build(path: Path, wanted: Wanted, target: Target) -> Iterator[Graph]:
@@ -68,5 +69,6 @@ def build(path: Path, wanted: Wanted, target: Target) -> Iterator[Graph]:
     if not wanted:
         raise Error("no kernel fits that choice of operators and dtypes")
     for graph, interface in wanted.items():
-        Folder(path).add(graph, interface, graph.compile(target), target)
+        image = get_or_compile(compilation(graph, target).image)
+        KernelEntry(graph, interface, path, target).save(image)
         yield graph

@@ -18,14 +18,13 @@ from opweld.kernels.declaration import Declaration, Device, Request, Tensor, cho
 from opweld.kernels.formats import Format
 from opweld.ops import operands
 from opweld.ops.arrangement import Arranged, Ints, Strided
-from opweld.ops.graph import Graph
 from opweld.ops.operands import Description
-from opweld.ops.programs import STORE
-from opweld.ops.specification import MATH_MODES, Specification
+from opweld.ops.programs import PROGRAMS
+from opweld.ops.specification import MATH_MODES, Specification, declared
 from opweld.runtime.call import planned
 from opweld.runtime.program import Program
 from opweld.runtime.threads import use_torch_threads
-from opweld.store import kernel_pack
+from opweld.store.kernel_pack import Graph
 
 
 class Validated(NamedTuple):
@@ -173,7 +172,7 @@ def decide(
         arranged.order,
         arranged.dense,
     )
-    interface = kernel_pack.declared(_compiled(variant, dtypes, arranged, baked))
+    interface = declared(_compiled(variant, dtypes, arranged, baked))
     return Choice(graph, interface, arranged, [attributes[name] for name in floats], target, order)
 
 
@@ -202,7 +201,7 @@ def _compiled(
 def plan(
     choice: Choice, inputs: Sequence[Description], *, torch: bool, has_numbers: bool
 ) -> CpuPlan:
-    program = STORE.program(choice.graph, choice.interface)
+    program = PROGRAMS.get(choice.graph, choice.interface)
     floats = array.array("q", struct.pack(f"{len(choice.floats)}d", *choice.floats))
     frame, slots, tensors = program.blank_frame[:], list[int](), [*inputs, choice.result]
     if torch:

@@ -14,9 +14,10 @@ from opweld import opset
 from opweld.dtypes import FLOATS, DType
 from opweld.errors import Error, Status
 from opweld.ir import Definition
-from opweld.kernels.declaration import Attribute, Declaration, Device
+from opweld.kernels.declaration import Attribute, Declaration, Device, Port
 from opweld.kernels.registry import declare, kernels_on
 from opweld.ops.arrangement import Arrangement, Ints
+from opweld.store.kernel_pack import to_json
 
 MATH_MODES = ("keep_dtype", "allow_fp32_down_precision")
 REQUIRED = inspect.Parameter.empty
@@ -126,3 +127,26 @@ class Specification:
                 value = (value,) * (1 if name == "axes" else max(len(shapes[0]) - 2, 0))
             attributes[name] = value
         return attributes
+
+
+def _port(port: Port) -> dict[str, Any]:
+    return {
+        "name": port.name,
+        "dtype": port.dtype.full_name if port.dtype else None,
+        "format": str(port.format),
+        "paramType": port.param_type,
+        "shape": list(port.shape),
+    } | ({"format_match_mode": "FormatAgnostic"} if port.agnostic else {})
+
+
+def declared(declaration: Declaration) -> dict[str, Any]:
+    """As manifests hold it."""
+    return {
+        "device": str(declaration.device),
+        "inputs": list(map(_port, declaration.inputs)),
+        "outputs": [_port(declaration.output)],
+        "attrs": [
+            {"name": name, "dtype": type, "value": to_json(value)}
+            for name, type, value in declaration.attributes
+        ],
+    }

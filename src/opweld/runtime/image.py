@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import json
+import os
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -93,6 +94,7 @@ class Image:
     objects: Sequence[bytes]
     weights: Sequence[Array]
     functions: Sequence[object] = ()  # Python objects that the code calls; no file can hold them
+    has_users_code: bool = False  # which no key could tell the changes of, so it is never cached
 
     @property
     def size(self) -> int:
@@ -111,6 +113,12 @@ class Image:
             checksum = zlib.crc32(piece, checksum)
         file.write(_PREFIX.pack(_MAGIC, len(header), sum(map(len, pieces)), checksum) + header)
         file.writelines(pieces)
+
+    @staticmethod
+    def from_file(path: Path) -> Image | None:
+        """The image that was written with the file's stem as its key. It may raise `OSError`."""
+        with path.open("rb") as file:
+            return Image.read(file, os.fstat(file.fileno()).st_size, path.stem)
 
     @staticmethod
     def read(file: BinaryIO, size: int, key: str = "") -> Image | None:
@@ -135,19 +143,12 @@ class Image:
 
 
 def _restored(kind: type[T], fields: dict[str, Any]) -> T:
-    """From JSON. A field that another version wrote, and that this one lacks, is left out."""
+    def restored(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(_restored(TensorInfo, x) if isinstance(x, dict) else x for x in value)
+        return value
 
-    def item(value: Any) -> Any:
-        return _restored(TensorInfo, value) if isinstance(value, dict) else value
-
-    known = inspect.get_annotations(kind)
-    return kind(
-        **{
-            name: tuple(map(item, value)) if isinstance(value, list) else value
-            for name, value in fields.items()
-            if name in known
-        }
-    )
+    return kind(**{name: restored(value) for name, value in fields.items()})
 
 
 def carve(lengths: Sequence[int], memory: Array | None = None) -> list[Array]:

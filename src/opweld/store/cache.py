@@ -1,68 +1,98 @@
-"""The disk cache of compiled programs. Whatever goes wrong with it costs only time."""
+"""The one way to a compiled program: from a pack, from the disk cache, or else from the compiler.
 
-import contextlib
+Whatever goes wrong with the cache costs only time.
+"""
+
+import gc
 import hashlib
-import os
-import sys
-from collections.abc import Iterable
-from functools import cache
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
-from opweld.dsl.target import Target, llvm_version
+from opweld.dsl.target import host
 from opweld.errors import Error
+from opweld.runtime import forks
 from opweld.runtime.image import Image
-from opweld.store import cache_folder
+from opweld.store import build, cache_folder
 from opweld.store.hashing import digest
 from opweld.store.snapshot import PinnedFiles
 from opweld.store.writing import write_whole
 
-
-@cache
-def compiler_identity() -> str:
-    sources = hashlib.sha256()
-    for folder, inner, names in os.walk(Path(__file__).parents[1]):  # quicker than `rglob`
-        inner[:] = sorted({*inner} - {"__pycache__"})
-        for name in sorted(name for name in names if name.endswith(".py")):
-            sources.update(Path(folder, name).read_bytes())
-    version = sys.modules["opweld"].__version__  # a frozen application has no sources
-    return digest(version, llvm_version(), sources.digest())
+_WORTH_COLLECTING = 2**24  # bytes of weights
 
 
-class Entry:
-    """The place in the cache for one model, compiled for one target with some options.
+class Stale(Exception):
+    """A pack has no code that can serve. Its arguments are the pack, why, and the remedy."""
 
-    An entry is two files. The first, named by the model's own content, lists its external data.
-    The second, the image, is named by the content of those files as well.
+
+class Entry(Protocol):
+    """A place in the cache. Both methods may raise `Error` or `OSError`."""
+
+    def load(self) -> Image | None: ...
+
+    def save(self, image: Image) -> None: ...
+
+
+def get_or_compile(
+    compile_: Callable[[], Image],
+    entry: Entry | None = None,
+    packed: Callable[[], Image] | None = None,
+) -> Image:
+    if packed:
+        try:
+            return packed()
+        except Stale as stale:
+            message = "not using the code in {}, as {}; `{}` can bring it up to date"
+            warnings.warn(message.format(*stale.args), stacklevel=1)
+    with suppress(Error, OSError, ValueError):
+        if entry and (image := entry.load()):
+            return image
+    with forks.COMPILING:
+        image = compile_()
+    if entry and not image.has_users_code:
+        if image.size < cache_folder.limit():
+            with suppress(Error, OSError):
+                entry.save(image)
+        cache_folder.make_up_for(image.size)
+    if image.size > _WORTH_COLLECTING:
+        gc.collect()  # the IR has cycles, which hold the weights as they were before packing
+    return image
+
+
+class ModelEntry:
+    """The place of one model, compiled for this machine with some options.
+
+    It is two files. The first, named by the model's own content, lists its external data. The
+    second, the image, is named by the content of those files as well.
     """
 
-    def __init__(self, source: PinnedFiles | bytes, target: Target, options: object) -> None:
-        self._source, self._folder = source, cache_folder.location()
-        if isinstance(source, bytes):
+    def __init__(self, source: PinnedFiles | bytes, options: object) -> None:
+        self._source, self._options = source, options
+
+    @cached_property
+    def _listing(self) -> Path:
+        if isinstance(source := self._source, bytes):
             name, content = "", hashlib.sha256(source).hexdigest()
         else:  # error messages quote its name
             name, content = source.path.name, source.hash_of(source.path.name)
-        self._key = digest(compiler_identity(), target, options, name, content)
-        self._listing = self._folder / f"{self._key}.files"
+        key = digest(build.compiler_identity(), host(), self._options, name, content)
+        return cache_folder.location() / f"{key}.files"
 
     def _image_path(self, files: Iterable[str]) -> Path:
         contents = () if isinstance(self._source, bytes) else map(self._source.hash_of, files)
-        return self._folder / f"{digest(self._key, *contents)}.image"
+        return self._listing.with_name(f"{digest(self._listing.stem, *contents)}.image")
 
     def load(self) -> Image | None:
-        try:
-            path = self._image_path(filter(None, self._listing.read_text("utf-8").split("\0")))
-            with path.open("rb") as file:
-                image = Image.read(file, os.fstat(file.fileno()).st_size, path.stem)
-        except (OSError, ValueError):
-            return None
+        path = self._image_path(filter(None, self._listing.read_text("utf-8").split("\0")))
+        image = Image.from_file(path)
         cache_folder.mark_used(path, self._listing)
         return image
 
     def save(self, image: Image) -> None:
-        files, limit = image.interface.files, cache_folder.limit()
-        with contextlib.suppress(Error, OSError):
-            if image.size < limit:
-                path, listing = self._image_path(files), "\0".join(files).encode()
-                write_whole(path, lambda file: image.write(file, path.stem), private=True)
-                write_whole(self._listing, lambda file: file.write(listing), private=True)
-        cache_folder.make_up_for(image.size)
+        files = image.interface.files
+        path, listing = self._image_path(files), "\0".join(files).encode()
+        write_whole(path, lambda file: image.write(file, path.stem), private=True)
+        write_whole(self._listing, lambda file: file.write(listing), private=True)

@@ -7,48 +7,18 @@ serve only the compiler that built them; any other compiles the files anew.
 from __future__ import annotations
 
 import hashlib
-import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opweld.dsl.target import Target, host
 from opweld.errors import Error, Status
 from opweld.runtime.facts import Facts, Fault
 from opweld.runtime.image import Image
-from opweld.store import cache, reads
+from opweld.store import manifest, reads
+from opweld.store.build import Build
+from opweld.store.cache import Stale
 
 MANIFEST, VERSION = "opweld-pack.json", 1
-_SYSTEMS = ("apple", "linux", "windows")
-
-
-class Built(NamedTuple):
-    """A target, by the name that it was asked for and what its code needs."""
-
-    name: str
-    triple: str
-    features: tuple[str, ...]
-
-    @staticmethod
-    def of(name: str, target: Target) -> Built:
-        return Built(name, target.triple, tuple(sorted(target.needs)))
-
-    def misfit(self, machine: Target) -> str:
-        """Why it cannot run there, if it cannot."""
-        if _platform(self.triple) != _platform(machine.triple):
-            return f"{self.name} is for {self.triple}"
-        lacking = sorted({*self.features} - machine.needs - {"neon"})  # which LLVM may not report
-        return f"{self.name} needs {', '.join(lacking[:4])}" if lacking else ""
-
-
-def _platform(triple: str) -> tuple[str, ...]:
-    cpu, *rest = triple.replace("arm64", "aarch64").split("-")
-    return cpu, *(part for part in rest if part in _SYSTEMS)
-
-
-def _checksum(fields: object) -> str:
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def sha256_of(path: Path) -> str:
@@ -59,26 +29,21 @@ def sha256_of(path: Path) -> str:
         raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
-def source_folder(files: dict[str, str]) -> str:
-    """Named by its contents, so that a new pack can be written beside the one that it replaces."""
-    return f"source-{_checksum(files)[:16]}"
-
-
-class Pack(NamedTuple):
+class ModelPack(NamedTuple):
     folder: Path
     model: str  # which of the files is the model
     files: dict[str, str]  # the SHA-256 of each, by its name in the source folder
-    compiler: str
-    targets: tuple[Built, ...]
+    builds: dict[str, Build]  # by the name of the target, as it was asked for
     variants: tuple[Facts, ...]  # each target has a program for each
 
     @property
     def source(self) -> Path:
-        return self.folder / source_folder(self.files) / self.model
+        """Named by the contents, so that a new pack can be written beside the one it replaces."""
+        return self.folder / f"source-{manifest.checksum(self.files)[:16]}" / self.model
 
     @property
     def programs(self) -> list[Path]:
-        return [self.place_of(each, facts) for each in self.targets for facts in self.variants]
+        return [self.place_of(each, facts) for each in self.builds for facts in self.variants]
 
     @property
     def parts(self) -> list[Path]:
@@ -94,74 +59,58 @@ class Pack(NamedTuple):
                 raise Error(f"the pack {self.folder} is damaged: {name} is not as it was written")
         return source
 
-    def place_of(self, target: Built, facts: Facts) -> Path:
-        key = _checksum([self.files, self.compiler, target, _to_json(facts)])
-        return self.folder / f"{target.name}-{key[:16]}.image"
+    def place_of(self, target: str, facts: Facts) -> Path:
+        compiler, *machine = self.builds[target]
+        key = manifest.checksum([self.files, compiler, [target, *machine], _to_json(facts)])
+        return self.folder / f"{target}-{key[:16]}.image"
 
-    def image(self, facts: Facts) -> Image | None:
-        """That of the most specific target that can run here. Without one, it warns."""
-        fitting = [target for target in self.targets if not target.misfit(host())]
-        if self.compiler != cache.compiler_identity():
-            reason = "another version of opweld or LLVM built it"
-        elif not fitting:
-            reason = "no target fits: " + "; ".join(each.misfit(host()) for each in self.targets)
+    def image(self, facts: Facts) -> Image:
+        """That of the most specific target that can run here."""
+        misfits = {name: build.misfit() for name, build in self.builds.items()}
+        if all(misfits.values()):
+            reason = "; ".join(f"{name} {misfit}" for name, misfit in misfits.items())
         elif facts not in self.variants:
             reason = "it lacks the variant for these inputs"
         else:
-            target = max(fitting, key=lambda each: len(each.features))
+            fitting = (name for name, misfit in misfits.items() if not misfit)
+            target = max(fitting, key=lambda name: len(self.builds[name].features))
             path = self.place_of(target, self.variants[self.variants.index(facts)])
             try:
-                with path.open("rb") as file:
-                    if image := Image.read(file, os.fstat(file.fileno()).st_size, path.stem):
-                        return image
+                if image := Image.from_file(path):
+                    return image
                 reason = f"{path.name} is damaged"
             except OSError as error:
                 reason = f"{path.name} cannot be read: {error.strerror}"
-        remedy = "`opweld compile` can bring it up to date"
-        warnings.warn(f"not using the code in {self.folder}, as {reason}; {remedy}", stacklevel=1)
-        return None
+        raise Stale(self.folder, reason, "opweld compile")
 
     def manifest(self) -> bytes:
-        fields = {
-            "version": VERSION,
-            "model": self.model,
-            "files": self.files,
-            "compiler": self.compiler,
-            "targets": [target._asdict() for target in self.targets],
-            "variants": list(map(_to_json, self.variants)),
-        }
-        return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode() + b"\n"
+        (compiler,) = {build.compiler for build in self.builds.values()}
+        targets = [
+            {"name": name, "triple": build.triple, "features": build.features}
+            for name, build in self.builds.items()
+        ]
+        fields = {"model": self.model, "files": self.files, "compiler": compiler}
+        variants = list(map(_to_json, self.variants))
+        return manifest.encode(VERSION, fields | {"targets": targets, "variants": variants})
 
 
-def pack_at(path: object) -> Pack | None:
+def pack_at(path: object) -> ModelPack | None:
     """The pack, if this is the path of one."""
-    if not isinstance(path, str | os.PathLike):
+    if not (isinstance(path, str | os.PathLike) and os.path.lexists(Path(path, MANIFEST))):
         return None
-    manifest = Path(path).absolute() / MANIFEST
-    if not os.path.lexists(manifest):
-        return None
-    try:
-        fields = json.loads(manifest.read_bytes())
-        if (version := fields["version"]) > VERSION:
-            raise Error(f"{manifest} has version {version}, and this opweld reads up to {VERSION}")
-        if fields.pop("checksum") != _checksum(fields):
-            raise ValueError("its contents do not match its checksum")
-        pack = Pack(
-            manifest.parent,
-            fields["model"],
-            fields["files"],
-            fields["compiler"],
-            tuple(Built(t["name"], t["triple"], tuple(t["features"])) for t in fields["targets"]),
-            tuple(map(_from_json, fields["variants"])),
-        )
-        reads.note(*pack.parts)
-        return pack
-    except OSError as error:
-        raise Error(f"cannot read {manifest}: {error.strerror}") from None
-    except KeyError as error:
-        raise Error(f"the manifest {manifest} is damaged: it lacks the field {error}") from None
-    except (RecursionError, TypeError, ValueError) as error:
-        raise Error(f"the manifest {manifest} is damaged: {error}") from None
+    folder = Path(path).absolute()
+
+    def parse(fields: dict[str, Any]) -> ModelPack:
+        builds = {
+            each["name"]: Build(fields["compiler"], each["triple"], tuple(each["features"]))
+            for each in fields["targets"]
+        }
+        variants = tuple(map(_from_json, fields["variants"]))
+        return ModelPack(folder, fields["model"], fields["files"], builds, variants)
+
+    pack = manifest.read(folder / MANIFEST, VERSION, parse)
+    reads.note(*pack.parts)
+    return pack
 
 
 def _to_json(facts: Facts) -> dict[str, Any]:

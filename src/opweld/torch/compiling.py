@@ -10,35 +10,29 @@ from opweld.ir import Module, Symbol
 from opweld.ir.printer import format_with_weights
 from opweld.passes.layout import Calling
 from opweld.rewrite import Rule
-from opweld.runtime import forks
 from opweld.runtime.program import Program
 from opweld.runtime.workspace import Workspace
-from opweld.store import cache
+from opweld.store.cache import ModelEntry, get_or_compile
 
 _WORKSPACES: list[Workspace] = []  # segments run one after another, so they can all share
 
 
-def _entry(module: Module, calling: Calling) -> cache.Entry:
+def _entry(module: Module, calling: Calling) -> ModelEntry:
     text, constants = format_with_weights(module)
     source = b"".join([text.encode(), *(array.tobytes() for array in constants.values())])
     strides = {
         place: ["any" if isinstance(s, Symbol) and s.signed else s for s in layout.strides]
         for place, layout in calling.layouts.items()
     }
-    return cache.Entry(source, host(), (strides, calling.destinations))
+    return ModelEntry(source, (strides, calling.destinations))
 
 
 def compiled(module: Module, calling: Calling, rules: Sequence[Rule], *, cached: bool) -> Program:
-    entry, threads = (
+    threads = torch.get_num_threads()
+    image = get_or_compile(
+        Compilation(module, host(), threads, rules=rules, calling=calling).image,
         _entry(module, calling) if cached and not rules else None,
-        torch.get_num_threads(),
     )
-    image = entry.load() if entry else None
-    if image is None:
-        with forks.COMPILING:
-            image = Compilation(module, host(), threads, rules=rules, calling=calling).image()
-        if entry:
-            entry.save(image)
     program = Program(image, threads)
     program.spare_workspaces = _WORKSPACES
     return program

@@ -62,7 +62,7 @@ def _opened(path: Path) -> Any:
         raise Error(f"PyTorch cannot load {path.name}: {error}") from None
 
 
-def read(path: Path) -> Imported:
+def read(path: Path, *_: object) -> Imported:
     program, reader, refusals = _opened(path), _Reader(), dict[str, str]()
     signature, stored = program.graph_signature, program.state_dict | program.constants
     for spec in signature.output_specs:

@@ -29,7 +29,7 @@ def parse(graph: Path) -> Program:
     return parser(data, graph.name)
 
 
-def read(graph: Path, facts: Facts = NO_FACTS) -> Imported:
+def read(graph: Path, facts: Facts = NO_FACTS, *_: object) -> Imported:
     program = parse(graph)
     nodes = sum(1 for _ in program.body.walk())
     check(nodes <= MOST_NODES, f"{graph.name} has over {MOST_NODES:,} nodes")

@@ -1,0 +1,51 @@
+"""What stored code was built by and for, and so whether it may run here."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from opweld.dsl.target import Target, host, llvm_version
+from opweld.store.hashing import digest
+
+_SYSTEMS = ("apple", "linux", "windows")
+
+
+@cache
+def compiler_identity() -> str:
+    """It changes with any of opweld's source files, and with LLVM."""
+    package, sources = sys.modules["opweld"], hashlib.sha256()
+    for folder, inner, names in os.walk(package.__path__[0]):  # quicker than `rglob`
+        inner[:] = sorted({*inner} - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith(".py")):
+            sources.update(Path(folder, name).read_bytes())
+    # A frozen application has no sources.
+    return digest(package.__version__, llvm_version(), sources.digest())
+
+
+class Build(NamedTuple):
+    compiler: str
+    triple: str
+    features: tuple[str, ...]
+
+    @staticmethod
+    def of(target: Target) -> Build:
+        return Build(compiler_identity(), target.triple, tuple(sorted(target.needs)))
+
+    def misfit(self) -> str:
+        """Why its code cannot run in this process, if it cannot."""
+        if self.compiler != compiler_identity():
+            return "was built by another version of opweld or LLVM"
+        if _platform(self.triple) != _platform(host().triple):
+            return f"is for {self.triple}"
+        lacking = sorted({*self.features} - host().needs - {"neon"})  # which LLVM may not report
+        return f"needs {', '.join(lacking[:4])}" if lacking else ""
+
+
+def _platform(triple: str) -> tuple[str, ...]:
+    cpu, *rest = triple.replace("arm64", "aarch64").split("-")
+    return cpu, *(part for part in rest if part in _SYSTEMS)
