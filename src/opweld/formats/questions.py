@@ -33,8 +33,8 @@ from opweld.ir.requirements import check_limits
 from opweld.ir.sizes import product, substitute, symbols_in
 from opweld.limits import most_operations
 from opweld.opset import known_array, name_size, reshape, tensor_of
+from opweld.opset.assertions import ensure
 from opweld.opset.folding import FoldingBuilder
-from opweld.opset.sources import assume
 from opweld.passes.simplify import remove_dead_code
 from opweld.runtime.facts import ANSWER, TENTATIVE_ANSWER, ZERO_IN_SHAPE, Answer, Facts, Fault
 
@@ -121,8 +121,8 @@ class Oracle:
         if spelt not in self._assumed:
             self._assumed.add(spelt)
             top = self._blocks[0]
-            attributes = {"margin": spelt, "otherwise": ZERO_IN_SHAPE}
-            Builder(top, top.first, current_builder().location).create(assume, [], attributes)
+            with Builder(top, top.first, current_builder().location):
+                ensure(spelt, ZERO_IN_SHAPE)
         return True
 
     def _in_input_sizes(self, size: Size) -> Size | None:

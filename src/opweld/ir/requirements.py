@@ -67,10 +67,14 @@ def check_limits(shape: Shape) -> None:
 
 
 def require(margin: Size, message: str, *sizes: Size) -> None:
-    low, high = bounds(margin)
-    if high < 0:
+    if bounds(margin)[1] < 0:
         raise Invalid(message.format(*sizes))
-    if low < 0:
+    require_when_reached(margin, message, *sizes)
+
+
+def require_when_reached(margin: Size, message: str, *sizes: Size) -> None:
+    """Even a demand that must fail is left for the run, which may never get that far."""
+    if bounds(margin)[0] < 0:
         _collected.get().append(Requirement(margin, message, sizes))
 
 

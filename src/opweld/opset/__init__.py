@@ -1,6 +1,7 @@
 """What each operation means: few primitives, and composites that are written with them."""
 
 from opweld.opset import ordering, packed, random, resampling  # noqa: F401  (so that their operations are defined too)
+from opweld.opset.assertions import assert_
 from opweld.opset.control import branch, if_, loop, while_
 from opweld.opset.distances import cdist, cdist_backward
 from opweld.opset.elementwise import (
@@ -84,6 +85,7 @@ __all__ = [
     "absolute",
     "add",
     "as_dtype",
+    "assert_",
     "attention",
     "average_pool",
     "batch_norm",

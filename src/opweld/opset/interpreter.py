@@ -12,8 +12,9 @@ from opweld.errors import Error
 from opweld.ir import Block, Composite, Module, Operation, Size, Symbol, Value
 from opweld.ir.printer import explain
 from opweld.ir.sizes import substitute
+from opweld.opset.assertions import assert_
 from opweld.opset.control import fused, if_, while_
-from opweld.opset.sources import NEGATIVE_SIZE, assume, name_size, read_size
+from opweld.opset.sources import NEGATIVE_SIZE, name_size, read_size
 
 
 def interpret(module: Module, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -40,6 +41,8 @@ class Interpreter:
                 sizes = substitute(requirement.sizes, self.sizes)
                 raise Error(explain(op, requirement.message.format(*sizes)))
         definition = op.definition
+        if definition is assert_:
+            return ()
         if definition is if_:
             taken = op.regions[0 if operands[0] else 1].blocks
             return self.block(taken[0], ()) if taken else ()
@@ -53,8 +56,6 @@ class Interpreter:
             if operands[0] < 0 and not op.defines[0].signed:
                 raise Error(explain(op, NEGATIVE_SIZE.format(operands[0])))
             self.sizes[op.defines[0]] = int(operands[0])
-            return ()
-        if definition is assume:
             return ()
         if definition is name_size:
             self.sizes[op.defines[0]] = substitute(op.attributes["size"], self.sizes)

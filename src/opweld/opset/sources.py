@@ -71,17 +71,6 @@ def name_size(*, size: Size) -> None:
     require(size, NEGATIVE_SIZE, size)
 
 
-def _defines_nothing(op: Operation) -> None:
-    check(not op.defines and not op.results, "defines no size and no value")
-
-
-@structural(signature=_defines_nothing, regions=no_regions)
-def assume(*, margin: Size, otherwise: str) -> None:
-    """Fails with this message if `margin` is negative. It is never dead code."""
-    check(not set(otherwise) & set("{}"), "its message cannot hold braces")
-    require(margin, otherwise)
-
-
 def shortened(size: Size) -> Size:
     """The size, or a fresh symbol for it if it is long. Sizes built on sizes grow exponentially."""
     if len(str(size)) <= _LONGEST_SIZE:

@@ -56,7 +56,7 @@ def narrow(x: Value, *, axis: int, start: Size, count: Size, step: int = 1) -> T
 
 @primitive(lambda x, *, axis, least, most: x, Trait.VIEW)
 def bounded(x: Value, *, axis: int, least: int, most: int) -> TensorType:
-    """The same tensor, which must have a size in this range on an axis."""
+    """The same tensor, which must have a size in this range on an axis. Stored models have it."""
     size = x.shape[axis]
     for margin in (size - least, most - size):
         require(margin, f"the size {{}} on axis {axis} is not from {least} to {most}", size)

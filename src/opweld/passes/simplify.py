@@ -9,8 +9,9 @@ from opweld.ir import Block, Builder, Invalid, Module, Operation, Size, Symbol, 
 from opweld.ir.printer import explain
 from opweld.ir.sizes import at_most, substitute
 from opweld.opset import if_, known_scalar, name_size, read_size, reshape
+from opweld.opset.assertions import asserts
 from opweld.opset.folding import fold
-from opweld.opset.sources import assume, known_sizes
+from opweld.opset.sources import known_sizes
 from opweld.rewrite.log import Log
 
 _LARGEST_COMPARED = 1024  # bytes; larger constants are the same only if they are one array
@@ -127,7 +128,7 @@ def remove_dead_code(module: Module) -> None:
 def _sweep(block: Block, needed: set[Symbol]) -> None:
     for op in reversed(list(block)):
         used = any(result.uses for result in op.results) or not needed.isdisjoint(op.defines)
-        if used or op is block.last or op.definition is assume:
+        if used or op is block.last or asserts(op):
             needed.update(op.symbols)
             for inner in op.blocks:
                 _sweep(inner, needed)

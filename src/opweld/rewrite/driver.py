@@ -7,6 +7,7 @@ from typing import NamedTuple
 from opweld.errors import Error, Status
 from opweld.ir import Block, Definition, Location, Module, Operation, Value
 from opweld.opset import constant
+from opweld.opset.assertions import asserts
 from opweld.opset.folding import FoldingBuilder
 from opweld.rewrite.log import Log
 from opweld.rewrite.matcher import Match, Matcher, sources_of
@@ -128,7 +129,8 @@ def _erase_unused(pending: list[Operation]) -> None:
     """Erase those of the operations that nothing uses, and then whatever only they used."""
     while pending:
         op = pending.pop()
-        if op.block and not op.defines and not any(result.uses for result in op.results):
+        is_used = op.defines or any(result.uses for result in op.results)
+        if op.block and not is_used and not asserts(op):
             users = (op, *(inner for block in op.blocks for inner in block.walk()))
             pending += [x.producer for user in users for x in user.operands if x.producer]
             op.erase()

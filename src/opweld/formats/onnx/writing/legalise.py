@@ -4,20 +4,23 @@ from opweld import opset
 from opweld.errors import Unsupported
 from opweld.formats.onnx.writing.equivalents import EQUIVALENTS
 from opweld.formats.onnx.writing.spellings import SPELLINGS
-from opweld.ir import Composite, Module, Operation, Value
+from opweld.ir import Block, Composite, Module, Operation, Value
 from opweld.ir.printer import explain
+from opweld.ir.sizes import clamp
 from opweld.opset import quantised
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.interpreter import interpret
 from opweld.passes.pipeline import TIDYING, run_passes
 from opweld.passes.prepare import prepare_weights
 from opweld.rewrite.log import Log
+from opweld.runtime.facts import ZERO_IN_SHAPE
 
 # Written out in floats, these would make a model larger and slower than it was.
 _QUANTISED = (quantised.quantise, quantised.integer_matmul, quantised.integer_conv)
 
 
 def legalise(module: Module, version: int) -> None:
+    _replace_assertions(module.body)
     while True:
         if _fold_weights(module) and any(op.definition is opset.read_size for op in module.walk()):
             run_passes(module, TIDYING, Log())  # sizes may have become known
@@ -30,6 +33,23 @@ def legalise(module: Module, version: int) -> None:
                 op.result.replace_with(_replacement(op))
             op.erase()
         run_passes(module, TIDYING, Log())
+
+
+def _replace_assertions(block: Block) -> None:
+    """ONNX has none, but a runtime checks a Gather's index. The block's first result takes one."""
+    for op in block:
+        for inner in op.blocks:
+            _replace_assertions(inner)
+    found = [op for op in block if op.definition is opset.assert_]
+    found = [op for op in found if op.attributes["otherwise"] != ZERO_IN_SHAPE]  # not the model's
+    if found and block.yielded:
+        with FoldingBuilder.at(block.terminator):
+            failed = opset.tensor_of([clamp(-op.attributes["margin"], 0, 1) for op in found])
+            index = opset.reshape(opset.reduce_max(failed, axes=(0,)), shape=())
+            checked = opset.gather(opset.unsqueeze(block.yielded[0], [0]), index, axis=0)
+        block.terminator.set_operand(0, checked)
+    for op in found:
+        op.erase()
 
 
 def _fold_weights(module: Module) -> bool:
