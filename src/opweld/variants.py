@@ -168,6 +168,7 @@ class Variants:
             if not info.is_plain or self._stands_for_scalar(tensor, info):
                 ranks.append((name, (tensor.ndim,)))
         is_open = not all(info.is_plain for info in (*description.inputs, *overridden))
+        is_open |= description.assumes_sizes
         differ = description.names_are_hints and len(dict(sizes)) < len(sizes)
         replaced = tuple(info.name for info in overridden)
         return Facts(replaced, tuple(ranks) if is_open or ranks else None, differ), tensors

@@ -20,6 +20,7 @@ class Imported(NamedTuple):
     declared: Description | None = None  # what the file says of itself
     original: Any = None  # the ONNX model, for its metadata and its count of operators
     question: str = ""  # if the module is only a probe, what it finds out
+    assumes_sizes: bool = False  # whether the module refuses sizes that a variant would take
 
     def whole(self) -> "Imported":
         """Itself, if the module is the model for every call."""
@@ -33,7 +34,7 @@ class Imported(NamedTuple):
         """The declaration, with the outputs' sizes as the compiler found them."""
         if self.declared is None:
             inputs = (info for info in compiled.inputs if info.name != RANDOM_STATE)
-            return Description(tuple(inputs), compiled.outputs)
+            return Description(tuple(inputs), compiled.outputs, assumes_sizes=self.assumes_sizes)
         found = {info.name: info for info in compiled.outputs if not self.question}
 
         def improved(info: TensorInfo) -> TensorInfo:

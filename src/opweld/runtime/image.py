@@ -57,6 +57,7 @@ class Description:
     overridable: tuple[TensorInfo, ...] = ()  # constants that a caller may replace
     metadata: Mapping[str, Any] = field(default_factory=dict)
     names_are_hints: bool = False  # whether a call may give two sizes of one name different values
+    assumes_sizes: bool = False  # whether some sizes that it takes need a variant
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch._functorch import config
 from torch.fx import GraphModule
 
 from opweld.errors import Error
+from opweld.formats.aten.composites import correct_composites
 from opweld.formats.aten.table import decompositions
 from opweld.model import checked_rules
 from opweld.torch.distances import as_autocast_has_it
@@ -55,6 +56,7 @@ def backend(
     guard_offsets(graph)
     storages = changed_storages(graph)
     keep_strides(graph, storages)
+    correct_composites(graph)
     compiler = _Compiler(settings)
     try:
         compiled = compiler(graph, apart(graph, example_inputs))

@@ -1,6 +1,7 @@
 """PyTorch's ATen graphs to IR. Importing this fills the table of translations."""
 
 from opweld.formats.aten import (
+    assertions,
     control,
     creation,
     indexing,
@@ -12,6 +13,7 @@ from opweld.formats.aten import (
 )
 
 __all__ = [
+    "assertions",
     "control",
     "creation",
     "indexing",

@@ -4,10 +4,21 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import boolean, f32, f64, i64, u32
-from opweld.formats.aten.table import Out, Scalar, need, number, tensor, translates, widened
+from opweld.formats.aten.assertions import ensure_all
+from opweld.formats.aten.table import (
+    Out,
+    Scalar,
+    need,
+    number,
+    tensor,
+    translates,
+    unwrapped,
+    widened,
+)
 from opweld.ir import Size, Value
-from opweld.ir.sizes import at_most
+from opweld.ir.sizes import at_most, product
 from opweld.opset import random
+from opweld.opset.elementwise import is_within
 from opweld.opset.ordering import argsort
 from opweld.opset.rare import fmod, shift_left
 
@@ -28,12 +39,13 @@ def ones(out: Out, *_: Any, **__: Any) -> Value:
 
 @translates("full", "full_like", "fill", "prims.fill")
 def full(out: Out, _: Any, value: Scalar, **__: Any) -> Value:
-    return tensor(value, out.dtype)
+    rounds = out.dtype.is_float and product(out.shape) == 1  # as eager does for one element
+    return (tensor if rounds else unwrapped)(value, out.dtype)
 
 
 @translates("scalar_tensor")
 def scalar_tensor(out: Out, value: Scalar, **_: Any) -> Value:
-    return tensor(value, out.dtype)
+    return full(out, None, value)
 
 
 @translates("arange.start", "arange.start_step")
@@ -71,6 +83,7 @@ def randn(out: Out, _: Any, *, generator: object = None, **__: Any) -> Value:
 
 @translates("uniform", "prims.uniform")
 def uniform(out: Out, _: Any, low: Scalar = 0, high: Scalar = 1, **options: Any) -> Value:
+    ensure_all(opset.less_equal(tensor(low, f64), tensor(high, f64)), "uniform: from is over to")
     unit = widened(rand(out, None, **options))
     return unit * (tensor(high, unit.dtype) - tensor(low, unit.dtype)) + tensor(low, unit.dtype)
 
@@ -84,7 +97,9 @@ def normal(out: Out, _: Any, mean: Scalar = 0, std: Scalar = 1, **options: Any) 
 @translates("bernoulli")
 def bernoulli(out: Out, x: Value, p: Scalar | None = None, *, generator: object = None) -> Value:
     _own_generator(generator)
-    return opset.less(random.uniform(out.key(), out.shape, f32), tensor(x if p is None else p, f32))
+    chance = tensor(x if p is None else p, f32)
+    ensure_all(is_within(chance, 0, 1), "bernoulli: a probability is not between 0 and 1")
+    return opset.less(random.uniform(out.key(), out.shape, f32), chance)
 
 
 @translates("randint.low")
@@ -109,6 +124,7 @@ def randperm(out: Out, count: Size, **_: Any) -> Value:
 
 @translates("native_dropout")
 def dropout(out: Out, x: Value, p: Scalar, train: bool | None) -> tuple[Value, Value]:
+    need(train is False or 0 <= number(p) <= 1, f"{p} is no probability")
     if train is False or number(p) in (0, 1):
         drops = train is not False and p == 1
         return x * (1 - drops), tensor(not drops, boolean)

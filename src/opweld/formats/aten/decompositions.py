@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opweld.formats.aten.checks import CHECKED
+
 aten = torch.ops.aten
 
 
@@ -105,6 +107,7 @@ def _complex_to_complex(z: Tensor, axes: list[int], normalisation: int, forward:
 
 
 OURS: dict[Any, Callable[..., Any]] = {
+    **CHECKED,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
     aten._fft_r2c.default: _real_to_complex,
     aten._fft_c2r.default: _complex_to_real,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from opweld import opset
 from opweld.dtypes import DType, boolean, i64
+from opweld.formats.aten.assertions import ensure_all
 from opweld.formats.aten.table import (
     Out,
     Scalar,
@@ -13,6 +14,7 @@ from opweld.formats.aten.table import (
     restored,
     tensor,
     translates,
+    unwrapped,
     widened,
     with_axis,
 )
@@ -72,6 +74,10 @@ def embedding_bag(
     (count,), (bags, width) = indices.shape, out.shape
     rows = widened(opset.gather(weight, _from_zero(indices, weight.shape[0]), axis=0))
     rows = rows * tensor(opset.unsqueeze(factors, [1]), rows.dtype) if factors else rows
+    first = opset.narrow(offsets, axis=0, start=0, count=1)
+    ensure_all(opset.equal(first, 0), "embedding_bag: the first offset is not 0")
+    pairs = (opset.narrow(offsets, axis=0, start=i, count=offsets.shape[0] - 1) for i in (0, 1))
+    ensure_all(opset.less_equal(*pairs), "embedding_bag: an offset is under the one before it")
     none, ones = filled((count + 1,), 0, i64), filled(offsets.shape, 1, i64)
     starts = scatter(none, _from_zero(offsets, count + 1), ones, axis=0, combine="add")
     bag = cumulative(opset.narrow(starts, axis=0, start=0, count=count), axis=0, combine="add") - 1
@@ -124,7 +130,7 @@ def scatter_(
         return x
     reduce = "sum" if "scatter_add" in str(out.node.target) else reduce
     (x, axis), (index, _) = with_axis(widened(x) if reduce else x, dim), with_axis(index, 0)
-    index, updates = _from_zero(index, x.shape[axis]), tensor(source, x.dtype)
+    index, updates = _from_zero(index, x.shape[axis]), unwrapped(source, x.dtype)
     for each, count in enumerate(index.shape if updates.rank else ()):
         updates = opset.narrow(updates, axis=each, start=0, count=count)
     updates, combine = opset.broadcast_to(updates, shape=index.shape), _COMBINE.get(reduce, reduce)
@@ -236,7 +242,8 @@ def take(out: Out, x: Value, index: Value) -> Value:
 
 @translates("put")
 def put(out: Out, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
-    return index_put(out, _flat(x), [_flat(index)], _flat(source), accumulate)
+    updates = opset.reshape(source, shape=(product(index.shape),))
+    return index_put(out, _flat(x), [_flat(index)], updates, accumulate)
 
 
 @translates(*(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opweld import opset
-from opweld.dtypes import i64
+from opweld.dtypes import boolean, f32, f64, i64
 from opweld.formats.aten.table import (
     Out,
     Scalar,
@@ -20,9 +20,12 @@ from opweld.formats.aten.table import (
     widened,
 )
 from opweld.ir import Size, Value
+from opweld.ir.sizes import clamp
 from opweld.opset.fourier import transformed
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.layers import attention_gradients
+
+_SMALL_PRODUCT = 399  # multiplications
 
 
 @translates("mm.default", "bmm.default")
@@ -34,9 +37,28 @@ def mm(out: Out, a: Value, b: Value) -> Value:
 def addmm(out: Out, c: Value, a: Value, b: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
     if (beta, alpha) == (1, 1) and b.rank == 2 and c.shape == b.shape[1:]:
         return opset.linear(a, b, c)
-    product = widened(a @ b)
-    product = product * tensor(alpha, product.dtype)
-    return product if beta == 0 else product + widened(c) * tensor(beta, product.dtype)
+    # Eager hands float32 and float64 to BLAS, unless they are a batch of small products.
+    work = a.shape[-2] * a.shape[-1] * b.shape[-1]
+    by_blas = clamp(work - _SMALL_PRODUCT, 0, 1) if a.rank == 3 else 1
+    product = _scaled(widened(a @ b), alpha, by_blas if a.dtype in (f32, f64) else 0)
+    return product if beta == 0 else product + _scaled(widened(c), beta, 1)
+
+
+def _scaled(x: Value, factor: Scalar, zero_ignores: Size) -> Value:
+    """If `zero_ignores` is 1, a factor of 0 gives zeros even for NaN."""
+    factor = tensor(factor, x.dtype)
+    ignored = opset.logical_and(opset.equal(factor, 0), tensor(zero_ignores, boolean))
+    if (known := opset.known_scalar(ignored)) is not None:
+        return filled(x.shape, 0, x.dtype) if known else x * factor
+    is_nonzero = opset.known_scalar(factor)
+    return x * factor if is_nonzero else opset.where(ignored, tensor(0, x.dtype), x * factor)
+
+
+@translates("addmv.default")
+def addmv(out: Out, c: Value, a: Value, x: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
+    product = opset.reshape(widened(mv(out, a, x)), shape=out.shape)
+    product = _scaled(product, alpha, int(a.dtype in (f32, f64)))
+    return product if beta == 0 else product + _scaled(widened(c), beta, 1)
 
 
 @translates("addbmm")

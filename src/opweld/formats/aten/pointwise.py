@@ -16,6 +16,7 @@ from opweld.formats.aten.table import (
     need,
     tensor,
     translates,
+    unwrapped,
 )
 from opweld.ir import Value
 from opweld.opset import equal, less, less_equal, logical_and, logical_not, logical_or, rare, where
@@ -29,7 +30,10 @@ def _pointwise(name: str, formula: Formula, working: Callable[[Out], DType] | No
     @translates(name, f"prims.{name}")
     def translate(out: Out, *operands: Scalar | None, **options: Any) -> Value:
         dtype = working(out) if working else arithmetic(out.dtype)
-        values = (None if x is None else tensor(x, dtype) for x in operands)
+        converted = unwrapped if name.startswith("clamp") and dtype.is_integer else tensor
+        values = (None if x is None else converted(x, dtype) for x in operands)
+        if name == "pow" and dtype.is_integer and isinstance(operands[1], int):
+            need(operands[1] >= 0, "it raises integers to a negative power")
         return formula(*values, **options)
 
 
@@ -42,7 +46,7 @@ def _differs(a: Value, b: Value) -> Value:
 
 
 def _scaled(b: Value, alpha: Scalar) -> Value:
-    return b if isinstance(alpha, int | float) and alpha == 1 else b * tensor(alpha, b.dtype)
+    return b if isinstance(alpha, int | float) and alpha == 1 else b * unwrapped(alpha, b.dtype)
 
 
 def _for_floats(function: Formula) -> Formula:
@@ -183,4 +187,4 @@ def where_(out: Out, condition: Value, a: Scalar, b: Scalar) -> Value:
 
 @translates("masked_fill")
 def masked_fill(out: Out, x: Value, mask: Value, value: Scalar) -> Value:
-    return where_(out, mask, value, x)
+    return where_(out, mask, unwrapped(value, out.dtype), x)

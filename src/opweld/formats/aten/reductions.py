@@ -19,7 +19,7 @@ from opweld.formats.aten.table import (
 )
 from opweld.ir import Size, Trait, Value
 from opweld.ir.sizes import product
-from opweld.opset.indexing import gather_elements, positions
+from opweld.opset.indexing import checked_index, gather_elements, positions
 from opweld.opset.ordering import arg_extreme, argsort, cumulative
 
 Dims = int | Sequence[int] | None
@@ -35,14 +35,20 @@ def _sum(x: Value, *, axes: tuple[int, ...]) -> Value:
     return opset.reduce_sum(x, axes=axes)
 
 
+def _assume_elements(out: Out, x: Value, axes: Sequence[int]) -> None:
+    for axis in axes:
+        out.assume(x.shape[axis] - 1, "an axis has elements to choose from")
+
+
 def _reduction(names: str, reduce: Callable[..., Value]) -> None:
     @translates(*names.split())
     def translate(out: Out, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
-        x, every = (
-            tensor(tensor(x, out.dtype), arithmetic(out.dtype)),
-            "prims" not in str(out.node.target),
-        )
+        # A mean alone does not round its terms to a narrow result's dtype.
+        x = tensor(x if reduce is opset.mean else tensor(x, out.dtype), arithmetic(out.dtype))
+        every = "prims" not in str(out.node.target)
         axes = axes_of(x, dim) if dim or dim == 0 or every else ()
+        if reduce in (opset.reduce_max, opset.reduce_min):
+            _assume_elements(out, x, axes)
         return opset.reshape(reduce(x, axes=axes), shape=out.shape)
 
 
@@ -60,11 +66,15 @@ def any_(out: Out, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return opset.reshape(found, shape=out.shape)
 
 
-@translates("var.correction", "var_mean.correction", "prims.var")
+@translates(
+    *("var.correction", "var_mean.correction", "std.correction", "std_mean.correction", "prims.var")
+)
 def variance(
     out: Out, x: Value, dim: Dims = None, *, correction: Scalar | None = None, keepdim: bool = False
 ) -> Value | tuple[Value, Value]:
-    x, axes = widened(x), axes_of(x, dim)
+    """In float64, as in eager, where squares do not overflow. Normalising layers use float32."""
+    name, axes = str(out.node.target), axes_of(x, dim)
+    x = widened(x) if "_norm" in str(out.node.meta.get("original_aten")) else tensor(x, DType.f64)
     average = opset.mean(x, axes=axes)
     centred, count = x - average, tensor(product(x.shape[axis] for axis in axes), x.dtype)
     freedom = opset.maximum(count - tensor(1 if correction is None else correction, x.dtype), 0)
@@ -72,7 +82,8 @@ def variance(
         opset.reshape(each, shape=out.shape)
         for each in (opset.reduce_sum(centred * centred, axes=axes) / freedom, average)
     )
-    return (spread, average) if "mean" in str(out.node.target) else spread
+    spread = opset.sqrt(spread) if "std" in name else spread
+    return (spread, average) if "mean" in name else spread
 
 
 def _is_for_largest(out: Out) -> bool:
@@ -82,6 +93,7 @@ def _is_for_largest(out: Out) -> bool:
 @translates("argmax", "argmin")
 def argmax(out: Out, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     x, axis = with_axis(opset.reshape(x, shape=(product(x.shape),)) if dim is None else x, dim or 0)
+    _assume_elements(out, x, [axis])
     index = arg_extreme(widened(x), axis=axis, largest=_is_for_largest(out))
     return opset.reshape(index, shape=out.shape)
 
@@ -158,7 +170,9 @@ def searchsorted(
         "its operands vary",
     )
     assert isinstance(count, int) and isinstance(x, Value)
-    edges = widened(edges if sorter is None else gather_elements(edges, sorter, axis=-1))
+    if sorter is not None:
+        edges = gather_elements(edges, checked_index(sorter, size=count, wrap=False), axis=-1)
+    edges = widened(edges)
     x, below = widened(x), opset.broadcast_to(tensor(0, i64), shape=x.shape)
     for bit in reversed(range(count.bit_length())):
         trial = opset.minimum(below + (1 << bit), count)

@@ -18,6 +18,14 @@ def expression(x: Any) -> Any:
     return int(found) if isinstance(found, int) or found.is_Integer else found
 
 
+def linear_form(expr: Any) -> tuple[int, Any, int] | None:
+    """The scale, symbol and offset of an expression such as 2*n + 1."""
+    offset, term = expr.as_coeff_Add()
+    scale, root = term.as_coeff_Mul()
+    is_linear = root.is_Symbol and scale.is_Integer and scale > 0
+    return (int(scale), root, int(offset)) if is_linear else None
+
+
 def _dividing(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
     def checked(a: Size, b: Size) -> Size:
         need(at_most(0, b), "a size is divided by one that may be negative")
@@ -78,17 +86,19 @@ class Sizes:
         shape, new = [], []
         for size in sizes:
             expr = expression(size)
-            if not self._is_known(expr) or any(s.signed for s in symbols_in(self.size(expr))):
-                hint = size.node.hint or 64
-                self.known[expr] = symbol = Symbol(f"s{next(self._numbers)}", hint=int(hint))
+            if not self.is_known(expr) or any(s.signed for s in symbols_in(self.size(expr))):
+                self.known[expr] = symbol = self.new_symbol(size)
                 new.append(symbol)
             shape.append(self.size(expr))
         return tuple(shape), new
 
-    def _is_known(self, expr: Any) -> bool:
+    def new_symbol(self, size: torch.SymInt) -> Symbol:
+        return Symbol(f"s{next(self._numbers)}", hint=int(size.node.hint or 64))
+
+    def is_known(self, expr: Any) -> bool:
         if isinstance(expr, int) or expr.is_Integer or expr in self.known:
             return True
-        return type(expr).__name__ in _FUNCTIONS and all(map(self._is_known, expr.args))
+        return type(expr).__name__ in _FUNCTIONS and all(map(self.is_known, expr.args))
 
     def learn(self, sizes: Iterable[Any], shape: Shape) -> None:
         """From a result whose sizes depend on data."""

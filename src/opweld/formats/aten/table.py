@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,6 +15,7 @@ from opweld.dtypes import DType
 from opweld.errors import Unsupported
 from opweld.ir import Shape, Size, Value, count_axis
 from opweld.ir.sizes import Symbolic
+from opweld.opset import rare
 from opweld.opset.views import undoing
 
 if TYPE_CHECKING:
@@ -74,6 +76,10 @@ class Out:
         given = self.node.args[place]
         return given.meta["val"] if isinstance(given, torch.fx.Node) else given
 
+    def assume(self, margin: Size, reason: str) -> None:
+        """Tracing takes sizes to be 2 or more, and so `margin` to be 0 or more."""
+        self.translator.assume(margin, reason)
+
     def key(self) -> Value:
         """A new key for random numbers."""
         return self.translator.next_key()
@@ -91,15 +97,41 @@ def need(holds: object, otherwise: str) -> None:
         raise Unsupported(otherwise)
 
 
+# The integers that a float wraps into. For wider signed ones, eager's result depends on the CPU.
+_UNSIGNED = {
+    **dict.fromkeys((DType.i8, DType.u8), DType.u8),
+    **dict.fromkeys((DType.i16, DType.u16), DType.u16),
+    DType.u32: DType.u32,
+}
+
+
+def _wrapped(x: Value, dtype: DType) -> Value:
+    """The low bits of a float's whole part. Each step is exact, and needs no wide integers."""
+    whole = rare.trunc(opset.as_dtype(x, DType.f64) if dtype.bits > 16 else widened(x))
+    span = 2.0**dtype.bits
+    return opset.as_dtype(whole - opset.floor(whole * (1 / span)) * span, dtype)
+
+
 def tensor(x: Scalar, dtype: DType) -> Value:
     """A tensor, size or number in this dtype. Integers wrap, as in PyTorch."""
     if isinstance(x, Value):
-        return opset.as_dtype(x, dtype)
+        wraps = x.dtype.is_float and dtype in _UNSIGNED
+        return opset.as_dtype(_wrapped(x, _UNSIGNED[dtype]) if wraps else x, dtype)
     if isinstance(x, Symbolic):
         return opset.tensor_of(x, dtype)
     need(isinstance(x, int | float), f"it has the argument {x!r}")
     with np.errstate(all="ignore"):
         return opset.constant(value=np.array(x).astype(dtype.numpy))
+
+
+def unwrapped(x: Scalar, dtype: DType) -> Value:
+    """As `tensor`, for the operators that refuse a number which the dtype cannot hold."""
+    if isinstance(x, int | float) and dtype is not DType.bool:
+        name = getattr(torch, dtype.full_name)
+        limits = torch.finfo(name) if dtype.is_float else torch.iinfo(name)
+        fits = min(limits.min, -limits.max) <= x <= limits.max
+        need(fits or (dtype.is_float and not math.isfinite(x)), f"{x} overflows {dtype.full_name}")
+    return tensor(x, dtype)
 
 
 def widened(x: Value) -> Value:

@@ -14,10 +14,12 @@ from opweld.formats.aten.table import (
     restored,
     tensor,
     translates,
+    unwrapped,
     with_axis,
 )
 from opweld.ir import Shape, Size, Value, count_axis
-from opweld.ir.sizes import at_most, clamp, greatest, product
+from opweld.ir.sizes import at_most, ceil_div, clamp, greatest, least, product
+from opweld.limits import MOST_ELEMENTS
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.views import with_size
 from opweld.passes.aliases import viewed
@@ -37,10 +39,18 @@ def copy(out: Out, x: Value, source: Scalar, non_blocking: bool = False) -> Valu
 
 
 @translates(
-    *("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"),
+    *("view.default", "_unsafe_view", "_reshape_alias", "unsqueeze"),
     *("prims.reshape", "prims.squeeze", "prims.split_dim", "prims.collapse_view", "prims.collapse"),
 )
 def reshape(out: Out, x: Value, *_: Any) -> Value:
+    return opset.reshape(x, shape=out.shape)
+
+
+@translates("squeeze")
+def squeeze(out: Out, x: Value, dims: int | Sequence[int] | None = None) -> Value:
+    for axis in () if dims == [] else axes_of(x, dims):
+        if (size := x.shape[axis]) != 1:
+            out.assume(greatest(size - 2, -size), "an axis that is squeezed does not have size 1")
     return opset.reshape(x, shape=out.shape)
 
 
@@ -72,14 +82,28 @@ def _start(start: Size | None, size: Size) -> Size:
     return clamp(_from_start(start or 0, size), 0, size)
 
 
+def _count(start: Size | None, end: Size | None, step: Size, size: Size) -> Size:
+    is_open = end is None or at_most(MOST_ELEMENTS, end)
+    stop = size if is_open else _start(end, size)
+    return ceil_div(greatest(stop - _start(start, size), 0), step)
+
+
+def _assume_count(out: Out, traced: Size, count: Size) -> None:
+    out.assume(least(count - traced, traced - count), "a slice is not cut short")
+
+
 @translates("slice.Tensor")
 def slice_(
     out: Out, x: Value, dim: int = 0, start: Size | None = None, end: Any = None, step: Size = 1
 ) -> Value:
     need(isinstance(step, int), "its step varies")
     assert isinstance(step, int)
-    first = _start(start, x.shape[dim])
-    return opset.narrow(x, axis=dim, start=first, count=out.shape[dim], step=min(step, 1 << 60))
+    size, step = x.shape[dim], min(step, MOST_ELEMENTS)
+    count = _count(start, end, step, size)
+    if not out.node.meta.get("unbacked_bindings"):
+        _assume_count(out, out.shape[dim], count)
+        count = out.shape[dim]
+    return opset.narrow(x, axis=dim, start=_start(start, size), count=count, step=step)
 
 
 @translates("select.int")
@@ -130,7 +154,7 @@ def constant_pad(out: Out, x: Value, widths: Sequence[Size], value: Scalar = 0) 
     none = (0,) * (x.rank - len(widths) // 2)
     before, after = (none + tuple(widths[side::2][::-1]) for side in (0, 1))
     low, high = (tuple(greatest(n, 0) for n in side) for side in (before, after))
-    x = opset.pad(x, tensor(value, x.dtype), before=low, after=high)
+    x = opset.pad(x, unwrapped(value, x.dtype), before=low, after=high)
     for axis, count in enumerate(out.shape):
         x = opset.narrow(x, axis=axis, start=greatest(-before[axis], 0), count=count)
     return x
@@ -147,6 +171,7 @@ def slice_scatter(
     step: Size = 1,
 ) -> Value:
     source, first = tensor(source, x.dtype), _start(start, x.shape[dim])
+    _assume_count(out, source.shape[dim], _count(start, end, step, x.shape[dim]))
     if source.shape[dim] == x.shape[dim]:
         return source
     if step != 1:
