@@ -3,9 +3,13 @@
 A sample counts only if Dynamo hands it to the backend whole. An entry passes if it has such a
 sample, and each one equals eager with no fallback. Results are kept as they come, so a run that is
 stopped goes on where it left off.
+
+`--errors` runs the calls that eager refuses instead: OpInfo's `error_inputs`, and samples with one
+element changed. Each must raise. `--extremes` runs samples with huge, tiny and infinite values.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -19,7 +23,8 @@ from pathlib import Path
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from opweld.torch import backend, partition
 
@@ -87,8 +92,7 @@ def difference(ours, theirs, *, values=True):
 
 
 def judge(entry, sample):
-    def function(*arguments, **options):
-        return entry.op(*arguments, **options)
+    function = plain(entry)
 
     def counting(graph, inputs):
         seen.append(graph)
@@ -139,35 +143,150 @@ def traces(function, sample):
     return True
 
 
-def run_entry(name, most=None):
+def plain(entry):
+    def function(*arguments, **options):
+        return entry.op(*arguments, **options)
+
+    return function
+
+
+def called(function, sample):
+    """The results, or None if it raises."""
+    try:
+        with torch.no_grad():
+            return evaluate(function, sample)
+    except Exception:
+        return None
+
+
+def compiled_anew(entry):
+    """The compiled operator, and a list that gains each graph that reaches the backend."""
+    seen = []
+
+    def counting(graph, inputs):
+        seen.append(graph)
+        return backend(graph, inputs)
+
+    torch._dynamo.reset()
+    return torch.compile(plain(entry), backend=counting, dynamic=False), seen
+
+
+def altered(sample, changes):
+    """The sample with each change made to each of its tensors in turn, where that applies."""
+    leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs))
+    for place, x in enumerate(leaves):
+        if isinstance(x, torch.Tensor) and x.layout is torch.strided and x.numel():
+            for name, change in changes.get(x.dtype, {}).items():
+                first, rest, options = spec.unflatten(
+                    [*leaves[:place], change(x), *leaves[place + 1 :]]
+                )
+                yield f"{name} in tensor {place}", SampleInput(first, args=rest, kwargs=options)
+
+
+def with_first(value):
+    def change(x):
+        x = x.clone()
+        x[(0,) * x.ndim] = value
+        return x
+
+    return change
+
+
+BAD_ELEMENTS = {
+    dtype: {str(value): with_first(value) for value in values}
+    for dtype, values in {
+        torch.float32: (-1.5, 1.5, torch.nan),
+        torch.int64: (-1, 0, 1000),
+        torch.int32: (-1, 0, 1000),
+    }.items()
+}
+EXTREMES = {
+    torch.float32: {
+        "huge values": lambda x: x * 1e20,
+        "tiny values": lambda x: x * 1e-25,
+        "NaN": with_first(torch.nan),
+        "infinity": with_first(torch.inf),
+    }
+}
+
+
+def chosen_samples(entry, most, dtype=torch.float32, requires_grad=False):
+    """Numbered: all of them, or a seeded choice of `most`."""
+    if dtype not in entry.supported_dtypes("cpu"):
+        return []
+    torch.manual_seed(0)
+    samples = list(enumerate(entry.sample_inputs("cpu", dtype, requires_grad=requires_grad)))
+    return random.Random(0).sample(samples, min(most or len(samples), len(samples)))
+
+
+def judge_refusals(entry, most):
+    for number, case in enumerate(entry.error_inputs("cpu") if entry.error_inputs_func else ()):
+        if not called(entry.op, case.sample_input):
+            accepted = called(compiled_anew(entry)[0], case.sample_input)
+            yield "wrong" if accepted else "error input refused", f"error input {number}"
+    has_floats = torch.float32 in entry.supported_dtypes("cpu")
+    has_integers = isinstance(entry, BinaryUfuncInfo) or not has_floats
+    for dtype in [torch.float32] * has_floats + [torch.int64] * has_integers:
+        for number, sample in chosen_samples(entry, most, dtype):
+            changes = altered(sample, BAD_ELEMENTS) if called(entry.op, sample) else ()
+            refused = {what: each for what, each in changes if not called(entry.op, each)}
+            function, seen = compiled_anew(entry)
+            if refused and called(function, sample) and seen:  # or a refusal would show nothing
+                for what, each in refused.items():
+                    outcome = "wrong" if called(function, each) else "changed sample refused"
+                    yield outcome, f"{dtype} sample {number}, {what}"
+
+
+def judge_extremes(entry, most):
+    """A result must be near eager's in float32 or float64, each element by its own size."""
+
+    def is_near(a, b):
+        if not isinstance(a, torch.Tensor) or not a.is_floating_point():
+            return not difference([a], [b])
+        scale = b.nan_to_num(0, 0, 0).abs().max().item() if b.numel() else 0
+        return torch.allclose(a, b.to(a.dtype), 1e-3, max(1e-5 * scale, 1e-37), equal_nan=True)
+
+    for number, sample in chosen_samples(entry, most):
+        function, seen = compiled_anew(entry)
+        for what, changed in altered(sample, EXTREMES):
+            expected = called(entry.op, changed)
+            if not expected or expected[1] or UNREPEATABLE.search(entry.name):
+                continue
+            if not (ours := called(function, changed)) or not seen:
+                yield "untraced", ""
+                break
+            right = all(map(is_near, ours[0], expected[0]))
+            with contextlib.suppress(Exception):
+                exact = evaluate(entry.op, changed, torch.float64)[0]
+                right = right or all(map(is_near, ours[0], exact))
+            yield "pass" if right else "wrong", f"sample {number}, {what}"
+
+
+def judge_samples(entry, most):
+    learns = entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu")
+    for number, sample in chosen_samples(entry, most, requires_grad=learns):
+        outcome, detail = judge(entry, sample)
+        yield outcome, f"sample {number}: {detail}"
+
+
+def run_entry(name, most=None, judging=judge_samples):
     """The worst outcome of its samples, or of a seeded choice of `most`, and how many had each."""
-    entry, outcomes = ENTRIES[name], defaultdict(list)
-    if torch.float32 in entry.supported_dtypes("cpu"):
-        torch.manual_seed(0)
-        wants_gradient = (
-            entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu")
-        )
-        with warnings.catch_warnings(action="ignore"):
-            samples = list(
-                enumerate(entry.sample_inputs("cpu", torch.float32, requires_grad=wants_gradient))
-            )
-            for number, sample in random.Random(0).sample(
-                samples, min(most or len(samples), len(samples))
-            ):
-                outcome, detail = judge(entry, sample)
-                outcomes[outcome].append(f"sample {number}: {detail}")
-    worst = next((outcome for outcome in OUTCOMES if outcome in outcomes), "untraced")
+    outcomes = defaultdict(list)
+    with warnings.catch_warnings(action="ignore"):
+        for outcome, detail in judging(ENTRIES[name], most):
+            outcomes[outcome].append(detail)
+    worst = next((each for each in (*OUTCOMES, *outcomes) if each in outcomes), "untraced")
     counts = {outcome: len(details) for outcome, details in outcomes.items()}
-    return {"name": name, "outcome": worst, "counts": counts, "detail": outcomes[worst][:1]}
+    return {"name": name, "outcome": worst, "counts": counts, "detail": outcomes[worst][:4]}
 
 
-def work(folder, names, most):
+def work(folder, names, most, judging):
     """Entries are claimed by creating their files, so one that crashes stays empty."""
     torch.set_num_threads(1)
     for name in names:
         try:
             with (folder / f"{name}.json").open("x") as file:
-                json.dump(run_entry(name, most), file)
+                json.dump(run_entry(name, most, judging), file)
         except FileExistsError:
             continue
 
@@ -200,13 +319,19 @@ def main():
         "names", nargs="*", help="entries to run; by default all, and the page is written"
     )
     parser.add_argument("--samples", type=int, help="at most this many of each entry")
+    parser.set_defaults(judging=judge_samples)
+    for flag, judging, words in (
+        ("--errors", judge_refusals, "check that calls which eager refuses raise"),
+        ("--extremes", judge_extremes, "check huge, tiny and infinite values"),
+    ):
+        parser.add_argument(flag, dest="judging", action="store_const", const=judging, help=words)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--results", type=Path, help="a folder for the results, to resume from")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     folder, names = options.results or Path(tempfile.mkdtemp()), options.names or list(ENTRIES)
     if options.worker:
-        return work(folder, names, options.samples)
+        return work(folder, names, options.samples, options.judging)
     folder.mkdir(exist_ok=True)
     paths = [folder / f"{name}.json" for name in names]
     for path in paths:
@@ -222,8 +347,9 @@ def main():
     for result in results:
         if result["outcome"] in ("wrong", "error") or options.names:
             print(*result.values())
-    print(dict(Counter(result["outcome"] for result in results)))
-    if not options.names:
+    print("entries:", dict(Counter(result["outcome"] for result in results)))
+    print("calls:", dict(sum((Counter(result["counts"]) for result in results), Counter())))
+    if not options.names and options.judging is judge_samples:
         (Path(__file__).parents[1] / "docs/torch-operators.md").write_text(
             table(results, options.samples), "utf-8"
         )
