@@ -1,5 +1,7 @@
 """What a model declares of its subgraphs and outputs, and `verify` over its variants."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -83,6 +85,34 @@ def test_an_undeclared_dtype_is_never_guessed():
     (items,) = load_text("(int64[3] x) => (y) { y = SequenceConstruct(x) }").outputs
     assert (items.dtype, items.is_sequence) == ("int64", True)
     assert load_text("(int64[] x) => (y) { y = Neg(x) }").outputs[0].dtype == "undefined"
+
+
+def paddle_squeeze(folder, declared):
+    """Its rank depends on the call, so only the file can say what dtype it gives."""
+
+    def operation(kind, operands, result, element="i64", **attributes):
+        type = {"#": "0.t_dtensor", "D": [{"#": f"0.t_{element}"}, [-1]]}
+        given = [{"N": key, "AT": {"D": value}} for key, value in attributes.items()]
+        used = [{"%": each} for each in operands]
+        return {"#": f"1.{kind}", "I": used, "O": [{"%": result, "TT": type}], "A": given}
+
+    operations = [
+        operation("data", [], 1, name="x"),
+        operation("full_int_array", [], 2, value=[], dtype=3),
+        operation("squeeze", [1, 2], 3),
+        operation("fetch", [3], 4, declared, name="y", col=0),
+    ]
+    program = {"regions": [{"blocks": [{"args": [], "ops": operations}]}]}
+    document = {"base_code": {"magic": "pir", "version": 1}, "program": program}
+    (folder / "m.json").write_text(json.dumps(document))
+    return opweld.load(folder)
+
+
+def test_a_paddle_model_with_variants_gives_the_dtype_that_it_says(tmp_path):
+    model = paddle_squeeze(tmp_path, "i64")
+    assert model.outputs[0].dtype == model.run({"x": [7]})["y"].dtype == "int64"
+    with pytest.raises(opweld.Error, match='"y" is declared as float32, but is int64'):
+        paddle_squeeze(tmp_path, "f32").run({"x": [7]})
 
 
 @pytest.fixture

@@ -98,15 +98,20 @@ def test_regrouped_heads_keep_plain_sizes():
     assert operations(module)["name_size"] == 0
 
 
-def test_written_models_copy_a_size_of_another_tensor_and_keep_the_check(tmp_path):
-    feeds = {"x": floats(2, 3, 1), "z": floats(0)}
-    opweld.optimize(reshaping("n, b, c").SerializeToString(), tmp_path / "m.onnx")
-    np.testing.assert_array_equal(
-        by_onnx_runtime(onnx.load(tmp_path / "m.onnx"), feeds)[0], feeds["x"]
-    )
-    opweld.optimize(reshaping("b, rest").SerializeToString(), tmp_path / "m.opw")
+@pytest.mark.parametrize(
+    ("sizes", "shape", "expected"),
+    [("n, b, c", (2, 3, 1), (2, 3, 1)), ("b, rest", (4, 0, 2), (4, 0))],
+)
+def test_an_optimised_model_copies_too(tmp_path, sizes, shape, expected):
+    opweld.optimize(reshaping(sizes).SerializeToString(), tmp_path / "m.onnx")
+    (y,) = by_onnx_runtime(onnx.load(tmp_path / "m.onnx"), {"x": floats(*shape), "z": floats(0)})
+    assert y.shape == expected
+
+
+def test_a_text_that_assumes_a_size_refuses_a_zero(tmp_path):
+    opweld.write(opweld.read(reshaping("b, rest").SerializeToString()), tmp_path / "m.opw")
     with pytest.raises(opweld.Error, match="a size of 0 in a reshape"):
-        opweld.load(tmp_path / "m.opw").run(feeds | {"x": floats(4, 0, 2)})
+        opweld.load(tmp_path / "m.opw").run({"x": floats(4, 0, 2), "z": floats(1)})
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from opweld.formats.onnx import writing
 from opweld.formats.onnx.reader import default_values, operator_counts
 from opweld.formats.reading import read_model
 from opweld.formats.registry import ONNX, OPW, format_of
+from opweld.formats.zeros import assumes_sizes, hides_nothing
 from opweld.ir import Module
 from opweld.model import Source, as_source, checked_rules
 from opweld.passes.pipeline import collector_paused, portable, run_passes
@@ -81,6 +83,8 @@ def optimize(
             and format_of(destination) is not OPW
         ):
             imported = _with_overridable_inputs(source, operators or {}, imported)
+        if imported.declared and assumes_sizes(imported.module):
+            imported = _without_assumptions(source, operators or {}, imported)
         before = operator_counts(original.graph) if original else _operation_counts(imported.module)
         run_passes(imported.module, portable(checked_rules(rules)), log)
         own = [o.version for o in original.opset_import if not o.domain] if original else []
@@ -116,6 +120,19 @@ def _with_overridable_inputs(
             f"these can no longer be overridden, as ranks depend on them: {fixed}", stacklevel=3
         )
         return read_model(source, operators, Facts(tuple(set(names) - set(fixed)))).whole()
+
+
+def _without_assumptions(
+    source: Path | bytes | Module, operators: Operators, assuming: Imported
+) -> Imported:
+    """A file has no variants, so it serves sizes of 0 itself, unless that would hinder fusion."""
+    taken = {x.name for x in assuming.module.inputs}
+    facts = Facts(tuple(name for name in _overridable(assuming) if name in taken), zero_sizes=True)
+    with suppress(Error):  # its sizes may grow too complicated
+        exact = read_model(source, operators, facts).whole()
+        if hides_nothing(exact.module, assuming.module):
+            return exact
+    return assuming
 
 
 def _overridable(imported: Imported) -> tuple[str, ...]:

@@ -8,8 +8,10 @@ first program assumes that they are not 0, and a call in which one is takes anot
 from collections.abc import Sequence
 
 from opweld.formats.questions import oracle
-from opweld.ir import Size, Value
+from opweld.ir import Module, Size, Value
 from opweld.ir.sizes import at_most, greatest, least, product, symbols_in, terms
+from opweld.opset import reshape
+from opweld.opset.sources import assume
 
 
 def copied_for_zeros(x: Value, given: Sequence[Size], *, unless_empty: bool = False) -> list[Size]:
@@ -21,6 +23,20 @@ def copied_for_zeros(x: Value, given: Sequence[Size], *, unless_empty: bool = Fa
             old = 0 if _vanishes_with(count, size) else old * least(count, 1)
         copied.append(0 if _never_copies(size, old, x) else old)
     return copied
+
+
+def assumes_sizes(module: Module) -> bool:
+    return any(op.definition is assume for op in module.body)
+
+
+def hides_nothing(exact: Module, assuming: Module) -> bool:
+    """Whether, with its zeros spelt out, a model leaves the run no more sizes to compare."""
+
+    def checks(module: Module) -> int:
+        ops = (op for op in module.walk() if op.definition not in (assume, reshape))
+        return sum(len(op.requirements) for op in ops)
+
+    return checks(exact) <= checks(assuming)
 
 
 def _never_copies(size: Size, old: Size, x: Value) -> bool:
@@ -36,7 +52,7 @@ def _never_copies(size: Size, old: Size, x: Value) -> bool:
 
 def _vanishes_with(other: Size, size: Size) -> bool:
     """Whether `other` is sure to be 0 whenever `size` is."""
-    if other in (0, size):
+    if other == 0 or at_most(other, size):
         return True
     (factors, _), *more = terms(size)
     is_product = bool(factors) and not more
