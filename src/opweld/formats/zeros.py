@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from opweld.formats.questions import oracle
 from opweld.ir import Module, Size, Value
 from opweld.ir.sizes import at_most, greatest, least, product, symbols_in, terms
-from opweld.opset import reshape
-from opweld.opset.sources import assume
+from opweld.opset import assert_, reshape
+from opweld.runtime.facts import ZERO_IN_SHAPE
 
 
 def copied_for_zeros(x: Value, given: Sequence[Size], *, unless_empty: bool = False) -> list[Size]:
@@ -26,14 +26,15 @@ def copied_for_zeros(x: Value, given: Sequence[Size], *, unless_empty: bool = Fa
 
 
 def assumes_sizes(module: Module) -> bool:
-    return any(op.definition is assume for op in module.body)
+    checks = (op for op in module.body if op.definition is assert_)
+    return any(op.attributes["otherwise"] == ZERO_IN_SHAPE for op in checks)
 
 
 def hides_nothing(exact: Module, assuming: Module) -> bool:
     """Whether, with its zeros spelt out, a model leaves the run no more sizes to compare."""
 
     def checks(module: Module) -> int:
-        ops = (op for op in module.walk() if op.definition not in (assume, reshape))
+        ops = (op for op in module.walk() if op.definition not in (assert_, reshape))
         return sum(len(op.requirements) for op in ops)
 
     return checks(exact) <= checks(assuming)
