@@ -184,6 +184,18 @@ def test_strides_and_offsets_after_a_change():
 
 
 @in_eager
+def test_as_strided_follows_the_offset():
+    def function(x):
+        copied = torch.as_strided_copy(x[1:], (3,), (2,))
+        scattered = x.as_strided_scatter(-x[:2], (2,), (3,))
+        return copied, scattered, x.as_strided((2,), (3,)), x.as_strided((2,), (1,), 5) * 2
+
+    agree(function, lambda b: [b[:8].clone()], lambda b: [b[2:10]], lambda b: [b[3:11]])
+    torch._dynamo.reset()
+    agree(function, lambda b: [b[2:10]], lambda b: [b[3:11]])
+
+
+@in_eager
 def test_the_gradient_of_as_strided_follows_the_offset():
     ours = compiled(lambda x: x.as_strided((2,), (1,), 4) * 2)
     for start in (2, 3):

@@ -134,11 +134,12 @@ def untraceable(graph: GraphModule) -> str | None:
 
 
 def guard_offsets(graph: GraphModule) -> None:
-    """Tracing writes an input's offset into `as_strided`, but Dynamo guards only symbolic ones."""
+    """The gradient of `as_strided` holds an input's offset. Dynamo guards only symbolic ones."""
     read = (node.all_input_nodes[0] for node in _nodes(graph) if name_of(node) in _BY_ADDRESS)
     storages = set(map(storage_of, examples_of(read))) - {None}
     for node in graph.graph.find_nodes(op="placeholder"):
         x, source = _example(node), getattr(node, "_dynamo_source", None)
-        if source and storage_of(x) in storages and isinstance(x.storage_offset(), int):
+        is_learnt = storage_of(x) in storages and x.requires_grad
+        if source and is_learnt and isinstance(x.storage_offset(), int):
             offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
             install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
