@@ -10,9 +10,7 @@ import pytest
 import opweld
 from opweld import Error
 from opweld.compiler.driver import Compilation
-from opweld.extend import composite
 from opweld.formats import reading
-from opweld.ir.context import BUILT_IN, USERS_OWN
 from opweld.store import hashing
 from tests.harness import onnx_model
 
@@ -106,20 +104,3 @@ def test_a_change_during_the_first_load(tmp_path, monkeypatch, owner, step, exte
                 opweld.load(path)
     for weight[0] in (3, 2):
         assert factor(opweld.load(path)) == weight[0]
-
-
-def test_the_cache_gives_way_to_an_operation_of_your_own(tmp_path, monkeypatch):
-    source = onnx_model("(float[n] x) => (float[n] y) { y = Neg(x) }").SerializeToString()
-    opweld.write(opweld.read(source), path := tmp_path / "m.opw")
-    path.write_text(path.read_text().replace("neg(", "mine("))
-    monkeypatch.setitem(BUILT_IN, "mine", BUILT_IN["neg"])  # as a later release might add it
-    assert factor(opweld.load(path)) == -1
-
-    @composite
-    def mine(x):
-        return x + x
-
-    try:
-        assert factor(opweld.load(path)) == 2
-    finally:
-        del USERS_OWN["mine"]

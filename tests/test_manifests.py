@@ -16,13 +16,12 @@ from opweld import Error, Status, extend, ops, opset
 from opweld.cli.commands import app
 from opweld.dsl.values import val
 from opweld.dtypes import f32
-from opweld.ir import parse
 from opweld.kernels.formats import Format
 from opweld.kernels.registry import Form, Takes, kernel
 from opweld.ops import packs, planning, programs
 from opweld.ops.catalogue import CATALOGUE
 from opweld.store import kernel_pack
-from tests.harness import Compiled, module_of
+from tests.harness import Compiled
 
 STORED = Path(__file__).parent / "stored"
 A, X = np.ones((3, 4), np.float32), np.ones(4, np.float32)
@@ -207,16 +206,3 @@ def test_a_stored_pack_works_and_is_brought_up_to_date(name, pack, tmp_path, mon
         assert ops.cdist(A, 3 * A, np.inf).max() == 2
     kernels("build", old)
     assert kernels("list", "--pack", old).output.count("usable") == len(manifests)
-
-
-def test_a_users_operation_may_have_a_newer_built_ins_name(monkeypatch):
-    monkeypatch.setattr("opweld.ir.context.USERS_OWN", own := {})
-    monkeypatch.setattr("opweld.ir.definition.USERS_OWN", own)
-
-    @extend.composite
-    def mv(x):
-        return -x
-
-    module = parse(str(module_of(mv, "f32[2]")))
-    assert module.body.first.definition is mv
-    assert ops.mv(A, X).tolist() == [4] * 3

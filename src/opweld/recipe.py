@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.formats.registry import OPW, format_of
 from opweld.runtime import interrupts
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import Image
@@ -83,7 +81,7 @@ class Recipe:
     def _image(self, facts: Facts) -> Image:
         source, options, entry, packed = self._source, self._options, None, None
         if not (options.has_users_code or isinstance(source, _HeldModule)):
-            entry = ModelEntry(source, (options.optimise, facts, _own_operations(source)))
+            entry = ModelEntry(source, (options.optimise, facts))
             packed = (
                 partial(self._packed, self._pack, facts)
                 if self._pack and options.optimise
@@ -131,13 +129,6 @@ class _HeldModule:
 
         text, weights = state
         self.module = parse(text, resolve=lambda file, key, type: weights[key])
-
-
-def _own_operations(source: PinnedFiles | bytes) -> list[str]:
-    """In the text form, a user's operation takes the place of a built-in one of its name."""
-    context = sys.modules.get("opweld.ir.context")  # without which there can be none
-    is_text = isinstance(source, PinnedFiles) and format_of(source.path) is OPW
-    return sorted(getattr(context, "USERS_OWN", ())) if is_text else []
 
 
 def compiled(

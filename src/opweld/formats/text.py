@@ -12,7 +12,6 @@ from opweld.errors import Error
 from opweld.formats.files import data_file
 from opweld.formats.imported import Imported
 from opweld.ir import Module, TensorType, parse
-from opweld.ir.context import USERS_OWN
 from opweld.ir.printer import format_with_weights
 from opweld.store.writing import replacing
 
@@ -58,9 +57,6 @@ def _as_saved(array: Array) -> Array:
 
 
 def write(module: Module, path: Path) -> None:
-    for op in module.walk():
-        if op.definition.is_built_in and op.name in USERS_OWN:
-            raise Error(f"{op.name} would be read back as your own operation of that name")
     weights_path = path.with_name(f"{path.name}.safetensors")
     text, weights = format_with_weights(module, weights_path.name, locations=True)
     with replacing(weights_path, path) as (weights_draft, draft):

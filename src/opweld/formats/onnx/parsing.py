@@ -11,8 +11,6 @@ from opweld.errors import Error, NotAModel
 from opweld.formats.onnx.nodes import subgraphs
 from opweld.limits import DEEPEST_NESTING, MOST_NODES
 
-_VARINT, _WITH_LENGTH = 0, 2  # the wire types that a model's own fields have
-
 
 def parse(source: Path | bytes) -> onnx.ModelProto:
     name = source.name if isinstance(source, Path) else "the model"
@@ -37,29 +35,7 @@ def _diagnosis(data: bytes, error: DecodeError) -> str:
         return "nests its subgraphs or types deeper than protobuf allows"
     if not data.startswith(b"\x08"):  # the tag of the IR's version
         return "is not an ONNX file"
-    if (length := _stated_length(data)) > len(data):
-        return f"is cut short: it has {len(data):,} bytes of at least {length:,}"
-    return "is damaged, or is not an ONNX file"
-
-
-def _stated_length(data: bytes) -> int:
-    """Where the outermost fields say that they end."""
-    position = 0
-
-    def number() -> int:
-        nonlocal position
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = data[position] if position < len(data) else 0
-            value, position = value | (byte & 0x7F) << shift, position + 1
-            if byte < 0x80:
-                break
-        return value
-
-    while position < len(data) and (kind := number() & 7) in (_VARINT, _WITH_LENGTH):
-        length = number()
-        position += length * (kind == _WITH_LENGTH)
-    return position
+    return "is cut short or damaged"
 
 
 def node_count(model: onnx.ModelProto) -> int:
