@@ -1,5 +1,6 @@
 """What a service asks of a model: steady memory, no cost when idle, and tolerance of crowding."""
 
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -11,7 +12,6 @@ import numpy as np
 import opweld
 from benchmarks.processes import resident
 from benchmarks.workloads import WORKLOADS, audio, minilm, silero, tokens
-from opweld.runtime.threads import usable_cores
 
 _CALLERS, _CROWDING = 8, 4
 
@@ -69,7 +69,7 @@ def _rate(call, callers, seconds=0.5):
 
 def crowding(threads, rounds):
     """Calls per second with too many threads in the pool, too many callers, or both."""
-    cores = usable_cores()
+    cores = os.cpu_count()
     many = _CROWDING * cores
     sensible, crowded = [(1, cores), (cores, 1)], [(1, many), (many, 1), (many, many)]
     for workload in WORKLOADS:

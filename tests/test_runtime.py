@@ -9,7 +9,6 @@ import pytest
 
 import opweld
 from opweld import Status
-from opweld.runtime.threads import thread_count
 from tests.harness import load_text, onnx_model
 
 W = np.random.default_rng(0).standard_normal((64, 64), np.float32) / 8
@@ -170,6 +169,10 @@ def test_a_forked_child_can_run(model):
 
 
 def test_the_thread_count_follows_its_settings(monkeypatch):
+    def thread_count(threads):
+        return opweld.load(source, threads).threads
+
+    source = onnx_model("(float[n] x) => (float[n] y) { y = Neg(x) }").SerializeToString()
     monkeypatch.delenv("OPWELD_NUM_THREADS", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert (thread_count(None), thread_count(5)) == (1, 5)

@@ -24,8 +24,8 @@ from opweld import Error, Status, extend, ops, opset, recipe
 from opweld.dsl.linker import Library
 from opweld.dsl.routine import units_of
 from opweld.dsl.target import host
-from opweld.runtime import threads
-from opweld.runtime.native.limits import least_quota
+from opweld.runtime import process
+from opweld.runtime.native.limits import least_quota, physical_cores
 from tests.harness import load_text, module_of, onnx_model
 from tests.processes import Child
 
@@ -156,7 +156,7 @@ def test_forking_while_another_thread_runs(model):
 
     with meanwhile(executor.run):
         results = {Child(in_child).result() for _ in range(10)}
-    assert results == {(True, min(2, threads.usable_cores()))}
+    assert results == {(True, min(2, process.current().usable_cores()))}
 
 
 _FORK_WHILE_COMPILING = """
@@ -257,21 +257,26 @@ def test_errors_cross_between_processes(model):
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 64),
     ],
 )
-def test_the_thread_count_follows_the_cpu_quota(tmp_path, monkeypatch, membership, files, count):
+def test_the_thread_count_follows_the_cpu_quota(tmp_path, membership, files, count):
     for name, text in (files | {"self": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(threads, "GROUPS", tmp_path)
-    monkeypatch.setattr(threads, "MEMBERSHIPS", tmp_path / "self")
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.delattr(os, "sched_getaffinity")
-    for name in ("OMP_NUM_THREADS", "OPWELD_NUM_THREADS"):
-        monkeypatch.delenv(name, raising=False)
-    assert threads.thread_count(None) == count
-    objects = [unit.compile() for unit in units_of([least_quota], host())]
-    in_exports = Library(objects, [least_quota.name], {})
-    quota = ctypes.CFUNCTYPE(ctypes.c_int64)(in_exports[least_quota.name])
-    assert min(quota(bytes(tmp_path / "self"), bytes(tmp_path)), 64) == count
+    assert min(native(least_quota)(bytes(tmp_path / "self"), bytes(tmp_path)), 64) == count
+
+
+def native(routine):
+    library = Library([unit.compile() for unit in units_of([routine], host())], [routine.name], {})
+    return lambda *arguments: ctypes.CFUNCTYPE(ctypes.c_int64)(library[routine.name])(*arguments)
+
+
+def test_siblings_count_as_one_core(tmp_path):
+    for cpu, siblings in {0: "0,64", 64: "0,64", 9: "9-10", 10: "9-10", 1000: "1000"}.items():
+        (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{siblings}\n")
+    count = native(physical_cores)
+    for allowed, cores in {(0, 64): 1, (64, 10): 2, (0, 9, 10, 1000): 3, (0, 1): 0}.items():
+        mask = sum(1 << cpu for cpu in allowed).to_bytes(128, "little")
+        assert count(bytes(tmp_path), mask) == cores
 
 
 @pytest.mark.parametrize("way", ["run", "workspace", "synchronize", "block"])

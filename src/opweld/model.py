@@ -38,7 +38,7 @@ class Model:
     def __init__(self, recipe: Recipe) -> None:
         """Use `load`."""
         self._recipe = recipe
-        self._variants, self._threads = recipe.variants()
+        self._variants = recipe.variants()
         self._program = program = self._variants.first
         self._overridable = frozenset(info.name for info in self._variants.description.overridable)
         self._is_direct = not (
@@ -61,7 +61,7 @@ class Model:
 
     @property
     def threads(self) -> int:
-        return self._threads
+        return self._program.threads
 
     def plan(self, inputs: Mapping[str, object]) -> Executor:
         """Validate the inputs and work out every size, without computing any result."""
@@ -91,7 +91,10 @@ class Model:
         """What was recognised and fused, the kernels, the workspace, and anything slow."""
         interface = self._program.interface
         waiting = f"slow:      compiled when it is called, for {interface.question}"
-        lines = [waiting if interface.question else interface.report, f"threads:   {self._threads}"]
+        lines = [
+            waiting if interface.question else interface.report,
+            f"threads:   {self._program.threads}",
+        ]
         if count := len(self._variants):
             lines.append(f"variants:  {count} more compiled, for what only a call could tell")
         return "\n".join(lines)

@@ -16,7 +16,7 @@ from opweld.runtime import interrupts
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import Image
 from opweld.runtime.program import Program
-from opweld.runtime.threads import thread_count
+from opweld.runtime.threads import requested_threads
 from opweld.store.cache import ModelEntry, Stale, get_or_compile
 from opweld.store.model_pack import ModelPack
 from opweld.store.snapshot import FileChanged, PinnedFiles
@@ -58,15 +58,14 @@ class Recipe:
         else:
             self._source = source if isinstance(source, bytes) else _HeldModule(source)
 
-    def variants(self) -> tuple[Variants, int]:
-        """The model's programs, and how many threads they use."""
-        threads = thread_count(self._options.threads)
+    def variants(self) -> Variants:
+        threads = requested_threads(self._options.threads)
         first = Program(self._first_image(), threads)
         if isinstance(self._source, PinnedFiles):
             interface = first.interface
             most = _WORTH_KEEPING if interface.question and not self._pack else _FREE_TO_KEEP
             self._source.keep(self._pack.files if self._pack else interface.files, most)
-        return Variants(first, lambda facts: Program(self._image(facts), threads)), threads
+        return Variants(first, lambda facts: Program(self._image(facts), first.threads))
 
     def _first_image(self) -> Image:
         try:
@@ -145,7 +144,7 @@ def compiled(
     image = Compilation(
         imported.module,
         target,
-        thread_count(options.threads),
+        options.threads,
         optimise=options.optimise,
         rules=options.rules,
         tracer=options.tracer,

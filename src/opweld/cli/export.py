@@ -47,7 +47,6 @@ def export(
     from opweld.formats.reading import read_model
     from opweld.model import as_source, load
     from opweld.ops.catalogue import CATALOGUE
-    from opweld.runtime.threads import thread_count
 
     if (path is None) == (operator is None):
         raise typer.BadParameter("give either a model or --op")
@@ -63,7 +62,7 @@ def export(
         if inputs or shapes:
             facts = facts_of_call(load(source, **own), inputs or [], shapes or [])
         read = partial(read_model, source, own["operators"])
-        subject = models.Model(read, facts, machine, thread_count(None), own["rules"])
+        subject = models.Model(read, facts, machine, None, own["rules"])
     elif operator in CATALOGUE:
         chosen = [DType.named(each).full_name for each in dtypes or []]
         numbers = named_numbers(attributes or [], "--attribute")

@@ -16,7 +16,6 @@ from opweld.formats.registry import OPW, format_of
 from opweld.model import Executor, as_source, load
 from opweld.runtime.containers import legible, put_together
 from opweld.runtime.program import Program
-from opweld.runtime.threads import thread_count
 
 if TYPE_CHECKING:
     from opweld.ir import Module
@@ -81,7 +80,7 @@ def show(
         )
         module, _, _ = _for_a_call(path, inputs, shapes, own)
     _make_legible(tidied(module))
-    compilation = Compilation(module, host(), thread_count(None), rules=own["rules"])
+    compilation = Compilation(module, host(), None, rules=own["rules"])
     for reached in compilation.stages():
         if reached == stage:
             break

@@ -50,7 +50,7 @@ class Compilation:
         self,
         module: Module,
         target: Target,
-        threads: int,
+        threads: int | None,
         *,
         optimise: bool = True,
         rules: Sequence[Rule] = (),

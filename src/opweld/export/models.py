@@ -40,7 +40,7 @@ class Model(Subject):
         read: Callable[[Facts], Imported],
         facts: Facts,
         target: Target,
-        threads: int,
+        threads: int | None,
         rules: Sequence[Rule],
     ) -> None:
         def emitted(imported: Imported, suffix: str = "") -> Emitted:

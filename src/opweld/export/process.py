@@ -6,7 +6,7 @@ from opweld.dsl.memory import Ptr, variable
 from opweld.dsl.record import Record, Word
 from opweld.dsl.routine import Routine, routine
 from opweld.dsl.target import Target
-from opweld.dsl.values import Val, Var, clamp, minimum, where
+from opweld.dsl.values import Val, where
 from opweld.dtypes import i32, i64
 from opweld.errors import Status
 from opweld.export.failures import NUMBER, fail, require
@@ -55,18 +55,10 @@ def starting(target: Target, *, allocates: bool) -> Routine:
             if allocates:  # through the state, or else LLVM would drop the pair of calls
                 state().priming = system.allocate(abi.PRIMING_BLOCK)
                 system.free(state().priming)
-            state().filled(cores=limits.usable_cores(), usual_threads=_usual_threads())
+            state().filled(cores=limits.usable_cores(), usual_threads=limits.default_threads())
         leave(0)
 
     return Routine("opweld_start", [], i32, start)
-
-
-def _usual_threads() -> Val:
-    least = Var(abi.MOST_THREADS)
-    for limit in limits.thread_limits():
-        least.set(where(limit > 0, minimum(least, limit), least))
-    setting = limits.setting("OPWELD_NUM_THREADS")
-    return clamp(where(setting > 0, setting, least), 1, abi.MOST_THREADS)
 
 
 def _set_threads(count: Val) -> None:

@@ -9,7 +9,6 @@ from opweld.dsl.target import host
 from opweld.ops.graph import compilation
 from opweld.runtime import forks
 from opweld.runtime.program import Program
-from opweld.runtime.threads import thread_count
 from opweld.store.cache import get_or_compile
 from opweld.store.kernel_pack import Graph, KernelEntry, StoredKernel, open_pack
 
@@ -38,7 +37,7 @@ class Programs:
                     KernelEntry(graph, interface),
                     self._packed[graph].image if graph in self._packed else None,
                 )
-                self._programs[graph] = Program(image, thread_count(None))
+                self._programs[graph] = Program(image)
             return self._programs[graph]
 
 

@@ -16,6 +16,7 @@ from enum import IntEnum
 
 PLAN, RUN = "opweld_plan", "opweld_run"
 PARALLEL, DESCRIBE, RELEASE = "opweld_parallel", "opweld_describe", "opweld_release"
+USABLE_CORES, DEFAULT_THREADS = "opweld_usable_cores", "opweld_default_threads"
 SUBMIT, SERVE, PROGRESS = "opweld_submit", "opweld_serve", "opweld_progress"
 FOLLOW, RUN_IN_TURN = "opweld_follow", "opweld_run_in_turn"
 

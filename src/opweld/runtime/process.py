@@ -9,7 +9,8 @@ from opweld.runtime import abi, forks
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
 _STREAMS = (abi.SUBMIT, abi.SERVE, abi.PROGRESS, abi.FOLLOW)
-_NAMES = (abi.PARALLEL, abi.RUN_IN_TURN, abi.DESCRIBE, abi.RELEASE, *_STREAMS)
+_CORES = (abi.USABLE_CORES, abi.DEFAULT_THREADS)
+_NAMES = (abi.PARALLEL, abi.RUN_IN_TURN, abi.DESCRIBE, abi.RELEASE, *_STREAMS, *_CORES)
 
 
 class Runtime:
@@ -23,6 +24,8 @@ class Runtime:
         self.progress = ctypes.CFUNCTYPE(_WORD, _POINTER, _WORD, _WORD)(library[abi.PROGRESS])
         self.describe = ctypes.PYFUNCTYPE(None, _POINTER, _POINTER, _WORD)(library[abi.DESCRIBE])
         self.release = ctypes.PYFUNCTYPE(None, _POINTER)(library[abi.RELEASE])
+        self.usable_cores = ctypes.PYFUNCTYPE(_WORD)(library[abi.USABLE_CORES])
+        self.default_threads = ctypes.PYFUNCTYPE(_WORD)(library[abi.DEFAULT_THREADS])
         # Never freed, since the workers outlive every Python object.
         calloc = ctypes.PYFUNCTYPE(_POINTER, ctypes.c_size_t, ctypes.c_size_t)
         memory = calloc(("PyMem_RawCalloc", ctypes.pythonapi))(abi.POOL_BYTES + 128, 1)

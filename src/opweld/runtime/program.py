@@ -12,7 +12,7 @@ from opweld.dtypes import DType
 from opweld.runtime import abi, callbacks, process
 from opweld.runtime.image import Image
 from opweld.runtime.tensors import address_of
-from opweld.runtime.threads import usable_cores
+from opweld.runtime.threads import requested_threads
 from opweld.runtime.workspace import Workspace
 
 _POINTER = ctypes.c_void_p
@@ -20,7 +20,7 @@ _PLAN = ctypes.PYFUNCTYPE(ctypes.c_int32, _POINTER)  # too short to be worth rel
 
 
 class Program:
-    def __init__(self, image: Image, threads: int) -> None:
+    def __init__(self, image: Image, threads: int | None = None) -> None:
         self.interface = interface = image.interface
         self.runtime = process.runtime(image.runtime)
         self._library = Library(image.objects, [abi.PLAN, abi.RUN], self.runtime.exports)
@@ -37,8 +37,9 @@ class Program:
             dtype = DType.named(info.dtype).numpy
             self.outputs.append((info.name, dtype, word, slice(word + 1, end), allocated))
         self.blank_frame = array.array("q", [0] * interface.first_input_word)
-        self.blank_frame[abi.Word.THREADS] = threads
-        self.blank_frame[abi.Word.CORES] = usable_cores()
+        self.threads: int = requested_threads(threads) or self.runtime.default_threads()
+        self.blank_frame[abi.Word.THREADS] = self.threads
+        self.blank_frame[abi.Word.CORES] = self.runtime.usable_cores()
         self.blank_frame[abi.Word.POOL] = self.runtime.pool
         self.blank_frame[abi.Word.WEIGHTS] = self._weight_table.buffer_info()[0]
         self.blank_frame[abi.Word.CALLBACK] = callbacks.TRAMPOLINE

@@ -6,7 +6,7 @@ from opweld.dsl.routine import BYTES, WORDS, routine
 from opweld.dsl.values import Number, Val, Var
 from opweld.dtypes import DType, i64, u8, u64
 from opweld.runtime import abi
-from opweld.runtime.native import queue, system
+from opweld.runtime.native import limits, queue, system
 from opweld.runtime.native.pool import parallel
 from opweld.runtime.native.turns import run_in_turn
 
@@ -59,4 +59,4 @@ def release(address: Val) -> None:
 
 
 _STREAMS = (queue.submit, queue.serve, queue.progress, queue.follow)
-ROUTINES = (parallel, run_in_turn, describe, release, *_STREAMS)
+ROUTINES = (parallel, run_in_turn, describe, release, limits.default_threads, *_STREAMS)

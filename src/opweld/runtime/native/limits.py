@@ -1,19 +1,19 @@
-"""What bounds the count of threads, for programs with no Python. `runtime.threads` is its twin."""
+"""Counting the cores that this process may use, for Python and for exported programs alike."""
 
-from collections.abc import Iterator
 from functools import reduce
 from operator import or_
 
 from opweld.dsl.control import either, leave, loop, repeat_while, when
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr, stack, text
-from opweld.dsl.routine import BYTES, routine
+from opweld.dsl.routine import BYTES, WORDS, routine
 from opweld.dsl.values import Val, Var, ceil_div, intrinsic, minimum, val, where
 from opweld.dtypes import i32, i64, u8
 from opweld.runtime.abi import MOST_THREADS
 from opweld.runtime.native import system
-from opweld.runtime.threads import GROUPS, MEMBERSHIPS, QUOTA_FILES
 
+_MEMBERSHIPS, _GROUPS, _CPUS = "/proc/self/cgroup", "/sys/fs/cgroup", "/sys/devices/system/cpu"
+_QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 _LINE_BYTES, _PATH_BYTES, _MASK_WORDS = 64, 2048, 16
 _CPU_CONTROLLERS = ("::", ":cpu:", ":cpu,", ",cpu,", ",cpu:")  # the first is version 2's
 
@@ -22,7 +22,7 @@ def _leading_number(string: Ptr, end: Ptr) -> Val:
     return system.call("strtoll", string, end, val(10, i32), result=i64)
 
 
-def setting(name: str) -> Val:
+def _setting(name: str) -> Val:
     """The number that an environment variable starts with, or 0."""
     found = system.call("getenv", text(name), result=i64)
     return either(found != 0, lambda: _leading_number(Ptr.at(found), stack(i64, 1)), lambda: val(0))
@@ -30,8 +30,8 @@ def setting(name: str) -> Val:
 
 @routine(BYTES, i64, result=i64)
 def number_in_file(path: Ptr, place: Val) -> None:
-    """One of the numbers on a file's first line, or 0."""
-    line, rest, number = stack(u8, _LINE_BYTES), stack(i64, 1), Var(0)
+    """One of the numbers on a file's first line, or -1 if there is no such file."""
+    line, rest, number = stack(u8, _LINE_BYTES), stack(i64, 1), Var(-1)
     with when((file := system.open_file(path)) != 0):
         line[system.read_file(file, line, _LINE_BYTES - 1)] = 0
         system.close_file(file)
@@ -47,25 +47,60 @@ def _online_cores() -> Val:
     return system.call("sysconf", val(84 if target().is_linux else 58, i32), result=i64)
 
 
-def usable_cores() -> Val:
-    if not target().is_linux:
-        return _online_cores()
-    mask, allowed = stack(i64, _MASK_WORDS), Var(0)
-    known = system.call("sched_getaffinity", val(0, i32), 8 * _MASK_WORDS, mask) == 0
-    with when(known), loop(_MASK_WORDS) as word:
-        allowed.set(allowed + intrinsic("ctpop", mask[word]))
-    return where(known, allowed, _online_cores())
+def _count_bits(mask: Ptr) -> Val:
+    count = Var(0)
+    with loop(_MASK_WORDS) as word:
+        count.set(count + intrinsic("ctpop", mask[word]))
+    return count.get()
 
 
-def thread_limits() -> Iterator[Val]:
-    """A number under 1 is no limit."""
-    yield usable_cores()
-    yield setting("OMP_NUM_THREADS")
-    if not target().is_linux:
-        return
-    has_siblings = number_in_file(text("/sys/devices/system/cpu/smt/active"), 0) > 0
-    yield where(has_siblings, _online_cores() // 2, 0)
-    yield least_quota(text(MEMBERSHIPS), text(GROUPS))
+def _read_affinity(mask: Ptr) -> Val:
+    return system.call("sched_getaffinity", val(0, i32), 8 * _MASK_WORDS, mask) == 0
+
+
+@routine(result=i64)
+def usable_cores() -> None:
+    if target().is_linux:
+        with when(_read_affinity(mask := stack(i64, _MASK_WORDS))):
+            leave(_count_bits(mask))
+    leave(_online_cores())
+
+
+@routine(result=i64)
+def default_threads() -> None:
+    """`OPWELD_NUM_THREADS`, or else the least of the system's limits. Under 1 is no limit."""
+    limits = [usable_cores(), _setting("OMP_NUM_THREADS")]
+    if target().is_linux:
+        limits.append(least_quota(text(_MEMBERSHIPS), text(_GROUPS)))
+        mask = stack(i64, _MASK_WORDS)
+        limits.append(where(_read_affinity(mask), physical_cores(text(_CPUS), mask), 0))
+    least = reduce(minimum, (where(limit > 0, limit, MOST_THREADS) for limit in limits))
+    chosen = _setting("OPWELD_NUM_THREADS")
+    leave(minimum(where(chosen > 0, chosen, least), MOST_THREADS))
+
+
+def _joined(path: Ptr, *parts: Ptr) -> Ptr:
+    path[0] = 0
+    for part in parts:
+        system.call("strcat", path, part, result=i64)
+    return path
+
+
+@routine(BYTES, WORDS, result=i64)
+def physical_cores(cpus: Ptr, allowed: Ptr) -> None:
+    """Under the allowed CPUs, or 0 if that is not known. Each is known by its first CPU."""
+    path, digits, cores = stack(u8, _PATH_BYTES), stack(u8, 5), stack(i64, _MASK_WORDS)
+    system.clear(cores, 8 * _MASK_WORDS)
+    with loop(64 * _MASK_WORDS) as cpu, when(allowed[cpu // 64] >> cpu % 64 & 1 != 0):
+        for place in range(4):
+            digits[place] = (cpu // 10 ** (3 - place) % 10).to(u8) + ord("0")
+        digits[4] = 0
+        name = digits + sum((cpu < 10**power).to(i64) for power in (1, 2, 3))
+        _joined(path, cpus, text("/cpu"), name, text("/topology/thread_siblings_list"))
+        with when((first := number_in_file(path, 0)) < 0):
+            leave(val(0))
+        cores[first // 64 % _MASK_WORDS] |= 1 << first % 64
+    leave(_count_bits(cores))
 
 
 def _find(string: Ptr, character: str, *, last: bool = False) -> Ptr:
@@ -78,12 +113,10 @@ def lowered_by_quota(groups: Ptr, group: Ptr, cores: Val) -> None:
     path, least = stack(u8, 2 * _PATH_BYTES), Var(cores)
 
     def number(top: str, name: str, place: int) -> Val:
-        path[0] = 0
-        for part in (groups, text(f"/{top}"), group, text(f"/{name}")):
-            system.call("strcat", path, part, result=i64)
+        _joined(path, groups, text(f"/{top}"), group, text(f"/{name}"))
         return number_in_file(path, place)
 
-    for top, names in QUOTA_FILES.items():
+    for top, names in _QUOTA_FILES.items():
         quota, period = number(top, names[0], 0), number(top, names[-1], 2 - len(names))
         with when((quota > 0) & (period > 0)):
             least.set(minimum(least, ceil_div(quota, period)))
