@@ -8,7 +8,6 @@ import hashlib
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -72,8 +71,7 @@ class ModelEntry:
     def __init__(self, source: PinnedFiles | bytes, options: object) -> None:
         self._source, self._options = source, options
 
-    @cached_property
-    def _listing(self) -> Path:
+    def listing(self) -> Path:
         if isinstance(source := self._source, bytes):
             name, content = "", hashlib.sha256(source).hexdigest()
         else:  # error messages quote its name
@@ -81,18 +79,19 @@ class ModelEntry:
         key = digest(build.compiler_identity(), host(), self._options, name, content)
         return cache_folder.location() / f"{key}.files"
 
-    def _image_path(self, files: Iterable[str]) -> Path:
+    def _image_path(self, listing: Path, files: Iterable[str]) -> Path:
         contents = () if isinstance(self._source, bytes) else map(self._source.hash_of, files)
-        return self._listing.with_name(f"{digest(self._listing.stem, *contents)}.image")
+        return listing.with_name(f"{digest(listing.stem, *contents)}.image")
 
     def load(self) -> Image | None:
-        path = self._image_path(filter(None, self._listing.read_text("utf-8").split("\0")))
+        listing = self.listing()
+        path = self._image_path(listing, filter(None, listing.read_text("utf-8").split("\0")))
         image = Image.from_file(path)
-        cache_folder.mark_used(path, self._listing)
+        cache_folder.mark_used(path, listing)
         return image
 
     def save(self, image: Image) -> None:
-        files = image.interface.files
-        path, listing = self._image_path(files), "\0".join(files).encode()
+        listing, files = self.listing(), image.interface.files
+        path = self._image_path(listing, files)
         write_whole(path, lambda file: image.write(file, path.stem), private=True)
-        write_whole(self._listing, lambda file: file.write(listing), private=True)
+        write_whole(listing, lambda file: file.write("\0".join(files).encode()), private=True)
