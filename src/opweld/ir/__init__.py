@@ -4,11 +4,12 @@ from opweld.dtypes import DType
 from opweld.ir.builder import Builder, build_module
 from opweld.ir.composite import Composite, composite
 from opweld.ir.context import current_builder
-from opweld.ir.definition import Definition, Trait, count_axis, primitive, structural, yield_
+from opweld.ir.definition import Definition, count_axis, primitive, structural, yield_
 from opweld.ir.graph import Block, Module, Operand, Operation, Region, Value
 from opweld.ir.parser import parse
 from opweld.ir.requirements import Invalid, Malformed, check
 from opweld.ir.sizes import Shape, Size, Symbol
+from opweld.ir.traits import Trait
 from opweld.ir.types import Location, TensorType
 
 __all__ = [

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from opweld.ir.builder import Builder
-from opweld.ir.definition import Definition, Trait
+from opweld.ir.definition import Definition
 from opweld.ir.graph import Block, Value
 from opweld.ir.requirements import Invalid, Requirement, check
+from opweld.ir.traits import Trait
 from opweld.ir.types import TensorType
 
 P = ParamSpec("P")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import Flag, auto
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, ParamSpec
 
@@ -12,26 +11,12 @@ from opweld.ir.attributes import canonical
 from opweld.ir.context import BUILT_IN, USERS_OWN, current_builder
 from opweld.ir.graph import Operation, Value
 from opweld.ir.requirements import Invalid, Requirement, check, check_extent, collecting
+from opweld.ir.traits import Trait
 from opweld.ir.types import TensorType
 from opweld.limits import MOST_ELEMENTS, NUMPY_AXES
 
 P = ParamSpec("P")
 Check = Callable[[Operation], None]
-
-
-class Trait(Flag):
-    """Facts that passes rely on, so that none of them lists operations by name."""
-
-    NONE = 0
-    ELEMENTWISE = auto()
-    COMMUTATIVE = auto()
-    ASSOCIATIVE = auto()
-    REDUCTION = auto()  # over the attribute `axes`, which stay in the result with size 1
-    VIEW = auto()  # the same elements, addressed another way
-    TERMINATOR = auto()
-    MAY_FAULT = auto()  # on some data, so it must not run unless the model reaches it
-    PYTHON = auto()  # the user asked for its reference function to be what runs
-    INTERNAL = auto()  # made by the compiler for one target, and never part of a stored model
 
 
 class Signature(NamedTuple):

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opweld.dtypes import DType
 from opweld.ir.context import BUILT_IN
+from opweld.ir.printer import format_module
 from opweld.ir.requirements import Requirement
 from opweld.ir.sizes import Shape, Symbol, symbols_in
 from opweld.ir.types import Location, TensorType
+from opweld.ir.verifier import verify_module, verify_operation
 
 if TYPE_CHECKING:
     from opweld.ir.definition import Definition
@@ -136,8 +138,6 @@ class Operation:
 
     def verify(self) -> None:
         """Check its signature, regions and uses, and those of all in it. Raises `Invalid`."""
-        from opweld.ir.verifier import verify_operation  # which is built on this module
-
         verify_operation(self)
 
     def clone(self, values: dict[Value, Value]) -> Operation:
@@ -278,8 +278,6 @@ class Module:
         return self.body.yielded
 
     def __str__(self) -> str:
-        from opweld.ir.printer import format_module  # which is built on this module
-
         return format_module(self)
 
     def walk(self) -> Iterator[Operation]:
@@ -290,6 +288,4 @@ class Module:
 
     def verify(self) -> None:
         """Raise `Invalid` for the first operation that breaks a rule."""
-        from opweld.ir.verifier import verify_module
-
         verify_module(self)

@@ -1,17 +1,21 @@
 """The text form of modules, and of operations in error messages. docs/text-form.md specifies it."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opweld.dtypes import Array, DType
-from opweld.ir.graph import Block, Module, Operation, Value
 from opweld.ir.sizes import Size, Symbol, Symbolic, substitute
 from opweld.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from opweld.ir.graph import Block, Module, Operation, Value
 
 VERSION = 1
 _LONGEST_LITERAL = 16

@@ -1,14 +1,19 @@
 """Checking that operations and modules are well formed."""
 
-from collections.abc import Callable
+from __future__ import annotations
 
-from opweld.ir.definition import Trait
-from opweld.ir.graph import Block, Module, Operation, Value
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 from opweld.ir.printer import explain, path
 from opweld.ir.requirements import Invalid, check
 from opweld.ir.sizes import Symbol, symbols_in
+from opweld.ir.traits import Trait
 
-_Scope = set[Value | Symbol]
+if TYPE_CHECKING:
+    from opweld.ir.graph import Block, Module, Operation, Value
+
+    _Scope = set[Value | Symbol]
 
 
 def verify_module(module: Module) -> None:
