@@ -11,8 +11,8 @@ import numpy as np
 from benchmarks.workloads import page_of_text
 from opweld import opset
 from opweld.formats.paddle import reader
-from opweld.formats.paddle.files import graph_file
 from opweld.formats.paddle.messages import decoded
+from opweld.formats.paddle_paths import graph_file
 from opweld.opset.interpreter import Interpreter
 
 

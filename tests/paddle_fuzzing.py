@@ -14,8 +14,8 @@ from collections import Counter
 from pathlib import Path
 
 import opweld
-from opweld.formats.paddle.files import graph_file
 from opweld.formats.paddle.messages import decoded
+from opweld.formats.paddle_paths import graph_file
 
 MOST_BYTES, MOST_SECONDS = 3 << 30, 10  # of address space, and of processor time for each copy
 INTEGERS = [0, 1, -1, 2, -2, 3, 7, -7, 1000, 10**6, 2**31 - 1, -(2**31), 2**63 - 1, -(2**63)]

@@ -232,7 +232,9 @@ def test_a_text_past_a_limit_is_refused():
 
 
 def test_translating_is_bounded_by_the_size_of_the_model(monkeypatch):
-    monkeypatch.setattr("opweld.formats.questions.most_operations", lambda nodes: 20 * nodes)
+    monkeypatch.setattr(
+        "opweld.formats.common.specialiser.most_operations", lambda nodes: 20 * nodes
+    )
     with pytest.raises(opweld.Error, match="takes over 20 operations"):
         load(single("y = LRN<size=99>(x)"))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opweld.formats.onnx.translation import TRANSLATIONS
+from opweld.formats.onnx.table import TRANSLATIONS
 from opweld.ir import parse
 from tests.harness import onnx_model
 from tools import draw_chart, generate_operator_files

@@ -13,7 +13,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import opweld
 from opweld.formats.onnx import microsoft
-from opweld.formats.onnx.translation import TRANSLATIONS
+from opweld.formats.onnx.table import TRANSLATIONS
 from tests.harness import assert_all_close
 from tests.onnx_cases import Fixed, floats, integers, model_of, run
 

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import opweld
+from opweld.formats.common.specialiser import AskingBuilder, Oracle
 from opweld.formats.paddle.operators.shapes import reshape_to
-from opweld.formats.questions import AskingBuilder, Oracle
 from opweld.formats.reading import read_model
 from opweld.ir import build_module
 from opweld.opset import tensor_of

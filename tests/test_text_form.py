@@ -35,7 +35,7 @@ def printed(module):
 
 def assert_round_trip(module, folder):
     opweld.write(module, folder / "m.opw")
-    again = opweld.formats.text.read(folder / "m.opw").module
+    again = opweld.formats.opw.read(folder / "m.opw").module
     assert printed(again) == printed(module)
     return again
 

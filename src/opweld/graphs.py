@@ -11,13 +11,13 @@ from pathlib import Path
 from onnx import TensorProto
 
 from opweld.errors import Error, Unsupported
-from opweld.formats import text
+from opweld.formats import opw
+from opweld.formats.common.reshape_zeros import assumes_sizes, hides_nothing
 from opweld.formats.imported import Imported, Operators
 from opweld.formats.onnx import writing
 from opweld.formats.onnx.reader import default_values, operator_counts
 from opweld.formats.reading import read_model
 from opweld.formats.registry import ONNX, OPW, format_of
-from opweld.formats.zeros import assumes_sizes, hides_nothing
 from opweld.ir import Module
 from opweld.model import Source, as_source, checked_rules
 from opweld.passes.pipeline import collector_paused, portable, run_passes
@@ -155,7 +155,7 @@ def _write(imported: Imported, path: Path, opset: int, source: Path | None = Non
     module, original = imported.module, imported.original
     _drop_idle_random_state(module)
     if format_of(path) is OPW:
-        text.write(module, path)
+        opw.write(module, path)
         return _operation_counts(module)
     if path.suffix.lower() not in ONNX.suffixes:
         raise Error(f"cannot tell the format of {path}: its name must end in .onnx or .opw")

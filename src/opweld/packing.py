@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from opweld.dsl.target import Target
 from opweld.errors import Error
-from opweld.formats import text
+from opweld.formats import opw
 from opweld.formats.reading import read_model
 from opweld.formats.registry import format_of
 from opweld.recipe import Options, compiled
@@ -76,8 +76,8 @@ def _lasting(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
     imported = read_model(source, {})
     if not format_of(source).needs:
         return source, imported.files
-    text.write(imported.module, path := scratch / f"{source.stem}.opw")
-    return path, text.read(path).files
+    opw.write(imported.module, path := scratch / f"{source.stem}.opw")
+    return path, opw.read(path).files
 
 
 def _keep_only(folder: Path, names: Collection[str]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
-from opweld.formats.onnx.translation import TRANSLATIONS
+from opweld.formats.onnx.table import TRANSLATIONS
 
 _SMALL = (-3, -2, -1, -1, 0, 0, 0, 1, 1, 2, 2, 3, 4, 5, 7, 16, 33, 100)
 _LARGE = (2**16, 2**31 - 1, 2**31, 2**32, 2**32 + 1, 2**47, 2**61, 2**62, 2**63 - 1)

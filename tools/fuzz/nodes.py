@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from opweld.formats.onnx.functions import NEWEST_OPSET, standard_schema
-from opweld.formats.onnx.translation import TRANSLATIONS
+from opweld.formats.onnx.table import TRANSLATIONS
 from tools.fuzz.mutations import float_, integer
 
 _WORDS = ("", "linear", "cubic", "reflect", "avg", "TF", "ij,jk", "SAME_UPPER", "Relu", "gguf:q4_0")

@@ -101,17 +101,17 @@ def verify(
     path: ModelPath, rules: Rules = None, inputs: Inputs = None, shapes: Shapes = None
 ) -> None:
     """Check that a model is well formed, on both sides of every condition."""
-    from opweld.formats import text
+    from opweld.formats import opw
+    from opweld.formats.common.variant_survey import Survey
     from opweld.formats.contents import refuse_other_formats
     from opweld.formats.reading import read_model
-    from opweld.formats.survey import Survey
     from opweld.runtime.facts import NO_FACTS, RANDOM_STATE
 
     own, source = extensions(rules), as_source(path)
     assert isinstance(source, Path)
     refuse_other_formats(source)
     if format_of(path) is OPW:
-        text.read(source, without_weights=True).module.verify()
+        opw.read(source, without_weights=True).module.verify()
         print(f"{path} is well formed")
         return
     facts, tensors = NO_FACTS, dict[str, Any]()

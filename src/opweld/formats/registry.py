@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from opweld.formats.paddle import files as paddle
+from opweld.formats import paddle_paths as paddle
 
 
 class FileFormat(NamedTuple):
@@ -37,7 +37,7 @@ ONNX = FileFormat(
 )
 OPW = FileFormat(
     (".opw",),
-    "opweld.formats.text:read",
+    "opweld.formats.opw:read",
     "opweld's text form, which is read from a file whose name ends in .opw",
     rb"(?:\xef\xbb\xbf)?\s*(//[^\n]*\s*)*opweld\s+\d",
 )

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from opweld import opset
 from opweld.dtypes import DType, boolean, i64
 from opweld.errors import Unsupported
-from opweld.formats.questions import decided
+from opweld.formats.common.specialiser import decided
 from opweld.ir import Invalid, Malformed, Size, Value, check
 from opweld.ir.sizes import clamp, least, product
 from opweld.opset.indexing import filled

@@ -9,6 +9,7 @@ from google.protobuf.message import EncodeError
 
 from opweld.dtypes import Array
 from opweld.errors import Error, Unsupported
+from opweld.formats.common.specialiser import AskingBuilder, Oracle, Question
 from opweld.formats.contents import refuse_other_formats
 from opweld.formats.files import beside
 from opweld.formats.imported import Imported, Operators
@@ -17,10 +18,9 @@ from opweld.formats.onnx.functions import default_opset, schema_at, standard_sch
 from opweld.formats.onnx.interface import description_of, input_item, input_types, output_tensors
 from opweld.formats.onnx.nodes import DEFAULT_DOMAIN, all_nodes, operator_of, subgraphs
 from opweld.formats.onnx.parsing import node_count, parse
+from opweld.formats.onnx.table import TRANSLATIONS, Translation
 from opweld.formats.onnx.tensors import TensorReader, dtype_of, external_fields
-from opweld.formats.onnx.translation import TRANSLATIONS, Translation
 from opweld.formats.onnx.translator import Randomness, Translator
-from opweld.formats.questions import AskingBuilder, Oracle, Question
 from opweld.ir import Module, Value, build_module, current_builder
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import TensorInfo

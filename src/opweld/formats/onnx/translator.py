@@ -13,6 +13,7 @@ import onnx
 from opweld import opset
 from opweld.dtypes import i64
 from opweld.errors import Error, Unsupported
+from opweld.formats.common.specialiser import Question
 from opweld.formats.onnx.containers import Item
 from opweld.formats.onnx.functions import (
     default_opset,
@@ -22,9 +23,8 @@ from opweld.formats.onnx.functions import (
 )
 from opweld.formats.onnx.interface import check_output, declared, type_proto
 from opweld.formats.onnx.nodes import in_order, name_of, operator_of, subgraphs
+from opweld.formats.onnx.table import Node, Subgraph, Translation
 from opweld.formats.onnx.tensors import TensorReader
-from opweld.formats.onnx.translation import Node, Subgraph, Translation
-from opweld.formats.questions import Question
 from opweld.ir import Block, Location, TensorType, Value, check, current_builder
 from opweld.limits import DEEPEST_NESTING
 from opweld.opset.random import derived_key

@@ -1,1 +1,1 @@
-"""Paddle's inference models. This imports nothing, because a warm start needs only `files`."""
+"""Reading Paddle's inference models."""

@@ -6,10 +6,10 @@ from contextlib import suppress
 from opweld import opset
 from opweld.dtypes import boolean
 from opweld.errors import Error
-from opweld.formats.branches import watched
-from opweld.formats.integers import scalar
+from opweld.formats.common.branch_coverage import watched
+from opweld.formats.common.size_operands import scalar
+from opweld.formats.common.specialiser import Undecided, decided, oracle
 from opweld.formats.paddle.table import Blank, Item
-from opweld.formats.questions import Undecided, decided, oracle
 from opweld.ir import TensorType, Value, check, current_builder
 from opweld.opset.indexing import filled
 from opweld.opset.loops import seen_from_outside

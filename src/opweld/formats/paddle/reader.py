@@ -6,14 +6,14 @@ from pathlib import Path
 from opweld import opset
 from opweld.dtypes import Array
 from opweld.errors import Error, Unsupported
+from opweld.formats.common.specialiser import AskingBuilder, Oracle, Question
 from opweld.formats.imported import Imported
 from opweld.formats.paddle import operators, pdmodel, pir  # noqa: F401  (it fills the table)
-from opweld.formats.paddle.files import WEIGHTS
 from opweld.formats.paddle.program import Program
 from opweld.formats.paddle.table import TRANSLATIONS, Item
 from opweld.formats.paddle.translator import CONTROL, Translator
 from opweld.formats.paddle.weights import read_weights
-from opweld.formats.questions import AskingBuilder, Oracle, Question
+from opweld.formats.paddle_paths import WEIGHTS
 from opweld.ir import Malformed, Module, Size, Symbol, TensorType, Value, build_module, check
 from opweld.limits import MOST_NODES
 from opweld.runtime.facts import NO_FACTS, Facts

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from opweld import opset
 from opweld.dtypes import DType, f64, i64
 from opweld.errors import Unsupported
-from opweld.formats import integers
+from opweld.formats.common import size_operands
 from opweld.formats.paddle.program import dtype_of
 from opweld.ir import Invalid, Size, Value, check, count_axis
 
@@ -131,7 +131,7 @@ def translates(*kinds: str) -> Callable[[F], F]:
 def sizes_in(given: Integers) -> list[Size]:
     if isinstance(given, list):
         return [size for each in given for size in sizes_in(each)]
-    return [given] if isinstance(given, int) else integers.sizes_in(opset.as_dtype(given, i64))
+    return [given] if isinstance(given, int) else size_operands.sizes_in(opset.as_dtype(given, i64))
 
 
 def size_in(given: Integers) -> Size:
@@ -141,12 +141,12 @@ def size_in(given: Integers) -> Size:
 
 
 def static(given: Integers, what: str) -> tuple[int, ...]:
-    return integers.static(sizes_in(given), what)
+    return size_operands.static(sizes_in(given), what)
 
 
 def axis_in(given: Integers, rank: int) -> int:
     """Paddle lets a scalar be treated as a vector."""
-    return count_axis(integers.static([size_in(given)], "the axis")[0], max(rank, 1))
+    return count_axis(size_operands.static([size_in(given)], "the axis")[0], max(rank, 1))
 
 
 def tensor(numbers: float | Sequence[float], dtype: DType) -> Value:
@@ -156,4 +156,6 @@ def tensor(numbers: float | Sequence[float], dtype: DType) -> Value:
 
 
 def scalar(number: Number, dtype: DType) -> Value:
-    return integers.scalar(number, dtype) if isinstance(number, Value) else tensor(number, dtype)
+    return (
+        size_operands.scalar(number, dtype) if isinstance(number, Value) else tensor(number, dtype)
+    )

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from opweld.errors import Error, Unsupported
+from opweld.formats.common.specialiser import Question
 from opweld.formats.paddle import control
 from opweld.formats.paddle.program import Block, Operator
 from opweld.formats.paddle.table import TRANSLATIONS, Blank, Item
-from opweld.formats.questions import Question
 from opweld.ir import Location, Value, check, current_builder
 
 Scope: TypeAlias = ChainMap[str, Item]

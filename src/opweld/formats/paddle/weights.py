@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 from opweld.dtypes import Array
 from opweld.errors import Error, NotAModel
 from opweld.formats.files import data_file
-from opweld.formats.paddle.files import weights_file
 from opweld.formats.paddle.messages import decoded
 from opweld.formats.paddle.program import Declared, dtype_of
+from opweld.formats.paddle_paths import weights_file
 
 _PICKLE = b"\x80"
 

@@ -20,7 +20,7 @@ from opweld.formats.onnx.microsoft.forms import (
 )
 from opweld.formats.onnx.microsoft.heads import merge_heads, penalties, scale_for, split_heads
 from opweld.formats.onnx.microsoft.integer_products import matmul_to_float
-from opweld.formats.onnx.translation import Node, translates
+from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import least
 from opweld.opset import as_dtype, less, less_equal, literal, reshape, tensor_of, where

@@ -3,10 +3,10 @@
 from opweld import opset
 from opweld.dtypes import f32, i64, u8
 from opweld.errors import Unsupported
-from opweld.formats.integers import static
+from opweld.formats.common.size_operands import static
 from opweld.formats.onnx.microsoft.forms import checked, fits, refuse
 from opweld.formats.onnx.operators.algebra import matmul
-from opweld.formats.onnx.translation import translates
+from opweld.formats.onnx.table import translates
 from opweld.ir import Size, Value, check, count_axis
 from opweld.opset import as_dtype, gather, literal, narrow, reshape, swap_last, tensor_of, where
 from opweld.opset.elementwise import is_within

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opweld.errors import Unsupported
-from opweld.formats.integers import scalar
+from opweld.formats.common.size_operands import scalar
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import bounds, greatest, least
 from opweld.opset import as_dtype

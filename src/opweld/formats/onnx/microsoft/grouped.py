@@ -4,7 +4,7 @@ import math
 
 from opweld import opset
 from opweld.dtypes import i64
-from opweld.formats.integers import size_in
+from opweld.formats.common.size_operands import size_in
 from opweld.formats.onnx.microsoft.forms import (
     Need,
     among,
@@ -16,7 +16,7 @@ from opweld.formats.onnx.microsoft.forms import (
 )
 from opweld.formats.onnx.microsoft.heads import merge_heads, penalties, scale_for, split_heads
 from opweld.formats.onnx.microsoft.rotary import rotated
-from opweld.formats.onnx.translation import Node, translates
+from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import greatest
 from opweld.opset import as_dtype, less, less_equal, literal, reshape, tensor_of, where

@@ -3,7 +3,7 @@
 import math
 
 from opweld.dtypes import DType
-from opweld.formats.integers import static
+from opweld.formats.common.size_operands import static
 from opweld.ir import Value, check
 from opweld.opset import literal, reshape, where
 from opweld.opset.views import moved_axis

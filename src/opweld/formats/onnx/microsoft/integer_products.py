@@ -19,7 +19,7 @@ from opweld.formats.onnx.operators.quantised import (
     scaled_product,
 )
 from opweld.formats.onnx.operators.recurrent import lstm
-from opweld.formats.onnx.translation import translates
+from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest, least, product
 from opweld.opset import as_dtype, reshape, swap_last, unsqueeze

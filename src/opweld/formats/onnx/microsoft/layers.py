@@ -9,7 +9,7 @@ from opweld.formats.onnx.microsoft.forms import checked, fits, refuse, widened
 from opweld.formats.onnx.operators.algebra import gemm, matmul
 from opweld.formats.onnx.operators.recurrent import activation_named
 from opweld.formats.onnx.operators.windows import conv
-from opweld.formats.onnx.translation import translates
+from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype, swap_last
 from opweld.opset.elementwise import clipped

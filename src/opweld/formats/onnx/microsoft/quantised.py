@@ -14,7 +14,7 @@ from opweld.formats.onnx.operators.quantised import (
     quantised_conv,
 )
 from opweld.formats.onnx.operators.windows import geometry_of, global_average_pool
-from opweld.formats.onnx.translation import TRANSLATIONS, Node, Translation, translates
+from opweld.formats.onnx.table import TRANSLATIONS, Node, Translation, translates
 from opweld.ir import Value, check
 from opweld.opset import literal
 from opweld.opset.views import moved_axis

@@ -1,10 +1,10 @@
 """Rotary embedding."""
 
 from opweld import opset
-from opweld.formats.integers import static
+from opweld.formats.common.size_operands import static
 from opweld.formats.onnx.microsoft.forms import SINGLE, Need, among, checked, fits, refuse
 from opweld.formats.onnx.microsoft.heads import merge_heads, split_heads
-from opweld.formats.onnx.translation import translates
+from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype, reshape
 from opweld.opset.indexing import checked_index, stack

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opweld import opset
 from opweld.errors import Unsupported
-from opweld.formats.onnx.translation import translates
+from opweld.formats.onnx.table import translates
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import broadcast, product
 from opweld.opset import literal, reshape, swap_last, where

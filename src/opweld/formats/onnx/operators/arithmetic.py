@@ -6,8 +6,8 @@ from functools import reduce
 
 from opweld import opset
 from opweld.dtypes import boolean, f64, i64, u8
-from opweld.formats.integers import Integers, scalar, static
-from opweld.formats.onnx.translation import Node, translates
+from opweld.formats.common.size_operands import Integers, scalar, static
+from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, known_scalar, maximum, minimum, rare, where

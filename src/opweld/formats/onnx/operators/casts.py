@@ -1,8 +1,8 @@
 """Changing the dtype."""
 
 from opweld.dtypes import DType, f32
+from opweld.formats.onnx.table import translates
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import translates
 from opweld.ir import Value
 from opweld.opset import as_dtype, rare
 from opweld.opset.elementwise import wrapped_to

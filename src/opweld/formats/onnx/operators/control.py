@@ -7,12 +7,12 @@ from functools import partial
 from opweld import opset
 from opweld.dtypes import DType, boolean
 from opweld.errors import Error, Unsupported
-from opweld.formats.branches import watched
-from opweld.formats.integers import scalar
+from opweld.formats.common.branch_coverage import watched
+from opweld.formats.common.size_operands import scalar
+from opweld.formats.common.specialiser import Undecided, decided, oracle
 from opweld.formats.onnx.containers import Item, Kind, NoItems, Optional, checked, pieces
 from opweld.formats.onnx.interface import type_name
-from opweld.formats.onnx.translation import Node, Subgraph, translates
-from opweld.formats.questions import Undecided, decided, oracle
+from opweld.formats.onnx.table import Node, Subgraph, translates
 from opweld.ir import Malformed, Shape, Size, Value, check
 from opweld.opset import literal, logical_and, loops
 from opweld.opset.indexing import filled

@@ -6,8 +6,8 @@ from functools import reduce
 
 from opweld import opset
 from opweld.dtypes import f32, i64
-from opweld.formats.integers import scalar
-from opweld.formats.onnx.translation import Node, translates
+from opweld.formats.common.size_operands import scalar
+from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check
 from opweld.opset import (
     as_dtype,

@@ -7,9 +7,9 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import f32, f64, i64
-from opweld.formats.integers import check_unrolled, sizes_in, static
+from opweld.formats.common.size_operands import check_unrolled, sizes_in, static
 from opweld.formats.onnx.operators.windows import geometry_of
-from opweld.formats.onnx.translation import Node, translates
+from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, rare, reshape, tensor_of, where

@@ -2,9 +2,9 @@
 
 from opweld import opset
 from opweld.dtypes import boolean, f64, i64, u64
-from opweld.formats.integers import scalar, size_in, static
+from opweld.formats.common.size_operands import scalar, size_in, static
+from opweld.formats.onnx.table import Node, translates
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Shape, Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, rare, reshape, tensor_of, where

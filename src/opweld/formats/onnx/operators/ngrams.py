@@ -8,8 +8,8 @@ import numpy as np
 from opweld import opset
 from opweld.dtypes import Array, f32, i64
 from opweld.errors import Unsupported
-from opweld.formats.integers import check_unrolled
-from opweld.formats.onnx.translation import translates
+from opweld.formats.common.size_operands import check_unrolled
+from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest, least
 from opweld.opset import as_dtype, literal

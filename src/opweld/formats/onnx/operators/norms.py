@@ -5,10 +5,10 @@ from functools import reduce
 
 from opweld import opset
 from opweld.dtypes import DType
-from opweld.formats.integers import check_unrolled
+from opweld.formats.common.size_operands import check_unrolled
 from opweld.formats.onnx.operators.windows import p_norm
+from opweld.formats.onnx.table import Node, translates
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, mean, per_channel, reshape

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from opweld import opset
 from opweld.dtypes import boolean, i64, u8
-from opweld.formats.integers import size_in, static_axis
-from opweld.formats.onnx.translation import translates
+from opweld.formats.common.size_operands import size_in, static_axis
+from opweld.formats.onnx.table import translates
 from opweld.ir import Value, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, gather, narrow, tensor_of

@@ -6,8 +6,8 @@ from math import prod
 from opweld import opset
 from opweld.dtypes import DType, f16, f32, u8, u16, u32
 from opweld.errors import Unsupported
+from opweld.formats.onnx.table import translates
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype, literal, rare, reshape
 from opweld.opset.quantised import unpacked

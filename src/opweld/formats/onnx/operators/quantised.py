@@ -5,11 +5,11 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import f32, i32, u8
-from opweld.formats.integers import scalar
+from opweld.formats.common.size_operands import scalar
 from opweld.formats.onnx.operators.casts import converted
 from opweld.formats.onnx.operators.windows import geometry_of
+from opweld.formats.onnx.table import translates
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, reshape

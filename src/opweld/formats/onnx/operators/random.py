@@ -7,10 +7,10 @@ from typing import Any
 from opweld import opset
 from opweld.dtypes import FLOATS, DType, boolean, f64, i64
 from opweld.errors import Unsupported
-from opweld.formats.integers import scalar
+from opweld.formats.common.size_operands import scalar
 from opweld.formats.onnx.attributes import takes_attributes
+from opweld.formats.onnx.table import Node, translates
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Shape, Value, check
 from opweld.opset import as_dtype, literal, random
 from opweld.opset.indexing import filled

@@ -8,7 +8,7 @@ from opweld import opset
 from opweld.dtypes import i64
 from opweld.errors import Unsupported
 from opweld.formats.onnx.attributes import takes_attributes
-from opweld.formats.onnx.translation import translates
+from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest
 from opweld.opset import literal, rare, swap_last, where

@@ -4,7 +4,7 @@ import onnx
 
 from opweld import opset
 from opweld.dtypes import boolean, i64
-from opweld.formats.integers import size_in, sizes_in
+from opweld.formats.common.size_operands import size_in, sizes_in
 from opweld.formats.onnx.containers import (
     Item,
     Kind,
@@ -16,8 +16,8 @@ from opweld.formats.onnx.containers import (
     pieces,
 )
 from opweld.formats.onnx.interface import absent, declared
+from opweld.formats.onnx.table import translates
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import translates
 from opweld.ir import Invalid, Value, count_axis
 from opweld.ir.sizes import ceil_div
 from opweld.limits import MOST_UNROLLED

@@ -6,10 +6,10 @@ import numpy as np
 
 from opweld import opset
 from opweld.dtypes import Array, f32, i64
-from opweld.formats.integers import Integers, sizes_in, static
-from opweld.formats.onnx.translation import Node, translates
-from opweld.formats.questions import decided
-from opweld.formats.zeros import copied_for_zeros
+from opweld.formats.common.reshape_zeros import copied_for_zeros
+from opweld.formats.common.size_operands import Integers, sizes_in, static
+from opweld.formats.common.specialiser import decided
+from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, broadcast, ceil_div, clamp, greatest, least, product
 from opweld.opset import literal, narrow, reshape, tensor_of

@@ -2,9 +2,9 @@
 
 from opweld import opset
 from opweld.dtypes import f64
-from opweld.formats.integers import scalar, size_in, static, static_axis
+from opweld.formats.common.size_operands import scalar, size_in, static, static_axis
+from opweld.formats.onnx.table import Node, translates
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.formats.onnx.translation import Node, translates
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import least
 from opweld.opset import as_dtype, less, literal, narrow, rare, tensor_of, where

@@ -5,6 +5,8 @@ from typing import Literal
 
 from opweld import opset
 from opweld.dtypes import DType, f64, i32, i64
+from opweld.formats.common.reshape_zeros import copied_for_zeros
+from opweld.formats.common.specialiser import decided
 from opweld.formats.paddle.table import (
     Blank,
     Integers,
@@ -18,8 +20,6 @@ from opweld.formats.paddle.table import (
     tensor,
     translates,
 )
-from opweld.formats.questions import decided
-from opweld.formats.zeros import copied_for_zeros
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, clamp, product
 from opweld.limits import MOST_UNROLLED

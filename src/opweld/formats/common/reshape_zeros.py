@@ -7,7 +7,7 @@ first program assumes that they are not 0, and a call in which one is takes anot
 
 from collections.abc import Sequence
 
-from opweld.formats.questions import oracle
+from opweld.formats.common.specialiser import oracle
 from opweld.ir import Module, Size, Value
 from opweld.ir.sizes import at_most, greatest, least, product, symbols_in, terms
 from opweld.opset import assert_, reshape

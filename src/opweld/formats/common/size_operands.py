@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opweld.dtypes import DType, i64
-from opweld.formats.questions import decided, decided_sizes
+from opweld.formats.common.specialiser import decided, decided_sizes
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.limits import MOST_UNROLLED

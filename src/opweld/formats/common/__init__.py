@@ -1,0 +1,1 @@
+"""What the front ends share: the table of translations, specialisation, and their result."""
