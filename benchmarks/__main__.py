@@ -18,11 +18,11 @@ from benchmarks.optimizer import node_counts, optimizer_scaling
 from benchmarks.serving import crowding, idle, mixed_calls
 from benchmarks.starting import first_results, ocr_page
 from benchmarks.workloads import WORKLOADS, distance, minilm, noise, tokens
+from opweld.backend.target import host
 from opweld.cli.engines import difference, installed_peers, onnx_runtime
-from opweld.cli.limits import peak_meter
+from opweld.cli.peaks import peak_meter
 from opweld.cli.timing import alternate
-from opweld.compiler.tracing import Tracer
-from opweld.dsl.target import host
+from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.model import load_traced
 
 TOLERANCE = 1e-4

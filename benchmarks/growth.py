@@ -13,7 +13,7 @@ import opweld
 from benchmarks.processes import resident
 from benchmarks.workloads import WORKLOADS, image, minilm, resnet, tokens
 from opweld.cli.engines import onnx_runtime
-from opweld.cli.limits import peak_meter
+from opweld.cli.peaks import peak_meter
 from opweld.cli.timing import alternate, spell_time
 
 _CALLERS = 8

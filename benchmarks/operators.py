@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from opweld import ops
-from opweld.cli.limits import read_meter
+from opweld.backend.target import host
+from opweld.cli.peaks import read_meter
 from opweld.cli.timing import alternate
-from opweld.dsl.target import host
 
 EXACT, INEXACT = "donot_use_mm_for_euclid_dist", "use_mm_for_euclid_dist"
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-5, torch.complex64: 1e-5}

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import opweld
 from benchmarks.paddle_models import PUBLISHED, pictures, with_weights
+from opweld.backend.target import host
 from opweld.cli.engines import difference, onnx_runtime
 from opweld.cli.timing import alternate
-from opweld.dsl.target import host
 
 TOLERANCE = 1e-4
 PLAIN, ONEDNN, CONVERTED = "Paddle", "Paddle, oneDNN", "ONNX Runtime"

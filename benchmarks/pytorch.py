@@ -127,7 +127,7 @@ def main():
     torch.set_num_threads(options.threads)
     if options.alone:
         return alone(options.only[0], options.alone)
-    from opweld.dsl.target import host  # not above: LLVM would count in the peers' memory
+    from opweld.backend.target import host  # not above: LLVM would count in the peers' memory
 
     print(f"{host().cpu}, {options.threads} threads, PyTorch {torch.__version__}")
     names = [name for name in CASES if any(part in name for part in options.only or [""])]

@@ -37,7 +37,7 @@ def open_folder():
 @pytest.fixture
 def compiles(monkeypatch):
     """A list that grows by one whenever LLVM is asked for object code."""
-    from opweld.dsl import codegen
+    from opweld.backend import codegen
 
     calls, original = [], codegen.object_code
 

@@ -9,7 +9,7 @@ from hypothesis import currently_in_test_context, reject
 
 from opweld import ops
 from opweld.ops.operands import SIMULATES_CUDA
-from opweld.runtime.tensors import as_array
+from opweld.runtime.interop.tensors import as_array
 from tests.harness import guarded
 
 DEVICE = "cpu" if SIMULATES_CUDA else "cuda"

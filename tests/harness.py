@@ -11,13 +11,14 @@ import numpy as np
 import onnx.parser
 
 import opweld
+from opweld.backend.target import host
 from opweld.compiler.driver import Compilation
-from opweld.dsl.target import host
 from opweld.dtypes import DType
 from opweld.ir import Symbol, TensorType, build_module
 from opweld.opset.interpreter import interpret
-from opweld.runtime import program, tensors
+from opweld.runtime import program
 from opweld.runtime.executor import Executor
+from opweld.runtime.interop import tensors
 
 TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5, "float64": 1e-12}
 TOLERANCES |= {"complex64": 1e-5, "complex128": 1e-12}

@@ -15,7 +15,7 @@ from onnx import helper
 
 import opweld
 from opweld import limits
-from opweld.dsl import codegen
+from opweld.backend import codegen
 from opweld.ir import parse
 from opweld.kernels import launch
 from tests.harness import load_text, onnx_model

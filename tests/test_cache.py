@@ -15,9 +15,10 @@ import pytest
 from typer.testing import CliRunner
 
 import opweld
-from opweld import ops, recipe
+from opweld import ops
+from opweld.backend.target import TILINGS, host
 from opweld.cli.commands import app
-from opweld.dsl.target import TILINGS, host
+from opweld.model import loader
 from opweld.ops import programs
 from opweld.store import build, cache_folder, hashing
 from opweld.store import cache as entries
@@ -146,14 +147,14 @@ def test_damage_to_every_file_is_repaired(tmp_path, cache, compiles, monkeypatch
 def test_a_model_that_is_swapped_during_its_compile_is_not_stored(tmp_path, monkeypatch):
     old, new = (save(tmp_path, factor).rename(tmp_path / str(factor)) for factor in (2, 3))
     (link := tmp_path / "m.onnx").symlink_to(old)
-    compiled = recipe.compiled
+    compiled = loader.compiled
 
     def swapping(*arguments):
         link.unlink(), link.symlink_to(new)
         return compiled(*arguments)
 
     with monkeypatch.context() as changed:
-        changed.setattr(recipe, "compiled", swapping)
+        changed.setattr(loader, "compiled", swapping)
         assert factor_of(link) == 3
     link.unlink(), link.symlink_to(old)
     assert factor_of(link) == 2

@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 from benchmarks import workloads
-from opweld.compiler.tracing import Tracer
+from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.model import load_traced
 from tests.harness import onnx_model
 

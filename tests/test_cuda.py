@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opweld import Error, Status, ops
-from opweld.kernels.declaration import Device
+from opweld.kernels.core.declaration import Device
 from opweld.ops import operands
 from opweld.ops.catalogue import CATALOGUE
 

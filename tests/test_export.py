@@ -17,10 +17,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks import exported
 from benchmarks.workloads import noise
 from opweld import Error, Status
+from opweld.backend.target import host
 from opweld.cli.compile import compile_
 from opweld.cli.engines import difference
 from opweld.cli.export import export
-from opweld.dsl.target import host
 from tests.c_interface import OUT, DLTensor, Export, described, words
 from tests.harness import onnx_model
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from opweld import Error, extend, opset
-from opweld.dsl.target import TILINGS, host
+from opweld.backend.target import TILINGS, host
 from opweld.dtypes import NARROW, REAL, DType, f32
 from opweld.ir import Invalid, Trait
-from opweld.kernels import task
-from opweld.kernels.declaration import Device
-from opweld.kernels.registry import KERNELS, Form, kernel, kernels_on
+from opweld.kernels.core import task
+from opweld.kernels.core.declaration import Device
+from opweld.kernels.core.registry import KERNELS, Form, kernel, kernels_on
 from opweld.opset import (
     indexing,
     layers,

@@ -9,8 +9,8 @@ import pytest
 
 import opweld
 from opweld import ort
-from opweld.dsl import codegen
-from opweld.dsl.target import host
+from opweld.backend import codegen
+from opweld.backend.target import host
 from tests.harness import onnx_model
 
 LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None

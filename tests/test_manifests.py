@@ -16,8 +16,8 @@ from opweld import Error, Status, extend, ops, opset
 from opweld.cli.commands import app
 from opweld.dsl.values import val
 from opweld.dtypes import f32
-from opweld.kernels.formats import Format
-from opweld.kernels.registry import Form, Takes, kernel
+from opweld.kernels.core.formats import Format
+from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.ops import packs, planning, programs
 from opweld.ops.catalogue import CATALOGUE
 from opweld.store import kernel_pack

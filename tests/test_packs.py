@@ -15,9 +15,10 @@ import pytest
 from typer.testing import CliRunner
 
 import opweld
-from opweld import Error, ort, packing
+from opweld import Error, ort
+from opweld.backend.target import host, named
 from opweld.cli.commands import app
-from opweld.dsl.target import host, named
+from opweld.model import build_pack
 from opweld.runtime.facts import NO_FACTS
 from opweld.store import build
 from opweld.store import model_pack as packs
@@ -224,7 +225,7 @@ def test_writing_loses_nothing(pack, tmp_path, monkeypatch):
     with pytest.raises(Error, match="the target must be"):
         command("compile", source, "-o", pack, "--target=z80")
     with monkeypatch.context() as changed:
-        changed.setattr(packing, "compiled", interrupted)
+        changed.setattr(build_pack, "compiled", interrupted)
         command("compile", source, "-o", pack)
     assert contents(pack) == before
     command("compile", source, "-o", pack)

@@ -11,10 +11,10 @@ from opweld.formats.common.specialiser import AskingBuilder, Oracle
 from opweld.formats.paddle.operators.shapes import reshape_to
 from opweld.formats.reading import read_model
 from opweld.ir import build_module
+from opweld.model.variants import needs_zero_sizes
 from opweld.opset import tensor_of
 from opweld.opset.interpreter import interpret
 from opweld.runtime.facts import Facts
-from opweld.variants import needs_zero_sizes
 from tests.harness import onnx_model, operations, type_of
 from tests.onnx_cases import by_onnx_runtime, floats
 

@@ -20,12 +20,13 @@ import pytest
 
 import opweld
 from benchmarks.processes import resident
-from opweld import Error, Status, extend, ops, opset, recipe
-from opweld.dsl.linker import Library
+from opweld import Error, Status, extend, ops, opset
+from opweld.backend.linker import Library
+from opweld.backend.target import host
 from opweld.dsl.routine import units_of
-from opweld.dsl.target import host
+from opweld.model import loader
 from opweld.runtime import process
-from opweld.runtime.native.limits import least_quota, physical_cores
+from opweld.runtime.native.cores import least_quota, physical_cores
 from tests.harness import load_text, module_of, onnx_model
 from tests.processes import Child
 
@@ -135,7 +136,7 @@ def test_eight_threads_make_mixed_calls_with_the_same_bits_and_flat_memory(model
 
 
 def test_a_new_variant_holds_up_no_call_of_another(monkeypatch):
-    unranked, compiled = load_text(UNRANKED, w=np.float32(3)), recipe.compiled
+    unranked, compiled = load_text(UNRANKED, w=np.float32(3)), loader.compiled
     unranked.run({"x": [1]})
 
     def while_compiling(*arguments):
@@ -143,7 +144,7 @@ def test_a_new_variant_holds_up_no_call_of_another(monkeypatch):
         return compiled(*arguments)
 
     results, pool = [], ThreadPoolExecutor(1)
-    monkeypatch.setattr(recipe, "compiled", while_compiling)
+    monkeypatch.setattr(loader, "compiled", while_compiling)
     assert (unranked.run({"x": [[1]]})["y"].tolist(), results) == ([[3]], [[6]])
 
 

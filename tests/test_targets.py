@@ -2,9 +2,9 @@
 
 import pytest
 
+from opweld.backend.target import TILINGS, Target
 from opweld.cli.demo import demo_module
 from opweld.compiler.driver import Compilation
-from opweld.dsl.target import TILINGS, Target
 from tests.harness import module_of
 from tests.random_graphs import TYPES, random_network
 from tests.test_kernels import CASES

@@ -1,4 +1,4 @@
-"""Fits the float32 polynomials in `opweld.dsl.functions`, and prints their coefficients."""
+"""Fits the float32 polynomials in `opweld.dsl.maths`, and prints their coefficients."""
 
 import math
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from opweld.errors import Error, Status
 
 if TYPE_CHECKING:
-    from opweld.graphs import optimize, read, write
     from opweld.model import Executor, Model, load
+    from opweld.model.convert import optimize, read, write
     from opweld.rewrite import Match, Rule, match, need, need_scalar, rule
     from opweld.runtime.streams import Event, Stream
 
@@ -34,7 +34,7 @@ __all__ = [
 
 _HOMES = {
     "model": ("Executor", "Model", "load"),
-    "graphs": ("optimize", "read", "write"),
+    "model.convert": ("optimize", "read", "write"),
     "rewrite": ("Match", "Rule", "match", "need", "need_scalar", "rule"),
     "runtime.streams": ("Event", "Stream"),
 }

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from opweld.dsl.functions import erf, exp, tanh
+from opweld.dsl.maths import erf, exp, tanh
 from opweld.dsl.values import Val, fma, intrinsic, maximum, minimum, where
 from opweld.ir import Definition, TensorType, Trait, check, composite, primitive, structural
-from opweld.kernels.registry import ANY_DTYPE, Form, kernel
+from opweld.kernels.core.registry import ANY_DTYPE, Form, kernel
 
 __all__ = [
     "Val",

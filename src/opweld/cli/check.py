@@ -4,14 +4,14 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from opweld.backend.target import host
 from opweld.cli.engines import difference
 from opweld.compiler.driver import Compilation
-from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.ir import Builder, Module, Operation, Value, yield_
 from opweld.ir.printer import describe
-from opweld.kernels.group import Group
+from opweld.kernels.core.group import Group
 from opweld.opset import constant
 from opweld.opset.interpreter import Interpreter, interpret
 from opweld.passes.pipeline import Pass, lowering, portable, run_passes

@@ -10,11 +10,11 @@ import numpy as np
 import typer
 
 import opweld
+from opweld.backend.target import host
 from opweld.cli import cache, engines, export, graph_commands, kernels, timing
 from opweld.cli.compile import compile_
 from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
-from opweld.dsl.target import host
 from opweld.dtypes import Array
 from opweld.model import as_source, load, load_traced
 from opweld.store import writing
@@ -147,7 +147,7 @@ def profile(
 ) -> None:
     """Time each kernel, against this machine's measured limits."""
     from opweld.cli import profile
-    from opweld.compiler.tracing import Tracer
+    from opweld.compiler.diagnostics.tracing import Tracer
 
     model = load_traced(path, threads, tracer := Tracer(), **extensions(rules))
     feeds = gather_inputs(model, inputs or [], shapes or [])

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from opweld.backend.target import named
 from opweld.cli.cache import spell_size
 from opweld.cli.inputs import facts_of_call
 from opweld.cli.options import Inputs, ModelPath, Shapes
-from opweld.dsl.target import named
 from opweld.errors import Error
 from opweld.model import as_source, load
 from opweld.runtime.facts import NO_FACTS, Facts
@@ -35,7 +35,7 @@ def compile_(
 
     MODEL may be a pack, even DIR, to rebuild it or to add a target or a variant.
     """
-    from opweld.packing import write_pack
+    from opweld.model.build_pack import write_pack
 
     old = pack_at(path)
     names = [*(old.builds if old else ()), *(targets or ())]

@@ -48,7 +48,7 @@ def for_peers(path: Path) -> Iterator[Path]:
     if format_of(path) is not PADDLE:
         yield path
         return
-    from opweld.graphs import optimize
+    from opweld.model.convert import optimize
 
     with tempfile.TemporaryDirectory(prefix="opweld", ignore_cleanup_errors=True) as folder:
         optimize(path, converted := Path(folder, "converted.onnx"))

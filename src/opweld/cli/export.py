@@ -40,8 +40,8 @@ def export(
 
     --input and --shape give an example call, to choose a model's variant or an operator's window.
     """
+    from opweld.backend.target import named
     from opweld.dsl import features
-    from opweld.dsl.target import named
     from opweld.export import files, header, models, operators
     from opweld.export.interface import Subject
     from opweld.formats.reading import read_model

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from opweld.backend.target import host
 from opweld.cli.engines import differences
 from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, extensions
-from opweld.dsl.target import host
 from opweld.errors import Error
 from opweld.formats.registry import OPW, format_of
 from opweld.model import Executor, as_source, load
-from opweld.runtime.containers import legible, put_together
+from opweld.runtime.interop.containers import legible, put_together
 from opweld.runtime.program import Program
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def show(
     """Print a model's IR. Where it has variants, print the one for some inputs."""
     from opweld.compiler.driver import Compilation
     from opweld.formats.reading import read_model
-    from opweld.graphs import tidied, write
+    from opweld.model.convert import tidied, write
     from opweld.passes.pipeline import RULES
     from opweld.rewrite.driver import near_misses
 
@@ -178,9 +178,9 @@ def optimize(
     rules: Rules = None,
 ) -> None:
     """Write a fused and folded model, as standard ONNX."""
-    from opweld import graphs
+    from opweld.model import convert
 
-    result = graphs.optimize(path, output, opset=opset, **extensions(rules))
+    result = convert.optimize(path, output, opset=opset, **extensions(rules))
     before, after = result.before, result.after
     print(f"{'operator':24}{'before':>8}{'after':>8}")
     for name in sorted(before | after):

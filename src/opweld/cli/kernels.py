@@ -12,7 +12,7 @@ from opweld.dtypes import DType
 from opweld.errors import Error
 
 if TYPE_CHECKING:
-    from opweld.kernels.declaration import Declaration, Tensor
+    from opweld.kernels.core.declaration import Declaration, Tensor
 
 app = typer.Typer(help="List, explain and prebuild kernels.", no_args_is_help=True)
 
@@ -21,8 +21,8 @@ Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="By
 
 def _variants() -> "dict[str, list[Declaration]]":
     """Of the library's operators, then of the other operations that models are compiled to."""
-    from opweld.kernels.declaration import Device
-    from opweld.kernels.registry import KERNELS
+    from opweld.kernels.core.declaration import Device
+    from opweld.kernels.core.registry import KERNELS
     from opweld.ops.catalogue import CATALOGUE
 
     exposed = {spec.definition for spec in CATALOGUE.values()}
@@ -66,8 +66,8 @@ def list_(
 
 
 def _operand(text: str) -> "Tensor":
-    from opweld.kernels.declaration import Tensor
-    from opweld.kernels.formats import Format
+    from opweld.kernels.core.declaration import Tensor
+    from opweld.kernels.core.formats import Format
 
     found = re.fullmatch(
         r"(\w+)\[((?:\d+(?:,\d+)*)?)\](?::(\w+))?", text.replace(" ", ""), re.ASCII
@@ -103,7 +103,7 @@ def explain(
 
     Only the declarations are asked. A call checks sizes and attributes too.
     """
-    from opweld.kernels.declaration import Device, Request, choose, verdicts
+    from opweld.kernels.core.declaration import Device, Request, choose, verdicts
     from opweld.ops.catalogue import CATALOGUE
 
     if device not in list(Device):
@@ -137,8 +137,8 @@ def build(
     ] = None,
 ) -> None:
     """Compile operators into a pack. With no choice of them, an existing pack is rebuilt."""
-    from opweld.compiler.progress import Progress
-    from opweld.dsl.target import host, named
+    from opweld.backend.target import host, named
+    from opweld.compiler.diagnostics.progress import Progress
     from opweld.ops import packs
     from opweld.ops.catalogue import CATALOGUE
     from opweld.store.kernel_pack import cached_kernels

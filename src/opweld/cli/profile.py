@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opweld.cli.limits import peak_meter, read_meter
+from opweld.cli.peaks import peak_meter, read_meter
 from opweld.cli.timing import spell_time
-from opweld.compiler.tracing import Event, Site, Tracer
+from opweld.compiler.diagnostics.tracing import Event, Site, Tracer
 from opweld.store import writing
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 200

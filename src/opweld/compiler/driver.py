@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opweld.compiler.host import host_routines
+from opweld.backend.target import Target, host
+from opweld.compiler.diagnostics.progress import Progress
+from opweld.compiler.diagnostics.report import count_layers, report
+from opweld.compiler.diagnostics.tracing import Tracer
+from opweld.compiler.host.program import host_routines
 from opweld.compiler.memory import MemoryPlan
-from opweld.compiler.progress import Progress
-from opweld.compiler.report import count_layers, report
 from opweld.compiler.schedule import Schedule
-from opweld.compiler.tracing import Tracer
 from opweld.dsl.routine import Unit, compiling_ahead, units_of
-from opweld.dsl.target import Target, host
 from opweld.dtypes import Array
 from opweld.ir import Module, Size, Symbol, Value
 from opweld.ir.sizes import symbols_in
 from opweld.opset import while_
 from opweld.opset.callbacks import callback
 from opweld.passes import pipeline
-from opweld.passes.layout import ANY_STRIDES, Calling
-from opweld.passes.prepare import prepare_weights
+from opweld.passes.target.layout import ANY_STRIDES, Calling
+from opweld.passes.target.prepare import prepare_weights
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log
 from opweld.runtime.executor import Executor

@@ -2,15 +2,15 @@
 
 from functools import cached_property
 
+from opweld.backend.target import Target
 from opweld.dsl.layout import Layout
-from opweld.dsl.target import Target
 from opweld.ir import Module, Operation, Shape, Symbol, Value
 from opweld.ir.sizes import symbols_in
+from opweld.kernels.core.registry import Form, form_of
 from opweld.kernels.launch import Launch, launch_of
-from opweld.kernels.registry import Form, form_of
 from opweld.opset import constant, name_size, read_size
 from opweld.opset.control import fused
-from opweld.passes.layout import ANY_STRIDES, Calling, assign_layouts
+from opweld.passes.target.layout import ANY_STRIDES, Calling, assign_layouts
 
 THREADS = Symbol.fresh("threads", hint=4)
 

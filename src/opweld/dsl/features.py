@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from opweld.backend.target import Target, named
 from opweld.dsl.control import either
 from opweld.dsl.function import current, llvm_type
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import PointerTo, Routine, Unit
-from opweld.dsl.target import Target, named
 from opweld.dsl.values import Val, val, where
 from opweld.dtypes import i32, i64
 

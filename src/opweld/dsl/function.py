@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 
-from opweld.dsl.target import Target
+from opweld.backend.target import Target
 from opweld.dtypes import DType
 
 if TYPE_CHECKING:

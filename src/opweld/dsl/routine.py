@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from opweld.dsl import codegen
+from opweld.backend import codegen
+from opweld.backend.target import Target
 from opweld.dsl.function import POINTER, Function, current, llvm_type
 from opweld.dsl.memory import Ptr
-from opweld.dsl.target import Target
 from opweld.dsl.values import Number, Val, val
 from opweld.dtypes import DType, i64, u8
 

@@ -12,7 +12,7 @@ from opweld.export.axes import EVERY_AXIS, Axes, append_axis, broadcast, size_at
 from opweld.export.failures import NUMBER, require, require_given
 from opweld.export.tensors import Tensor
 from opweld.ir import Shape, Symbol
-from opweld.kernels.formats import Format
+from opweld.kernels.core.formats import Format
 from opweld.ops import arrangement
 from opweld.ops.arrangement import Ints
 from opweld.runtime.native import system

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from opweld.dsl import codegen, features
+from opweld.backend import codegen
+from opweld.backend.target import Target
+from opweld.dsl import features
 from opweld.dsl.routine import units_of
-from opweld.dsl.target import Target
 from opweld.export import header
 from opweld.export.interface import Subject, functions_of
 from opweld.runtime.native import pool

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from opweld.backend.target import Target
 from opweld.compiler.driver import Emitted
 from opweld.dsl.control import leave, when
 from opweld.dsl.memory import Ptr, text
 from opweld.dsl.routine import WORDS, Routine
-from opweld.dsl.target import Target
 from opweld.dsl.values import Val, where
 from opweld.dtypes import i32, i64, u64
 from opweld.errors import Status

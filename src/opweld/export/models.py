@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opweld.backend.target import Target
 from opweld.compiler.driver import Compilation, Emitted
 from opweld.dsl.control import leave, when
 from opweld.dsl.memory import Ptr, text
-from opweld.dsl.target import Target
 from opweld.dsl.values import Val, val
 from opweld.dtypes import DType, i64
 from opweld.errors import Error, Unsupported

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
+from opweld.backend.target import Target
 from opweld.compiler.driver import Emitted
 from opweld.dsl.control import when
 from opweld.dsl.memory import Ptr, text
-from opweld.dsl.target import Target
 from opweld.dsl.values import Val, Var, val
 from opweld.dtypes import DType, boolean, f64, i8, i64
 from opweld.errors import Error, Status
@@ -19,7 +19,7 @@ from opweld.export.functions import INPUT, OUTPUT, TEXT, Parameter
 from opweld.export.interface import Subject
 from opweld.export.tensors import Tensor, read_tensor, write_record
 from opweld.export.weights import Weights
-from opweld.kernels.formats import Format
+from opweld.kernels.core.formats import Format
 from opweld.ops import packs
 from opweld.ops.arrangement import Ints, Windows
 from opweld.ops.graph import compilation

@@ -1,18 +1,19 @@
 """What an export keeps for the whole process: its pool, and what it knows of the machine."""
 
+from opweld.backend.target import Target
 from opweld.dsl import features
 from opweld.dsl.control import leave, when
 from opweld.dsl.memory import Ptr, variable
 from opweld.dsl.record import Record, Word
 from opweld.dsl.routine import Routine, routine
-from opweld.dsl.target import Target
 from opweld.dsl.values import Val, where
 from opweld.dtypes import i32, i64
 from opweld.errors import Status
 from opweld.export.failures import NUMBER, fail, require
 from opweld.export.functions import Function, Parameter
 from opweld.runtime import abi
-from opweld.runtime.native import limits, system
+from opweld.runtime.native import cores as limits
+from opweld.runtime.native import system
 
 
 class State(Record):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from opweld.errors import Unsupported
 from opweld.ir import Module, Value
-from opweld.runtime.containers import PRESENT, TABLE, is_piece
 from opweld.runtime.facts import RANDOM_STATE
 from opweld.runtime.image import Description, Interface, TensorInfo
+from opweld.runtime.interop.containers import PRESENT, TABLE, is_piece
 
 # A user's translations of operators, by a name such as "com.example.Swish".
 Operators = Mapping[str, Callable[..., Value | Sequence[Value]]]

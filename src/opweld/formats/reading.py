@@ -10,8 +10,8 @@ from opweld.formats.imported import Imported, Operators
 from opweld.formats.registry import format_of
 from opweld.ir import Module, Trait
 from opweld.ir.printer import explain
-from opweld.runtime.containers import is_piece
 from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, Facts
+from opweld.runtime.interop.containers import is_piece
 
 
 def read_model(

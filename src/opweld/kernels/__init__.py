@@ -1,37 +1,17 @@
-"""The kernels, and the registry that importing them fills."""
+"""The kernels. Importing a module registers those in it, so each new one is listed here."""
 
-from opweld.kernels import (
-    attention,
-    attention_gradients,
-    callbacks,
-    conv,
-    cuda,
-    depthwise,
-    distance_gradients,
-    distances,
-    elements,
-    matmul,
-    movement,
-    ordering,
-    sums,
-    windows,
-    winograd,
-)
-
-__all__ = [
-    "attention",
-    "attention_gradients",
-    "callbacks",
-    "conv",
-    "cuda",
-    "depthwise",
-    "distance_gradients",
-    "distances",
-    "elements",
-    "matmul",
-    "movement",
-    "ordering",
-    "sums",
-    "windows",
-    "winograd",
-]
+import opweld.kernels.attention.backward
+import opweld.kernels.attention.forward
+import opweld.kernels.callbacks
+import opweld.kernels.conv.depthwise
+import opweld.kernels.conv.direct
+import opweld.kernels.conv.pooling
+import opweld.kernels.conv.winograd
+import opweld.kernels.cuda
+import opweld.kernels.distances.backward
+import opweld.kernels.distances.forward
+import opweld.kernels.gemm.matmul
+import opweld.kernels.loops.elementwise
+import opweld.kernels.loops.movement
+import opweld.kernels.loops.ordering
+import opweld.kernels.sums  # noqa: F401

@@ -5,10 +5,10 @@ from opweld.dsl.routine import WORDS, Routine
 from opweld.dsl.values import Int
 from opweld.dsl.view import View
 from opweld.dtypes import i64
-from opweld.kernels.formats import Format
-from opweld.kernels.group import Formula
-from opweld.kernels.registry import ANY_DTYPE, Form, Takes, kernel
-from opweld.kernels.task import current_task, fault_if
+from opweld.kernels.core.formats import Format
+from opweld.kernels.core.group import Formula
+from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
+from opweld.kernels.core.task import current_task, fault_if
 from opweld.opset.callbacks import PythonFunction, callback
 from opweld.runtime import abi
 

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opweld.backend.target import Target
 from opweld.dsl.layout import Layout
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import Routine
-from opweld.dsl.target import Target
 from opweld.dsl.values import Val, bind
 from opweld.dsl.view import View
 from opweld.dtypes import f32, i64
 from opweld.ir import Operation, Size, Symbol
 from opweld.ir.sizes import substitute, symbols_in
-from opweld.kernels.group import Formula, Group
-from opweld.kernels.nest import runs_of, sweep
-from opweld.kernels.registry import Form, kernel_of
-from opweld.kernels.rows import Rows
-from opweld.kernels.tall import Tall, is_tall
-from opweld.kernels.task import Needs, Task
+from opweld.kernels.core.group import Formula, Group
+from opweld.kernels.core.registry import Form, kernel_of
+from opweld.kernels.core.task import Needs, Task
+from opweld.kernels.loops.nest import runs_of, sweep
+from opweld.kernels.loops.row_reduction import Rows
+from opweld.kernels.loops.split_reduction import Tall, is_tall
 from opweld.runtime.native.pool import KERNEL
 
 FRAME, PHASE, COMMON, FIRST_OPERAND = range(4)

@@ -30,11 +30,11 @@ from opweld.dsl.values import (
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import COMPLEX, FLOATS, DType, boolean, f64, i32, i64
 from opweld.ir import sizes
-from opweld.kernels.formats import Format
-from opweld.kernels.group import Formula
-from opweld.kernels.nest import count_of
-from opweld.kernels.registry import AGNOSTIC, Form, Takes, kernel
-from opweld.kernels.task import common, phase, scratch, share
+from opweld.kernels.core.formats import Format
+from opweld.kernels.core.group import Formula
+from opweld.kernels.core.registry import AGNOSTIC, Form, Takes, kernel
+from opweld.kernels.core.task import common, phase, scratch, share
+from opweld.kernels.loops.nest import count_of
 from opweld.opset.layers import channel_axis
 
 _MOST_PIECES = 64

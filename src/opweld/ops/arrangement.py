@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from opweld.dsl.layout import Layout
 from opweld.ir import check
-from opweld.kernels.formats import Format
+from opweld.kernels.core.formats import Format
 from opweld.opset.layers import channel_axis
 
 Ints = tuple[int, ...]

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from opweld.errors import Error, Status
+from opweld.kernels.core.declaration import Device
+from opweld.kernels.core.registry import kernels_on
 from opweld.kernels.cuda.launches import ALIGNMENT, INTERPRETED, Launches, Operand
-from opweld.kernels.declaration import Device
-from opweld.kernels.registry import kernels_on
 from opweld.ops import operands
 from opweld.ops.executor import Executor, T
 from opweld.ops.operands import Description, Located
 from opweld.ops.planning import Plan, Validated
 from opweld.ops.specification import MATH_MODES, Specification
-from opweld.runtime import tensors
+from opweld.runtime.interop import tensors
 
 Starts = list[Callable[..., Any]]  # one for each launch
 

@@ -15,8 +15,8 @@ from opweld.ops.arrangement import Strided
 from opweld.ops.operands import Description, Located, describe, locate, scalar
 from opweld.ops.planning import CpuPlan, Plan
 from opweld.ops.specification import MATH_MODES, Specification
-from opweld.runtime import dlpack, tensors
 from opweld.runtime.call import Call
+from opweld.runtime.interop import dlpack, tensors
 
 T = TypeVar("T")
 

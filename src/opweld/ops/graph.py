@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from opweld import opset
+from opweld.backend.target import Target
 from opweld.dsl.layout import Layout
-from opweld.dsl.target import Target
 from opweld.dtypes import DType, i64
 from opweld.ir import Definition, Symbol, TensorType, Value, build_module, current_builder
 from opweld.ir.sizes import RunTimeFloat
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def compilation(graph: Graph, target: Target) -> Compilation:
     # Imported here so that loading a pack needs no compiler.
     from opweld.compiler.driver import Compilation
-    from opweld.passes.layout import Calling, any_strides
+    from opweld.passes.target.layout import Calling, any_strides
 
     definition: Definition[...] = getattr(opset, graph.operator)
 

@@ -14,8 +14,8 @@ from opweld.dtypes import Array, DType
 from opweld.errors import Error, Unsupported
 from opweld.ops.arrangement import Ints, Strided
 from opweld.opset.views import undoing
-from opweld.runtime import tensors
-from opweld.runtime.tensors import address_of
+from opweld.runtime.interop import tensors
+from opweld.runtime.interop.tensors import address_of
 from opweld.store.kernel_pack import Twist
 
 # What holds a tensor's memory, its address, and a key that is equal for equal descriptions.

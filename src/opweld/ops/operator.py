@@ -10,15 +10,15 @@ from operator import itemgetter
 from typing import Any
 
 from opweld.errors import Error, Unsupported, how_to_install
-from opweld.kernels.declaration import Device
+from opweld.kernels.core.declaration import Device
 from opweld.ops import planning
 from opweld.ops.arrangement import Strided
 from opweld.ops.executor import CpuExecutor, Executor, check_out, locate_out
 from opweld.ops.operands import Description, Located, describe, locate
 from opweld.ops.planning import CpuPlan, Plan
 from opweld.ops.specification import Specification
-from opweld.runtime import tensors
 from opweld.runtime.call import run_with_lent_workspace
+from opweld.runtime.interop import tensors
 
 _KEY = itemgetter(2)
 _MOST_PLANS = 256  # that an operator remembers

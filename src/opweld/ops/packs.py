@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from opweld.backend.target import Target
 from opweld.dsl.layout import Layout
-from opweld.dsl.target import Target
 from opweld.errors import Error
 from opweld.ops import planning
 from opweld.ops.arrangement import Attributes, Ints, Strided

@@ -14,8 +14,8 @@ from opweld.dsl.layout import Layout
 from opweld.dtypes import DType, i64
 from opweld.errors import Error, Unsupported
 from opweld.ir import Block, Invalid, TensorType
-from opweld.kernels.declaration import Declaration, Device, Request, Tensor, choose, verdicts
-from opweld.kernels.formats import Format
+from opweld.kernels.core.declaration import Declaration, Device, Request, Tensor, choose, verdicts
+from opweld.kernels.core.formats import Format
 from opweld.ops import operands
 from opweld.ops.arrangement import Arranged, Ints, Strided
 from opweld.ops.operands import Description
@@ -23,7 +23,7 @@ from opweld.ops.programs import PROGRAMS
 from opweld.ops.specification import MATH_MODES, Specification, declared
 from opweld.runtime.call import planned
 from opweld.runtime.program import Program
-from opweld.runtime.threads import use_torch_threads
+from opweld.runtime.system.threads import use_torch_threads
 from opweld.store.kernel_pack import Graph
 
 

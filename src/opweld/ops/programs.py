@@ -5,10 +5,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from opweld.dsl.target import host
+from opweld.backend.target import host
 from opweld.ops.graph import compilation
-from opweld.runtime import forks
 from opweld.runtime.program import Program
+from opweld.runtime.system import forks
 from opweld.store.cache import get_or_compile
 from opweld.store.kernel_pack import Graph, KernelEntry, StoredKernel, open_pack
 

@@ -14,8 +14,8 @@ from opweld import opset
 from opweld.dtypes import FLOATS, DType
 from opweld.errors import Error, Status
 from opweld.ir import Definition
-from opweld.kernels.declaration import Attribute, Declaration, Device, Port
-from opweld.kernels.registry import declare, kernels_on
+from opweld.kernels.core.declaration import Attribute, Declaration, Device, Port
+from opweld.kernels.core.registry import declare, kernels_on
 from opweld.ops.arrangement import Arrangement, Ints
 from opweld.store.kernel_pack import to_json
 

@@ -11,7 +11,7 @@ import numpy as np
 from opweld.dtypes import Array, DType
 from opweld.ort.exceptions import InvalidArgument
 from opweld.ort.values import OrtValue, check_device, numpy_type
-from opweld.runtime.tensors import array_over
+from opweld.runtime.interop.tensors import array_over
 
 if TYPE_CHECKING:
     from opweld.ort.session import InferenceSession

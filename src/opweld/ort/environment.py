@@ -4,7 +4,7 @@ import operator
 import sys
 
 import opweld
-from opweld.dsl.target import host
+from opweld.backend.target import host
 from opweld.errors import Error
 
 CPU = "CPUExecutionProvider"

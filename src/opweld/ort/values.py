@@ -9,7 +9,7 @@ import numpy as np
 
 from opweld.dtypes import Array, DType
 from opweld.ort.exceptions import InvalidArgument
-from opweld.runtime.tensors import address_of, as_array
+from opweld.runtime.interop.tensors import address_of, as_array
 
 _ONNX_NAMES = {
     "float32": "float",

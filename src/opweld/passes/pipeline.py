@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from opweld.dsl.target import Tiling
+from opweld.backend.target import Tiling
 from opweld.errors import Error, Status
 from opweld.ir import Invalid, Module
-from opweld.passes import affine, integers, lookups, normalise, recognise, transposes
-from opweld.passes.fuse import fuse
-from opweld.passes.hoist import hoist_invariants
-from opweld.passes.lower import lower
-from opweld.passes.simplify import simplify
-from opweld.passes.winograd import use_winograd
+from opweld.passes.portable import affine, normalise, one_hot, qdq, recognise, transposes
+from opweld.passes.portable.hoist import hoist_invariants
+from opweld.passes.portable.simplify import simplify
+from opweld.passes.target.fuse import fuse
+from opweld.passes.target.lower import lower
+from opweld.passes.target.winograd import use_winograd
 from opweld.rewrite import Rule
 from opweld.rewrite.driver import apply_rules
 from opweld.rewrite.log import Log
 
-_LARGE_PATTERNS = [*normalise.RULES, *integers.RULES, *lookups.RULES, *recognise.RULES]
+_LARGE_PATTERNS = [*normalise.RULES, *qdq.RULES, *one_hot.RULES, *recognise.RULES]
 RULES = [*_LARGE_PATTERNS, *affine.RULES, *transposes.RULES]
 
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld.errors import Error, Status
-from opweld.runtime import abi, callbacks, forks, interrupts, streams
+from opweld.runtime import abi, callbacks, streams
+from opweld.runtime.interop.tensors import Pin
 from opweld.runtime.program import Program
-from opweld.runtime.tensors import Pin
+from opweld.runtime.system import forks, interrupts
 from opweld.runtime.workspace import Workspace
 
 _WORKSPACE_SIZE = int(abi.Word.WORKSPACE_SIZE)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opweld.dtypes import Array, DType
-from opweld.runtime.tensors import array_over
+from opweld.runtime.interop.tensors import array_over
 
 _failures: dict[int, BaseException] = {}  # by the address of the call's frame
 

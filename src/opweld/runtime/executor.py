@@ -11,11 +11,11 @@ import numpy as np
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error, Status, Unsupported
-from opweld.runtime import tensors
 from opweld.runtime.call import Call, planned
+from opweld.runtime.interop import tensors
+from opweld.runtime.interop.tensors import address_of
 from opweld.runtime.program import Program
 from opweld.runtime.streams import Stream, wait_for_work
-from opweld.runtime.tensors import address_of
 
 _CODES: dict[np.dtype[Any], int] = {}
 

@@ -15,7 +15,8 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from opweld.dtypes import Array
-from opweld.runtime import abi, pages
+from opweld.runtime import abi
+from opweld.runtime.system import pages
 
 T = TypeVar("T")
 

@@ -4,8 +4,9 @@ import ctypes
 import os
 from collections.abc import Sequence
 
-from opweld.dsl.linker import Library
-from opweld.runtime import abi, forks
+from opweld.backend.linker import Library
+from opweld.runtime import abi
+from opweld.runtime.system import forks
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
 _STREAMS = (abi.SUBMIT, abi.SERVE, abi.PROGRESS, abi.FOLLOW)

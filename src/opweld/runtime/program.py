@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dsl.linker import Library
+from opweld.backend.linker import Library
 from opweld.dtypes import DType
 from opweld.runtime import abi, callbacks, process
 from opweld.runtime.image import Image
-from opweld.runtime.tensors import address_of
-from opweld.runtime.threads import requested_threads
+from opweld.runtime.interop.tensors import address_of
+from opweld.runtime.system.threads import requested_threads
 from opweld.runtime.workspace import Workspace
 
 _POINTER = ctypes.c_void_p

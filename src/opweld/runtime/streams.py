@@ -13,7 +13,8 @@ from types import TracebackType
 from typing import NamedTuple, Self
 
 from opweld.errors import Error, Status
-from opweld.runtime import abi, forks, interrupts, process
+from opweld.runtime import abi, process
+from opweld.runtime.system import forks, interrupts
 from opweld.runtime.workspace import Workspace
 
 _PATIENCE = 20  # milliseconds: before an idle thread ends, and between looks for Ctrl-C

@@ -9,7 +9,8 @@ import numpy as np
 
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.runtime import pages, tensors
+from opweld.runtime.interop import tensors
+from opweld.runtime.system import pages
 
 
 class Workspace(NamedTuple):

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from opweld.dsl.target import Target, host, llvm_version
+from opweld.backend.target import Target, host, llvm_version
 from opweld.store.hashing import digest
 
 _SYSTEMS = ("apple", "linux", "windows")

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from opweld.dsl.target import host
+from opweld.backend.target import host
 from opweld.errors import Error
-from opweld.runtime import forks
 from opweld.runtime.image import Image
+from opweld.runtime.system import forks
 from opweld.store import build, cache_folder
 from opweld.store.hashing import digest
 from opweld.store.snapshot import PinnedFiles

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opweld.dsl.target import Target, host
+from opweld.backend.target import Target, host
 from opweld.errors import Error
 from opweld.runtime.image import Image
 from opweld.store import cache_folder, manifest, writing

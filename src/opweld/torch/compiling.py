@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from opweld.backend.target import host
 from opweld.compiler.driver import Compilation
-from opweld.dsl.target import host
 from opweld.ir import Module, Symbol
 from opweld.ir.printer import format_with_weights
-from opweld.passes.layout import Calling
+from opweld.passes.target.layout import Calling
 from opweld.rewrite import Rule
 from opweld.runtime.program import Program
 from opweld.runtime.workspace import Workspace

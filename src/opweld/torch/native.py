@@ -20,16 +20,16 @@ from opweld.formats.aten.table import dtype_of
 from opweld.formats.aten.translator import example_of
 from opweld.ir import Block, Builder, Module, Size, Symbol, TensorType, Value, yield_
 from opweld.ir.sizes import substitute, symbols_in
-from opweld.kernels.formats import Format
+from opweld.kernels.core.formats import Format
 from opweld.opset.views import undoing
-from opweld.passes.layout import Calling, any_strides
-from opweld.passes.simplify import remove_dead_code
+from opweld.passes.portable.simplify import remove_dead_code
+from opweld.passes.target.layout import Calling, any_strides
 from opweld.rewrite import Rule
-from opweld.runtime import forks, pages
 from opweld.runtime.call import planned, run_with_lent_workspace
+from opweld.runtime.interop.tensors import address_of, as_array
 from opweld.runtime.program import Program
-from opweld.runtime.tensors import address_of, as_array
-from opweld.runtime.threads import use_torch_threads
+from opweld.runtime.system import forks, pages
+from opweld.runtime.system.threads import use_torch_threads
 from opweld.torch.compiling import compiled
 from opweld.torch.segment import Segment
 

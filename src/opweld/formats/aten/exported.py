@@ -28,7 +28,7 @@ from opweld.ir import Builder, Module, Size, Symbol, Value, yield_
 from opweld.ir.sizes import at_most, symbols_in
 from opweld.opset.assertions import ensure
 from opweld.opset.folding import FoldingBuilder
-from opweld.passes.simplify import remove_dead_code
+from opweld.passes.portable.simplify import remove_dead_code
 from opweld.runtime.facts import ANSWER, Facts, Fault
 
 

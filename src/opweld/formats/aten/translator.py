@@ -20,7 +20,7 @@ from opweld.formats.aten.table import Out, dtype_of, filled, need, tensor, trans
 from opweld.ir import Block, Location, Size, TensorType, Value, current_builder
 from opweld.ir.sizes import product, symbols_in
 from opweld.opset.folding import FoldingBuilder
-from opweld.runtime.tensors import as_array
+from opweld.runtime.interop.tensors import as_array
 
 _signature = cache(inspect.signature)
 

@@ -22,7 +22,7 @@ from opweld.ir.sizes import at_most, ceil_div, clamp, greatest, least, product
 from opweld.limits import MOST_ELEMENTS
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.views import with_size
-from opweld.passes.aliases import viewed
+from opweld.passes.target.aliases import viewed
 
 
 @translates(

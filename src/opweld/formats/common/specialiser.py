@@ -35,7 +35,7 @@ from opweld.limits import most_operations
 from opweld.opset import known_array, name_size, reshape, tensor_of
 from opweld.opset.assertions import ensure
 from opweld.opset.folding import FoldingBuilder
-from opweld.passes.simplify import remove_dead_code
+from opweld.passes.portable.simplify import remove_dead_code
 from opweld.runtime.facts import ANSWER, TENTATIVE_ANSWER, ZERO_IN_SHAPE, Answer, Facts, Fault
 
 _MOST_ELEMENTS = 64

@@ -1,4 +1,4 @@
-"""Sequences and optionals, as tensors. `runtime.containers` says how a sequence is laid out."""
+"""Sequences and optionals, as tensors. `runtime.interop.containers` has a sequence's layout."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opweld.ir import Invalid, Malformed, Size, Value, check
 from opweld.ir.sizes import clamp, least, product
 from opweld.opset.indexing import filled
 from opweld.opset.views import chunks, flattened, pick, provided
-from opweld.runtime.containers import MOST_AXES, RANK, ROW, SIZES, START
+from opweld.runtime.interop.containers import MOST_AXES, RANK, ROW, SIZES, START
 
 _OUTSIDE = "the position is outside the sequence"
 _WITHOUT_BRACES = str.maketrans("{}", "()")

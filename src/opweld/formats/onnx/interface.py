@@ -12,9 +12,9 @@ from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed,
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Malformed, Size, Symbol, TensorType, Value
 from opweld.opset.indexing import filled
-from opweld.runtime.containers import PRESENT, ROW, TABLE
 from opweld.runtime.facts import Facts
 from opweld.runtime.image import UNKNOWN_DTYPE, Description, TensorInfo
+from opweld.runtime.interop.containers import PRESENT, ROW, TABLE
 
 _UNNAMED = ("", "?", "-1")
 

@@ -6,8 +6,8 @@ from typing import Any
 from opweld import opset
 from opweld.dtypes import COMPLEX, FLOATS, i32, i64
 from opweld.ir import Definition
-from opweld.kernels.declaration import Device
-from opweld.kernels.registry import ANY_DTYPE, Form, Takes, kernel
+from opweld.kernels.core.declaration import Device
+from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
 
 
 def _declare(definition: Definition[...], module: str, **accepted: Any) -> None:

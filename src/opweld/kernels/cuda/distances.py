@@ -19,7 +19,7 @@ from opweld.kernels.cuda.launches import (
     without_padding,
 )
 from opweld.kernels.cuda.views import load, offset, own_tile, rows_of, store
-from opweld.kernels.norms import smallest_exact
+from opweld.kernels.distances.p_norms import smallest_exact
 
 # A kernel is compiled for one of these values of P. With `_ANY`, it reads p when it runs.
 _INFINITE, _ANY = tl.constexpr(math.inf), tl.constexpr(-1.0)

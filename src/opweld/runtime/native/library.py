@@ -6,9 +6,9 @@ from opweld.dsl.routine import BYTES, WORDS, routine
 from opweld.dsl.values import Number, Val, Var
 from opweld.dtypes import DType, i64, u8, u64
 from opweld.runtime import abi
-from opweld.runtime.native import limits, queue, system
+from opweld.runtime.native import cores, queue, system
+from opweld.runtime.native.gil_handoff import run_in_turn
 from opweld.runtime.native.pool import parallel
-from opweld.runtime.native.turns import run_in_turn
 
 
 @routine(WORDS, BYTES, i64)
@@ -59,4 +59,4 @@ def release(address: Val) -> None:
 
 
 _STREAMS = (queue.submit, queue.serve, queue.progress, queue.follow)
-ROUTINES = (parallel, run_in_turn, describe, release, limits.default_threads, *_STREAMS)
+ROUTINES = (parallel, run_in_turn, describe, release, cores.default_threads, *_STREAMS)

@@ -11,7 +11,7 @@ from opweld.opset import quantised
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.interpreter import interpret
 from opweld.passes.pipeline import TIDYING, run_passes
-from opweld.passes.prepare import prepare_weights
+from opweld.passes.target.prepare import prepare_weights
 from opweld.rewrite.log import Log
 from opweld.runtime.facts import ZERO_IN_SHAPE
 

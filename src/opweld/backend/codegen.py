@@ -1,0 +1,78 @@
+"""From LLVM IR to object code."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Iterable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import llvmlite.binding as llvm
+
+from opweld.backend.target import Target
+
+if TYPE_CHECKING:
+    from opweld.dsl.routine import Unit
+
+_lock = threading.Lock()  # target machines are shared, and are not thread-safe
+
+
+@cache
+def _machine(target: Target, optimise: bool) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2 if optimise else 0, reloc="pic", codemodel="small"
+    )
+
+
+def _tidy(module: Any, machine: Any) -> None:
+    """Kernels arrive vectorised and unrolled, and the code generator hoists what is invariant.
+
+    LLVM's whole -O1 would double the time to compile, for the same speed.
+    """
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    llvm.NewPassManager._dispose(passes)  # `close` finds another base class's, which does nothing
+    passes.detach()
+
+
+def object_code(source: str, target: Target, *, optimise: bool) -> bytes:
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        machine = _machine(target, optimise)
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        if optimise:
+            _tidy(module, machine)
+        return bytes(machine.emit_object(module))
+
+
+def one_object(units: Iterable[Unit], target: Target, exports: Collection[str]) -> bytes:
+    """Object code that shows only `exports`.
+
+    Each unit keeps the instructions of its own target, and its own level of optimisation.
+    """
+    with _lock, llvm.create_context() as context, llvm.parse_assembly("", context) as whole:
+        machine = _machine(target, True)
+        whole.triple, whole.data_layout = target.triple, str(machine.target_data)
+        for unit in units:
+            own = f'"target-cpu"="{unit.target.cpu}" "target-features"="{unit.target.features}"'
+            own += f' "tune-cpu"="{unit.target.tuning or unit.target.cpu}"'
+            own += " noinline optnone" * (not unit.optimise)
+            source = unit.source.replace(" nounwind", f" nounwind {own}", 1)
+            module = llvm.parse_assembly(source, context)
+            module.triple, module.data_layout = whole.triple, whole.data_layout
+            if unit.optimise:
+                _tidy(module, machine)
+            whole.link_in(module)
+        for value in (*whole.functions, *whole.global_variables):
+            is_shown = value.is_declaration or value.name in exports
+            if not is_shown and value.linkage != llvm.Linkage.private:
+                value.linkage = llvm.Linkage.internal
+        whole.verify()
+        return bytes(machine.emit_object(whole))

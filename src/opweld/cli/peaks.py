@@ -1,0 +1,73 @@
+"""This machine's FMA peak and memory bandwidth, measured with the compiler that the kernels use."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from opweld.backend.linker import Library
+from opweld.backend.target import host
+from opweld.dsl.control import loop
+from opweld.dsl.memory import Ptr
+from opweld.dsl.routine import PointerTo, Routine, routine, units_of
+from opweld.dsl.values import Val, Var, fma
+from opweld.dtypes import Array, f32, i64
+
+Meter = Callable[[], float]
+
+_CHAINS = 12  # independent, and enough to fill every FMA unit's pipeline
+_TRIPS = 25_000_000
+_STREAMS = 4  # of memory, read side by side
+_FLOATS_READ = 1 << 27  # by all threads together: far more than any cache holds
+
+
+@routine(PointerTo(f32), i64)
+def fma_chains(data: Ptr, trips: Val) -> None:
+    lanes = host().tiling.lanes(f32)
+    a, b, *starts = ((data + i * lanes).load(lanes) for i in range(_CHAINS + 2))
+    totals = [Var(start) for start in starts]
+    with loop(trips):
+        for total in totals:
+            total.set(fma(a, b, total))
+    for i, total in enumerate(totals):
+        (data + i * lanes).store(total.get())
+
+
+@routine(PointerTo(f32), i64)
+def read_streams(data: Ptr, length: Val) -> None:
+    lanes = 2 * host().tiling.lanes(f32)
+    totals = [Var(data.load(lanes)) for _ in range(_STREAMS)]
+    with loop(0, length, lanes) as position:
+        for i, total in enumerate(totals):
+            total.set(total + (data + length * i + position).load(lanes))
+    data.store(sum(totals[1:], totals[0].get()))
+
+
+def _meter(body: Routine, arrays: list[Array], count: int, amount: int) -> Meter:
+    """Runs `body(array, count)` on a thread for each array, and sums their `amount`s per second."""
+    library = Library([unit.compile() for unit in units_of([body], host())], [body.name], {})
+    pool = ThreadPoolExecutor(len(arrays))
+
+    def rate(data: Array) -> float:
+        native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library[body.name])
+        began = time.perf_counter()
+        native(data.ctypes.data, count)
+        return amount / (time.perf_counter() - began)
+
+    return lambda: sum(pool.map(rate, arrays))
+
+
+def peak_meter(threads: int) -> Meter:
+    """FLOP/s, from doing nothing but FMAs."""
+    lanes = host().tiling.lanes(f32)
+    arrays: list[Array] = [np.ones((_CHAINS + 2) * lanes, np.float32) for _ in range(threads)]
+    return _meter(fma_chains, arrays, _TRIPS, 2 * lanes * _CHAINS * _TRIPS)
+
+
+def read_meter(threads: int) -> Meter:
+    """Bytes per second, from doing nothing but reading main memory."""
+    length = _FLOATS_READ // (threads * _STREAMS) // 64 * 64
+    arrays: list[Array] = [np.full((_STREAMS, length), 0.0, np.float32) for _ in range(threads)]
+    return _meter(read_streams, arrays, length, arrays[0].nbytes)

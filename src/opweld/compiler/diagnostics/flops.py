@@ -1,0 +1,44 @@
+"""How much arithmetic and memory traffic a kernel stands for, whatever way it goes about them."""
+
+from opweld import opset
+from opweld.dsl.layout import Layout
+from opweld.ir import Operation, Size, Value
+from opweld.ir.sizes import greatest, least, product
+from opweld.kernels.core.group import Group
+from opweld.opset import layers, packed, winograd
+
+
+def multiply_adds(op: Operation) -> Size:
+    """Those of the products in a kernel. Winograd's method is credited with the ones it saves."""
+    return sum(product(each.result.shape) * _depth(each) for each in Group(op).ops)
+
+
+def _depth(op: Operation) -> Size:
+    definition, shapes = op.definition, [operand.shape for operand in op.operands]
+    if definition in (packed.packed_matmul, packed.dot_matmul, opset.mv):
+        return shapes[0][-1]
+    if definition in (packed.packed_conv, packed.dot_conv):
+        return product((*op.attributes["filters"][2:], shapes[0][1] // op.attributes["groups"]))
+    if definition is packed.depthwise_conv:
+        return product(shapes[1][:-1])
+    if definition is winograd.winograd_conv:
+        return product(op.attributes["window"]) * shapes[0][1]
+    if definition is opset.attention:
+        (keys, depth), features = shapes[1][-2:], shapes[2][-1]
+        return keys * (depth + features) // features
+    if definition is layers.attention_gradients:
+        return 5 * shapes[1][-2] * shapes[2][-2] // greatest(op.result.shape[-2], 1)
+    return 0
+
+
+def bytes_moved(op: Operation, layouts: list[Layout]) -> Size:
+    """Each operand once and the result once. `layouts` are theirs, in that order."""
+    group = Group(op)
+    tables = {each.operands[0] for each in group.ops if each.definition is opset.gather}
+
+    def moved(value: Value, layout: Layout) -> Size:
+        elements = product(layout.shape[axis] for axis in layout.moving_axes)
+        picked = least(elements, product(op.result.shape)) if value in tables else elements
+        return picked * value.dtype.bytes
+
+    return sum(map(moved, (*group.leaves, group.result), layouts))

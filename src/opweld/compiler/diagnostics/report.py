@@ -1,0 +1,56 @@
+"""What the compiler did, in words, for `Model.report`."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from opweld.compiler.memory import MemoryPlan
+from opweld.compiler.schedule import Schedule
+from opweld.ir import Composite, Module, Operation
+from opweld.kernels.core.group import Group, is_scalar_source
+from opweld.kernels.core.registry import kernel_of
+from opweld.opset.callbacks import callback
+from opweld.opset.views import copy
+
+_SLOW = 100  # cycles per vector: a kernel that costs this works a lane at a time
+
+
+def count_layers(module: Module) -> Counter[str]:
+    return Counter(op.name for op in module.body.walk() if isinstance(op.definition, Composite))
+
+
+def _steps(op: Operation) -> list[Operation]:
+    return [each for each in Group(op).ops if not is_scalar_source(each)] or [op]
+
+
+def kernel_name(op: Operation) -> str:
+    return " + ".join(each.name for each in _steps(op))
+
+
+def _tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
+
+
+def report(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> str:
+    return "\n".join(_lines(schedule, memory, layers))
+
+
+def _lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> Iterator[str]:
+    target, launched = schedule.target, schedule.kernel_ops
+    groups = list(map(_steps, launched))
+    distinct = len({schedule.launch(op).routine for op in launched})
+    weights = sum(op.attributes["value"].nbytes for op in schedule.constants)
+    yield f"target:    {target.cpu} ({target.triple}), {target.tiling.name} tiling"
+    yield f"layers:    {_tally(layers)}"
+    yield f"kernels:   {len(launched)} launches of {distinct} distinct"
+    for name, count in Counter(map(kernel_name, launched)).most_common():
+        yield f"{count:9}  {name}"
+    yield f"weights:   {weights / 1e6:.1f} MB, prepared once"
+    yield f"workspace: {len(memory.slot_of)} buffers in {len(memory.slots) - 1} slots"
+    if memory.cell_of:
+        yield f"slow:      {len(memory.cell_of)} buffers depend on data, and are allocated per run"
+    if called := [op.attributes["function"].name for op in launched if op.definition is callback]:
+        yield f"slow:      calls Python, holding the GIL: {_tally(Counter(called))}"
+    if copies := [str(op.result.type) for op in launched if op.definition is copy]:
+        yield f"copies:    {_tally(Counter(copies))}"
+    if scalar := Counter(op.name for ops in groups for op in ops if kernel_of(op).cost >= _SLOW):
+        yield f"slow:      computed a lane at a time: {_tally(scalar)}"

@@ -1,0 +1,40 @@
+"""Where the host program asks whether to stop, so that an endless loop can be interrupted."""
+
+from opweld.compiler.host.frame import Frame, template
+from opweld.dsl.control import when
+from opweld.dsl.routine import Routine
+from opweld.dsl.values import Var, where
+from opweld.dtypes import i32
+from opweld.errors import Status
+from opweld.ir import Operation
+from opweld.runtime.abi import Word
+from opweld.runtime.native import system
+
+_ASK = Routine("ask", [], i32)
+_PERIOD = 50_000_000  # nanoseconds between questions, each of which may wait for the GIL
+_BRIEF, _BRIEF_TRIPS = 100_000, 32  # while trips are this quick, few of them read the clock
+
+
+class Interrupts:
+    """Make it at the start of a routine. All of the routine's loops then share its clock."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self._function = frame, frame.words + Word.INTERRUPT
+        self._trips_left, self._looked, self._asked = Var(0), Var(0), Var(0)
+
+    def ask(self, op: Operation) -> None:
+        function = self._function.atomic_load()
+        with when(function != 0):
+            stop, message = _ASK.call_at(function) != 0, template(op, "the run was interrupted")
+            self._frame.fail_if(stop, Status.RUNTIME_FAULT, message)
+
+    def after_trip(self, loop: Operation) -> None:
+        self._trips_left.set(self._trips_left - 1)
+        with when(self._trips_left <= 0), when(self._function.atomic_load() != 0):
+            now = system.nanoseconds()
+            self._trips_left.set(where(abs(now - self._looked) < _BRIEF, _BRIEF_TRIPS, 1))
+            self._looked.set(now)
+            self._asked.set(where(self._asked == 0, now, self._asked))
+            with when(abs(now - self._asked) > _PERIOD):
+                self._asked.set(now)
+                self.ask(loop)

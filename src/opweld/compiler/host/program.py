@@ -1,0 +1,283 @@
+"""The host program: plan and run as native code, with the schedule, sizes, `if` and `while`."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from opweld.compiler.diagnostics.tracing import Tracer
+from opweld.compiler.host.frame import NUMBER, Frame, byte_count, slot_offsets, template
+from opweld.compiler.host.interrupts import Interrupts
+from opweld.compiler.memory import MemoryPlan, byte_factors
+from opweld.compiler.schedule import Schedule
+from opweld.dsl.control import leave, loop, repeat_while, when
+from opweld.dsl.memory import Ptr, stack
+from opweld.dsl.routine import BYTES, WORDS, Routine
+from opweld.dsl.values import Val, Var, bind, maximum, val, where
+from opweld.dtypes import i32, i64
+from opweld.errors import Status
+from opweld.ir import Block, Operation, Shape, Symbol, Value
+from opweld.kernels.launch import COMMON, FIRST_OPERAND, FRAME, PHASE
+from opweld.opset import constant, if_, name_size, read_size, while_
+from opweld.opset.callbacks import callback
+from opweld.opset.indexing import append
+from opweld.runtime import abi
+from opweld.runtime.native import pool, system
+
+_PARALLEL = Routine(abi.PARALLEL, pool.parallel.parameters)  # the process's, not a copy
+_NO_MEMORY = "cannot allocate {} bytes"
+_CELL_WORDS = 2  # an allocation's address, and the bytes that `append` knows it to have
+
+
+def host_routines(
+    schedule: Schedule, memory: MemoryPlan, tracer: Tracer | None, suffix: str
+) -> list[Routine]:
+    """They run once per call, and are long, so LLVM is asked not to optimise them."""
+
+    def plan(words: Ptr) -> None:
+        _plan(Frame(words, schedule), memory)
+
+    def steps(words: Ptr, workspace: Ptr, cells: Ptr) -> None:
+        _Run(Frame(words, schedule), memory, workspace, cells, tracer).emit()
+
+    inner = Routine(f"opweld_steps{suffix}", [WORDS, BYTES, WORDS], i32, steps, optimise=False)
+
+    def run(words: Ptr, workspace: Ptr, size: Val) -> None:
+        needed = words[abi.Word.WORKSPACE_SIZE]
+        message = f"the workspace has {NUMBER} bytes, but the plan needs {NUMBER}"
+        Frame(words, schedule).fail_if(
+            size < needed, Status.WORKSPACE_TOO_SMALL, message, size, needed
+        )
+        words[abi.Word.FAULT] = 0
+        cells = stack(i64, _CELL_WORDS * len(memory.cell_of) + 1)
+        with loop(_CELL_WORDS * len(memory.cell_of)) as i:
+            cells[i] = 0
+        status = inner(words, workspace + (-workspace.address & abi.ALIGNMENT - 1), cells)
+        with loop(len(memory.cell_of)) as i:  # however it ended, nothing leaks
+            system.free(cells[_CELL_WORDS * i])
+        leave(status)
+
+    return [
+        Routine(abi.PLAN + suffix, [WORDS], i32, plan, optimise=False),
+        Routine(abi.RUN + suffix, [WORDS, BYTES, i64], i32, run, optimise=False),
+    ]
+
+
+def _plan(frame: Frame, memory: MemoryPlan) -> None:
+    schedule = frame.schedule
+
+    def input_pointer(value: Value) -> Ptr:
+        return frame.pointer(value, Ptr.at(frame.inputs[schedule.placed[value].root][0]))
+
+    if not schedule.trusted:
+        frame.check_types()
+    frame.check_sizes(frame.bind_inputs())
+    if not schedule.trusted:
+        frame.check_strides()
+    for op in schedule.module.body:
+        frame.check_requirements(op, planned=True)
+        if op in frame.planned_sizes:
+            frame.planned_sizes[op][0] = frame.define_size(op, input_pointer)
+    for value, record in zip(schedule.module.outputs, frame.outputs, strict=True):
+        if not memory.is_allocated(value):
+            for axis, extent in enumerate(value.shape):
+                record[1 + axis] = maximum(extent, 0)
+    _, end = slot_offsets(memory)
+    frame.words[abi.Word.WORKSPACE_SIZE] = where(end == 0, 0, end + (abi.ALIGNMENT - 1))
+    leave(Status.OK)
+
+
+class _Run:
+    def __init__(
+        self, frame: Frame, memory: MemoryPlan, workspace: Ptr, cells: Ptr, tracer: Tracer | None
+    ) -> None:
+        self.tracer, self.alive = tracer, dict[Value, None]()
+        self.frame, self.memory, self.schedule = frame, memory, frame.schedule
+        self.cells = {
+            owner: cells + _CELL_WORDS * number for owner, number in memory.cell_of.items()
+        }
+        self.interrupts = Interrupts(frame)
+        frame.bind_inputs()
+        for op, word in frame.planned_sizes.items():
+            bind(op.defines[0], word[0])
+        offsets, _ = slot_offsets(memory)
+        slots = {slot: workspace + offset for slot, offset in offsets.items()}
+        self.scratch = slots[memory.scratch]
+        self.buffers = {value: slots[slot] for value, slot in memory.slot_of.items()}
+        self.buffers |= {value: Ptr.at(record[0]) for value, record in frame.inputs.items()}
+        self.weights = Ptr.at(frame.words[abi.Word.WEIGHTS], i64)
+        self.weight_number = {op: i for i, op in enumerate(self.schedule.constants)}
+        launches = [(op, self.schedule.launch(op)) for op in self.schedule.kernel_ops]
+        longest = max((len(op.operands) + len(x.symbols) for op, x in launches), default=0)
+        self.arguments = stack(i64, FIRST_OPERAND + longest + 1)
+        self.arguments[FRAME] = frame.words.address
+
+    def emit(self) -> None:
+        module = self.schedule.module
+        self.frame.check_plan_holds(self._pointer)
+        outputs = list(zip(module.outputs, self.frame.outputs, strict=True))
+        for value, record in outputs:
+            if not self.memory.is_allocated(value):
+                self.buffers[self._root(value)] = Ptr.at(record[0])
+        self._block(module.body)
+        for value, record in outputs:
+            if self.memory.is_allocated(value):
+                cell = self.cells[self._root(value)]
+                record[0], cell[0] = cell[0], 0
+                for axis, size in enumerate(value.shape):
+                    record[1 + axis] = size
+        leave(Status.OK)
+
+    def _root(self, value: Value) -> Value:
+        return self.schedule.placed[value].root
+
+    def _pointer(self, value: Value) -> Ptr:
+        root = self._root(value)
+        buffer = Ptr.at(self.cells[root][0]) if root in self.cells else self.buffers[root]
+        return self.frame.pointer(value, buffer)
+
+    def _block(self, block: Block) -> None:
+        for op in list(block)[:-1]:
+            self.frame.check_requirements(op, planned=False)
+            self.alive |= dict.fromkeys(x for x in op.results if x in self.memory.slot_of)
+            if op.definition is constant:
+                self.buffers[op.result] = Ptr.at(self.weights[self.weight_number[op]])
+            elif op.definition in (read_size, name_size) and op not in self.frame.planned_sizes:
+                self.frame.define_size(op, self._pointer)
+            elif op.definition is if_:
+                self._branch(op)
+            elif op.definition is while_:
+                self._loop(op)
+            elif op in self.schedule.kernel_ops:
+                self._launch(op)
+            for root in self.memory.dying[op]:
+                self.alive.pop(root, None)
+                if root in self.cells:
+                    self._release(root)
+
+    def _release(self, owner: Value | Operation) -> None:
+        system.free(self.cells[owner][0])
+        self.cells[owner][0] = self.cells[owner][1] = 0
+
+    def _allocate(self, owner: Value | Operation, factors: Shape, op: Operation) -> Ptr:
+        self._release(owner)
+        size = byte_count(factors)
+        self.cells[owner][0] = address = system.allocate(maximum(size, 1))
+        self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, template(op, _NO_MEMORY), size)
+        return Ptr.at(address)
+
+    def _move(self, value: Value, receiver: Value) -> None:
+        """Give the receiver's cell the value's allocation, if it has a cell."""
+        if receiver in self.cells:
+            source = self.cells[self._root(value)]
+            self._release(receiver)
+            for word in range(_CELL_WORDS):
+                self.cells[receiver][word], source[word] = source[word], 0
+
+    def _grow(self, op: Operation) -> None:
+        """Give the result of an `append` the stack's allocation, which doubles when it is full."""
+        cell, size = (
+            self.cells[self._root(op.operands[0])],
+            val(byte_count(byte_factors(op.result))),
+        )
+        with when(size > cell[1]):
+            address = system.reallocate(cell[0], 2 * size)
+            self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, template(op, _NO_MEMORY), size)
+            cell[0], cell[1] = address, 2 * size
+        self._move(op.operands[0], op.result)
+
+    def _launch(self, op: Operation) -> None:
+        launch, words = self.schedule.launch(op), self.frame.words
+        if op.definition is callback:  # a pending signal would be lost on the way into Python
+            self.interrupts.ask(op)
+        if op.definition is append:
+            self._grow(op)
+        elif op.result in self.cells:
+            self._allocate(op.result, byte_factors(op.result), op)
+        own_scratch = op in self.cells
+        factors = self.schedule.scratch_factors(op)
+        scratch = self._allocate(op, factors, op) if own_scratch else self.scratch
+        if launch.common != 0:
+            self.arguments[COMMON], scratch = scratch.address, scratch + launch.common
+        pointers = [self._pointer(value).address for value in (*op.operands, op.result)]
+        for i, word in enumerate([*pointers, *map(val, launch.symbols)], FIRST_OPERAND):
+            self.arguments[i] = word
+        timing = self.tracer and self.tracer.launching(op, self.memory, list(self.alive))
+        with timing or nullcontext(launch.routine.address) as kernel:
+            for phase, cycles in enumerate(launch.cycles):
+                if len(launch.cycles) > 1:
+                    self.arguments[PHASE] = phase
+                _PARALLEL(words, kernel, self.arguments, cycles, scratch, launch.scratch)
+        if own_scratch:
+            self._release(op)
+        for number, (culprit, message) in enumerate(launch.faults, 1):
+            failed = words[abi.Word.FAULT] == number
+            self.frame.fail_if(failed, Status.RUNTIME_FAULT, template(culprit, message))
+
+    def _branch(self, op: Operation) -> None:
+        condition, sizes = self._pointer(op.operands[0]).load(), _Sizes(op.results, op.defines)
+        for taken, block in zip((condition, ~condition), op.blocks, strict=False):
+            pairs = list(zip(block.yielded, op.results, strict=True))
+            with when(taken):
+                self.buffers |= {
+                    self._root(v): self.buffers[r] for v, r in pairs if r not in self.cells
+                }
+                self._block(block)
+                sizes.take(block.yielded)
+                for value, result in pairs:
+                    self._move(value, result)
+        sizes.bind()
+
+    def _loop(self, op: Operation) -> None:
+        """A carried value of fixed size alternates between its initial buffer and its result's."""
+        (body,), (condition, *initial) = op.blocks, op.operands
+        carried = list(zip(initial, body.arguments, body.yielded[1:], op.results, strict=True))
+        running, sizes = Var(self._pointer(condition).load()), _Sizes(body.arguments, body.defines)
+        sizes.take(initial)
+        sides = {}
+        for first, argument, _, result in carried:
+            self._move(first, argument)
+            if argument not in self.cells:
+                sides[argument] = (
+                    Var(self.buffers[first].address),
+                    Var(self.buffers[result].address),
+                )
+        with repeat_while(running.get):
+            sizes.bind()
+            for _, argument, following, _ in carried:
+                if argument in sides:
+                    now, then = sides[argument]
+                    self.buffers |= {argument: Ptr.at(now), self._root(following): Ptr.at(then)}
+            self._block(body)
+            running.set(self._pointer(body.yielded[0]).load())
+            sizes.take(body.yielded[1:])
+            for _, argument, following, _ in carried:
+                self._move(following, argument)
+            for now, then in sides.values():
+                spent = now.get()
+                now.set(then)
+                then.set(spent)
+            self.interrupts.after_trip(op)
+        sizes.bind()
+        final = _Sizes(op.results, op.defines)
+        final.take(body.arguments)
+        final.bind()
+        for _, argument, _, result in carried:
+            self._move(argument, result)
+            if argument in sides:
+                self.buffers[result] = Ptr.at(sides[argument][0])
+
+
+class _Sizes:
+    """The symbols that stand for axes of `receivers`, as variables that cross a block's edge."""
+
+    def __init__(self, receivers: Sequence[Value], symbols: Sequence[Symbol]) -> None:
+        self.receivers, self.variables = receivers, {symbol: Var(0) for symbol in symbols}
+
+    def take(self, values: Sequence[Value]) -> None:
+        for value, receiver in zip(values, self.receivers, strict=True):
+            for size, symbol in zip(value.shape, receiver.shape, strict=True):
+                if isinstance(symbol, Symbol) and symbol in self.variables:
+                    self.variables[symbol].set(size)
+
+    def bind(self) -> None:
+        for symbol, variable in self.variables.items():
+            bind(symbol, variable)

@@ -1,0 +1,142 @@
+"""Attention, a strip of queries at a time, so that memory is linear in the length."""
+
+import math
+from functools import partial
+
+from opweld import opset
+from opweld.dsl.control import loop, repeat_while, vectors, when
+from opweld.dsl.function import target
+from opweld.dsl.layout import Run
+from opweld.dsl.maths import exp_weight
+from opweld.dsl.memory import Ptr
+from opweld.dsl.values import Int, Val, Var, fma, lane_bits, maximum, minimum, val, where
+from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import FLOATS, DType, boolean
+from opweld.ir.sizes import Size, ceil_div
+from opweld.kernels.core.group import Formula
+from opweld.kernels.core.registry import Form, kernel
+from opweld.kernels.core.task import scratch, share
+from opweld.kernels.gemm.blocking import Strip
+from opweld.kernels.gemm.matmul import pack_panels, strips_of
+from opweld.kernels.gemm.tile import Rows, Stretches, multiply
+from opweld.kernels.loops.nest import count_of
+
+
+def scratch_rows(dtype: DType, rows: Size, pitch: Size) -> Rows:
+    return Rows(scratch(dtype, rows * pitch), pitch)
+
+
+def _larger(a: Val, b: Val) -> Val:
+    return where(a > b, a, b)  # a NaN that this drops still reaches the sum
+
+
+def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, hides: bool = False) -> Val:
+    """Turn a row of scores into softmax weights, but for a factor: their sum, which is returned.
+
+    With `hides`, a row that is all masked gets zeros, and not NaN.
+    """
+    keys, width = mask.shape[1], target().tiling.width(scores.dtype)
+    peak, total = Var(val(-math.inf, scores.dtype, width)), Var(val(0, scores.dtype, width))
+
+    def add_mask(key: Val, count: Int) -> None:
+        point = Point({0: row}).along(1, key, width, count)
+        score = fma((scores + key).load(width), scale, mask.load(point))
+        score = where(point.mask, score, -math.inf)
+        (scores + key).store(score)
+        peak.set(_larger(peak, score))
+
+    vectors(keys, width, add_mask)
+    highest = peak.get().fold(_larger)
+    highest = where(highest == -math.inf, 0, highest) if hides else highest
+    with loop(0, keys, width) as key:
+        weight = exp_weight((scores + key).load(width) - highest)
+        (scores + key).store(weight)
+        total.set(total + weight)
+    return maximum(total.get().fold(Val.__add__), 1)  # it is below 1 only when there are no keys
+
+
+def _split(scale: float) -> tuple[float, float]:
+    """A power of two for the queries, so that no score overflows unscaled, and the rest."""
+    if not (isinstance(scale, float) and 2.0**-64 < abs(scale) < 1):
+        return 1, scale
+    first = 2.0 ** math.floor(math.log2(abs(scale)))
+    return first, scale / first
+
+
+def _scaled(source: Rows, factor: float, rows: Val, depth: Size, into: Rows) -> Rows:
+    if factor == 1:
+        return source
+    lanes = target().tiling.lanes(into.first.dtype)
+    with loop(rows) as i:
+        row, to = source.row(i), into.row(i)
+        vectors(depth, lanes, lambda k, n: (to + k).store((row + k).load(lanes, n) * factor))
+    return into
+
+
+def _is_finite(row: Ptr, count: Size, width: int) -> Val:
+    zero = Var(val(0, row.dtype, width))
+    with loop(0, count, width) as place:
+        zero.set(fma((row + place).load(width), 0, zero))
+    return lane_bits(zero != 0) == 0
+
+
+@kernel(opset.attention, Form.ANCHOR, dtypes=FLOATS)
+def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: float) -> None:
+    t, dtype = target().tiling, q.dtype.computed
+    *batch, queries, features = out.shape
+    keys, depth = k.shape[-2:]
+    q, k, v = (x.broadcast((*batch, *x.shape[-2:])) for x in (q, k, v))
+    mask = mask.broadcast((*batch, queries, keys))
+    heads = [Run(*each) for each in enumerate(batch)]
+    width, query_axis = t.width(dtype), len(batch)
+    strips = ceil_div(queries, t.rows)
+    key_panels, value_panels = ceil_div(keys, width), ceil_div(features, width)
+
+    matrix = partial(scratch_rows, dtype)
+
+    packed_keys, packed_values = (
+        matrix(key_panels, depth * width),
+        matrix(value_panels, keys * width),
+    )
+    scores, mixed = matrix(t.rows, key_panels * width), matrix(t.rows, value_panels * width)
+    spare, totals = matrix(t.rows, depth + width), scratch(dtype, t.rows)
+    first_scale, scale = _split(scale)
+    queries_of = strips_of(q, range(query_axis), [query_axis], query_axis + 1)
+
+    cycles = count_of(heads) * queries * key_panels * t.vectors * (depth + features + 40) // 2
+    first, stop = share(count_of(heads) * strips, cycles=cycles)
+    with loop(first, stop) as unit:
+        head, row = unit // strips, unit % strips * t.rows
+        index, rows = unravel(head, heads), minimum(queries - row, t.rows)
+        with when((unit == first) | (row == 0)):
+            transposed = k.matrix(index).transposed((1, 0))
+            pack_panels(transposed, packed_keys.first, width, 0, key_panels)
+            pack_panels(v.matrix(index), packed_values.first, width, 0, value_panels)
+        strip = queries_of(Strip(head, row, rows, val(0), val(depth)), spare)
+        part = Stretches.of(_scaled(strip, first_scale, rows, depth, spare), depth)
+        with loop(key_panels) as p:
+            multiply(t, rows, part, packed_keys.row(p), scores.from_column(p * width))
+        with loop(rows) as i:
+            totals[i] = exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
+        weights, pending = Stretches.of(scores, keys), Var(val(True, boolean))
+        with repeat_while(pending.get):
+            with loop(value_panels) as p:
+                multiply(t, rows, weights, packed_values.row(p), mixed.from_column(p * width))
+            # Huge values overflow under weights that are not yet divided by their sum.
+            pending.set(False)
+            with (
+                loop(rows) as i,
+                when(~_is_finite(mixed.row(i), features, width) & (totals[i] > 1)),
+            ):
+                with loop(keys) as key:
+                    scores.row(i)[key] /= totals[i]
+                totals[i] = 1
+                pending.set(True)
+        with loop(rows) as i:
+            origin, factor = Point(index | {query_axis: row + i}), 1 / totals[i]
+
+            def store(column: Val, count: Int) -> None:
+                point = origin.along(query_axis + 1, column, width, count)
+                out.store(point, (mixed.row(i) + column).load(width) * factor)
+
+            vectors(features, width, store)

@@ -1,0 +1,238 @@
+"""Convolution as a matrix product, with a row for each output position.
+
+A row is the window of channels-last input, in the order [*taps, channels]. Its stretches are read
+in place. Only one that padding cuts, or of a half type, is copied.
+"""
+
+from functools import cache
+from typing import Any
+
+from opweld.backend.target import MOST_ROWS
+from opweld.dsl.control import each_lane, leave, loop, repeat_while, vectors, when
+from opweld.dsl.function import target
+from opweld.dsl.layout import Layout, merge_axes
+from opweld.dsl.memory import Ptr, stack, zeros
+from opweld.dsl.record import Record, Word
+from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
+from opweld.dsl.values import Val, Var, clamp, fma, lane_bits, lane_numbers, minimum, val, where
+from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import FLOATS, DType, boolean, i32, i64
+from opweld.ir import Shape
+from opweld.ir.sizes import greatest, product
+from opweld.kernels.core.formats import Format
+from opweld.kernels.core.group import Formula
+from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.task import scratch
+from opweld.kernels.gemm.blocking import Extents, Left, Strip, blocked_product
+from opweld.kernels.gemm.matmul import ADD_DOT, PANELS, as_words, strips_of
+from opweld.kernels.gemm.tile import STRETCH_WORDS, AddProduct, Rows, Stretches
+from opweld.kernels.loops.nest import count_of
+from opweld.opset import packed
+from opweld.opset.windows import Ints
+
+
+class _Axis(Record):
+    """A spatial axis. `positions` is its size in the result; `pitch`, its stride in the input."""
+
+    size, positions, taps, stride, dilation, before, pitch = (Word() for _ in range(7))
+
+
+def _corners(axes: list[_Axis], row: Val) -> tuple[Val, list[Val]]:
+    """For each row of a strip, a lane: its image, and where on each axis its window starts."""
+    image, places = row, list[Var]()
+    for axis in reversed(axes):
+        image, place = image // axis.positions, image % axis.positions
+        places.insert(0, Var(place.splat(MOST_ROWS)))
+    images, last = Var(image.splat(MOST_ROWS)), places[-1]
+    last.set(last + lane_numbers(MOST_ROWS))
+    with repeat_while(lambda: lane_bits(last >= axes[-1].positions) != 0):
+        for place, outer, axis in reversed(
+            list(zip(places, [images, *places], axes, strict=False))
+        ):
+            past = place >= axis.positions
+            place.set(where(past, place - axis.positions, place))
+            outer.set(outer + past.to(i64))
+    starts = [place * axis.stride - axis.before for place, axis in zip(places, axes, strict=True)]
+    return images.get(), starts
+
+
+def _fill(destination: Ptr, source: Ptr, low: Val, high: Val, end: Val) -> None:
+    """`end` elements: those from `low` to `high` are the source's, and the rest zeros.
+
+    Each part may overrun by less than a vector, which the next part overwrites.
+    """
+    lanes = target().tiling.lanes(source.dtype)
+    blank = val(0, destination.dtype, lanes)
+    with loop(0, low, lanes) as k:
+        (destination + k).store(blank)
+    to, origin = destination + low, source + low
+    vectors(high - low, lanes, lambda k, count: (to + k).store((origin + k).load(lanes, count)))
+    with loop(high, end, lanes) as k:
+        (destination + k).store(blank)
+
+
+@cache
+def _finding_windows(dtype: DType, rank: int) -> Routine:
+    """Lists the stretches of a strip in `table`, and gives their number."""
+
+    def body(
+        geometry: Ptr,
+        x: Ptr,
+        stretch: Val,
+        table: Ptr,
+        row: Val,
+        rows: Val,
+        start: Val,
+        depth: Val,
+        spare: Ptr,
+        spare_pitch: Val,
+    ) -> None:
+        axes = [_Axis(geometry + i * _Axis.size_in_words()) for i in range(rank)]
+        image, corners = _corners(axes, row)
+        # In bytes, so that no stretch need multiply vectors.
+        shifts = [
+            corner * (axis.pitch * dtype.bytes) for corner, axis in zip(corners, axes, strict=True)
+        ]
+        origin, last = (
+            sum(shifts[:-1], x.address + image * (axes[0].size * axes[0].pitch * dtype.bytes)),
+            axes[-1],
+        )
+        blank = zeros(target().tiling.l1_bytes).address
+        done, count = Var(0), Var(0)
+        offset, taps = Var(0), [Var(0) for _ in axes]
+        with when(start > 0):
+            offset.set(start % stretch)
+            which = start // stretch
+            for tap, axis in zip(reversed(taps), reversed(axes), strict=True):
+                tap.set(which % axis.taps)
+                which //= axis.taps
+        with repeat_while(lambda: done < depth):
+            length = minimum(stretch - offset, depth - done)
+            gaps = [tap * axis.dilation for tap, axis in zip(taps, axes, strict=True)]
+            line, exists = origin, lane_numbers(MOST_ROWS) < rows
+            for corner, gap, axis in zip(corners[:-1], gaps, axes, strict=False):
+                line += gap * axis.pitch * dtype.bytes
+                exists &= (corner >= -gap) & (corner < axis.size - gap)
+            begin = shifts[-1] + (gaps[-1] * last.pitch + offset) * dtype.bytes
+            end, size = last.size * last.pitch * dtype.bytes, length * dtype.bytes
+            exists &= (begin > -size) & (begin < end)
+            whole = (begin >= 0) & (begin <= end - size) & val(dtype.computed is dtype, boolean)
+            entry, copies = table + count * STRETCH_WORDS, Rows(spare + done, spare_pitch)
+            entry.store(where(exists, line + begin, blank))
+            entry[MOST_ROWS] = length
+            with each_lane(exists & ~whole) as i:
+                low, high = (clamp((edge - begin[i]) / dtype.bytes, 0, length) for edge in (0, end))
+                _fill(copies.row(i), Ptr.at(entry[i], dtype), low, high, length)
+                entry[i] = copies.row(i).address
+            done.set(done + length)
+            count.set(count + 1)
+            offset.set(0)
+            _count_on(taps, [axis.taps for axis in axes])
+        leave(count.get())
+
+    parameters: list[Parameter] = [
+        WORDS,
+        PointerTo(dtype),
+        i64,
+        WORDS,
+        *[i64] * 4,
+        PointerTo(dtype.computed),
+        i64,
+    ]
+    return Routine(f"opweld_windows_{dtype}_{rank}", parameters, i64, body)
+
+
+def _count_on(digits: list[Var], bases: list[Val]) -> None:
+    carry = val(1)
+    for digit, base in zip(reversed(digits), reversed(bases), strict=True):
+        following = digit + carry
+        digit.set(where(following == base, 0, following))
+        carry = (following == base).to(i64)
+
+
+def _windows(
+    x: View,
+    result: Shape,
+    filters: Shape,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    groups: int,
+) -> Left:
+    _, channels, *window = filters
+    # The window's last axis and the channels are one stretch of memory, unless there are gaps.
+    joined = window[-1] if groups == 1 and dilations[-1] == 1 else 1
+    taps, stretch = [*window[:-1], window[-1] // joined], greatest(channels * joined, 1)
+    geometry = stack(i64, len(window) * _Axis.size_in_words())
+    for i in range(len(window)):
+        _Axis(geometry + i * _Axis.size_in_words()).filled(
+            size=x.shape[i + 2],
+            positions=result[i + 2],
+            taps=taps[i],
+            stride=strides[i],
+            dilation=dilations[i],
+            before=before[i],
+            pitch=x.strides[i + 2],
+        )
+    table = scratch(i64, STRETCH_WORDS * product(taps))
+
+    def find(part: Strip, spare: Rows) -> Stretches:
+        group = x.origin + part.batch * channels
+        return Stretches(
+            table,
+            _finding_windows(x.dtype, len(window))(
+                geometry, group, stretch, table, *part[1:], *spare
+            ),
+        )
+
+    return find
+
+
+@kernel(
+    packed.packed_conv,
+    Form.ANCHOR,
+    dtypes=FLOATS,
+    inputs=[Takes(Format.NHWC), PANELS],
+    output=Takes(Format.NHWC),
+)
+def conv(
+    out: Formula,
+    x: View,
+    panels: View,
+    add_product: AddProduct = fma,
+    *,
+    filters: Shape,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+    groups: int,
+) -> None:
+    x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(x.rank)))
+    row_axes = [0, *range(2, x.rank)]
+    left: Left
+    if groups == 1 and {*filters[2:], *strides} == {1} and {*before, *after} == {0}:
+        left = strips_of(x, [], row_axes, 1)
+    else:
+        left = _windows(x, out.shape, filters, strides, dilations, before, groups)
+    rows, outputs = merge_axes(out.shape, row_axes, out.layouts), filters[0] // groups
+    blocked_product(
+        out,
+        Extents(groups, count_of(rows), product(filters[1:]), outputs),
+        panels,
+        left,
+        lambda group: panels.pointer({0: group}),
+        lambda group, row: Point(unravel(row, rows) | {1: group * outputs}, 1),
+        add_product,
+    )
+
+
+@kernel(
+    packed.dot_conv,
+    Form.ANCHOR,
+    dtypes=[i32],
+    inputs=[Takes(Format.NHWC, dtype="any"), PANELS],
+    output=Takes(Format.NHWC),
+)
+def dot_conv(out: Formula, x: View, panels: View, **attributes: Any) -> None:
+    conv(out, as_words(x, Format.NHWC), panels, ADD_DOT[x.dtype], **attributes)

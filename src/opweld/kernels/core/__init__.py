@@ -1,0 +1,1 @@
+"""What all kernels share: the registry, declarations, fused groups and tasks."""

@@ -1,0 +1,119 @@
+"""The operations that one kernel computes, and their evaluation at a point."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from opweld.dsl.layout import Layout
+from opweld.dsl.values import Val
+from opweld.dsl.view import Point, View
+from opweld.ir import Operation, Shape, Value
+from opweld.ir.sizes import product
+from opweld.kernels.core.formats import Format
+from opweld.kernels.core.registry import Form, form_of, kernel_of
+from opweld.kernels.core.task import current_task
+from opweld.opset.control import fused
+
+
+def is_scalar_source(op: Operation) -> bool:
+    """Whether it is one number, which any kernel that uses it can make for itself."""
+    return not op.operands and form_of(op) is Form.POINT and product(op.result.shape) == 1
+
+
+class Group:
+    """A `fused` operation's body, or any other operation as a group of one."""
+
+    def __init__(self, op: Operation) -> None:
+        if op.definition is fused:
+            (body,) = op.blocks
+            self.ops, self.leaves, self.result = list(body)[:-1], body.arguments, body.yielded[0]
+        else:
+            self.ops, self.leaves, self.result = [op], tuple(op.operands), op.result
+
+    def having(self, *forms: Form) -> list[Operation]:
+        return [op for op in self.ops if form_of(op) in forms and not is_scalar_source(op)]
+
+    @cached_property
+    def anchor(self) -> Operation | None:
+        """The operation that brings its own loops, if one does."""
+        return next(iter(self.having(Form.ANCHOR, Form.WHOLE)), None)
+
+    @cached_property
+    def domain(self) -> Shape:
+        """The shape that the loops walk."""
+        reductions = self.having(Form.REDUCTION)
+        return reductions[0].operands[0].shape if reductions else self.result.shape
+
+    @cached_property
+    def streamed(self) -> list[Value]:
+        """The leaves that are read at each point of the domain, by broadcasting."""
+        users = self.having(Form.ELEMENT, Form.REDUCTION)
+        return [leaf for leaf in self.leaves if any(leaf in op.operands for op in users)]
+
+    @property
+    def input_formats(self) -> list[Format | None]:
+        """For each leaf, the format that a kernel of the group insists on, if one does."""
+        declared = {
+            operand: port.format
+            for op in self.ops
+            for operand, port in zip(
+                op.operands, kernel_of(op).declaration.input_ports(len(op.operands)), strict=True
+            )
+            if not port.agnostic
+        }
+        return [declared.get(leaf) for leaf in self.leaves]
+
+    @property
+    def output_format(self) -> Format | None:
+        ports = (kernel_of(op).declaration.output for op in self.ops)
+        return next((port.format for port in ports if not port.agnostic), None)
+
+
+class Formula:
+    """A group bound to memory. As a kernel's `out`, it finishes what the anchor stores."""
+
+    def __init__(self, group: Group, views: Mapping[Value, View], view: View) -> None:
+        self.group, self.views, self.view = group, views, view
+        self.shape = group.domain
+        self._streamed = {leaf: views[leaf].broadcast(self.shape) for leaf in group.streamed}
+
+    @property
+    def addressed(self) -> list[View]:
+        """All that is read or written at each point."""
+        return [*self._streamed.values(), self.view.broadcast(self.shape)]
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [view.layout for view in self.addressed]
+
+    @property
+    def cost(self) -> int:
+        return sum(kernel_of(op).cost for op in self.group.ops) + len(self.layouts)
+
+    def at(self, value: Value, point: Point, known: dict[Value, Val]) -> Val:
+        """Emit `value` at `point`. `known` has what was emitted there already, and grows."""
+        if value not in known:
+            leaf = self._streamed.get(value)
+            known[value] = leaf.load(point) if leaf else self._compute(value, point, known)
+        return known[value]
+
+    def _compute(self, value: Value, point: Point, known: dict[Value, Val]) -> Val:
+        op = value.producer
+        assert op is not None
+        kernel = kernel_of(op)
+        if kernel.form is Form.POINT:
+            arguments: list[object] = [point, *(self.views[operand] for operand in op.operands)]
+        else:
+            arguments = [self.at(operand, point, known) for operand in op.operands]
+        task = current_task()
+        task.place, task.point = self.group.ops.index(op), point
+        result: Val = kernel.emit(*arguments, **op.attributes)
+        return result
+
+    def store(self, point: Point, anchor_value: Val) -> None:
+        assert self.group.anchor is not None
+        self.finish(point, {self.group.anchor.result: anchor_value})
+
+    def finish(self, point: Point, known: dict[Value, Val]) -> None:
+        self.view.store(point, self.at(self.group.result, point, dict(known)))

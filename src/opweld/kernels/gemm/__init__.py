@@ -1,0 +1,1 @@
+"""Matrix products: the register tile, and the cache blocking around it."""

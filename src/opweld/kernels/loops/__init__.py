@@ -1,0 +1,1 @@
+"""Loop nests: element-wise work, reductions, copies and scans."""

@@ -1,0 +1,126 @@
+"""Kernels for element-wise operations and for the step of each reduction."""
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+from opweld import opset
+from opweld.dsl import maths
+from opweld.dsl.control import loop
+from opweld.dsl.storage import convert, from_stored, stored_type, to_stored
+from opweld.dsl.values import Val, Var, intrinsic, maximum, minimum, unify, val, vector_of, where
+from opweld.dtypes import COMPLEX, FLOATS, INTEGERS, NUMBERS, REAL, STORED, DType, boolean
+from opweld.ir import Definition
+from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
+from opweld.kernels.core.task import fault_if
+from opweld.opset import rare
+from opweld.opset.elementwise import conj
+from opweld.opset.reductions import MONOIDS
+
+_BOOLEAN = Takes(dtype=boolean)
+
+
+class _Element(NamedTuple):
+    emit: Callable[..., Val]
+    dtypes: Iterable[DType] = NUMBERS
+    cost: int = 1
+    output: Takes = AGNOSTIC
+
+
+ELEMENTS: dict[Definition[...], _Element] = {
+    opset.neg: _Element(operator.neg, NUMBERS | COMPLEX),
+    opset.absolute: _Element(abs),
+    opset.floor: _Element(partial(intrinsic, "floor"), FLOATS),
+    opset.ceil: _Element(partial(intrinsic, "ceil"), FLOATS),
+    opset.logical_not: _Element(operator.invert, [boolean]),
+    opset.add: _Element(operator.add),
+    opset.sub: _Element(operator.sub),
+    opset.mul: _Element(operator.mul),
+    opset.maximum: _Element(maximum),
+    opset.minimum: _Element(minimum),
+    opset.logical_and: _Element(operator.and_, [boolean]),
+    opset.logical_or: _Element(operator.or_, [boolean]),
+    opset.equal: _Element(operator.eq, REAL, output=_BOOLEAN),
+    opset.less: _Element(operator.lt, output=_BOOLEAN),
+    opset.less_equal: _Element(operator.le, output=_BOOLEAN),
+    opset.div: _Element(operator.truediv, FLOATS, 4),
+    opset.sqrt: _Element(partial(intrinsic, "sqrt"), FLOATS, 5),
+    opset.exp: _Element(maths.exp, FLOATS, 10),
+    opset.log: _Element(maths.log, FLOATS, 14),
+    opset.erf: _Element(maths.erf, FLOATS, 12),
+    opset.tanh: _Element(maths.tanh, FLOATS, 12),
+    rare.round_even: _Element(partial(intrinsic, "rint"), FLOATS),
+    rare.trunc: _Element(partial(intrinsic, "trunc"), FLOATS),
+    rare.copysign: _Element(partial(intrinsic, "copysign"), FLOATS),
+    rare.bit_and: _Element(operator.and_, INTEGERS),
+    rare.bit_or: _Element(operator.or_, INTEGERS),
+    rare.bit_xor: _Element(operator.xor, INTEGERS),
+    **{
+        definition: _Element(partial(maths.in_c, name), FLOATS, 200)
+        for name, definition in (rare.C_FUNCTIONS | {"fmod": rare.fmod}).items()
+    },
+    # LLVM turns these into a call to the C library for each lane.
+    opset.sin: _Element(partial(intrinsic, "sin"), FLOATS, 150),
+    opset.cos: _Element(partial(intrinsic, "cos"), FLOATS, 150),
+    opset.power: _Element(partial(intrinsic, "pow"), FLOATS, 250),
+}
+
+for _definition, (_emit, _dtypes, _cost, _output) in ELEMENTS.items():
+    kernel(_definition, Form.ELEMENT, dtypes=_dtypes, output=_output, cost=_cost)(_emit)
+for _definition, (_combine, _) in MONOIDS.items():
+    kernel(_definition, Form.REDUCTION, dtypes=NUMBERS)(ELEMENTS[_combine].emit)
+kernel(opset.where, Form.ELEMENT, inputs=[_BOOLEAN])(where)
+
+
+@kernel(opset.cast, Form.ELEMENT, dtypes=STORED, inputs=[ANY_DTYPE])
+def cast(x: Val, *, to: DType) -> Val:
+    return convert(x, to)
+
+
+@kernel(rare.reinterpret, Form.ELEMENT, dtypes=STORED, inputs=[ANY_DTYPE])
+def reinterpret(x: Val, *, source: DType, to: DType) -> Val:
+    return from_stored(to_stored(x, source).bitcast(stored_type(to)), to)
+
+
+@kernel(conj, Form.ELEMENT, dtypes=COMPLEX)
+def conjugate(z: Val) -> Val:
+    return z * vector_of([1, -1] * (z.lanes // 2), z.dtype)
+
+
+@kernel(opset.div, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+def divide_integers(a: Val, b: Val) -> Val:
+    fault_if(b == 0, "integer division by zero")
+    if a.dtype.kind == "uint":
+        return a / maximum(b, 1)
+    # Both 0 and the lowest number divided by -1 would trap.
+    return where(b == -1, -a, a / where((b == 0) | (b == -1), 1, b))
+
+
+@kernel(rare.fmod, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+def integer_remainder(a: Val, b: Val) -> Val:
+    return a - divide_integers(a, b) * b
+
+
+def _is_a_count(places: Val) -> Val:
+    return (places >= 0) & (places < places.dtype.bits)
+
+
+@kernel(rare.shift_left, Form.ELEMENT, dtypes=INTEGERS)
+def shift_left(a: Val, places: Val) -> Val:
+    return where(_is_a_count(places), a << places, 0)
+
+
+@kernel(rare.shift_right, Form.ELEMENT, dtypes=INTEGERS)
+def shift_right(a: Val, places: Val) -> Val:
+    return where(_is_a_count(places), a >> places, where(a < 0, val(-1, a.dtype), 0))
+
+
+@kernel(rare.integer_power, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+def integer_power(a: Val, b: Val) -> Val:
+    a, b = unify(a, b)
+    result, square = Var(a * 0 + 1), Var(a)
+    with loop(a.dtype.bits) as place:
+        result.set(where((b >> place.to(a.dtype) & 1) != 0, result * square, result))
+        square.set(square * square)
+    return where((b >= 0) | (abs(a) == 1), result, 0)

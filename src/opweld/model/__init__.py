@@ -1,0 +1,161 @@
+"""Loading a model, and calling it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from opweld.dtypes import Array
+from opweld.errors import Error
+from opweld.formats import registry
+from opweld.model.loader import Options, Recipe
+from opweld.model.variants import VariantExecutor, needs_zero_sizes
+from opweld.runtime.executor import Executor
+from opweld.runtime.facts import RANDOM_STATE
+from opweld.runtime.image import TensorInfo
+from opweld.runtime.interop.containers import is_piece
+from opweld.store import reads
+from opweld.store.model_pack import pack_at
+from opweld.store.snapshot import FileChanged
+
+if TYPE_CHECKING:
+    from opweld.compiler.diagnostics.tracing import Tracer
+    from opweld.formats.imported import Operators
+    from opweld.ir import Module
+    from opweld.rewrite import Rule
+
+__all__ = ["Executor", "Model", "load"]
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | Module"
+_HUB = "hf:"
+
+
+class Model:
+    """A compiled model. It takes any sizes that it declares, and many threads may share it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        """Use `load`."""
+        self._recipe = recipe
+        self._variants = recipe.variants()
+        self._program = program = self._variants.first
+        self._overridable = frozenset(info.name for info in self._variants.description.overridable)
+        self._is_direct = not (
+            program.interface.question
+            or RANDOM_STATE in dict(program.inputs)
+            or any(is_piece(info.name) for info in program.interface.outputs)
+        )
+
+    def __reduce__(self) -> tuple[type[Model], tuple[Recipe]]:
+        return Model, (self._recipe,)
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """The `name`, `dtype` and `shape` of each input that a call must give."""
+        return self._variants.description.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._variants.description.outputs
+
+    @property
+    def threads(self) -> int:
+        return self._program.threads
+
+    def plan(self, inputs: Mapping[str, object]) -> Executor:
+        """Validate the inputs and work out every size, without computing any result."""
+        return self._direct(inputs) or VariantExecutor(self._variants, inputs)
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+        """The outputs by name, in the model's order. Each is a fresh array."""
+        executor = self._direct(inputs)
+        return executor._run_once() if executor else self._variants.run(inputs)
+
+    def _direct(self, inputs: Mapping[str, object]) -> Executor | None:
+        """An executor, unless the call is known to need more than the first program."""
+        if not isinstance(inputs, Mapping):
+            raise Error(f"inputs must map names to arrays, but a {type(inputs).__name__} was given")
+        if not (self._is_direct and self._overridable.isdisjoint(inputs)):
+            return None
+        try:
+            return Executor(self._program, inputs)
+        except Error as refusal:
+            try:  # exporters give one name to sizes that need not be equal
+                return VariantExecutor(self._variants, inputs)
+            except Error as error:
+                is_the_cause = isinstance(error, FileChanged) or needs_zero_sizes(refusal)
+                raise (error if is_the_cause else refusal) from None
+
+    def report(self) -> str:
+        """What was recognised and fused, the kernels, the workspace, and anything slow."""
+        interface = self._program.interface
+        waiting = f"slow:      compiled when it is called, for {interface.question}"
+        lines = [
+            waiting if interface.question else interface.report,
+            f"threads:   {self._program.threads}",
+        ]
+        if count := len(self._variants):
+            lines.append(f"variants:  {count} more compiled, for what only a call could tell")
+        return "\n".join(lines)
+
+
+def load(
+    path: Source,
+    threads: int | None = None,
+    *,
+    optimise: bool = True,
+    rules: Sequence[Rule] = (),
+    operators: Operators | None = None,
+) -> Model:
+    """Compile a model, or take it from the disk cache or from a pack that `opweld compile` wrote.
+
+    Args:
+        path: an `.onnx`, `.pt2` or `.opw` file, a Paddle model's folder or either of its files,
+            the bytes of an ONNX model, a `Module`, or `hf:owner/repository/file` for a model on
+            the Hugging Face Hub.
+        threads: how many threads a call may use. By default, as many as there are cores for.
+        optimise: False turns off every optional pass, to rule them out as the cause of a fault.
+        rules: rewrite rules of your own, which are tried before the built-in ones.
+        operators: your translations of ONNX operators, by a name such as "com.example.Swish".
+    """
+    options = Options(threads, optimise, checked_rules(rules), dict(operators or {}))
+    return Model(Recipe(pack_at(path) or as_source(path), options))
+
+
+def load_traced(
+    path: Source, threads: int | None, tracer: Tracer, rules: Sequence[Rule], operators: Operators
+) -> Model:
+    """A model whose calls log their kernels."""
+    return Model(Recipe(as_source(path), Options(threads, True, rules, operators, tracer)))
+
+
+def as_source(path: Source) -> Path | bytes | Module:
+    if pack := pack_at(path):
+        return pack.checked()
+    if isinstance(path, str | os.PathLike):
+        if os.fspath(path).startswith(_HUB):
+            from opweld.formats import hub
+
+            file = hub.download(Path(os.fspath(path).removeprefix(_HUB)).as_posix()).absolute()
+        else:
+            file = registry.resolve(Path(path).absolute())
+        if os.path.exists(file) and not file.is_file():  # noqa: PTH110  (it never raises)
+            raise Error(f"cannot read {file}: it is not a regular file")
+        reads.note(file, Path(path))
+        return file
+    if not isinstance(path, bytes):
+        from opweld.ir import Module
+
+        if not isinstance(path, Module):
+            raise Error(f"a model is a path, bytes or a Module, not a {type(path).__name__}")
+    return path
+
+
+def checked_rules(rules: Sequence[Rule]) -> tuple[Rule, ...]:
+    if rules:
+        from opweld.rewrite import Rule
+
+        if not isinstance(rules, Sequence) or not all(isinstance(each, Rule) for each in rules):
+            raise Error("rules must be a list of functions that @opweld.rule(...) decorates")
+    return tuple(rules)

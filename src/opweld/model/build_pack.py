@@ -1,0 +1,87 @@
+"""Writing model packs. `store.model_pack` reads them."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from opweld.backend.target import Target
+from opweld.errors import Error
+from opweld.formats import opw
+from opweld.formats.reading import read_model
+from opweld.formats.registry import format_of
+from opweld.model.loader import Options, compiled
+from opweld.runtime.facts import Facts
+from opweld.store import writing
+from opweld.store.build import Build
+from opweld.store.cache import get_or_compile
+from opweld.store.model_pack import MANIFEST, ModelPack, sha256_of
+
+_PART = re.compile(r"source-[0-9a-f]{16}|[\w-]+-[0-9a-f]{16}\.image|opweld-\w+\.partial")
+
+
+def write_pack(
+    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
+) -> ModelPack:
+    """A pack that is already there is replaced in one step, and is left whole by a failure."""
+    try:
+        before = {path.name for path in folder.iterdir()} if folder.exists() else set()
+        if MANIFEST not in before and not all(map(_PART.fullmatch, before)):
+            raise Error(f"{folder} is neither empty nor a pack, so it was left as it is")
+        try:
+            pack = _write(source, folder, targets, variants)
+        except BaseException:
+            with writing.updating(folder.rglob("*")):  # it may have read its own new copies
+                _keep_only(folder, before)
+            raise
+        _write_part(pack, folder / MANIFEST, lambda file: file.write(pack.manifest()))
+        _keep_only(folder, {path.name for path in (pack.source.parent, *pack.programs)})
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror}") from None
+    return pack
+
+
+def _write(
+    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
+) -> ModelPack:
+    with tempfile.TemporaryDirectory(prefix="opweld") as scratch:
+        source, others = _lasting(source, Path(scratch))
+        files = {name: sha256_of(source.parent / name) for name in (source.name, *others)}
+        builds = {name: Build.of(target) for name, target in targets.items()}
+        pack = ModelPack(folder, source.name, files, builds, tuple(variants))
+        for name in files:
+            original, copy = source.parent / name, pack.source.parent / name
+            if not writing.is_same_file(original, copy):
+                with original.open("rb") as file:
+                    _write_part(pack, copy, partial(shutil.copyfileobj, file))
+    pack.checked()  # in case it has changed meanwhile
+    for name, target in targets.items():
+        for facts in variants:
+            image = get_or_compile(partial(compiled, pack.source, facts, target, Options()))
+            place = pack.place_of(name, facts)
+            _write_part(pack, place, partial(image.write, key=place.stem))
+    return pack
+
+
+def _write_part(pack: ModelPack, path: Path, write: Callable[[BinaryIO], object]) -> None:
+    """Parts get new names in a rebuild, which must not open a private pack to others."""
+    writing.write_whole(path, write, like=pack.folder / MANIFEST)
+
+
+def _lasting(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
+    """The model and the files beside it, in a format that needs nothing but opweld to read."""
+    imported = read_model(source, {})
+    if not format_of(source).needs:
+        return source, imported.files
+    opw.write(imported.module, path := scratch / f"{source.stem}.opw")
+    return path, opw.read(path).files
+
+
+def _keep_only(folder: Path, names: Collection[str]) -> None:
+    """Of the parts of packs. Other files are the user's, and so are inputs."""
+    for path in folder.glob("*"):
+        if _PART.fullmatch(path.name) and path.name not in names and not writing.holds_input(path):
+            (shutil.rmtree if path.is_dir() else Path.unlink)(path)

@@ -1,0 +1,166 @@
+"""Models as graphs: reading, optimising and writing them, without compiling anything."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import TensorProto
+
+from opweld.errors import Error, Unsupported
+from opweld.formats import opw
+from opweld.formats.common.reshape_zeros import assumes_sizes, hides_nothing
+from opweld.formats.imported import Imported, Operators
+from opweld.formats.onnx import writing
+from opweld.formats.onnx.reader import default_values, operator_counts
+from opweld.formats.reading import read_model
+from opweld.formats.registry import ONNX, OPW, format_of
+from opweld.ir import Module
+from opweld.model import Source, as_source, checked_rules
+from opweld.passes.pipeline import collector_paused, portable, run_passes
+from opweld.passes.portable.simplify import remove_dead_code
+from opweld.rewrite import Rule
+from opweld.rewrite.log import Log, Rewrite
+from opweld.runtime.facts import RANDOM_STATE, Facts
+from opweld.store.model_pack import pack_at
+from opweld.store.writing import is_same_file, sparing_inputs, updating
+
+DEFAULT_OPSET = 20
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    """The count of each operator before and after, and the rewrites that made the difference."""
+
+    before: Counter[str]
+    after: Counter[str]
+    rewrites: Sequence[Rewrite]
+
+
+def read(path: Source, *, operators: Operators | None = None) -> Module:
+    """The IR of a model, as it is written. The arguments are those of `load`."""
+    return tidied(read_model(as_source(path), operators or {}).whole().module)
+
+
+def tidied(module: Module) -> Module:
+    """The same module, after only folding and the removal of dead code."""
+    run_passes(module, portable()[:1], Log())
+    _drop_idle_random_state(module)
+    return module
+
+
+def write(module: Module, path: str | os.PathLike[str], *, opset: int = DEFAULT_OPSET) -> None:
+    """Save a module as standard ONNX, or in the text form if the name ends in `.opw`."""
+    if not isinstance(module, Module):
+        raise Error(f"write takes a Module, such as read gives, not a {type(module).__name__}")
+    _write(read_model(module, {}), Path(path), opset)
+
+
+def optimize(
+    path: Source,
+    output: str | os.PathLike[str],
+    *,
+    opset: int | None = None,
+    rules: Sequence[Rule] = (),
+    operators: Operators | None = None,
+) -> Optimisation:
+    """Fuse and fold a model, and save it as `write` does. The other arguments are those of `load`.
+
+    By default the opset is 20, or the model's own if that is later.
+    """
+    with sparing_inputs(), collector_paused():
+        source, destination, log = as_source(path), Path(output), Log()
+        imported = read_model(source, operators or {}).whole()
+        original = imported.original
+        # Before IR version 4 every initializer had to be an input, so it says nothing of intent.
+        if (
+            original
+            and _overridable(imported)
+            and original.ir_version >= 4
+            and format_of(destination) is not OPW
+        ):
+            imported = _with_overridable_inputs(source, operators or {}, imported)
+        if imported.declared and assumes_sizes(imported.module):
+            imported = _without_assumptions(source, operators or {}, imported)
+        before = operator_counts(original.graph) if original else _operation_counts(imported.module)
+        run_passes(imported.module, portable(checked_rules(rules)), log)
+        own = [o.version for o in original.opset_import if not o.domain] if original else []
+        file = source if isinstance(source, Path) else None
+        in_place = _superseded(file, imported, destination) if file and not pack_at(path) else []
+        with updating(in_place):
+            after = _write(imported, destination, opset or max([DEFAULT_OPSET, *own]), file)
+    return Optimisation(before, after, log.rewrites)
+
+
+def _superseded(model: Path, imported: Imported, destination: Path) -> list[Path]:
+    """The files that optimising in place may replace."""
+    if not is_same_file(model, destination) or model.suffix.lower() != destination.suffix.lower():
+        return []
+    for spelling in (model, model.resolve()):
+        if spelling.name == destination.name and is_same_file(spelling.parent, destination.parent):
+            return [model, *(model.parent / name for name in imported.files)]
+    return [model]  # only a link to it is replaced, so it still needs the others
+
+
+def _with_overridable_inputs(
+    source: Path | bytes | Module, operators: Operators, frozen: Imported
+) -> Imported:
+    names = _overridable(frozen)
+    try:
+        return read_model(source, operators, Facts(names)).whole()
+    except Unsupported:
+        integers = [
+            t.name for t in frozen.original.graph.initializer if t.data_type == TensorProto.INT64
+        ]
+        fixed = [name for name in names if name in integers]
+        warnings.warn(
+            f"these can no longer be overridden, as ranks depend on them: {fixed}", stacklevel=3
+        )
+        return read_model(source, operators, Facts(tuple(set(names) - set(fixed)))).whole()
+
+
+def _without_assumptions(
+    source: Path | bytes | Module, operators: Operators, assuming: Imported
+) -> Imported:
+    """A file has no variants, so it serves sizes of 0 itself, unless that would hinder fusion."""
+    taken = {x.name for x in assuming.module.inputs}
+    facts = Facts(tuple(name for name in _overridable(assuming) if name in taken), zero_sizes=True)
+    with suppress(Error):  # its sizes may grow too complicated
+        exact = read_model(source, operators, facts).whole()
+        if hides_nothing(exact.module, assuming.module):
+            return exact
+    return assuming
+
+
+def _overridable(imported: Imported) -> tuple[str, ...]:
+    return tuple(info.name for info in imported.declared.overridable) if imported.declared else ()
+
+
+def _drop_idle_random_state(module: Module) -> None:
+    """The draws that made it an input may since have proved dead."""
+    if all(x.name != RANDOM_STATE for x in module.inputs):
+        return
+    remove_dead_code(module)
+    module.body.arguments = tuple(x for x in module.inputs if x.uses or x.name != RANDOM_STATE)
+
+
+def _operation_counts(module: Module) -> Counter[str]:
+    return Counter(op.name for op in module.walk() if op.name not in ("constant", "yield"))
+
+
+def _write(imported: Imported, path: Path, opset: int, source: Path | None = None) -> Counter[str]:
+    module, original = imported.module, imported.original
+    _drop_idle_random_state(module)
+    if format_of(path) is OPW:
+        opw.write(module, path)
+        return _operation_counts(module)
+    if path.suffix.lower() not in ONNX.suffixes:
+        raise Error(f"cannot tell the format of {path}: its name must end in .onnx or .opw")
+    names = [value.name for value in module.inputs]
+    if RANDOM_STATE in names:
+        raise Unsupported("a model that draws random numbers cannot be written as ONNX")
+    defaults = default_values(original, names, source) if original else {}
+    return operator_counts(writing.write(module, path, opset, original, defaults).graph)

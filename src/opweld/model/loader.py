@@ -1,0 +1,161 @@
+"""Where a model's programs come from: its pack, the cache, or else the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opweld.backend.target import Target, host
+from opweld.dtypes import Array
+from opweld.errors import Error
+from opweld.model.variants import Variants
+from opweld.runtime.facts import NO_FACTS, Facts
+from opweld.runtime.image import Image
+from opweld.runtime.program import Program
+from opweld.runtime.system import interrupts
+from opweld.runtime.system.threads import requested_threads
+from opweld.store.cache import ModelEntry, Stale, get_or_compile
+from opweld.store.model_pack import ModelPack
+from opweld.store.snapshot import FileChanged, PinnedFiles
+
+if TYPE_CHECKING:
+    from opweld.compiler.diagnostics.tracing import Tracer
+    from opweld.formats.imported import Operators
+    from opweld.ir import Module
+    from opweld.rewrite import Rule
+
+# The most bytes of a model's files to keep in memory: if calls are sure to need variants, or not.
+_WORTH_KEEPING, _FREE_TO_KEEP = 2**30, 2**20
+
+
+class Options(NamedTuple):
+    threads: int | None = None  # as it was asked for, since a pickle may go to another machine
+    optimise: bool = True
+    rules: Sequence[Rule] = ()
+    operators: Operators | None = None
+    tracer: Tracer | None = None
+
+    @property
+    def has_users_code(self) -> bool:
+        """No stored program can stand for that, since no key could tell that it has changed."""
+        return bool(self.rules or self.operators or self.tracer)
+
+
+class Recipe:
+    """All that a model is made from, which is also all that its pickle holds."""
+
+    def __init__(self, source: ModelPack | Path | bytes | Module, options: Options) -> None:
+        self._options, self._pack = options, None
+        self._source: PinnedFiles | bytes | _HeldModule
+        if isinstance(source, ModelPack):
+            self._pack, self._source = source, PinnedFiles(source.source, source.files)
+        elif isinstance(source, Path):
+            self._source = PinnedFiles(source)
+        else:
+            self._source = source if isinstance(source, bytes) else _HeldModule(source)
+
+    def variants(self) -> Variants:
+        threads = requested_threads(self._options.threads)
+        first = Program(self._first_image(), threads)
+        if isinstance(self._source, PinnedFiles):
+            interface = first.interface
+            most = _WORTH_KEEPING if interface.question and not self._pack else _FREE_TO_KEEP
+            self._source.keep(self._pack.files if self._pack else interface.files, most)
+        return Variants(first, lambda facts: Program(self._image(facts), first.threads))
+
+    def _first_image(self) -> Image:
+        try:
+            return self._image(NO_FACTS)
+        except FileChanged:
+            assert isinstance(self._source, PinnedFiles)
+            if self._pack or not (fresh := self._source.afresh()):
+                raise
+            self._source = fresh
+            return self._image(NO_FACTS)
+
+    def _image(self, facts: Facts) -> Image:
+        source, options, entry, packed = self._source, self._options, None, None
+        if not (options.has_users_code or isinstance(source, _HeldModule)):
+            entry = ModelEntry(source, (options.optimise, facts))
+            packed = (
+                partial(self._packed, self._pack, facts)
+                if self._pack and options.optimise
+                else None
+            )
+        return get_or_compile(partial(self._compile, facts), entry, packed)
+
+    def _packed(self, pack: ModelPack, facts: Facts) -> Image:
+        try:
+            return pack.image(facts)
+        except Stale:
+            self._check_pack()
+            raise
+
+    def _check_pack(self) -> None:
+        """Its files, which are about to stand in for its code."""
+        if self._pack and isinstance(self._source, PinnedFiles) and not self._source.is_loaded:
+            self._pack.checked()
+
+    def _compile(self, facts: Facts) -> Image:
+        source = self._source.module if isinstance(self._source, _HeldModule) else self._source
+        self._check_pack()
+        try:
+            return compiled(source, facts, host(), self._options)
+        except OSError as error:
+            if error.filename is None:
+                raise
+            raise Error(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+class _HeldModule:
+    """A copy of a caller's module, which is pickled in the text form."""
+
+    def __init__(self, module: Module) -> None:
+        module.verify()
+        self.module = module.clone()
+
+    def __getstate__(self) -> Any:
+        from opweld.ir.printer import format_with_weights
+
+        return format_with_weights(self.module, locations=True)
+
+    def __setstate__(self, state: tuple[str, dict[str, Array]]) -> None:
+        from opweld.ir import parse
+
+        text, weights = state
+        self.module = parse(text, resolve=lambda file, key, type: weights[key])
+
+
+def compiled(
+    source: PinnedFiles | Path | bytes | Module, facts: Facts, target: Target, options: Options
+) -> Image:
+    with interrupts.deferred():  # imported here so that a warm start loads none of this
+        from opweld.compiler.driver import Compilation
+        from opweld.formats.reading import read_model
+        from opweld.ir import definition, sizes
+
+    with source.as_loaded() if isinstance(source, PinnedFiles) else nullcontext(source) as pinned:
+        imported = read_model(pinned, options.operators or {}, facts)
+    has_users_code = not all(op.definition.is_built_in for op in imported.module.walk())
+    image = Compilation(
+        imported.module,
+        target,
+        options.threads,
+        optimise=options.optimise,
+        rules=options.rules,
+        tracer=options.tracer,
+    ).image()
+    interface = replace(
+        image.interface,
+        description=imported.described(image.interface),
+        question=imported.question,
+        files=imported.files,
+    )
+    # These memos would otherwise grow with each model, by megabytes in all.
+    sizes.forget_results()
+    definition.forget_signatures()
+    return replace(image, interface=interface, has_users_code=has_users_code)

@@ -1,0 +1,1 @@
+"""The passes that prepare a module for one CPU's kernels."""

@@ -1,0 +1,150 @@
+"""Grouping operations that one kernel can compute without writing what lies between them.
+
+A group grows backward from its one result, and takes in a producer only once all of that
+producer's users are inside. Groups around a matmul, convolution or attention are formed first, so
+that bias, activation and residual go to their epilogue and not to a reduction that follows.
+"""
+
+import heapq
+from typing import NamedTuple
+
+from opweld.ir import Block, Builder, Location, Module, Operation, Region, Shape, Value
+from opweld.kernels.core.group import is_scalar_source
+from opweld.kernels.core.registry import Form, form_of, kernel_of
+from opweld.opset import cast, constant
+from opweld.opset.control import fused
+from opweld.passes.portable.simplify import remove_dead_code
+
+_CHEAP = 10  # cycles per vector
+_LARGEST_GROUP = 64  # operations; past this, compiling costs more than the memory traffic saved
+
+
+class _Domain(NamedTuple):
+    """The shape that a group's loops walk, and the axes that it reduces, if it does."""
+
+    shape: Shape
+    axes: tuple[int, ...] | None = None
+
+
+def fuse(module: Module) -> None:
+    for block in [module.body, *(inner for op in module.body.walk() for inner in op.blocks)]:
+        _Fuser(block).run()
+    remove_dead_code(module)
+
+
+class _Fuser:
+    def __init__(self, block: Block) -> None:
+        self.ops = list(block)
+        self.position = {op: i for i, op in enumerate(self.ops)}
+        self.forms: dict[Operation, Form] = {}
+        self.domains: dict[Operation, _Domain] = {}
+        self.after_anchor: set[Operation] = set()
+        for op in self.ops:
+            form = form_of(op)
+            if form and op.definition is not constant and not is_scalar_source(op):
+                self._survey(op, form)
+
+    def _survey(self, op: Operation, form: Form) -> None:
+        self.forms[op], self.domains[op] = form, _Domain(op.result.shape)
+        if form is Form.REDUCTION:
+            self.domains[op] = _Domain(op.operands[0].shape, op.attributes["axes"])
+        elif form is Form.ANCHOR:
+            self.after_anchor.add(op)
+        elif form is Form.ELEMENT:
+            alike = (x.producer for x in op.operands if x.shape == op.result.shape)
+            for producer in filter(None, alike):
+                if producer in self.after_anchor:
+                    self.after_anchor.add(op)
+                # Work on a reduction's result belongs to the rows that it came from.
+                if producer in self.domains and self.domains[producer].axes is not None:
+                    self.domains[op] = self.domains[producer]
+
+    def run(self) -> None:
+        groups = []
+        for op in reversed(self.ops):
+            if self.forms.get(op) is Form.ELEMENT and op in self.after_anchor:
+                members = self._grow(op, {Form.ELEMENT, Form.ANCHOR})
+                if any(self.forms[member] is Form.ANCHOR for member in members):
+                    groups.append(self._claim(members))
+        for op in reversed(self.ops):
+            if self.forms.get(op) in (Form.ELEMENT, Form.REDUCTION):
+                groups.append(
+                    self._claim(self._grow(op, {Form.ELEMENT, Form.REDUCTION, Form.POINT}))
+                )
+        for members in groups:
+            _outline(members)
+
+    def _claim(self, members: list[Operation]) -> list[Operation]:
+        for member in members:
+            del self.forms[member]
+        return members
+
+    def _grow(self, root: Operation, allowed: set[Form]) -> list[Operation]:
+        reduces = Form.REDUCTION in allowed
+        domain = self.domains[root] if reduces else _Domain(root.result.shape)
+        members: list[Operation] = []
+        open_to_producers: set[Operation] = set()
+        pending = [-self.position[root]]
+        while pending and len(members) < _LARGEST_GROUP:
+            op = self.ops[-heapq.heappop(pending)]
+            form = self.forms[op]
+            shape, axes = self.domains[op] if reduces else _Domain(op.result.shape)
+            fits = shape == domain.shape and (None in (axes, domain.axes) or axes == domain.axes)
+            private = op is root or open_to_producers.issuperset(op.result.users)
+            if op in members or form not in allowed or not (fits and private):
+                continue
+            if form is Form.POINT and domain.axes is not None and kernel_of(op).cost > _CHEAP:
+                continue  # each pass over a row would compute it again
+            members.append(op)
+            domain = domain if axes is None else _Domain(shape, axes)
+            if form is Form.ANCHOR:
+                allowed = allowed - {Form.ANCHOR}
+            elif form is not Form.POINT:
+                open_to_producers.add(op)
+                for operand in op.operands:
+                    if operand.producer in self.forms:
+                        heapq.heappush(pending, -self.position[operand.producer])
+        return members[::-1]
+
+
+def _must_round(op: Operation) -> bool:
+    """Half types stay in float32 within one node of the model, but not between two."""
+    dtype, nodes = op.result.dtype, op.location.nodes
+    if dtype.computed is dtype or op.definition is cast:
+        return False
+    return not nodes or any(user.location.nodes != nodes for user in op.result.users)
+
+
+def _outline(members: list[Operation]) -> None:
+    """Replace the operations with one `fused`, which has its own copy of each scalar they use."""
+    root = members[-1]
+    outside = dict.fromkeys(x for op in members for x in op.operands if x.producer not in members)
+    pinned = {x for op in members if form_of(op) in (Form.POINT, Form.ANCHOR) for x in op.operands}
+    scalars = [
+        x.producer
+        for x in outside
+        if x.producer and x not in pinned and is_scalar_source(x.producer)
+    ]
+    leaves = [x for x in outside if x.producer not in scalars]
+    if len(members) + len(scalars) == 1:
+        return
+
+    def body(*arguments: Value) -> Value:
+        inner = dict(zip(leaves, arguments, strict=True))
+        for op in (*scalars, *members):
+            block.insert(op.clone(inner))
+            if op in members[:-1] and _must_round(op):
+                inner[op.result] = cast(inner[op.result], to=op.result.dtype)
+        for leaf, argument in zip(leaves, arguments, strict=True):
+            argument.name = leaf.name
+        return inner[root.result]
+
+    block = Block(leaf.type for leaf in leaves)
+    builder = Builder.at(root)
+    builder.location = Location.merge(op.location for op in members)
+    regions = [Region([builder.fill(block, body)])]
+    root.result.replace_with(
+        builder.create(fused, leaves, types=[root.result.type], regions=regions).result
+    )
+    for op in reversed(members):
+        op.erase()

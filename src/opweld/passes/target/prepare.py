@@ -1,0 +1,73 @@
+"""Moving all work that depends only on constants into a module of its own, which runs once."""
+
+from collections.abc import Callable, Sequence
+
+from opweld.dtypes import Array
+from opweld.errors import Error
+from opweld.ir import Block, Builder, Module, Operation, Trait, Value, yield_
+from opweld.ir.printer import explain
+from opweld.ir.sizes import estimate, product
+from opweld.limits import most_folded_bytes
+from opweld.opset import constant, known_array
+from opweld.opset.effects import may_fault
+from opweld.passes.portable.simplify import remove_dead_code
+
+
+def prepare_weights(
+    module: Module,
+    run: Callable[[Module], Sequence[Array]],
+    stays: Callable[[Operation], bool] = lambda op: op.definition.has(Trait.VIEW),
+) -> bool:
+    """Replace each such result with a constant, which `run` computes. Says if there were any.
+
+    An operation that `stays` is applied to that constant in the module, as a view is for free.
+    """
+    fixed: dict[Operation, None] = {}
+    for op in module.walk():
+        ready = all(operand.producer in fixed for operand in op.operands)
+        static = ready and not op.definition.is_structural and not op.symbols
+        if static and (op.block is module.body or not may_fault(op)):
+            fixed[op] = None
+    wanted = _frontier(fixed, stays)
+    if not wanted:
+        return False
+    body, clones = Block(), dict[Value, Value]()
+    for op in fixed:
+        body.insert(op.clone(clones))
+    Builder(body).create(yield_, [clones[op.result] for op in wanted])
+    preparation = Module(body, tuple(map(str, range(len(wanted)))))
+    remove_dead_code(preparation)
+    _refuse_vast(preparation)
+    for op, array in zip(wanted, run(preparation), strict=True):
+        with Builder.at(op):
+            op.result.replace_with(constant(value=array))
+    remove_dead_code(module)
+    return True
+
+
+def _refuse_vast(preparation: Module) -> None:
+    """A few bytes of a file can ask for any amount, which the system would grant and not have."""
+
+    def size(value: Value) -> int:
+        return value.dtype.bytes * estimate(product(value.shape))
+
+    values = [op.result for op in preparation.body if op.results]
+    most = most_folded_bytes(sum(size(x) for x in values if known_array(x) is not None))
+    largest = max(values, key=size)
+    if (needed := max(size(largest), sum(map(size, preparation.outputs)))) > most:
+        assert largest.producer is not None
+        problem = f"folding constants takes {needed:,} bytes, over this model's limit of {most:,}"
+        raise Error(explain(largest.producer, problem))
+
+
+def _frontier(fixed: dict[Operation, None], stays: Callable[[Operation], bool]) -> list[Operation]:
+    """The fixed operations whose results the rest needs."""
+    staying: set[Operation] = set()
+    wanted = []
+    for op in reversed(fixed):
+        if any(user not in fixed or user in staying for user in op.result.users):
+            if stays(op):
+                staying.add(op)
+            elif op.definition is not constant:
+                wanted.append(op)
+    return wanted[::-1]

@@ -1,0 +1,117 @@
+"""Matrix products and convolutions as the packed operations that have kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opweld import opset
+from opweld.backend.target import Tiling
+from opweld.dtypes import DType, i32, u8
+from opweld.ir import Definition, Value
+from opweld.ir.sizes import estimate, round_up, symbols_in
+from opweld.opset import as_dtype, packed, quantised, views
+from opweld.opset.indexing import padded
+from opweld.opset.quantised import centred
+
+_NARROW = 64  # columns, which about make one block
+
+
+def panels_of(tiling: Tiling, b: Value) -> Value:
+    columns = b.shape[-1] if isinstance(b.shape[-1], int) else 0
+    return packed.pack(b, width=tiling.width_for(b.dtype, columns))
+
+
+def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
+    columns, rows = b.shape[-1], (*a.shape[:-1], *b.shape[:-2])
+    if set(rows) == {1} and b.dtype.is_float and not opset.is_fixed(b):  # packing would cost more
+        matrix = opset.swap_last(opset.reshape(b, shape=b.shape[-2:]))
+        vector = opset.mv(matrix, opset.reshape(a, shape=a.shape[-1:]))
+        return opset.reshape(vector, shape=(*(1,) * (max(a.rank, b.rank) - 1), columns))
+    if (op := a.producer) and op.definition is opset.transpose:
+        # The tile reads rows. One transpose is cheaper than a gather for each block of columns.
+        is_by_columns = op.attributes["perm"][-1] != a.rank - 1 and estimate(columns) > _NARROW
+        a = views.copy(a, order=tuple(range(a.rank))) if is_by_columns else a
+    return packed.packed_matmul(a, panels_of(tiling, b), columns=columns)
+
+
+def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
+    if groups > 1 and w.shape[:2] == (groups, 1) and not symbols_in(w.shape):
+        taps = opset.transpose(opset.squeeze(w, [1]), perm=(*range(1, w.rank - 1), 0))
+        return packed.depthwise_conv(x, views.copy(taps, order=tuple(range(taps.rank))), **geometry)
+    panels = panels_of(tiling, packed.filter_matrices(w, groups))
+    return packed.packed_conv(x, panels, filters=w.shape, groups=groups, **geometry)
+
+
+def _whole_words(x: Value, axis: int) -> Value:
+    size = x.shape[axis]
+    return padded(x, axis, 0, round_up(size, packed.per_word(x.dtype)) - size)
+
+
+def _dot_matmul(tiling: Tiling, a: Value, b: Value) -> Value:
+    panels = panels_of(tiling, packed.in_words(_whole_words(b, -2), -2))
+    return packed.dot_matmul(_whole_words(a, -1), panels, columns=b.shape[-1])
+
+
+def _dot_conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
+    channels, w = w.shape[1], _whole_words(w, 1)
+    if w.shape[1] != channels:
+        by_group = opset.reshape(x, shape=(x.shape[0], groups, channels, *x.shape[2:]))
+        shape = views.with_size(x.shape, 1, groups * w.shape[1])
+        x = opset.reshape(_whole_words(by_group, 2), shape=shape)
+    words = packed.in_words(w, 1)
+    panels = panels_of(tiling, packed.filter_matrices(words, groups))
+    return packed.dot_conv(x, panels, filters=words.shape, groups=groups, **geometry)
+
+
+def _shift_into(dtype: DType, steps: Value) -> int:
+    """What to add to steps and to their zero, for both to fit a byte of this dtype."""
+    (low, high), (least, most) = steps.dtype.limits, dtype.limits
+    return int(max(least - low, 0) + min(most - high, 0))
+
+
+def _as_bytes(dtype: DType, steps: Value, zero: Value) -> tuple[Value, Value]:
+    shift = _shift_into(dtype, steps)
+    moved = as_dtype(steps, i32) + shift if shift else steps
+    return as_dtype(moved, dtype), as_dtype(zero, i32) + shift
+
+
+def _is_symmetric(zero: Value) -> bool:
+    """Whether signed bytes need no zero."""
+    array = opset.known_array(zero)
+    return array is not None and bool((array.astype(int) == -_shift_into(DType.i8, zero)).all())
+
+
+def _total(x: Value, axes: tuple[int, ...]) -> Value:
+    return opset.reduce_sum(as_dtype(x, i32), axes=axes)
+
+
+def _integer_matmul(tiling: Tiling, a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
+    """Bytes are multiplied as they are, and then the zeros' part is taken from each sum."""
+    if not tiling.dots_bytes or {*a_zero.shape[-1:], *b_zero.shape[-2:-1]} - {1}:
+        return _dot_matmul(tiling, centred(a, a_zero), centred(b, b_zero))
+    (left, left_zero), (right, right_zero) = (
+        _as_bytes(u8, a, a_zero),
+        _as_bytes(DType.i8, b, b_zero),
+    )
+    sums = _dot_matmul(tiling, left, right) - left_zero * _total(centred(b, b_zero), (b.rank - 2,))
+    return sums if _is_symmetric(b_zero) else sums - _total(left, (a.rank - 1,)) * right_zero
+
+
+def _integer_conv(
+    tiling: Tiling, x: Value, x_zero: Value, w: Value, w_zero: Value, **geometry: Any
+) -> Value:
+    if not (tiling.dots_bytes and _is_symmetric(w_zero) and set(x_zero.shape) <= {1}):
+        return _dot_conv(tiling, centred(x, x_zero), centred(w, w_zero), **geometry)
+    (x, zero), (w, _) = _as_bytes(u8, x, x_zero), _as_bytes(DType.i8, w, w_zero)
+    zero, none = opset.reshape(zero, shape=()), (0,) * (x.rank - 2)
+    before, after = ((0, 0, *geometry.pop(side)) for side in ("before", "after"))
+    x = opset.pad(x, as_dtype(zero, u8), before=before, after=after)
+    sums = _dot_conv(tiling, x, w, before=none, after=none, **geometry)
+    return sums - zero * opset.per_channel(_total(w, tuple(range(1, w.rank))), sums)
+
+
+LOWERINGS: dict[Definition[...], Callable[..., Value]] = {
+    opset.matmul: _matmul,
+    opset.conv: _conv,
+    quantised.integer_matmul: _integer_matmul,
+    quantised.integer_conv: _integer_conv,
+}

@@ -1,0 +1,68 @@
+"""Choosing the convolutions that Winograd's method speeds up, and its points for each."""
+
+import itertools
+import math
+
+from opweld import opset
+from opweld.backend.target import Tiling
+from opweld.dtypes import f32
+from opweld.ir import Module, Operation
+from opweld.ir.sizes import estimate, symbols_in
+from opweld.opset import packed, winograd
+from opweld.opset.folding import FoldingBuilder
+from opweld.opset.windows import Ints
+from opweld.passes.target.products import panels_of
+from opweld.rewrite.log import Log
+
+_CHANNELS = range(12, 2049)
+_MOST_POINTS = 36  # the error grows with their number: see docs/accuracy.md
+# In the time of one product.
+_TO_TRANSFORM, _TO_PLACE = 7, 100  # a number on its way in or out; a pixel of a patch
+_TO_READ, _TO_MAKE = 40, 40  # a weight from memory; and one that changes with every call
+
+
+def _best_points(op: Operation, tiling: Tiling) -> Ints | None:
+    (x, w), attributes = op.operands, op.attributes
+    is_plain = attributes["groups"] == 1 and set(attributes["strides"]) == {1}
+    if not is_plain or x.dtype is not f32 or symbols_in(w.shape) or w.shape[1] not in _CHANNELS:
+        return None
+    (batch, _, *space), (outputs, channels, *window) = (
+        map(estimate, value.shape) for value in (op.result, w)
+    )
+    outputs += -outputs % tiling.width_for(f32, outputs)
+    weights, per_weight = channels * outputs, _TO_READ + _TO_MAKE * (not opset.is_fixed(w))
+
+    def time(points: Ints | None) -> int:
+        if points is None:
+            return math.prod(window) * weights * (batch * math.prod(space) + _TO_READ // 2)
+        patches = batch
+        for size, count, taps, gap in zip(
+            space, points, window, attributes["dilations"], strict=True
+        ):
+            patches *= -(-size // ((count - taps + 1) * gap)) * gap
+        per_patch = weights + _TO_TRANSFORM * (channels + outputs) + _TO_PLACE
+        return math.prod(points) * (patches * per_patch + weights * per_weight)
+
+    by_axis = ([1] if taps == 1 else [n for n in winograd.POINTS if n > taps] for taps in window)
+    options = (each for each in itertools.product(*by_axis) if 1 < math.prod(each) <= _MOST_POINTS)
+    return min([None, *options], key=time)
+
+
+def use_winograd(module: Module, log: Log, tiling: Tiling) -> None:
+    for op in module.walk():
+        if op.definition is opset.conv_transpose:  # which is a plain one inside
+            with FoldingBuilder.at(op):
+                op.result.replace_with(opset.conv_transpose.expand(op.operands, op.attributes))
+            op.erase()
+    for op in module.walk():
+        if op.definition is opset.conv and not log.is_full and (points := _best_points(op, tiling)):
+            x, w = op.operands
+            outputs, _, *window = map(estimate, w.shape)
+            geometry = {name: op.attributes[name] for name in ("dilations", "before", "after")}
+            with FoldingBuilder.at(op):
+                panels = panels_of(tiling, packed.filter_matrices(w, 1))
+                op.result.replace_with(
+                    winograd.convolve(x, panels, points, tuple(window), outputs=outputs, **geometry)
+                )
+            log.add("use_winograd", [op.name], [winograd.winograd_conv.name], op.location)
+            op.erase()

@@ -1,0 +1,1 @@
+"""Callers' tensors and containers."""

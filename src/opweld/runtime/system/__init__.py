@@ -1,0 +1,1 @@
+"""What Python asks of the process: memory, threads, signals and forks."""
