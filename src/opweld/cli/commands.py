@@ -16,7 +16,8 @@ from opweld.cli.compile import compile_
 from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
 from opweld.dtypes import Array
-from opweld.model import as_source, load, load_traced
+from opweld.model import load, load_traced
+from opweld.model.source import as_source
 from opweld.store import writing
 
 app = typer.Typer(

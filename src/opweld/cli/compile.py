@@ -11,7 +11,8 @@ from opweld.cli.cache import spell_size
 from opweld.cli.inputs import facts_of_call
 from opweld.cli.options import Inputs, ModelPath, Shapes
 from opweld.errors import Error
-from opweld.model import as_source, load
+from opweld.model import load
+from opweld.model.source import as_source
 from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.store import writing
 from opweld.store.model_pack import pack_at

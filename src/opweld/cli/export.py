@@ -45,7 +45,8 @@ def export(
     from opweld.export import files, header, models, operators
     from opweld.export.interface import Subject
     from opweld.formats.reading import read_model
-    from opweld.model import as_source, load
+    from opweld.model import load
+    from opweld.model.source import as_source
     from opweld.ops.catalogue import CATALOGUE
 
     if (path is None) == (operator is None):

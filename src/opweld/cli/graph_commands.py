@@ -13,7 +13,8 @@ from opweld.cli.inputs import gather_inputs, spell, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, extensions
 from opweld.errors import Error
 from opweld.formats.registry import OPW, format_of
-from opweld.model import Executor, as_source, load
+from opweld.model import Executor, load
+from opweld.model.source import as_source
 from opweld.runtime.interop.containers import legible, put_together
 from opweld.runtime.program import Program
 

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.formats import registry
-from opweld.model.loader import Options, Recipe
+from opweld.model.loader import Options, Recipe, checked_rules
+from opweld.model.source import Source, as_source, resolve
 from opweld.model.variants import VariantExecutor, needs_zero_sizes
 from opweld.runtime.executor import Executor
 from opweld.runtime.facts import RANDOM_STATE
 from opweld.runtime.image import TensorInfo
 from opweld.runtime.interop.containers import is_piece
-from opweld.store import reads
-from opweld.store.model_pack import pack_at
 from opweld.store.snapshot import FileChanged
 
 if TYPE_CHECKING:
     from opweld.compiler.diagnostics.tracing import Tracer
     from opweld.formats.imported import Operators
-    from opweld.ir import Module
     from opweld.rewrite import Rule
 
 __all__ = ["Executor", "Model", "load"]
-
-Source: TypeAlias = "str | os.PathLike[str] | bytes | Module"
-_HUB = "hf:"
 
 
 class Model:
@@ -120,7 +112,7 @@ def load(
         operators: your translations of ONNX operators, by a name such as "com.example.Swish".
     """
     options = Options(threads, optimise, checked_rules(rules), dict(operators or {}))
-    return Model(Recipe(pack_at(path) or as_source(path), options))
+    return Model(Recipe(resolve(path), options))
 
 
 def load_traced(
@@ -128,34 +120,3 @@ def load_traced(
 ) -> Model:
     """A model whose calls log their kernels."""
     return Model(Recipe(as_source(path), Options(threads, True, rules, operators, tracer)))
-
-
-def as_source(path: Source) -> Path | bytes | Module:
-    if pack := pack_at(path):
-        return pack.checked()
-    if isinstance(path, str | os.PathLike):
-        if os.fspath(path).startswith(_HUB):
-            from opweld.formats import hub
-
-            file = hub.download(Path(os.fspath(path).removeprefix(_HUB)).as_posix()).absolute()
-        else:
-            file = registry.resolve(Path(path).absolute())
-        if os.path.exists(file) and not file.is_file():  # noqa: PTH110  (it never raises)
-            raise Error(f"cannot read {file}: it is not a regular file")
-        reads.note(file, Path(path))
-        return file
-    if not isinstance(path, bytes):
-        from opweld.ir import Module
-
-        if not isinstance(path, Module):
-            raise Error(f"a model is a path, bytes or a Module, not a {type(path).__name__}")
-    return path
-
-
-def checked_rules(rules: Sequence[Rule]) -> tuple[Rule, ...]:
-    if rules:
-        from opweld.rewrite import Rule
-
-        if not isinstance(rules, Sequence) or not all(isinstance(each, Rule) for each in rules):
-            raise Error("rules must be a list of functions that @opweld.rule(...) decorates")
-    return tuple(rules)

@@ -19,7 +19,8 @@ from opweld.formats.onnx.reader import default_values, operator_counts
 from opweld.formats.reading import read_model
 from opweld.formats.registry import ONNX, OPW, format_of
 from opweld.ir import Module
-from opweld.model import Source, as_source, checked_rules
+from opweld.model.loader import checked_rules
+from opweld.model.source import Source, as_source
 from opweld.passes.pipeline import collector_paused, portable, run_passes
 from opweld.passes.portable.simplify import remove_dead_code
 from opweld.rewrite import Rule

@@ -159,3 +159,12 @@ def compiled(
     sizes.forget_results()
     definition.forget_signatures()
     return replace(image, interface=interface, has_users_code=has_users_code)
+
+
+def checked_rules(rules: Sequence[Rule]) -> tuple[Rule, ...]:
+    if rules:
+        from opweld.rewrite import Rule
+
+        if not isinstance(rules, Sequence) or not all(isinstance(each, Rule) for each in rules):
+            raise Error("rules must be a list of functions that @opweld.rule(...) decorates")
+    return tuple(rules)

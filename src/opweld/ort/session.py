@@ -14,7 +14,8 @@ import numpy as np
 
 from opweld.dtypes import DType
 from opweld.errors import Error, Status
-from opweld.model import Source, as_source, load
+from opweld.model import load
+from opweld.model.source import Source, as_source
 from opweld.ort import environment, exceptions
 from opweld.ort.binding import IOBinding
 from opweld.ort.environment import CPU

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from opweld.errors import Error
 from opweld.formats.aten.composites import correct_composites
 from opweld.formats.aten.table import decompositions
-from opweld.model import checked_rules
+from opweld.model.loader import checked_rules
 from opweld.torch.distances import as_autocast_has_it
 from opweld.torch.memory import (
     changed_storages,

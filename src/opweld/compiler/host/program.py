@@ -1,9 +1,11 @@
 """The host program: plan and run as native code, with the schedule, sizes, `if` and `while`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
-from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.host.frame import NUMBER, Frame, byte_count, slot_offsets, template
 from opweld.compiler.host.interrupts import Interrupts
 from opweld.compiler.memory import MemoryPlan, byte_factors
@@ -21,6 +23,9 @@ from opweld.opset.callbacks import callback
 from opweld.opset.indexing import append
 from opweld.runtime import abi
 from opweld.runtime.native import pool, system
+
+if TYPE_CHECKING:
+    from opweld.compiler.diagnostics.tracing import Tracer
 
 _PARALLEL = Routine(abi.PARALLEL, pool.parallel.parameters)  # the process's, not a copy
 _NO_MEMORY = "cannot allocate {} bytes"

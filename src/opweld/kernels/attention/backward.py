@@ -16,10 +16,11 @@ from opweld.ir.sizes import ceil_div
 from opweld.kernels.attention.forward import exponentiate, scratch_rows
 from opweld.kernels.core.group import Formula
 from opweld.kernels.core.registry import Form, kernel
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
 from opweld.kernels.gemm.blocking import Strip
 from opweld.kernels.gemm.matmul import pack_panels, strips_of
-from opweld.kernels.gemm.tile import Rows, Stretches, multiply
+from opweld.kernels.gemm.tile import Stretches, multiply
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import layers
 

@@ -15,10 +15,11 @@ from opweld.dtypes import FLOATS, DType, boolean
 from opweld.ir.sizes import Size, ceil_div
 from opweld.kernels.core.group import Formula
 from opweld.kernels.core.registry import Form, kernel
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share
 from opweld.kernels.gemm.blocking import Strip
 from opweld.kernels.gemm.matmul import pack_panels, strips_of
-from opweld.kernels.gemm.tile import Rows, Stretches, multiply
+from opweld.kernels.gemm.tile import Stretches, multiply
 from opweld.kernels.loops.nest import count_of
 
 

@@ -22,10 +22,11 @@ from opweld.ir.sizes import greatest, product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Formula
 from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch
 from opweld.kernels.gemm.blocking import Extents, Left, Strip, blocked_product
 from opweld.kernels.gemm.matmul import ADD_DOT, PANELS, as_words, strips_of
-from opweld.kernels.gemm.tile import STRETCH_WORDS, AddProduct, Rows, Stretches
+from opweld.kernels.gemm.tile import STRETCH_WORDS, AddProduct, Stretches
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 from opweld.opset.windows import Ints

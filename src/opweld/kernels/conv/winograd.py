@@ -27,6 +27,7 @@ from opweld.kernels.conv.winograd_transforms import (
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Formula
 from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, scratch_of_zeros, share, threads
 from opweld.kernels.gemm.blocking import finish_row, streamed_rows, tiling_of
 from opweld.kernels.gemm.matmul import PANELS
@@ -35,7 +36,6 @@ from opweld.kernels.gemm.tile import (
     PREFETCH_EVERY,
     STRETCH_WORDS,
     Lookahead,
-    Rows,
     Stretches,
     flavour,
     multiply,

@@ -31,9 +31,9 @@ from opweld.dtypes import boolean, f32, i32, i64
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Formula
 from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch
 from opweld.kernels.gemm.matmul import PANELS
-from opweld.kernels.gemm.tile import Rows
 from opweld.opset import winograd
 from opweld.opset.layers import COARSE_STEPS, DEAD_WEIGHT
 from opweld.opset.windows import Ints

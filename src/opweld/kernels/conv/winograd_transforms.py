@@ -15,7 +15,7 @@ from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import WORDS, PointerTo, Routine
 from opweld.dsl.values import Int, Val, fma
 from opweld.dtypes import f32, i64
-from opweld.kernels.gemm.tile import Rows
+from opweld.kernels.core.rows import Rows
 from opweld.opset.windows import Ints
 from opweld.opset.winograd import POINTS, filter_transform, finite_points
 

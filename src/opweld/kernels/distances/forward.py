@@ -20,11 +20,12 @@ from opweld.dtypes import FLOATS, f64
 from opweld.ir.sizes import ceil_div, clamp, greatest, least
 from opweld.kernels.core.group import Formula
 from opweld.kernels.core.registry import Form, kernel
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share
 from opweld.kernels.distances.p_norms import NORMS, Norm, any_norm, larger_size, smallest_exact
 from opweld.kernels.gemm.blocking import Strip
 from opweld.kernels.gemm.matmul import pack_panels, strips_of
-from opweld.kernels.gemm.tile import Rows, Stretches, multiply
+from opweld.kernels.gemm.tile import Stretches, multiply
 from opweld.kernels.loops.nest import count_of
 
 _MOST_PANELS = 32

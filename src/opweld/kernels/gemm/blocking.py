@@ -24,13 +24,13 @@ from opweld.dtypes import DType, i32, i64
 from opweld.ir import Size
 from opweld.ir.sizes import ceil_div, clamp, estimate, greatest, least, round_up
 from opweld.kernels.core.group import Formula
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share, threads
 from opweld.kernels.gemm.tile import (
     CACHE_LINE,
     PREFETCH_EVERY,
     AddProduct,
     Lookahead,
-    Rows,
     Stretches,
     flavour,
     multiply,

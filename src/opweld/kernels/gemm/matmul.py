@@ -17,9 +17,10 @@ from opweld.ir.sizes import product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Formula
 from opweld.kernels.core.registry import AGNOSTIC, Form, Takes, kernel
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
 from opweld.kernels.gemm.blocking import Extents, Strip, blocked_product
-from opweld.kernels.gemm.tile import AddProduct, Rows
+from opweld.kernels.gemm.tile import AddProduct
 from opweld.kernels.loops.copying import transpose_square
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed

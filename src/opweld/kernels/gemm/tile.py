@@ -12,33 +12,15 @@ from opweld.backend.target import MOST_ROWS, Tiling
 from opweld.dsl.control import leave, loop, when
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
-from opweld.dsl.values import Int, Val, Var, fma, lane_numbers, val
+from opweld.dsl.values import Int, Val, Var, fma, val
 from opweld.dtypes import DType, boolean, i64
+from opweld.kernels.core.rows import Rows
 
 PREFETCH_EVERY = 4  # rows of a panel
 CACHE_LINE = 64
 STRETCH_WORDS = MOST_ROWS + 1  # the addresses, and then the length
 
 AddProduct = Callable[[Val, Val, Val], Val]  # (left, right, total) -> total
-
-
-class Rows(NamedTuple):
-    """Rows of adjacent elements, `pitch` apart."""
-
-    first: Ptr
-    pitch: Int
-
-    def row(self, i: Int) -> Ptr:
-        return self.first + val(i) * self.pitch
-
-    def from_column(self, j: Int) -> "Rows":
-        return Rows(self.first + j, self.pitch)
-
-    @property
-    def addresses(self) -> Val:
-        return self.first.address + lane_numbers(MOST_ROWS) * (
-            val(self.pitch) * self.first.dtype.bytes
-        )
 
 
 class Stretches(NamedTuple):

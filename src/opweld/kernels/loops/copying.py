@@ -13,8 +13,8 @@ from opweld.dsl.values import Val, minimum, transposed
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType, i64
 from opweld.ir.sizes import ceil_div, estimate
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
-from opweld.kernels.gemm.tile import Rows
 from opweld.kernels.loops.nest import Body, count_of, sweep
 
 _SQUARE, _BLOCK = 8, 64  # a transpose goes by blocks, and within them by squares in registers
