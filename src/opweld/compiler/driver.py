@@ -21,7 +21,7 @@ from opweld.ir.sizes import symbols_in
 from opweld.opset import while_
 from opweld.opset.callbacks import callback
 from opweld.passes import pipeline
-from opweld.passes.target.layout import ANY_STRIDES, Calling
+from opweld.passes.target.layout import ANY_STRIDES, CallingConvention
 from opweld.passes.target.prepare import prepare_weights
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log
@@ -54,7 +54,7 @@ class Compilation:
         *,
         optimise: bool = True,
         rules: Sequence[Rule] = (),
-        calling: Calling = ANY_STRIDES,
+        calling: CallingConvention = ANY_STRIDES,
         tracer: Tracer | None = None,
     ) -> None:
         self.module, self.target, self.threads, self.optimise = module, target, threads, optimise

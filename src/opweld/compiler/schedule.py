@@ -10,13 +10,15 @@ from opweld.kernels.core.registry import Form, form_of
 from opweld.kernels.launch import Launch, launch_of
 from opweld.opset import constant, name_size, read_size
 from opweld.opset.control import fused
-from opweld.passes.target.layout import ANY_STRIDES, Calling, assign_layouts
+from opweld.passes.target.layout import ANY_STRIDES, CallingConvention, assign_layouts
 
 THREADS = Symbol.fresh("threads", hint=4)
 
 
 class Schedule:
-    def __init__(self, module: Module, target: Target, calling: Calling = ANY_STRIDES) -> None:
+    def __init__(
+        self, module: Module, target: Target, calling: CallingConvention = ANY_STRIDES
+    ) -> None:
         self.module, self.target, self.trusted = module, target, calling.trusted
         self.placed = assign_layouts(module, calling)
         self.ops = [

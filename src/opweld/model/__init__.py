@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.model.loader import Options, Recipe, checked_rules
+from opweld.model.loader import Loader, Options, checked_rules
 from opweld.model.source import Source, as_source, resolve
 from opweld.model.variants import VariantExecutor, needs_zero_sizes
 from opweld.runtime.executor import Executor
@@ -27,10 +27,10 @@ __all__ = ["Executor", "Model", "load"]
 class Model:
     """A compiled model. It takes any sizes that it declares, and many threads may share it."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, loader: Loader) -> None:
         """Use `load`."""
-        self._recipe = recipe
-        self._variants = recipe.variants()
+        self._loader = loader
+        self._variants = loader.variants()
         self._program = program = self._variants.first
         self._overridable = frozenset(info.name for info in self._variants.description.overridable)
         self._is_direct = not (
@@ -39,8 +39,8 @@ class Model:
             or any(is_piece(info.name) for info in program.interface.outputs)
         )
 
-    def __reduce__(self) -> tuple[type[Model], tuple[Recipe]]:
-        return Model, (self._recipe,)
+    def __reduce__(self) -> tuple[type[Model], tuple[Loader]]:
+        return Model, (self._loader,)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -112,11 +112,11 @@ def load(
         operators: your translations of ONNX operators, by a name such as "com.example.Swish".
     """
     options = Options(threads, optimise, checked_rules(rules), dict(operators or {}))
-    return Model(Recipe(resolve(path), options))
+    return Model(Loader(resolve(path), options))
 
 
 def load_traced(
     path: Source, threads: int | None, tracer: Tracer, rules: Sequence[Rule], operators: Operators
 ) -> Model:
     """A model whose calls log their kernels."""
-    return Model(Recipe(as_source(path), Options(threads, True, rules, operators, tracer)))
+    return Model(Loader(as_source(path), Options(threads, True, rules, operators, tracer)))

@@ -20,7 +20,7 @@ from opweld.runtime.system import interrupts
 from opweld.runtime.system.threads import requested_threads
 from opweld.store.cache import ModelEntry, Stale, get_or_compile
 from opweld.store.model_pack import ModelPack
-from opweld.store.snapshot import FileChanged, PinnedFiles
+from opweld.store.snapshot import FileChanged, FileSnapshot
 
 if TYPE_CHECKING:
     from opweld.compiler.diagnostics.tracing import Tracer
@@ -45,23 +45,23 @@ class Options(NamedTuple):
         return bool(self.rules or self.operators or self.tracer)
 
 
-class Recipe:
+class Loader:
     """All that a model is made from, which is also all that its pickle holds."""
 
     def __init__(self, source: ModelPack | Path | bytes | Module, options: Options) -> None:
         self._options, self._pack = options, None
-        self._source: PinnedFiles | bytes | _HeldModule
+        self._source: FileSnapshot | bytes | _HeldModule
         if isinstance(source, ModelPack):
-            self._pack, self._source = source, PinnedFiles(source.source, source.files)
+            self._pack, self._source = source, FileSnapshot(source.source, source.files)
         elif isinstance(source, Path):
-            self._source = PinnedFiles(source)
+            self._source = FileSnapshot(source)
         else:
             self._source = source if isinstance(source, bytes) else _HeldModule(source)
 
     def variants(self) -> Variants:
         threads = requested_threads(self._options.threads)
         first = Program(self._first_image(), threads)
-        if isinstance(self._source, PinnedFiles):
+        if isinstance(self._source, FileSnapshot):
             interface = first.interface
             most = _WORTH_KEEPING if interface.question and not self._pack else _FREE_TO_KEEP
             self._source.keep(self._pack.files if self._pack else interface.files, most)
@@ -71,7 +71,7 @@ class Recipe:
         try:
             return self._image(NO_FACTS)
         except FileChanged:
-            assert isinstance(self._source, PinnedFiles)
+            assert isinstance(self._source, FileSnapshot)
             if self._pack or not (fresh := self._source.afresh()):
                 raise
             self._source = fresh
@@ -97,7 +97,7 @@ class Recipe:
 
     def _check_pack(self) -> None:
         """Its files, which are about to stand in for its code."""
-        if self._pack and isinstance(self._source, PinnedFiles) and not self._source.is_loaded:
+        if self._pack and isinstance(self._source, FileSnapshot) and not self._source.is_loaded:
             self._pack.checked()
 
     def _compile(self, facts: Facts) -> Image:
@@ -131,14 +131,14 @@ class _HeldModule:
 
 
 def compiled(
-    source: PinnedFiles | Path | bytes | Module, facts: Facts, target: Target, options: Options
+    source: FileSnapshot | Path | bytes | Module, facts: Facts, target: Target, options: Options
 ) -> Image:
     with interrupts.deferred():  # imported here so that a warm start loads none of this
         from opweld.compiler.driver import Compilation
         from opweld.formats.reading import read_model
         from opweld.ir import definition, sizes
 
-    with source.as_loaded() if isinstance(source, PinnedFiles) else nullcontext(source) as pinned:
+    with source.as_loaded() if isinstance(source, FileSnapshot) else nullcontext(source) as pinned:
         imported = read_model(pinned, options.operators or {}, facts)
     has_users_code = not all(op.definition.is_built_in for op in imported.module.walk())
     image = Compilation(

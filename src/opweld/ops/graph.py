@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def compilation(graph: Graph, target: Target) -> Compilation:
     # Imported here so that loading a pack needs no compiler.
     from opweld.compiler.driver import Compilation
-    from opweld.passes.target.layout import Calling, any_strides
+    from opweld.passes.target.layout import CallingConvention, any_strides
 
     definition: Definition[...] = getattr(opset, graph.operator)
 
@@ -45,7 +45,7 @@ def compilation(graph: Graph, target: Target) -> Compilation:
         order = graph.order if len(graph.order) == len(shape) else None
         is_dense = graph.dense and i in (0, len(inputs) - 1)
         layouts[i] = Layout.dense(shape, order) if is_dense else any_strides(shape, order)
-    return Compilation(module, target, 1, calling=Calling(layouts, {0: len(inputs) - 1}))
+    return Compilation(module, target, 1, calling=CallingConvention(layouts, {0: len(inputs) - 1}))
 
 
 def _twisted(twist: Twist, x: Value) -> Value:

@@ -17,7 +17,7 @@ from opweld.runtime.image import Image
 from opweld.runtime.system import forks
 from opweld.store import build, cache_folder
 from opweld.store.hashing import digest
-from opweld.store.snapshot import PinnedFiles
+from opweld.store.snapshot import FileSnapshot
 from opweld.store.writing import write_whole
 
 _WORTH_COLLECTING = 2**24  # bytes of weights
@@ -68,7 +68,7 @@ class ModelEntry:
     second, the image, is named by the content of those files as well.
     """
 
-    def __init__(self, source: PinnedFiles | bytes, options: object) -> None:
+    def __init__(self, source: FileSnapshot | bytes, options: object) -> None:
         self._source, self._options = source, options
 
     def listing(self) -> Path:

@@ -15,7 +15,7 @@ class FileChanged(Error):
     """What a program would be compiled from is no longer the model that was loaded."""
 
 
-class PinnedFiles:
+class FileSnapshot:
     """Each file is pinned to the contents that it has before it is first read."""
 
     def __init__(self, path: Path, hashes: Mapping[str, str] | None = None) -> None:
@@ -29,9 +29,9 @@ class PinnedFiles:
     def is_loaded(self) -> bool:
         return bool(self._names)
 
-    def afresh(self) -> "PinnedFiles | None":
+    def afresh(self) -> "FileSnapshot | None":
         """For another try at a load. Of several files, only some may have been updated so far."""
-        return None if self.is_loaded or len(self._hashes) > 1 else PinnedFiles(self.path)
+        return None if self.is_loaded or len(self._hashes) > 1 else FileSnapshot(self.path)
 
     def hash_of(self, name: str) -> str:
         """It may raise `OSError`."""

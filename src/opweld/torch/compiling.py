@@ -8,7 +8,7 @@ from opweld.backend.target import host
 from opweld.compiler.driver import Compilation
 from opweld.ir import Module, Symbol
 from opweld.ir.printer import format_with_weights
-from opweld.passes.target.layout import Calling
+from opweld.passes.target.layout import CallingConvention
 from opweld.rewrite import Rule
 from opweld.runtime.program import Program
 from opweld.runtime.workspace import Workspace
@@ -17,7 +17,7 @@ from opweld.store.cache import ModelEntry, get_or_compile
 _WORKSPACES: list[Workspace] = []  # segments run one after another, so they can all share
 
 
-def _entry(module: Module, calling: Calling) -> ModelEntry:
+def _entry(module: Module, calling: CallingConvention) -> ModelEntry:
     text, constants = format_with_weights(module)
     source = b"".join([text.encode(), *(array.tobytes() for array in constants.values())])
     strides = {
@@ -27,7 +27,9 @@ def _entry(module: Module, calling: Calling) -> ModelEntry:
     return ModelEntry(source, (strides, calling.destinations))
 
 
-def compiled(module: Module, calling: Calling, rules: Sequence[Rule], *, cached: bool) -> Program:
+def compiled(
+    module: Module, calling: CallingConvention, rules: Sequence[Rule], *, cached: bool
+) -> Program:
     threads = torch.get_num_threads()
     image = get_or_compile(
         Compilation(module, host(), threads, rules=rules, calling=calling).image,

@@ -23,7 +23,7 @@ from opweld.ir.sizes import substitute, symbols_in
 from opweld.kernels.core.formats import Format
 from opweld.opset.views import undoing
 from opweld.passes.portable.simplify import remove_dead_code
-from opweld.passes.target.layout import Calling, any_strides
+from opweld.passes.target.layout import CallingConvention, any_strides
 from opweld.rewrite import Rule
 from opweld.runtime.call import planned, run_with_lent_workspace
 from opweld.runtime.interop.tensors import address_of, as_array
@@ -266,7 +266,7 @@ class Native:
             else:
                 twins[value] = twin
         module.body.arguments, places = tuple(twins.values()), {x: i for i, x in enumerate(twins)}
-        calling = Calling(
+        calling = CallingConvention(
             {places[value]: layout for value, layout in layouts.items() if value in places},
             {i: places[value] for i, value in self._destinations.items()},
             trusted=True,

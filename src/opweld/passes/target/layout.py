@@ -28,7 +28,7 @@ class Placement(NamedTuple):
 Placements = dict[Value, Placement]
 
 
-class Calling(NamedTuple):
+class CallingConvention(NamedTuple):
     """How a caller hands tensors over, by the places of the module's inputs and outputs.
 
     An output with a destination is written into that input, and is an output no more.
@@ -39,7 +39,7 @@ class Calling(NamedTuple):
     trusted: bool = False  # to give the right dtypes, ranks, strides and static sizes
 
 
-ANY_STRIDES = Calling()
+ANY_STRIDES = CallingConvention()
 
 
 def any_strides(shape: Shape, order: Sequence[int] | None = None) -> Layout:
@@ -51,7 +51,7 @@ def any_strides(shape: Shape, order: Sequence[int] | None = None) -> Layout:
     return Layout(shape, tuple(strides))
 
 
-def assign_layouts(module: Module, calling: Calling = ANY_STRIDES) -> Placements:
+def assign_layouts(module: Module, calling: CallingConvention = ANY_STRIDES) -> Placements:
     """Whatever crosses a block's edge is dense and row-major."""
     assigner = _Assigner()
     for i, value in enumerate(module.inputs):
