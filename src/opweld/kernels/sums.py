@@ -35,7 +35,7 @@ from opweld.kernels.core.group import Formula
 from opweld.kernels.core.registry import AGNOSTIC, Form, Takes, kernel
 from opweld.kernels.core.task import common, phase, scratch, share
 from opweld.kernels.loops.nest import count_of
-from opweld.opset.layers import channel_axis
+from opweld.opset.channels import channel_axis
 
 _MOST_PIECES = 64
 _FEWEST_ROWS, _FEWEST_ELEMENTS = 192, 16384  # in a piece

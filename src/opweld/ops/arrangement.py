@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from opweld.dsl.layout import Layout
 from opweld.ir import check
 from opweld.kernels.core.formats import Format
-from opweld.opset.layers import channel_axis
+from opweld.opset.channels import channel_axis
 
 Ints = tuple[int, ...]
 Attributes = Mapping[str, Any]

@@ -1,7 +1,19 @@
 """What each operation means: few primitives, and composites that are written with them."""
 
 from opweld.opset import ordering, packed, random, resampling  # noqa: F401  (so that their operations are defined too)
+from opweld.opset.activations import (
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    log_softmax,
+    prelu,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+)
 from opweld.opset.assertions import assert_
+from opweld.opset.channels import bias_add, bias_add_grad, per_channel
 from opweld.opset.control import branch, if_, loop, while_
 from opweld.opset.distances import cdist, cdist_backward
 from opweld.opset.elementwise import (
@@ -34,28 +46,9 @@ from opweld.opset.elementwise import (
     where,
 )
 from opweld.opset.indexing import concat, gather, nonzero, pad, true_indices
-from opweld.opset.layers import (
-    attention,
-    batch_norm,
-    bias_add,
-    bias_add_grad,
-    gelu,
-    hard_sigmoid,
-    hard_swish,
-    layer_norm,
-    linear,
-    log_softmax,
-    matmul,
-    mv,
-    per_channel,
-    prelu,
-    relu,
-    rms_norm,
-    rotary,
-    sigmoid,
-    silu,
-    softmax,
-)
+from opweld.opset.layers import attention, rotary
+from opweld.opset.norms import batch_norm, layer_norm, rms_norm
+from opweld.opset.products import linear, matmul, mv
 from opweld.opset.reductions import mean, reduce_max, reduce_min, reduce_prod, reduce_sum
 from opweld.opset.sources import (
     constant,

@@ -8,7 +8,7 @@ from opweld.ir.composite import composite_with
 from opweld.ir.sizes import ceil_div, product
 from opweld.opset.elementwise import add, as_dtype
 from opweld.opset.indexing import pad, stack
-from opweld.opset.layers import matmul
+from opweld.opset.products import matmul
 from opweld.opset.quantised import exact_conv, exact_matmul
 from opweld.opset.rare import bit_and, shift_left, shift_right
 from opweld.opset.sources import literal

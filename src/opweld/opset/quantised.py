@@ -15,7 +15,7 @@ from opweld.opset.elementwise import (
     less,
     where,
 )
-from opweld.opset.layers import matmul
+from opweld.opset.products import matmul
 from opweld.opset.rare import bit_and, bit_cast, round_even, shift_right
 from opweld.opset.sources import literal
 from opweld.opset.views import reshape, unsqueeze

@@ -17,8 +17,8 @@ from opweld.ir import Shape, TensorType, Trait, Value, check, primitive
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import product
 from opweld.opset.elementwise import as_dtype
-from opweld.opset.layers import DEAD_WEIGHT, are_coarse
 from opweld.opset.packed import packed_conv
+from opweld.opset.products import DEAD_WEIGHT, are_coarse
 from opweld.opset.sources import literal
 from opweld.opset.views import moved_axis, reshape
 from opweld.opset.windows import Ints

@@ -35,7 +35,7 @@ from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch
 from opweld.kernels.gemm.matmul import PANELS
 from opweld.opset import winograd
-from opweld.opset.layers import COARSE_STEPS, DEAD_WEIGHT
+from opweld.opset.products import COARSE_STEPS, DEAD_WEIGHT
 from opweld.opset.windows import Ints
 
 _FLOATS = PointerTo(f32)

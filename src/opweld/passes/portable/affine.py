@@ -23,7 +23,7 @@ from opweld.opset import (
     sqrt,
 )
 from opweld.opset.folding import evaluate
-from opweld.opset.layers import are_coarse
+from opweld.opset.products import are_coarse
 from opweld.rewrite import need, rule
 from opweld.rewrite.rules import Declined
 

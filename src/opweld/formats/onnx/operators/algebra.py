@@ -11,9 +11,9 @@ from opweld.ir import Size, Value, check
 from opweld.ir.sizes import broadcast, product
 from opweld.opset import literal, reshape, swap_last, where
 from opweld.opset.indexing import filled, gather_elements, positions
-from opweld.opset.layers import with_vectors
 from opweld.opset.loops import scan
 from opweld.opset.ordering import arg_extreme
+from opweld.opset.products import with_vectors
 from opweld.opset.views import moved_axis
 
 

@@ -11,9 +11,9 @@ from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, known_scalar, maximum, minimum, rare, where
+from opweld.opset.activations import softplus
 from opweld.opset.elementwise import clipped
 from opweld.opset.indexing import positions
-from opweld.opset.layers import softplus
 from opweld.opset.ordering import arg_extreme
 
 _IN_C = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p")

@@ -13,7 +13,7 @@ from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, reshape
-from opweld.opset.layers import with_vectors
+from opweld.opset.products import with_vectors
 from opweld.opset.quantised import centred, dequantise, integer_conv, integer_matmul, quantise
 from opweld.opset.views import with_size
 

@@ -12,9 +12,9 @@ from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest
 from opweld.opset import literal, rare, swap_last, where
+from opweld.opset.activations import softplus
 from opweld.opset.elementwise import clipped
 from opweld.opset.indexing import filled, stack
-from opweld.opset.layers import softplus
 from opweld.opset.recurrent import backward_in_time, recurrence
 from opweld.opset.views import chunks, moved_axis, pick, provided
 

@@ -10,8 +10,8 @@ from opweld.formats.paddle.table import Number, scalar, tensor, translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import at_most
 from opweld.opset import as_dtype, known_scalar, less, logical_not, rare, where
+from opweld.opset.activations import softplus
 from opweld.opset.elementwise import clipped, wrapped_to
-from opweld.opset.layers import softplus
 from opweld.opset.sources import known_sizes
 
 

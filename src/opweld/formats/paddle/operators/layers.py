@@ -10,7 +10,7 @@ from opweld.formats.paddle.table import Number, scalar, tensor, translates
 from opweld.ir import Shape, Value, check, count_axis
 from opweld.opset import reshape, swap_last
 from opweld.opset.indexing import filled
-from opweld.opset.layers import with_vectors
+from opweld.opset.products import with_vectors
 from opweld.opset.views import moved_axis
 
 Layout = Literal["NC", "NCL", "NCHW", "NCDHW", "AnyLayout", "NLC", "NHWC", "NDHWC"]

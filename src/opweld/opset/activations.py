@@ -1,0 +1,88 @@
+"""Activation functions, and softmax."""
+
+import math
+
+from opweld.dtypes import FLOATS
+from opweld.ir import Trait, Value, composite
+from opweld.ir.composite import composite_with
+from opweld.opset.elementwise import (
+    absolute,
+    as_dtype,
+    common_dtype,
+    equal,
+    erf,
+    exp,
+    less,
+    log,
+    maximum,
+    minimum,
+    tanh,
+    where,
+)
+from opweld.opset.reductions import reduce_max, reduce_sum
+
+
+@composite_with(Trait.ELEMENTWISE)
+def relu(x: Value) -> Value:
+    return maximum(x, 0)
+
+
+@composite_with(Trait.ELEMENTWISE)
+def prelu(x: Value, slope: Value) -> Value:
+    return where(less(x, 0), x * slope, x)
+
+
+@composite_with(Trait.ELEMENTWISE)
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+@composite_with(Trait.ELEMENTWISE)
+def silu(x: Value) -> Value:
+    return x / (1 + exp(-x))
+
+
+@composite_with(Trait.ELEMENTWISE)
+def hard_sigmoid(x: Value, *, slope: float, offset: float) -> Value:
+    common_dtype(x, among=FLOATS)
+    return minimum(maximum(x * slope + offset, 0), 1)
+
+
+@composite_with(Trait.ELEMENTWISE)
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x, slope=1 / 6, offset=0.5)
+
+
+@composite_with(Trait.ELEMENTWISE)
+def gelu(x: Value, *, approximate: bool = False) -> Value:
+    if approximate:
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+@composite
+def softmax(x: Value, *, axes: tuple[int, ...]) -> Value:
+    weights = exp(x - reduce_max(x, axes=axes))
+    return weights / reduce_sum(weights, axes=axes)
+
+
+def log_of_one_plus(x: Value) -> Value:
+    """For a finite `x`, in vectors. The quotient makes up for what adding 1 has rounded away."""
+    whole = 1 + x
+    return where(equal(whole, 1), x, log(whole) * (x / (whole - 1)))
+
+
+@composite
+def log_softmax(x: Value, *, axes: tuple[int, ...]) -> Value:
+    shifted = x - reduce_max(x, axes=axes)
+    # The largest term is 1. It stays out of the sum, or the least likely ones would vanish in it.
+    is_peak = equal(shifted, 0)
+    others = reduce_sum(where(is_peak, shifted, exp(shifted)), axes=axes)
+    return shifted - log_of_one_plus(
+        others + (reduce_sum(as_dtype(is_peak, x.dtype), axes=axes) - 1)
+    )
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)) as it stands would overflow from 89 on."""
+    return relu(x) + log_of_one_plus(exp(-absolute(x)))
