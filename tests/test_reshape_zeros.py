@@ -120,8 +120,9 @@ def test_a_text_that_assumes_a_size_refuses_a_zero(tmp_path):
 )
 def test_paddle_copies_a_size_unless_the_input_is_empty(shape, sizes, expected):
     types = {"x": type_of("f32[a,b]"), "z": type_of("f32[n,m]")}
-    with Oracle(Facts(), 1).answering():
-        module = build_module(
+    module, _ = Oracle(Facts(), 1).module_or_probe(
+        lambda: build_module(
             types, lambda x, z: reshape_to(x, tensor_of(z.shape)), ["y"], AskingBuilder
         )
+    )
     assert interpret(module, {"x": floats(*shape), "z": floats(*sizes)})["y"].shape == expected

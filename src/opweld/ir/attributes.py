@@ -1,9 +1,11 @@
 """Holding an attribute's value to its annotation."""
 
+import inspect
 import types
 import typing
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,6 +20,22 @@ def _taken_apart(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
     return typing.get_origin(annotation), typing.get_args(annotation)
 
 
+def fits(value: Any, annotation: Any) -> bool:
+    """Whether it has that type. An integer of up to 64 bits is a float too."""
+    if type(value) is int and not -(1 << 63) <= value < 1 << 63:
+        return False
+    if type(value) is annotation or annotation in (Any, inspect.Parameter.empty):
+        return True
+    origin, arguments = _taken_apart(annotation)
+    if origin in (types.UnionType, typing.Union):
+        return any(fits(value, each) for each in arguments)
+    if origin is Literal:
+        return value in arguments
+    if origin in (list, Sequence) or (origin is tuple and arguments[1:] == (...,)):
+        return isinstance(value, list | tuple) and all(fits(x, arguments[0]) for x in value)
+    return isinstance(value, int | float if annotation is float else origin or annotation)
+
+
 def canonical(value: Any, annotation: Any, name: str) -> Any:
     """The value with tuples for lists and Python's numbers for NumPy's, if it has that type."""
     origin, arguments = _taken_apart(annotation)
@@ -28,14 +46,14 @@ def canonical(value: Any, annotation: Any, name: str) -> Any:
         value = value.item()
     if type(value) is int and abs(value) > _LARGEST:
         raise Invalid(f"the attribute {name} is too large")
-    if annotation is float and type(value) is int:
-        return float(value)
     if annotation is float and isinstance(value, RunTimeFloat):
         return value
     kinds = arguments if origin is types.UnionType else (origin or annotation,)
+    if type(value) is int and float in kinds and int not in kinds:
+        return float(value)
     if type(value) in kinds or not all(isinstance(k, type) and k is not Any for k in kinds):
         return value
-    if not isinstance(value, kinds) or type(value) is bool:
+    if type(value) is bool or not any(fits(value, kind) for kind in kinds):
         wanted = " or ".join(kind.__name__ for kind in kinds)
         raise Invalid(f"the attribute {name} must be {wanted}, not {type(value).__name__}")
     return value

@@ -62,12 +62,13 @@ class Oracle:
         self._open_branches = 0
         self.consulted = 0  # how many times it has answered
 
-    @contextmanager
-    def answering(self) -> Iterator[None]:
-        """Be the oracle of all that an `AskingBuilder` builds meanwhile."""
+    def module_or_probe(self, build: Callable[[], Module]) -> tuple[Module, str]:
+        """What `build` makes with an `AskingBuilder`, or else a probe and what it finds out."""
         token = _oracle.set(self)
         try:
-            yield
+            return build(), ""
+        except Question as question:
+            return question.probe, question.subject
         finally:
             _oracle.reset(token)
 

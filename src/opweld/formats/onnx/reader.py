@@ -2,6 +2,7 @@
 
 from collections import ChainMap, Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -9,7 +10,8 @@ from google.protobuf.message import EncodeError
 
 from opweld.dtypes import Array
 from opweld.errors import Error, Unsupported
-from opweld.formats.common.specialiser import AskingBuilder, Oracle, Question
+from opweld.formats.common.specialiser import AskingBuilder, Oracle
+from opweld.formats.common.table import refuse_operators
 from opweld.formats.contents import refuse_other_formats
 from opweld.formats.files import beside
 from opweld.formats.imported import Imported, Operators
@@ -18,7 +20,7 @@ from opweld.formats.onnx.functions import default_opset, schema_at, standard_sch
 from opweld.formats.onnx.interface import description_of, input_item, input_types, output_tensors
 from opweld.formats.onnx.nodes import DEFAULT_DOMAIN, all_nodes, operator_of, subgraphs
 from opweld.formats.onnx.parsing import node_count, parse
-from opweld.formats.onnx.table import TRANSLATIONS, Translation
+from opweld.formats.onnx.table import TRANSLATIONS, OnnxTranslation
 from opweld.formats.onnx.tensors import TensorReader, dtype_of, external_fields
 from opweld.formats.onnx.translator import Randomness, Translator
 from opweld.ir import Module, Value, build_module, current_builder
@@ -32,20 +34,22 @@ def read(source: Path | bytes, facts: Facts = NO_FACTS, own: Operators | None = 
     """Translate a model. Initializers that are not overridden become constants."""
     file = source.name if isinstance(source, Path) else ""
     model = parse(source)
-    translations = TRANSLATIONS | {name: Translation(f) for name, f in (own or {}).items()}
+    # A user's annotations may be loose, or name types that exist only for a type checker.
+    translations = TRANSLATIONS | {
+        name: OnnxTranslation(function, checks_types=False)
+        for name, function in (own or {}).items()
+    }
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     _refuse_unknown_operators(model, translations, file or "the model")
     declared, tensors = description_of(model), _tensor_reader(source)
     inputs = [*declared.inputs, *(x for x in declared.overridable if x.name in facts.overridden)]
-    try:
-        if facts.ranks is None and (info := next((x for x in inputs if not x.is_plain), None)):
-            raise Question(f'what input "{info.name}" holds', build_module({}, tuple))
+    if facts.ranks is None and (info := next((x for x in inputs if not x.is_plain), None)):
+        module, question = build_module({}, tuple), f'what input "{info.name}" holds'
+    else:
         opset = default_opset(model.opset_import)
         translator = Translator(opset, file, tensors, translations, functions, Randomness())
-        with Oracle(facts, node_count(model)).answering():
-            module, question = _module(translator, model.graph, inputs, facts), ""
-    except Question as asked:
-        module, question = asked.probe, asked.subject
+        build = partial(_module, translator, model.graph, inputs, facts)
+        module, question = Oracle(facts, node_count(model)).module_or_probe(build)
     # Those of every variant, whichever of them this one has read.
     files = _external_files(model) if isinstance(source, Path) else ()
     for name in files:
@@ -151,7 +155,7 @@ def _every_node(model: onnx.ModelProto) -> list[onnx.NodeProto]:
 
 def _refuse_unknown_operators(model: onnx.ModelProto, known: Collection[str], name: str) -> None:
     opset, local = default_opset(model.opset_import), {(f.domain, f.name) for f in model.functions}
-    unknown: Counter[str] = Counter()
+    unknown: list[str] = []
     for node in _every_node(model):
         operator = operator_of(node)
         if not (
@@ -159,7 +163,7 @@ def _refuse_unknown_operators(model: onnx.ModelProto, known: Collection[str], na
             or (node.domain, node.op_type) in local
             or standard_schema(node, opset)
         ):
-            unknown[operator] += 1
+            unknown.append(operator)
         elif opset < _OLDEST_OPSET and node.domain in DEFAULT_DOMAIN:
             oldest = schema_at(node.op_type, "", _OLDEST_OPSET)
             if oldest and oldest.since_version > opset:
@@ -167,8 +171,4 @@ def _refuse_unknown_operators(model: onnx.ModelProto, known: Collection[str], na
                     f"the model uses {operator} of opset {opset};"
                     f" the oldest supported is {_OLDEST_OPSET}"
                 )
-    if unknown:
-        listing = "".join(
-            f"\n    {op} ({n} node{'s' * (n > 1)})" for op, n in sorted(unknown.items())
-        )
-        raise Unsupported(f"{name} uses operators that opweld does not support:{listing}")
+    refuse_operators(unknown, name)

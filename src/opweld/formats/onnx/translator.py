@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,8 +13,8 @@ import onnx
 
 from opweld import opset
 from opweld.dtypes import i64
-from opweld.errors import Error, Unsupported
-from opweld.formats.common.specialiser import Question
+from opweld.errors import Unsupported
+from opweld.formats.common.locations import at_node
 from opweld.formats.onnx.containers import Item
 from opweld.formats.onnx.functions import (
     default_opset,
@@ -23,9 +24,9 @@ from opweld.formats.onnx.functions import (
 )
 from opweld.formats.onnx.interface import check_output, declared, type_proto
 from opweld.formats.onnx.nodes import in_order, name_of, operator_of, subgraphs
-from opweld.formats.onnx.table import Node, Subgraph, Translation
+from opweld.formats.onnx.table import Node, OnnxTranslation, Subgraph
 from opweld.formats.onnx.tensors import TensorReader
-from opweld.ir import Block, Location, TensorType, Value, check, current_builder
+from opweld.ir import Block, Location, TensorType, Value, check
 from opweld.limits import DEEPEST_NESTING
 from opweld.opset.random import derived_key
 from opweld.opset.views import pick
@@ -56,7 +57,7 @@ class Translator:
     opset: int
     file: str
     tensors: TensorReader
-    translations: Mapping[str, Translation]
+    translations: Mapping[str, OnnxTranslation]
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     randomness: Randomness
     trips: tuple[Value, ...] = ()  # of the enclosing loops
@@ -79,31 +80,16 @@ class Translator:
 
     def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
         check(self.depth <= DEEPEST_NESTING, f"graphs nest over {DEEPEST_NESTING} deep")
-        builder = current_builder()
-        enclosing = builder.location, builder.result_name
-        try:
-            for node in in_order(nodes):
-                if self.is_named:
-                    builder.location = Location((name_of(node),), self.file)
-                    builder.result_name = next(iter(node.output), "")
-                self._blaming(node, scope, builder.location)
-        finally:
-            builder.location, builder.result_name = enclosing
+        for node in in_order(nodes):
+            with self._at(node) if self.is_named else nullcontext():
+                self._node(node, scope)
 
-    def _blaming(self, node: onnx.NodeProto, scope: Scope, location: Location) -> None:
-        try:
-            self._node(node, scope)
-        except Question as question:
-            if " of node " not in question.subject:
-                question.subject += f" of {location}"
-            raise
-        except Error as error:
-            is_call = (node.domain, node.op_type, node.overload) in self.functions
-            if self.is_named and "\n" not in str(error):  # or it names its place already
-                error.args = (f"{node.op_type}: {error}\n    from {location}",)
-            elif self.is_named and (is_call or subgraphs(node)):
-                error.args = (f"{error}\n    at or within {node.op_type} {location}",)
-            raise
+    def _at(self, node: onnx.NodeProto) -> AbstractContextManager[None]:
+        nests = (node.domain, node.op_type, node.overload) in self.functions or bool(
+            subgraphs(node)
+        )
+        location = Location((name_of(node),), self.file)
+        return at_node(node.op_type, location, next(iter(node.output), ""), nests=nests)
 
     def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
         inputs = [_look_up(scope, name) if name else None for name in node.input]

@@ -5,10 +5,8 @@ from contextlib import suppress
 
 from opweld import opset
 from opweld.dtypes import boolean
-from opweld.errors import Error
-from opweld.formats.common.branch_coverage import watched
+from opweld.formats.common.control import branch_or_variant
 from opweld.formats.common.size_operands import scalar
-from opweld.formats.common.specialiser import Undecided, decided, oracle
 from opweld.formats.paddle.table import Blank, Item
 from opweld.ir import TensorType, Value, check, current_builder
 from opweld.opset.indexing import filled
@@ -69,21 +67,13 @@ def _condition(item: Item) -> Value:
 
 
 def branch(condition: Item, count: int, if_true: Body, if_false: Body) -> Sequence[Item]:
-    passed, holds = _Passed(count), _condition(condition)
-    if_true, if_false = watched(if_true, True), watched(if_false, False)
+    passed = _Passed(count)
 
-    def build() -> Sequence[Value]:
-        return opset.branch(
-            holds, lambda: passed.tensors(if_true()), lambda: passed.tensors(if_false())
-        )
+    def both(holds: Value, first: Body, second: Body) -> Sequence[Item]:
+        sides = (lambda: passed.tensors(first()), lambda: passed.tensors(second()))
+        return passed.through(lambda: opset.branch(holds, *sides))
 
-    if opset.known_scalar(holds) is None:
-        if oracle().varies(holds):
-            return passed.through(build)
-        with suppress(Undecided, Error), oracle().in_branches():
-            return passed.through(build)
-    # Branches that differ in rank become variants.
-    return if_true() if decided(holds, "the condition") else if_false()
+    return branch_or_variant(_condition(condition), if_true, if_false, both)
 
 
 def loop(condition: Item, initial: Sequence[Item], body: Body) -> Sequence[Item]:

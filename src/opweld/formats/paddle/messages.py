@@ -1,11 +1,9 @@
 """The protobuf messages of `.pdmodel` and `.pdiparams`, with only the fields that opweld reads."""
 
-from functools import cache
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from opweld.formats.common.protobuf import message_classes
 
-# A field is name:type:number, and * marks a repeated one.
 _MESSAGES = {
     "Program": "blocks:Block*:1",
     "Block": "variables:Variable*:3 operators:Operator*:4",
@@ -21,23 +19,9 @@ _MESSAGES = {
         double:double:19 scalar:Scalar:20 scalars:Scalar*:21""",
     "Scalar": "kind:int32:1 bool:bool:2 long:int64:3 double:double:4",
 }
-
-
-@cache
-def _classes() -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="paddle.proto")
-    for message, fields in _MESSAGES.items():
-        described = file.message_type.add(name=message)
-        for name, spelt, number in (field.split(":") for field in fields.split()):
-            field, type = described.field.add(name=name, number=int(number)), spelt.rstrip("*")
-            field.label = field.LABEL_OPTIONAL if type == spelt else field.LABEL_REPEATED
-            if type in _MESSAGES:
-                field.type, field.type_name = field.TYPE_MESSAGE, type
-            else:
-                field.type = getattr(field, f"TYPE_{type.upper()}")
-    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
+_CLASSES = message_classes(_MESSAGES)
 
 
 def decoded(message: str, data: bytes) -> Any:
     """Raises protobuf's `DecodeError`."""
-    return _classes()[message].FromString(data)
+    return _CLASSES[message].FromString(data)

@@ -1,12 +1,14 @@
 """From a Paddle model's two files to a module."""
 
-from collections import ChainMap, Counter
+from collections import ChainMap
+from functools import partial
 from pathlib import Path
 
 from opweld import opset
 from opweld.dtypes import Array
 from opweld.errors import Error, Unsupported
-from opweld.formats.common.specialiser import AskingBuilder, Oracle, Question
+from opweld.formats.common.specialiser import AskingBuilder, Oracle
+from opweld.formats.common.table import refuse_operators
 from opweld.formats.imported import Imported
 from opweld.formats.paddle import operators, pdmodel, pir  # noqa: F401  (it fills the table)
 from opweld.formats.paddle.program import Program
@@ -35,11 +37,8 @@ def read(graph: Path, facts: Facts = NO_FACTS, *_: object) -> Imported:
     check(nodes <= MOST_NODES, f"{graph.name} has over {MOST_NODES:,} nodes")
     _check(program, graph.name)
     weights = read_weights(graph, program.parameters) if program.parameters else {}
-    try:
-        with Oracle(facts, nodes).answering():
-            module, question = _module(program, weights, Translator(graph.name)), ""
-    except Question as asked:
-        module, question = asked.probe, asked.subject
+    build = partial(_module, program, weights, Translator(graph.name))
+    module, question = Oracle(facts, nodes).module_or_probe(build)
     # Paddle does not hold an old file to its declarations, but a variant's caller has only those.
     if not question and (facts.answers or not program.sizes_are_hints):
         _check_dtypes(program, module)
@@ -48,13 +47,8 @@ def read(graph: Path, facts: Facts = NO_FACTS, *_: object) -> Imported:
 
 
 def _check(program: Program, file: str) -> None:
-    kinds = Counter(operator.kind for operator in program.body.walk())
-    if unknown := sorted(kinds.keys() - TRANSLATIONS.keys() - set(CONTROL)):
-        listing = "".join(
-            f"\n    {kind.strip()} ({kinds[kind]} node{'s' * (kinds[kind] > 1)})"
-            for kind in unknown
-        )
-        raise Unsupported(f"{file} uses operators that opweld does not support:{listing}")
+    kinds, known = (operator.kind for operator in program.body.walk()), {*TRANSLATIONS, *CONTROL}
+    refuse_operators((kind.strip() for kind in kinds if kind not in known), file)
     check(program.output_names, f"{file} is not an inference model: it fetches no output")
     for operator in program.body.walk():
         for name in program.parameters.keys() & operator.assigned:

@@ -1,23 +1,20 @@
-"""The table of translations. A translation's signature says what its operator may be given."""
+"""Paddle's table of translations, and the ways in which an operator is given numbers."""
 
 import inspect
-import keyword
 import reprlib
-import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum
-from functools import cached_property
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from opweld import opset
 from opweld.dtypes import DType, f64, i64
 from opweld.errors import Unsupported
 from opweld.formats.common import size_operands
+from opweld.formats.common.table import Table, Translation
 from opweld.formats.paddle.program import dtype_of
-from opweld.ir import Invalid, Size, Value, check, count_axis
-
-F = TypeVar("F", bound=Callable[..., Any])
+from opweld.ir import Size, Value, check, count_axis
+from opweld.ir.attributes import fits
 
 
 class Blank(Enum):
@@ -57,75 +54,25 @@ _IDLE: dict[str, object] = {
 _NO_DTYPE = (-1, "Undefined(ALL_DTYPE)")
 
 
-def _is_idle(name: str, value: object) -> bool:
-    if name.startswith(("fuse_", "fused_")) and not value:
-        return True
-    return name in _IGNORED or (name in _IDLE and value == _IDLE[name])
+class PaddleTranslation(Translation):
+    """The function returns a tuple for several results. A list is one, as Paddle has it."""
 
+    def unknown_attribute(self, name: str, value: object) -> None:
+        is_unfused = name.startswith(("fuse_", "fused_")) and not value
+        if not (is_unfused or name in _IGNORED or (name in _IDLE and value == _IDLE[name])):
+            raise Unsupported(f"the attribute {name} = {reprlib.repr(value)} is not supported")
 
-def _fits(value: Any, annotation: Any) -> bool:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (types.UnionType, typing.Union):
-        return any(_fits(value, each) for each in arguments)
-    if origin is Literal:
-        return value in arguments
-    if origin in (list, Sequence):
-        return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
-    if isinstance(value, int):
-        return annotation in (int, float, type(value)) and -(1 << 63) <= value < 1 << 63
-    return isinstance(value, annotation)
-
-
-class Translation:
-    """A function of an operator's operands (by position) and attributes (by name)."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    @cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self._function)
-
-    def __call__(self, operands: list[Any], attributes: Mapping[str, Any]) -> tuple[Item, ...]:
-        parameters, keywords = self._signature.parameters, {}
-        for name, value in attributes.items():
-            if (spelt := name + "_" * keyword.iskeyword(name)) in parameters:
-                keywords[spelt] = value
-            elif not _is_idle(name, value):
-                raise Unsupported(f"the attribute {name} = {reprlib.repr(value)} is not supported")
-        while operands and operands[-1] is None:
-            operands.pop()
-        try:
-            bound = self._signature.bind(*operands, **keywords)
-        except TypeError as error:
-            raise Invalid(f"its operands and attributes do not fit the operator: {error}") from None
-        for name, value in bound.arguments.items():
-            bound.arguments[name] = self._admitted(parameters[name], value)
-        results = self._function(*bound.args, **bound.kwargs)
-        return results if isinstance(results, tuple) else (results,)
-
-    @staticmethod
-    def _admitted(parameter: inspect.Parameter, value: Any) -> Any:
+    def admitted(self, parameter: inspect.Parameter, value: Any) -> Any:
         annotation = parameter.annotation
         if DType in (annotation, *typing.get_args(annotation)) and isinstance(value, int | str):
             value = None if value in _NO_DTYPE else dtype_of(value)
-        each = value if parameter.kind is parameter.VAR_POSITIONAL else [value]
-        if not all(_fits(item, annotation) for item in each):
+        if not fits(value, annotation):
             raise Unsupported(f"{parameter.name} cannot be {reprlib.repr(value)}")
         return value
 
 
-TRANSLATIONS: dict[str, Translation] = {}
-
-
-def translates(*kinds: str) -> Callable[[F], F]:
-    """A list is one result, as Paddle has it. A tuple is several."""
-
-    def register(function: F) -> F:
-        TRANSLATIONS.update(dict.fromkeys(kinds, Translation(function)))
-        return function
-
-    return register
+TRANSLATIONS = Table(PaddleTranslation)
+translates = TRANSLATIONS.translates
 
 
 def sizes_in(given: Integers) -> list[Size]:

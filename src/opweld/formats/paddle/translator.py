@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from opweld.errors import Error, Unsupported
-from opweld.formats.common.specialiser import Question
+from opweld.formats.common.locations import at_node
 from opweld.formats.paddle import control
 from opweld.formats.paddle.program import Block, Operator
 from opweld.formats.paddle.table import TRANSLATIONS, Blank, Item
-from opweld.ir import Location, Value, check, current_builder
+from opweld.ir import Location, Value, check
 
 Scope: TypeAlias = ChainMap[str, Item]
 CONTROL = ("if", "while")
@@ -25,31 +25,14 @@ class Translator:
         wanted = len(block.arguments)
         check(len(arguments) == wanted, f"a block takes {wanted} values, not {len(arguments)}")
         scope = outer.new_child(dict(zip(block.arguments, arguments, strict=True)))
-        builder = current_builder()
-        enclosing = builder.location, builder.result_name
-        try:
-            for operator in block.operators:
-                builder.result_name = next(iter(operator.assigned), operator.kind)
-                builder.location = Location((builder.result_name,), self.file)
-                self._blaming(operator, scope, builder.location)
-        finally:
-            builder.location, builder.result_name = enclosing
+        for operator in block.operators:
+            name = next(iter(operator.assigned), operator.kind)
+            with at_node(operator.kind, Location((name,), self.file), name):
+                results = self._results(operator, scope)
+                # A result that only training reads, such as dropout's mask, stays unset.
+                for names, result in zip(operator.results, results, strict=False):
+                    _assign(scope, names, result)
         return [scope.get(name, Blank.UNSET) for name in block.results]
-
-    def _blaming(self, operator: Operator, scope: Scope, location: Location) -> None:
-        try:
-            results = self._results(operator, scope)
-            # A result that only training reads, such as dropout's mask, stays unset.
-            for names, result in zip(operator.results, results, strict=False):
-                _assign(scope, names, result)
-        except Question as question:
-            if " of node " not in question.subject:
-                question.subject += f" of {location}"
-            raise
-        except Error as error:
-            if "\n" not in str(error):  # or it names its place already
-                error.args = (f"{operator.kind}: {error}\n    from {location}",)
-            raise
 
     def _results(self, operator: Operator, scope: Scope) -> Sequence[Item]:
         operands = [_looked_up(scope, operand) for operand in operator.operands]
@@ -61,7 +44,8 @@ class Translator:
                 return control.loop(condition, initial, body)
             case "if" | "while", _, _:
                 raise Error(f"cannot have {len(operands)} operands and {len(bodies)} blocks")
-        return TRANSLATIONS[operator.kind](operands, operator.attributes)
+        results = TRANSLATIONS[operator.kind].call(operands, operator.attributes)
+        return results if isinstance(results, tuple) else (results,)
 
 
 def _looked_up(scope: Scope, operand: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import i64
-from opweld.formats.onnx.attributes import takes_attributes
+from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.microsoft.forms import (
     SINGLE,
     Form,

@@ -14,7 +14,7 @@ from opweld.formats.onnx.operators.quantised import (
     quantised_conv,
 )
 from opweld.formats.onnx.operators.windows import geometry_of, global_average_pool
-from opweld.formats.onnx.table import TRANSLATIONS, Node, Translation, translates
+from opweld.formats.onnx.table import TRANSLATIONS, Node, OnnxTranslation, translates
 from opweld.ir import Value, check
 from opweld.opset import literal
 from opweld.opset.views import moved_axis
@@ -66,7 +66,7 @@ def _binary(name: str, function: Callable[[Value, Value], Value]) -> None:
 
 def _unary(name: str, layer: Callable[..., Value]) -> None:
     """`layer` is of the floats and the node's attributes."""
-    translation = Translation(layer)
+    translation = OnnxTranslation(layer)
 
     @translates(f"com.microsoft.QLinear{name}")
     def translate(

@@ -7,9 +7,9 @@ from functools import partial
 from opweld import opset
 from opweld.dtypes import DType, boolean
 from opweld.errors import Error, Unsupported
-from opweld.formats.common.branch_coverage import watched
+from opweld.formats.common.control import branch_or_variant
 from opweld.formats.common.size_operands import scalar
-from opweld.formats.common.specialiser import Undecided, decided, oracle
+from opweld.formats.common.specialiser import decided, oracle
 from opweld.formats.onnx.containers import Item, Kind, NoItems, Optional, checked, pieces
 from opweld.formats.onnx.interface import type_name
 from opweld.formats.onnx.table import Node, Subgraph, translates
@@ -94,21 +94,15 @@ def _check_declarations(first: Sequence[TensorInfo], second: Sequence[TensorInfo
 
 @translates("If")
 def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
-    """Branches that differ in rank, or of which one does not suit these shapes, become variants."""
     _check_declarations(then_branch.declared_outputs, else_branch.declared_outputs)
-    condition = scalar(condition)
-    if_true, if_false = watched(then_branch, True), watched(else_branch, False)
-    if opset.known_scalar(condition) is None:
-        if oracle().varies(condition):
-            return _branch_by_trip(condition, if_true, if_false)
-        try:
-            with oracle().in_branches():
-                return _both_branches(condition, if_true, if_false)
-        except Malformed:
-            raise
-        except (Undecided, Error):
-            pass
-    return if_true() if decided(condition, "the condition") else if_false()
+    return branch_or_variant(
+        scalar(condition),
+        then_branch,
+        else_branch,
+        _both_branches,
+        by_trip=_branch_by_trip,
+        fatal=(Malformed,),
+    )
 
 
 def _unless_idle(

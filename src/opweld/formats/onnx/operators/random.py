@@ -8,7 +8,7 @@ from opweld import opset
 from opweld.dtypes import FLOATS, DType, boolean, f64, i64
 from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import scalar
-from opweld.formats.onnx.attributes import takes_attributes
+from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import Node, translates
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Shape, Value, check

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opweld import opset
 from opweld.dtypes import i64
 from opweld.errors import Unsupported
-from opweld.formats.onnx.attributes import takes_attributes
+from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest

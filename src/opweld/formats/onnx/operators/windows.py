@@ -8,7 +8,7 @@ from opweld import opset
 from opweld.dtypes import i64
 from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import sizes_in
-from opweld.formats.onnx.attributes import takes_attributes
+from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Shape, Size, Value, check
 from opweld.ir.sizes import greatest, product
