@@ -1,5 +1,7 @@
 """The errors that opweld raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 
@@ -32,6 +34,15 @@ class Unsupported(Error):
 
 class NotAModel(Error):
     """The file is not of the format that it was taken for."""
+
+
+@contextmanager
+def reading_file(file: object) -> Iterator[None]:
+    """Turns an `OSError` into an `Error` that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot read {file!s}: {error.strerror}") from None
 
 
 def how_to_install(extra: str) -> str:

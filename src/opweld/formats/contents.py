@@ -6,7 +6,7 @@ import zipfile
 from io import BytesIO
 from pathlib import Path
 
-from opweld.errors import Error, NotAModel
+from opweld.errors import Error, NotAModel, reading_file
 from opweld.formats.registry import FORMATS, format_of
 
 _HEAD = 512  # bytes
@@ -79,12 +79,10 @@ def _archive_kind(source: Path | bytes) -> str:
 def refuse_other_formats(source: Path | bytes) -> None:
     """Raise `NotAModel` if it is recognisably something else than its name says."""
     name = source.name if isinstance(source, Path) else "the data"
-    try:
+    with reading_file(source):
         head = _head(source)
         is_zip = head.startswith(b"PK\x03\x04")
         kind = _archive_kind(source) if is_zip else _recognised(head, _STAND_INS | _OTHER_FORMATS)
-    except OSError as error:
-        raise Error(f"cannot read {source!s}: {error.strerror}") from None
     if kind and kind != format_of(source).description:
         raise NotAModel(f"{name} is not a model that opweld can read: it is {kind}")
 

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from opweld.dtypes import Array, DType
-from opweld.errors import Error
+from opweld.errors import Error, reading_file
 from opweld.formats.files import data_file
 from opweld.formats.imported import Imported
 from opweld.ir import Module, TensorType, parse
@@ -43,9 +43,8 @@ def read(path: Path, *_: object, without_weights: bool = False) -> Imported:
         return array
 
     try:
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+        with reading_file(path):
+            text = path.read_text("utf-8-sig")
     except UnicodeError:
         raise Error(f"{path.name} is not UTF-8 text") from None
     return Imported(parse(text, path.name, resolve), tuple(files))

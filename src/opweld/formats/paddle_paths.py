@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from opweld.errors import Error, NotAModel
+from opweld.errors import Error, NotAModel, reading_file
 
 GRAPHS = (".json", ".pdmodel")  # where a folder has both forms, Paddle too reads the first
 WEIGHTS = ".pdiparams"
@@ -11,14 +11,12 @@ _CHECKPOINTS = (".pdparams", ".pdopt")
 
 def graph_file(path: Path) -> Path:
     """The file that stands for a model. A path of any other format is returned as it is."""
-    try:
+    with reading_file(path):
         if path.is_dir():
             return _in_folder(path)
         if path.suffix.lower() in _CHECKPOINTS:
             raise _checkpoint(path)
         return _graph_beside(path) if path.suffix.lower() == WEIGHTS else path
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
 def weights_file(graph: Path) -> Path:

@@ -7,18 +7,17 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from opweld.errors import Error, NotAModel
+from opweld.errors import Error, NotAModel, reading_file
 from opweld.formats.onnx.nodes import subgraphs
 from opweld.limits import DEEPEST_NESTING, MOST_NODES
 
 
 def parse(source: Path | bytes) -> onnx.ModelProto:
     name = source.name if isinstance(source, Path) else "the model"
-    try:
+    with reading_file(source):
         data = source.read_bytes() if isinstance(source, Path) else source
+    try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
-    except OSError as error:
-        raise Error(f"cannot read {source!s}: {error.strerror}") from None
     except DecodeError as error:
         raise NotAModel(f"{name} {_diagnosis(data, error)}") from None
     if not model.HasField("graph"):

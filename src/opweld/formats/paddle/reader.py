@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opweld import opset
 from opweld.dtypes import Array
-from opweld.errors import Error, Unsupported
+from opweld.errors import Unsupported, reading_file
 from opweld.formats.common.specialiser import AskingBuilder, Oracle
 from opweld.formats.common.table import refuse_operators
 from opweld.formats.imported import Imported
@@ -23,10 +23,8 @@ from opweld.runtime.image import UNKNOWN_DTYPE, Description, TensorInfo
 
 
 def parse(graph: Path) -> Program:
-    try:
+    with reading_file(graph):
         data = graph.read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {graph}: {error.strerror}") from None
     parser = pir.parse if graph.suffix.lower() == ".json" else pdmodel.parse
     return parser(data, graph.name)
 

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from opweld.dtypes import Array
-from opweld.errors import Error, NotAModel
+from opweld.errors import Error, NotAModel, reading_file
 from opweld.formats.files import data_file
 from opweld.formats.paddle.messages import decoded
 from opweld.formats.paddle.program import Declared, dtype_of
@@ -21,14 +21,11 @@ _PICKLE = b"\x80"
 
 def read_weights(graph: Path, parameters: Mapping[str, Declared]) -> dict[str, Array]:
     path = weights_file(graph)
-    try:
-        with data_file(graph, path.name).open("rb") as file:
-            if file.peek(1).startswith(_PICKLE):
-                raise NotAModel(f"{path.name} is a pickled training checkpoint, not model weights")
-            reader = _Reader(file, path.name)
-            weights = {name: reader.tensor(name, parameters[name]) for name in sorted(parameters)}
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+    with reading_file(path), data_file(graph, path.name).open("rb") as file:
+        if file.peek(1).startswith(_PICKLE):
+            raise NotAModel(f"{path.name} is a pickled training checkpoint, not model weights")
+        reader = _Reader(file, path.name)
+        weights = {name: reader.tensor(name, parameters[name]) for name in sorted(parameters)}
     if reader.left:
         raise Error(
             f"{path.name} does not match the graph: {reader.left:,} bytes follow "
