@@ -13,7 +13,7 @@ import opweld
 from benchmarks.workloads import audio, minilm, noise, silero, tokens
 from opweld import ops
 from opweld.cli.export import export
-from opweld.cli.timing import alternate, spell_time
+from opweld.cli.timing import alternate, format_time
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 C99, CPP = ["cc", "-std=c99"], ["c++", "-std=c++11", "-x", "c++"]
@@ -80,7 +80,7 @@ def c_program(threads, rounds):
                 theirs.append(alternate({"": call}, 1)[""].median)
             same = all(map(np.array_equal, outputs, call()))
             c, python = statistics.median(ours), statistics.median(theirs)
-            times = f"C {spell_time(c)}, Python {spell_time(python)}, {python / c:.2f}x"
+            times = f"C {format_time(c)}, Python {format_time(python)}, {python / c:.2f}x"
             print(f"{case:14}{times}, {'the same bits' if same else 'DIFFERENT'}", flush=True)
             right &= same
     return right

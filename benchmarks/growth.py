@@ -14,7 +14,7 @@ from benchmarks.processes import resident
 from benchmarks.workloads import WORKLOADS, image, minilm, resnet, tokens
 from opweld.cli.engines import onnx_runtime
 from opweld.cli.peaks import peak_meter
-from opweld.cli.timing import alternate, spell_time
+from opweld.cli.timing import alternate, format_time
 
 _CALLERS = 8
 
@@ -85,6 +85,6 @@ def eight_callers(threads, rounds, seconds=1.5):
         print(
             f"MiniLM 1x128, {_CALLERS} callers, {name}: "
             f"{statistics.median(rates[name]):.1f} calls/s, "
-            f"99th percentile {spell_time(np.percentile(latencies[name], 99))}"
+            f"99th percentile {format_time(np.percentile(latencies[name], 99))}"
         )
     return True

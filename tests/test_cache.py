@@ -290,8 +290,8 @@ def test_a_slow_listing_is_repeated_only_when_room_runs_out(tmp_path, monkeypatc
     listings = []
     monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("OPWELD_CACHE_SIZE", "1M")
-    monkeypatch.setattr(cache_folder, "_PATIENCE", 1e6)
+    monkeypatch.setattr(cache_folder, "_REUSE_FACTOR", 1e6)
     monkeypatch.setattr(cache_folder, "files", lambda: listings.append(time.sleep(0.06)) or [])
     for size in (1000, 1000, 1000, 10**6):
-        cache_folder.make_up_for(size)
+        cache_folder.trim_after_write(size)
     assert len(listings) == 2

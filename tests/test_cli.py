@@ -115,7 +115,7 @@ def test_bench_compares_with_an_installed_peer(opweld):
 def test_a_long_compile_shows_progress_only_on_a_terminal(opweld):
     assert "opweld: compiling" not in opweld("demo")
     screen, terminal = pty.openpty()
-    script = "from opweld.compiler.diagnostics import progress; progress._PATIENCE = 0"
+    script = "from opweld.compiler.diagnostics import progress; progress._DELAY = 0"
     script += "; import opweld.__main__"
     process = subprocess.Popen(
         [sys.executable, "-c", script, "demo"],

@@ -301,10 +301,10 @@ def test_case(name, compile_):
     assert checked and compiled.tracer.rehearsals
 
 
-@pytest.mark.parametrize("dots_bytes", [False, True])
+@pytest.mark.parametrize("has_int8_dot", [False, True])
 @pytest.mark.parametrize("tiling", TILINGS)
 @pytest.mark.parametrize(("left", "right"), [("u8", "i8"), ("i8", "u8"), ("u8", "i4")])
-def test_integer_products_are_exact(left, right, tiling, dots_bytes):
+def test_integer_products_are_exact(left, right, tiling, has_int8_dot):
     def products(a, a_zero, b, b_zero, x, w):
         middle = opset.literal(128 * (right == "u8"), b.dtype)
         convolve = partial(quantised.integer_conv, groups=2, **geometry(1, stride=2, before=1))
@@ -317,7 +317,7 @@ def test_integer_products_are_exact(left, right, tiling, dots_bytes):
     dtypes = (left, left, right, right, left, right)
     # The generic CPU has no dot product, so its portable spelling is tested too.
     machine = BASELINE if tiling == "sse" else host()
-    target = replace(machine, tiling=replace(TILINGS[tiling], dots_bytes=dots_bytes))
+    target = replace(machine, tiling=replace(TILINGS[tiling], has_int8_dot=has_int8_dot))
     compiled = fenced(products, *map("{}[{}]".format, dtypes, shapes), target=target)
     bits = np.random.default_rng(0)
     arrays = [bits.integers(-128, 128, x.shape).astype(x.dtype) for x in compiled.inputs(n=19)]

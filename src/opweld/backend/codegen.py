@@ -26,7 +26,7 @@ def _machine(target: Target, optimise: bool) -> Any:
     )
 
 
-def _tidy(module: Any, machine: Any) -> None:
+def _optimise(module: Any, machine: Any) -> None:
     """Kernels arrive vectorised and unrolled, and the code generator hoists what is invariant.
 
     LLVM's whole -O1 would double the time to compile, for the same speed.
@@ -48,7 +48,7 @@ def object_code(source: str, target: Target, *, optimise: bool) -> bytes:
         module.data_layout = str(machine.target_data)
         module.verify()
         if optimise:
-            _tidy(module, machine)
+            _optimise(module, machine)
         return bytes(machine.emit_object(module))
 
 
@@ -68,7 +68,7 @@ def one_object(units: Iterable[Unit], target: Target, exports: Collection[str]) 
             module = llvm.parse_assembly(source, context)
             module.triple, module.data_layout = whole.triple, whole.data_layout
             if unit.optimise:
-                _tidy(module, machine)
+                _optimise(module, machine)
             whole.link_in(module)
         for value in (*whole.functions, *whole.global_variables):
             is_shown = value.is_declaration or value.name in exports

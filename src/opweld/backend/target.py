@@ -22,8 +22,8 @@ class Tiling:
     vectors: int
     l1_bytes: int
     l2_bytes: int
-    broad: tuple[int, int] = (0, 0)  # the rows and vectors of a second tile, with fewer loads
-    dots_bytes: bool = False  # whether one instruction sums four products of bytes in each lane
+    wide: tuple[int, int] = (0, 0)  # the rows and vectors of a second tile, with fewer loads
+    has_int8_dot: bool = False  # whether one instruction sums four products of bytes in each lane
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.computed.bytes, 4)
@@ -37,14 +37,14 @@ class Tiling:
         lanes, usual = self.lanes(dtype), self.width(dtype)
         if 0 < columns <= lanes:
             return lanes
-        broad = lanes * self.broad[1] or usual
-        fills = columns > 8 * broad and -columns % broad * 50 < columns
-        return broad if fills or -columns % broad < -columns % usual else usual
+        wide = lanes * self.wide[1] or usual
+        fills = columns > 8 * wide and -columns % wide * 50 < columns
+        return wide if fills or -columns % wide < -columns % usual else usual
 
     def with_width(self, dtype: DType, width: int) -> "Tiling":
         vectors = width // self.lanes(dtype)
-        rows = self.broad[0] if vectors == self.broad[1] else self.rows * self.vectors // vectors
-        rows -= dtype.is_integer and not self.dots_bytes  # its products need registers too
+        rows = self.wide[0] if vectors == self.wide[1] else self.rows * self.vectors // vectors
+        rows -= dtype.is_integer and not self.has_int8_dot  # its products need registers too
         return replace(self, rows=min(rows, MOST_ROWS), vectors=vectors)
 
 
@@ -52,8 +52,8 @@ TILINGS = {
     tiling.name: tiling
     for tiling in (
         Tiling("sse", 16, 4, 2, 32 << 10, 256 << 10),
-        Tiling("avx2", 32, 6, 2, 32 << 10, 512 << 10, broad=(4, 3)),
-        Tiling("avx512", 64, 8, 2, 32 << 10, 1 << 20, broad=(8, 3)),
+        Tiling("avx2", 32, 6, 2, 32 << 10, 512 << 10, wide=(4, 3)),
+        Tiling("avx512", 64, 8, 2, 32 << 10, 1 << 20, wide=(8, 3)),
         Tiling("neon", 16, 6, 4, 64 << 10, 1 << 20),
     )
 }
@@ -93,8 +93,8 @@ class Target:
 
     def tiled_as(self, name: str) -> "Target":
         """The same machine with another's tiling. LLVM splits vectors that are too wide for it."""
-        dots_bytes = not self.needs.isdisjoint({"avx512vnni", "avxvnni", "i8mm"})
-        return replace(self, tiling=replace(TILINGS[name], dots_bytes=dots_bytes))
+        has_int8_dot = not self.needs.isdisjoint({"avx512vnni", "avxvnni", "i8mm"})
+        return replace(self, tiling=replace(TILINGS[name], has_int8_dot=has_int8_dot))
 
 
 @cache

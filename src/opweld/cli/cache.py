@@ -10,7 +10,7 @@ from opweld.store import cache_folder
 app = typer.Typer(help="Inspect and clear the cache.")
 
 
-def spell_size(size: int) -> str:
+def format_size(size: int) -> str:
     scale, unit = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
     return f"{size / scale:.1f} {unit}"
 
@@ -31,7 +31,7 @@ def info() -> None:
     kinds = Counter(file.path.suffix for file in files)
     print(f"folder:    {folder}")
     print(f"programs:  {kinds['.image']} of models, {kinds['.bin']} of operators")
-    print(f"size:      {spell_size(sum(file.size for file in files))} of {spell_size(limit)}")
+    print(f"size:      {format_size(sum(file.size for file in files))} of {format_size(limit)}")
 
 
 @app.command()
@@ -43,4 +43,4 @@ def clear() -> None:
             file.path.unlink(missing_ok=True)
         except OSError as error:
             raise Error(f"cannot delete {file.path}: {error.strerror}") from None
-    print(f"freed {spell_size(sum(file.size for file in files))}")
+    print(f"freed {format_size(sum(file.size for file in files))}")

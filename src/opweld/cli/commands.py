@@ -13,7 +13,7 @@ import opweld
 from opweld.backend.target import host
 from opweld.cli import cache, engines, export, graph_commands, kernels, timing
 from opweld.cli.compile import compile_
-from opweld.cli.inputs import gather_inputs, spell, tensors_in
+from opweld.cli.inputs import format_type, gather_inputs, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
 from opweld.dtypes import Array
 from opweld.model import load, load_traced
@@ -41,7 +41,7 @@ def options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    context.with_resource(writing.sparing_inputs())
+    context.with_resource(writing.protecting_inputs())
 
 
 @app.command()
@@ -75,8 +75,8 @@ def run(
     results = tensors_in(model.run(feeds))
     elapsed = time.perf_counter() - started
     for name, array in results.items():
-        print(f"{name}: {spell(array)}  {_summary(array)}")
-    print(f"ran in {timing.spell_time(elapsed)}")
+        print(f"{name}: {format_type(array)}  {_summary(array)}")
+    print(f"ran in {timing.format_time(elapsed)}")
     if output:
         _save(output, results)
         print(f"wrote {output}")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from opweld.backend.target import named
-from opweld.cli.cache import spell_size
+from opweld.cli.cache import format_size
 from opweld.cli.inputs import facts_of_call
 from opweld.cli.options import Inputs, ModelPath, Shapes
 from opweld.errors import Error
@@ -36,7 +36,7 @@ def compile_(
 
     MODEL may be a pack, even DIR, to rebuild it or to add a target or a variant.
     """
-    from opweld.model.build_pack import write_pack
+    from opweld.model.build_pack import write_model_pack
 
     old = pack_at(path)
     names = [*(old.builds if old else ()), *(targets or ())]
@@ -49,10 +49,10 @@ def compile_(
         steps = range(len(facts.answers) + 1)  # its probes, and then itself
         variants += [facts._replace(answers=facts.answers[:step]) for step in steps]
     with writing.updating(old.parts if old and writing.is_same_file(old.folder, output) else ()):
-        pack = write_pack(source, output.absolute(), chosen, list(dict.fromkeys(variants)))
+        pack = write_model_pack(source, output.absolute(), chosen, list(dict.fromkeys(variants)))
     size = sum(each.stat().st_size for each in output.rglob("*") if each.is_file())
     programs = f"{len(pack.variants)} program{'s' * (len(pack.variants) > 1)}"
-    print(f"wrote {output} ({spell_size(size)}): {programs} for {', '.join(chosen)}")
+    print(f"wrote {output} ({format_size(size)}): {programs} for {', '.join(chosen)}")
 
 
 def _question(source: Path, facts: Facts) -> str:

@@ -65,7 +65,7 @@ def run_demo(threads: int | None) -> None:
     module, started = demo_module(), time.perf_counter()
     print(f"Compiling a {_LAYERS}-layer vision transformer, once, for any batch and image size.")
     model = load(module, threads)
-    print(f"Compiled in {timing.spell_time(time.perf_counter() - started)}.\n")
+    print(f"Compiled in {timing.format_time(time.perf_counter() - started)}.\n")
     print(f"{model.report()}\n")
     print(f"{'image':16}{'time':>9}{'':9}error against the NumPy reference")
     for shape in ((1, 3, 224, 224), (2, 3, 96, 160), (1, 3, 32, 32)):

@@ -9,13 +9,13 @@ import typer
 
 from opweld.backend.target import host
 from opweld.cli.engines import differences
-from opweld.cli.inputs import gather_inputs, spell, tensors_in
+from opweld.cli.inputs import format_type, gather_inputs, tensors_in
 from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, extensions
 from opweld.errors import Error
 from opweld.formats.registry import OPW, format_of
 from opweld.model import Executor, load
 from opweld.model.source import as_source
-from opweld.runtime.interop.containers import legible, put_together
+from opweld.runtime.interop.containers import legible, unflatten
 from opweld.runtime.program import Program
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def show(
     """Print a model's IR. Where it has variants, print the one for some inputs."""
     from opweld.compiler.driver import Compilation
     from opweld.formats.reading import read_model
-    from opweld.model.convert import tidied, write
+    from opweld.model.convert import simplified, write
     from opweld.passes.pipeline import RULES
     from opweld.rewrite.driver import near_misses
 
@@ -80,7 +80,7 @@ def show(
             f"this is one variant of a model that depends on {imported.question}", file=sys.stderr
         )
         module, _, _ = _for_a_call(path, inputs, shapes, own)
-    _make_legible(tidied(module))
+    _make_legible(simplified(module))
     compilation = Compilation(module, host(), None, rules=own["rules"])
     for reached in compilation.stages():
         if reached == stage:
@@ -152,13 +152,13 @@ def check(
 
     own = extensions(rules)
     module, program, feeds = _for_a_call(path, inputs, shapes, own)
-    actual, expected = put_together(Executor(program, feeds).run()), interpret(module, feeds)
+    actual, expected = unflatten(Executor(program, feeds).run()), interpret(module, feeds)
     if tolerance is None:
         dtypes = {x.dtype.full_name for op in module.walk() for x in op.results}
         tolerance = max((_TOLERANCES.get(name, 1e-4) for name in dtypes), default=0)
-    errors = differences(actual, put_together(expected))
+    errors = differences(actual, unflatten(expected))
     for name, array in tensors_in(actual).items():
-        print(f"{name}: {spell(array)}  differs by {errors[name]:.1e} of its largest value")
+        print(f"{name}: {format_type(array)}  differs by {errors[name]:.1e} of its largest value")
     if max(errors.values(), default=0) > tolerance:
         _make_legible(module)
         feeds = {legible(name): x for name, x in feeds.items()}

@@ -21,7 +21,7 @@ _LONGER = (1, 4, 16)  # tried in turn, for a model that needs a long input
 _ITEMS = 3  # of a generated sequence
 
 
-def spell(array: Array) -> str:
+def format_type(array: Array) -> str:
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 
@@ -65,7 +65,7 @@ def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> 
         except Error:
             continue
     for name, made in generated.items():
-        what = f"{_ITEMS} of {spell(made[0])}" if name in sequences else spell(made)
+        what = f"{_ITEMS} of {format_type(made[0])}" if name in sequences else format_type(made)
         print(f'input "{name}" was not given: generated {what}', file=sys.stderr)
     return given | generated
 

@@ -54,7 +54,7 @@ def list_(
     if pack:
         for each in open_pack(pack):
             if not names or each.graph.operator in names:
-                print(each.path.relative_to(pack.absolute()), each.misfit() or "usable")
+                print(each.path.relative_to(pack.absolute()), each.mismatch() or "usable")
         return
     table = _variants()
     chosen = {_known(name, table): table[name] for name in names or table}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opweld.cli.peaks import peak_meter, read_meter
-from opweld.cli.timing import spell_time
+from opweld.cli.timing import format_time
 from opweld.compiler.diagnostics.tracing import Event, Site, Tracer
 from opweld.store import writing
 
@@ -102,14 +102,14 @@ def table(rows: Sequence[Row], limits: Limits, top: int | None) -> Iterator[str]
         name, result, nodes = row.site
         origin = f"{nodes[0]}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)}" if nodes else ""
         yield (
-            f"{spell_time(row.seconds):>9} {row.seconds / total:5.1%} {row.launches:5} "
+            f"{format_time(row.seconds):>9} {row.seconds / total:5.1%} {row.launches:5} "
             f"{row.rate(limits)}  {_shortened(name):{_LONGEST_NAME}}  {origin} -> {result}"
         )
     if top is not None and (rest := shown[top:]):
         seconds = sum(row.seconds for row in rest)
-        yield f"{spell_time(seconds):>9} {seconds / total:5.1%} in {len(rest)} more"
+        yield f"{format_time(seconds):>9} {seconds / total:5.1%} in {len(rest)} more"
     yield (
-        f"{spell_time(total):>9} in {sum(row.launches for row in rows)} launches: "
+        f"{format_time(total):>9} in {sum(row.launches for row in rows)} launches: "
         f"{flops / total / 1e9:.1f} GFLOP/s, {flops / total / limits.flops:.0%} of the peak"
     )
     yield (

@@ -15,10 +15,10 @@ class Timing(NamedTuple):
     spread: float
 
     def __str__(self) -> str:
-        return f"{spell_time(self.median):>9} ±{self.spread:4.0%}"
+        return f"{format_time(self.median):>9} ±{self.spread:4.0%}"
 
 
-def spell_time(seconds: float) -> str:
+def format_time(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
     return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
 

@@ -26,7 +26,7 @@ from opweld.passes.target.prepare import prepare_weights
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log
 from opweld.runtime.executor import Executor
-from opweld.runtime.image import Image, Interface, TensorInfo, carve
+from opweld.runtime.image import Image, Interface, TensorInfo, suballocate
 from opweld.runtime.native.library import ROUTINES
 from opweld.runtime.program import Program
 
@@ -142,7 +142,7 @@ class Compilation:
             inputs=tuple(_info(value.name, value) for value in module.inputs),
             outputs=tuple(map(_info, module.output_names, module.outputs)),
             allocated=tuple(map(memory.is_allocated, module.outputs)),
-            allocates=bool(memory.cell_of),
+            allocates=bool(memory.on_heap),
             planned_sizes=len(schedule.plan_definitions),
             report=report(schedule, memory, self._layers),
             listens=any(op.definition in (while_, callback) for op in schedule.ops),
@@ -157,7 +157,7 @@ def _in_place(weights: list[Array]) -> list[Array]:
 
 
 def _gathered(weights: list[Array]) -> list[Array]:
-    places = carve([array.nbytes for array in weights])
+    places = suballocate([array.nbytes for array in weights])
     for place, array in zip(places, weights, strict=True):
         place.view(array.dtype).reshape(array.shape)[...] = array
     return places

@@ -25,7 +25,7 @@ def byte_factors(value: Value) -> Shape:
 class Slot:
     """As large as the largest of its tenants, each given as the factors of its size in bytes."""
 
-    tenants: dict[Shape, None] = field(default_factory=dict)
+    buffers: dict[Shape, None] = field(default_factory=dict)
     typical_bytes: int = 0
 
 
@@ -35,23 +35,23 @@ class MemoryPlan:
         self.scratch = Slot()  # one for all kernels, so that a thread's part stays in its cache
         self.slots = [self.scratch]
         self.slot_of: dict[Value, Slot] = {}
-        self.cell_of: dict[Value | Operation, int] = {}  # an operation's cell is for its scratch
+        self.on_heap: dict[Value | Operation, int] = {}  # an operation stands for its scratch
         self.dying: dict[Operation, list[Value]] = defaultdict(list)  # buffers, at their last use
-        self._vacant: list[Slot] = []
+        self._free: list[Slot] = []
         self._borrowed: set[Value] = set()
         self._block(schedule.module.body, schedule.module.outputs, schedule.module.outputs)
 
     def is_allocated(self, value: Value) -> bool:
         return not self.schedule.is_planned(value.shape)
 
-    def _cell(self, owner: Value | Operation) -> None:
-        self.cell_of.setdefault(owner, len(self.cell_of))
+    def _assign_heap(self, owner: Value | Operation) -> None:
+        self.on_heap.setdefault(owner, len(self.on_heap))
 
     def _block(self, block: Block, yielded: Sequence[Value], receivers: Sequence[Value]) -> None:
         for value, receiver in zip(yielded, receivers, strict=True):
             root = self.schedule.placed[value].root
-            if receiver in self.cell_of or self.is_allocated(receiver):
-                self._cell(root)
+            if receiver in self.on_heap or self.is_allocated(receiver):
+                self._assign_heap(root)
             else:
                 self._borrowed.add(root)
         for loop in (op for op in block if op.definition is while_):
@@ -59,21 +59,21 @@ class MemoryPlan:
                 loop.operands[1:], loop.blocks[0].arguments, loop.results, strict=True
             ):
                 for value in carried if self.is_allocated(carried[1]) else ():
-                    self._cell(value)
-        self._find_deaths(block)
+                    self._assign_heap(value)
+        self._find_last_uses(block)
         for op in block:
             if op.definition is while_:
                 self._loop(op)
             elif op.definition is if_:
                 for result in op.results:
-                    self._house(result)
+                    self._assign(result)
                 for branch in op.blocks:
                     self._block(branch, branch.yielded, op.results)
             elif op in self.schedule.kernel_ops:
                 self._kernel(op)
-            self._vacant += [self.slot_of[root] for root in self.dying[op] if root in self.slot_of]
+            self._free += [self.slot_of[root] for root in self.dying[op] if root in self.slot_of]
 
-    def _find_deaths(self, block: Block) -> None:
+    def _find_last_uses(self, block: Block) -> None:
         last_use: dict[Value, Operation] = {}
         partner: dict[Value, Value] = {}
         for op in block:
@@ -91,36 +91,36 @@ class MemoryPlan:
 
     def _kernel(self, op: Operation) -> None:
         if self.schedule.placed[op.result].root is op.result:  # else it is written into an input
-            self._house(op.result)
+            self._assign(op.result)
         scratch = self.schedule.scratch_factors(op)
         if self.schedule.is_planned(scratch):
-            self.scratch.tenants[scratch] = None
+            self.scratch.buffers[scratch] = None
         else:
-            self._cell(op)
+            self._assign_heap(op)
 
     def _loop(self, op: Operation) -> None:
         (body,) = op.blocks
         for result in op.results:
-            self._house(result)
+            self._assign(result)
         self._block(body, body.yielded[1:], body.arguments)
 
-    def _house(self, value: Value) -> None:
-        if value in self._borrowed or value in self.cell_of:
+    def _assign(self, value: Value) -> None:
+        if value in self._borrowed or value in self.on_heap:
             return
         if self.is_allocated(value):
-            self._cell(value)
+            self._assign_heap(value)
             return
         need = estimate(product(byte_factors(value)))
         # The tightest fit, else the largest; of equals the last vacated, which is still in cache.
         slot = min(
-            reversed(self._vacant),
+            reversed(self._free),
             key=lambda slot: (slot.typical_bytes < need, abs(slot.typical_bytes - need)),
             default=None,
         )
         if slot:
-            self._vacant.remove(slot)
+            self._free.remove(slot)
         else:
             self.slots.append(slot := Slot())
-        slot.tenants[byte_factors(value)] = None
+        slot.buffers[byte_factors(value)] = None
         slot.typical_bytes = max(slot.typical_bytes, need)
         self.slot_of[value] = slot

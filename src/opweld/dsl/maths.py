@@ -36,7 +36,7 @@ def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     return reduce(lambda total, c: fma(total, x, c), reversed(lower), val(highest, x.dtype))
 
 
-def in_c(name: str, x: Val, *others: Val) -> Val:
+def libm(name: str, x: Val, *others: Val) -> Val:
     """The C library's function, in float64, for each lane."""
     operands = [each.to(f64) for each in unify(x, *others)]
     function, result = Routine(name, [f64] * len(operands), f64), Var(operands[0])
@@ -66,7 +66,7 @@ def _scaled(mantissa: Val, n: Val) -> Val:
 
 def exp(x: Val) -> Val:
     if x.dtype is f64:
-        return in_c("exp", x)
+        return libm("exp", x)
     return _scaled(*_split_exp(clamp(x, _EXP_VANISHES, 89.0)))
 
 
@@ -90,7 +90,7 @@ def _split_log(x: Val) -> tuple[Val, Val]:
 
 def log(x: Val) -> Val:
     if x.dtype is f64:
-        return in_c("log", x)
+        return libm("log", x)
     rest, n = _split_log(x)
     finite = fma(n, _LN2_HIGH, fma(n, math.log(2) - _LN2_HIGH, rest))
     edge = where(x == 0, -math.inf, where(x < 0, math.nan, x))
@@ -100,7 +100,7 @@ def log(x: Val) -> Val:
 def positive_power(x: Val, y: Val) -> Val:
     """xʸ for a positive and finite x. Any other x gives some value."""
     if x.dtype is f64:
-        return in_c("pow", x, y)
+        return libm("pow", x, y)
     rest, n = _split_log(x)
     shifted = clamp(y * fma(rest, 1 / math.log(2), n), -160.0, 160.0) + _ROUNDER
     # y · n may be large, so the whole part leaves it before anything is rounded.
@@ -157,8 +157,8 @@ def _saturating(x: Val, limit: float, coefficients: Sequence[Sequence[float]]) -
 
 
 def tanh(x: Val) -> Val:
-    return in_c("tanh", x) if x.dtype is f64 else _saturating(x, 9.1, _TANH)
+    return libm("tanh", x) if x.dtype is f64 else _saturating(x, 9.1, _TANH)
 
 
 def erf(x: Val) -> Val:
-    return in_c("erf", x) if x.dtype is f64 else _saturating(x, 3.95, _ERF)
+    return libm("erf", x) if x.dtype is f64 else _saturating(x, 3.95, _ERF)

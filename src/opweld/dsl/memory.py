@@ -21,13 +21,13 @@ def _is(number: Int, constant: int) -> bool:
     return isinstance(number, int) and number == constant
 
 
-class Apart(Val):
+class NonUnitStride(Val):
     """A run-time stride that is known not to be 1."""
 
 
 def by_stride(stride: Int, body: Callable[[Int], None]) -> None:
     """Emit `body` for adjacent elements and again for others, so that no load in it need ask."""
-    other = stride if isinstance(stride, int) else Apart(val(stride).llvm, i64)
+    other = stride if isinstance(stride, int) else NonUnitStride(val(stride).llvm, i64)
     choose(is_one(stride), lambda: body(1), lambda: body(other))
 
 
@@ -64,13 +64,13 @@ class Ptr:
         count = lanes if count is None else count
         if lanes == 1 or _is(stride, 1):
             bits = self._load_adjacent(lanes, count)
-        elif isinstance(stride, int | Apart):
-            bits = self._load_apart(lanes, count, stride)
+        elif isinstance(stride, int | NonUnitStride):
+            bits = self._load_strided(lanes, count, stride)
         else:
             bits = either(
                 val(stride) == 1,
                 lambda: self._load_adjacent(lanes, count),
-                lambda: self._load_apart(lanes, count, stride),
+                lambda: self._load_strided(lanes, count, stride),
             )
         return from_stored(bits, self.dtype.part)
 
@@ -87,7 +87,7 @@ class Ptr:
         arguments = [self.llvm, *self._alignment_and_mask(lanes, count), zeros.llvm]
         return zeros.like(function.call(f"llvm.masked.load.{mangled(type)}.p0", type, arguments))
 
-    def _load_apart(self, lanes: int, count: Int, stride: Int) -> Val:
+    def _load_strided(self, lanes: int, count: Int, stride: Int) -> Val:
         parts = 1 + self.dtype.is_complex
         bits = val(0, self._stored, lanes * parts)
         for lane in range(count if isinstance(count, int) else lanes):
@@ -138,7 +138,7 @@ class Ptr:
         value = val(operand, self.dtype)
         return value.like(current().builder.atomic_rmw(operation, self.llvm, value.llvm, "seq_cst"))
 
-    def replace_if(self, expected: Int, new: Int) -> Val:
+    def compare_swap(self, expected: Int, new: Int) -> Val:
         """Compare and swap: whether it held `expected`, and so now holds `new`."""
         builder = current().builder
         outcome = builder.cmpxchg(self.llvm, val(expected).llvm, val(new).llvm, "seq_cst")

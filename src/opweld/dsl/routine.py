@@ -18,7 +18,7 @@ from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Number, Val, val
 from opweld.dtypes import DType, i64, u8
 
-_SHORT_TURN = 2**-13  # seconds
+_SWITCH_INTERVAL = 2**-13  # seconds
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,13 @@ def compiling_ahead() -> Iterator[Callable[[Iterable[Unit]], list[Unit]]]:
 
     # Between its calls, that thread waits this long for the GIL: by default, longer than they take.
     usual = sys.getswitchinterval()
-    sys.setswitchinterval(min(usual, _SHORT_TURN))
+    sys.setswitchinterval(min(usual, _SWITCH_INTERVAL))
     try:
         yield ahead
         llvm.shutdown()
     finally:
         llvm.shutdown(cancel_futures=True)
-        if usual > _SHORT_TURN:  # or else another thread's compile will restore it
+        if usual > _SWITCH_INTERVAL:  # or else another thread's compile will restore it
             sys.setswitchinterval(usual)
 
 

@@ -28,8 +28,8 @@ class Stream(Record):
 
     def __init__(self, words: Ptr) -> None:
         super().__init__(words)
-        self.lock = system.Signal(words + Stream.size_in_words())
-        self.queue = self.lock.mutex + abi.SIGNAL_WORDS
+        self.lock = system.Condition(words + Stream.size_in_words())
+        self.queue = self.lock.mutex + abi.COND_WORDS
         self.text = self.queue + abi.QUEUE_WORDS
 
     def require_alike(self) -> None:
@@ -99,7 +99,7 @@ def synchronise(words: Ptr) -> None:
 
 def _create(place: Ptr) -> None:
     require_given(place, "the place for the stream")
-    count = Stream.size_in_words() + abi.SIGNAL_WORDS + abi.QUEUE_WORDS + TEXT_BYTES // 8
+    count = Stream.size_in_words() + abi.COND_WORDS + abi.QUEUE_WORDS + TEXT_BYTES // 8
     stream = Stream(require_memory(system.call("calloc", count, 8, result=i64)))
     stream.layout, place[0] = _LAYOUT, stream.words.address
     stream.lock.initialise()
@@ -112,8 +112,8 @@ def _destroy(words: Ptr) -> None:
     stream = Stream(words)
     stream.require_alike()
     status = synchronise(words)
-    with when(stream.thread != 0), (signal := system.Signal(stream.queue + abi.Queue.SIGNAL)):
-        signal.wake()
+    with when(stream.thread != 0), (cond := system.Condition(stream.queue + abi.Queue.COND)):
+        cond.wake()
     system.join_thread(stream.thread)
     system.free(stream.spent)
     system.free(words.address)

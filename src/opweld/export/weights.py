@@ -87,7 +87,7 @@ class Weights:
             leave(0)
 
         def unload() -> None:
-            pool.dismiss(process.pool())
+            pool.join_workers(process.pool())
             system.free(process.state().weights)
             process.state().weights = 0
 

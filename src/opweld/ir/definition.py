@@ -26,7 +26,7 @@ class Signature(NamedTuple):
 
 
 _signatures: dict[object, Signature] = {}
-_MOST_REMEMBERED = 10_000
+_CACHE_SIZE = 10_000
 
 
 class Definition(Generic[P]):
@@ -123,7 +123,7 @@ class Definition(Generic[P]):
         if isinstance(found.type, TensorType):
             check_extent(found.type.shape, NUMPY_AXES, MOST_ELEMENTS)
         if key and not self.has(Trait.INTERNAL):
-            if len(_signatures) > _MOST_REMEMBERED:
+            if len(_signatures) > _CACHE_SIZE:
                 _signatures.clear()
             _signatures[key] = found
         return found
@@ -186,5 +186,5 @@ def yield_(*values: Value) -> None:
     """Ends a block, and hands its values to the operation that holds it."""
 
 
-def forget_signatures() -> None:
+def clear_signature_cache() -> None:
     _signatures.clear()

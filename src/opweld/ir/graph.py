@@ -143,16 +143,16 @@ class Operation:
     def clone(self, values: dict[Value, Value]) -> Operation:
         """A deep copy whose operands `values` replaces. Its own results are added to them."""
         operands = [values.get(operand, operand) for operand in self.operands]
-        twin = Operation(self.definition, operands, dict(self.attributes), self.location)
-        twin.results = tuple(Value(result.type, twin, result.name) for result in self.results)
-        twin.requirements, twin.defines, twin.made_by = (
+        cloned = Operation(self.definition, operands, dict(self.attributes), self.location)
+        cloned.results = tuple(Value(result.type, cloned, result.name) for result in self.results)
+        cloned.requirements, cloned.defines, cloned.made_by = (
             self.requirements,
             self.defines,
             self.made_by,
         )
-        twin.adopt(Region([block.clone(values) for block in r.blocks]) for r in self.regions)
-        values.update(zip(self.results, twin.results, strict=True))
-        return twin
+        cloned.adopt(Region([block.clone(values) for block in r.blocks]) for r in self.regions)
+        values.update(zip(self.results, cloned.results, strict=True))
+        return cloned
 
     def adopt(self, regions: Iterable[Region]) -> None:
         self.regions = tuple(regions)
@@ -228,12 +228,12 @@ class Block:
             self._in_order = True
 
     def clone(self, values: dict[Value, Value]) -> Block:
-        twin = Block((argument.type for argument in self.arguments), self.defines)
-        for argument, copy in zip(self.arguments, twin.arguments, strict=True):
+        cloned = Block((argument.type for argument in self.arguments), self.defines)
+        for argument, copy in zip(self.arguments, cloned.arguments, strict=True):
             values[argument], copy.name = copy, argument.name
         for op in self:
-            twin.insert(op.clone(values))
-        return twin
+            cloned.insert(op.clone(values))
+        return cloned
 
     def link(self, earlier: Operation | None, later: Operation | None) -> None:
         if earlier:

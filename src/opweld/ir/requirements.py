@@ -87,7 +87,7 @@ def require_at_most(a: Size, b: Size, message: str) -> None:
         require(b - a, message, a, b)
 
 
-def require_stretches(size: Size, target: Size) -> None:
+def require_broadcast(size: Size, target: Size) -> None:
     margin = greatest(least(size - 1, 1 - size), least(size - target, target - size))
     require(margin, "sizes {} and {} do not broadcast", size, target)
 
@@ -103,5 +103,5 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         result.append(broadcast(*sizes) if len(sizes) > 1 else next(iter(sizes)))
         for size in sizes:
             if size not in (1, result[-1]):
-                require_stretches(size, result[-1])
+                require_broadcast(size, result[-1])
     return tuple(result)

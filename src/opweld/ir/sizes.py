@@ -25,7 +25,7 @@ _Bounds: TypeAlias = tuple[float, float]
 RESERVED = {"True", "False", "inf", "nan", *map(str, REAL)}
 
 _serials = itertools.count(1)
-_VAST = 1 << 256  # no size comes near it, and its square is still a float
+_HUGE = 1 << 256  # no size comes near it, and its square is still a float
 
 
 def _check_tractable(holds: bool) -> None:
@@ -122,7 +122,7 @@ class Polynomial(Symbolic):
     """A sum of products of symbols and calls."""
 
     def __init__(self, parts: list[tuple[_Monomial, int]]) -> None:
-        _check_tractable(all(abs(c) < _VAST for _, c in parts))
+        _check_tractable(all(abs(c) < _HUGE for _, c in parts))
         self.parts = parts
         self.symbols = symbols_in([monomial for monomial, _ in parts])
         ranges = [reduce(_times, map(bounds, m), bounds(c)) for m, c in parts]
@@ -182,8 +182,8 @@ def bounds(size: Size) -> _Bounds:
 
 def _times(a: _Bounds, b: _Bounds) -> _Bounds:
     corners = [x * y if x and y else 0 for x in a for y in b]
-    low, high = min(*corners, _VAST), max(*corners, -_VAST)
-    return (low if low >= -_VAST else -math.inf), (high if high <= _VAST else math.inf)
+    low, high = min(*corners, _HUGE), max(*corners, -_HUGE)
+    return (low if low >= -_HUGE else -math.inf), (high if high <= _HUGE else math.inf)
 
 
 @lru_cache(1 << 14)
@@ -326,7 +326,7 @@ def estimate(size: Size, scale: int = 1) -> int:
     return int(substitute(size, {symbol: symbol.hint * scale for symbol in symbols_in(size)}))
 
 
-def forget_results() -> None:
+def clear_caches() -> None:
     """Those that were remembered for speed. Most are about the symbols of one module."""
     for function in (_add, _multiply, at_most):
         function.cache_clear()

@@ -6,7 +6,7 @@ from opweld.dsl.values import Int
 from opweld.dsl.view import View
 from opweld.dtypes import i64
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.task import current_task, fault_if
 from opweld.opset.callbacks import PythonFunction, callback
@@ -16,7 +16,7 @@ _TRAMPOLINE = Routine("trampoline", [i64, WORDS, WORDS])
 
 
 @kernel(callback, Form.WHOLE, inputs=[ANY_DTYPE], output=Takes(Format.ND))
-def call_python(out: Formula, *operands: View, function: PythonFunction, **_: object) -> None:
+def call_python(out: Epilogue, *operands: View, function: PythonFunction, **_: object) -> None:
     """It asks for no share of work, so it runs once, on the caller's thread."""
     words: list[Int] = [len(operands) + 1]
     for x in (*operands, out.view):

@@ -16,16 +16,16 @@ from opweld.dsl.view import View
 from opweld.dtypes import f32, i64
 from opweld.ir import Operation, Size, Symbol
 from opweld.ir.sizes import substitute, symbols_in
-from opweld.kernels.core.group import Formula, Group
+from opweld.kernels.core.group import Epilogue, Group
 from opweld.kernels.core.registry import Form, kernel_of
-from opweld.kernels.core.task import Needs, Task
+from opweld.kernels.core.task import Resources, Task
 from opweld.kernels.loops.nest import runs_of, sweep
-from opweld.kernels.loops.row_reduction import Rows
-from opweld.kernels.loops.split_reduction import Tall, is_tall
+from opweld.kernels.loops.row_reduction import RowReduction
+from opweld.kernels.loops.split_reduction import SplitReduction, should_split
 from opweld.runtime.native.pool import KERNEL
 
 FRAME, PHASE, COMMON, FIRST_OPERAND = range(4)
-_MOST_REMEMBERED = 2048
+_CACHE_SIZE = 2048
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Launch:
     faults: tuple[tuple[Operation, str], ...]
 
 
-_emitted: dict[str, tuple[Routine, tuple[Symbol, ...], Needs]] = {}
+_emitted: dict[str, tuple[Routine, tuple[Symbol, ...], Resources]] = {}
 _lock = threading.Lock()
 
 
@@ -58,7 +58,7 @@ def launch_of(op: Operation, layouts: Sequence[Layout], target: Target) -> Launc
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     with _lock:
         if key not in _emitted:
-            if len(_emitted) >= _MOST_REMEMBERED:
+            if len(_emitted) >= _CACHE_SIZE:
                 del _emitted[next(iter(_emitted))]
             _emitted[key] = _emit(key, group, layouts, symbols, target)
         routine, originals, needs = _emitted[key]
@@ -84,23 +84,23 @@ def _describe(group: Group, layouts: Sequence[Layout]) -> tuple[object, ...]:
     return (*types, *steps, *(layout.strides for layout in layouts), number[group.result])
 
 
-def _emit_loops(formula: Formula, lanes: int) -> None:
-    group = formula.group
+def _emit_loops(epilogue: Epilogue, lanes: int) -> None:
+    group = epilogue.group
     if anchor := group.anchor:
-        operands = (formula.views[operand] for operand in anchor.operands)
-        kernel_of(anchor).emit(formula, *operands, **anchor.attributes)
+        operands = (epilogue.views[operand] for operand in anchor.operands)
+        kernel_of(anchor).emit(epilogue, *operands, **anchor.attributes)
     elif group.having(Form.REDUCTION):
-        rows = Rows(formula, 2 * lanes)  # two accumulators hide the latency of an addition
-        (Tall(rows) if is_tall(rows) else rows).emit()
+        rows = RowReduction(epilogue, 2 * lanes)  # two accumulators hide the latency of an addition
+        (SplitReduction(rows) if should_split(rows) else rows).emit()
     else:
-        runs = runs_of(formula, formula.view.layout.order)
-        sweep(runs, lanes, formula.cost, lambda point: formula.finish(point, {}))
+        runs = runs_of(epilogue, epilogue.view.layout.order)
+        sweep(runs, lanes, epilogue.cost, lambda point: epilogue.finish(point, {}))
 
 
 def _emit(
     key: str, group: Group, layouts: Sequence[Layout], symbols: tuple[Symbol, ...], target: Target
-) -> tuple[Routine, tuple[Symbol, ...], Needs]:
-    needs = Needs()
+) -> tuple[Routine, tuple[Symbol, ...], Resources]:
+    needs = Resources()
 
     def body(arguments: Ptr, first: Val, stop: Val, count: Val, scratch: Ptr) -> None:
         for i, symbol in enumerate(symbols):
@@ -109,10 +109,10 @@ def _emit(
             View(Ptr.at(arguments[FIRST_OPERAND + i], value.dtype), layouts[i])
             for i, value in enumerate((*group.leaves, group.result))
         )
-        formula = Formula(group, dict(zip(group.leaves, views, strict=True)), result)
+        epilogue = Epilogue(group, dict(zip(group.leaves, views, strict=True)), result)
         frame, common = Ptr.at(arguments[FRAME], i64), Ptr.at(arguments[COMMON])
         with Task(frame, arguments[PHASE], common, first, stop, count, scratch, needs).emitting():
-            _emit_loops(formula, target.tiling.lanes(f32))
+            _emit_loops(epilogue, target.tiling.lanes(f32))
 
     name = f"opweld_{(group.anchor or group.ops[-1]).name}_{key}"
     routine = Routine(name, KERNEL.parameters, body=body)

@@ -31,7 +31,7 @@ from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import COMPLEX, FLOATS, DType, boolean, f64, i32, i64
 from opweld.ir import sizes
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, Form, Takes, kernel
 from opweld.kernels.core.task import common, phase, scratch, share
 from opweld.kernels.loops.nest import count_of
@@ -235,12 +235,12 @@ class _Sums:
     inputs=[Takes(shape=(-1, -1)), Takes(Format.ND, shape=(-1,))],
     output=Takes(shape=(-1,)),
 )
-def mv(out: Formula, a: View, x: View) -> None:
+def mv(out: Epilogue, a: View, x: View) -> None:
     _Sums(a, 0, [Run(1, a.shape[1])], x).emit(out.view)
 
 
 @kernel(opset.bias_add_grad, Form.WHOLE, dtypes=FLOATS | {i32, i64}, inputs=[AGNOSTIC])
-def bias_add_grad(out: Formula, grad: View, *, data_format: str) -> None:
+def bias_add_grad(out: Epilogue, grad: View, *, data_format: str) -> None:
     channels = channel_axis(data_format, grad.rank)
     others = [axis for axis in grad.layout.order if axis != channels]
     _Sums(grad, channels, merge_axes(grad.shape, others, [grad.layout]), None).emit(out.view)

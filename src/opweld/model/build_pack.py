@@ -23,7 +23,7 @@ from opweld.store.model_pack import MANIFEST, ModelPack, sha256_of
 _PART = re.compile(r"source-[0-9a-f]{16}|[\w-]+-[0-9a-f]{16}\.image|opweld-\w+\.partial")
 
 
-def write_pack(
+def write_model_pack(
     source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
 ) -> ModelPack:
     """A pack that is already there is replaced in one step, and is left whole by a failure."""
@@ -48,7 +48,7 @@ def _write(
     source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
 ) -> ModelPack:
     with tempfile.TemporaryDirectory(prefix="opweld") as scratch:
-        source, others = _lasting(source, Path(scratch))
+        source, others = _self_contained(source, Path(scratch))
         files = {name: sha256_of(source.parent / name) for name in (source.name, *others)}
         builds = {name: Build.of(target) for name, target in targets.items()}
         pack = ModelPack(folder, source.name, files, builds, tuple(variants))
@@ -71,7 +71,7 @@ def _write_part(pack: ModelPack, path: Path, write: Callable[[BinaryIO], object]
     writing.write_whole(path, write, like=pack.folder / MANIFEST)
 
 
-def _lasting(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
+def _self_contained(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
     """The model and the files beside it, in a format that needs nothing but opweld to read."""
     imported = read_model(source, {})
     if not format_of(source).needs:

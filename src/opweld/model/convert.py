@@ -27,7 +27,7 @@ from opweld.rewrite import Rule
 from opweld.rewrite.log import Log, Rewrite
 from opweld.runtime.facts import RANDOM_STATE, Facts
 from opweld.store.model_pack import pack_at
-from opweld.store.writing import is_same_file, sparing_inputs, updating
+from opweld.store.writing import is_same_file, protecting_inputs, updating
 
 DEFAULT_OPSET = 20
 
@@ -43,10 +43,10 @@ class Optimisation:
 
 def read(path: Source, *, operators: Operators | None = None) -> Module:
     """The IR of a model, as it is written. The arguments are those of `load`."""
-    return tidied(read_model(as_source(path), operators or {}).whole().module)
+    return simplified(read_model(as_source(path), operators or {}).whole().module)
 
 
-def tidied(module: Module) -> Module:
+def simplified(module: Module) -> Module:
     """The same module, after only folding and the removal of dead code."""
     run_passes(module, portable()[:1], Log())
     _drop_idle_random_state(module)
@@ -72,7 +72,7 @@ def optimize(
 
     By default the opset is 20, or the model's own if that is later.
     """
-    with sparing_inputs(), collector_paused():
+    with protecting_inputs(), collector_paused():
         source, destination, log = as_source(path), Path(output), Log()
         imported = read_model(source, operators or {}).whole()
         original = imported.original

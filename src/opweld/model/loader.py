@@ -156,8 +156,8 @@ def compiled(
         files=imported.files,
     )
     # These memos would otherwise grow with each model, by megabytes in all.
-    sizes.forget_results()
-    definition.forget_signatures()
+    sizes.clear_caches()
+    definition.clear_signature_cache()
     return replace(image, interface=interface, has_users_code=has_users_code)
 
 

@@ -142,7 +142,7 @@ class Variants:
         return starting_from(facts._replace(zero_sizes=True))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        return containers.put_together(self.plan(inputs, is_run=True)[1]._run_once())
+        return containers.unflatten(self.plan(inputs, is_run=True)[1]._run_once())
 
     def marshal(self, inputs: Mapping[str, Any]) -> tuple[Facts, dict[str, Any]]:
         """The facts that need no probe, and the inputs as tensors."""
@@ -159,7 +159,7 @@ class Variants:
             name, dtype = info.name, DType.named(info.dtype).numpy
             if info.is_sequence:
                 items = [as_tensor(name, item, dtype) for item in _items(info, tensors[name])]
-                tensors |= containers.taken_apart(name, items, dtype)
+                tensors |= containers.flatten(name, items, dtype)
                 declared = [len(info.shape)] if info.is_ranked else []
                 ranks.append((name, tuple(sorted({item.ndim for item in items} or declared))))
                 continue
@@ -235,7 +235,7 @@ class VariantExecutor(Executor):
             self._inner.outputs = pieces  # the same arrays, in the dict that the caller holds
         pieces = self._inner.run(workspace, stream)
         if self._containers:
-            self.outputs.update(containers.put_together(pieces))
+            self.outputs.update(containers.unflatten(pieces))
         return self.outputs
 
     def _run_once(self) -> dict[str, Array]:

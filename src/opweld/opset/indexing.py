@@ -8,7 +8,7 @@ import numpy as np
 from opweld.dtypes import NUMBERS, REAL, STORED, Array, DType, boolean, i32, i64
 from opweld.errors import Error, Status
 from opweld.ir import Shape, Size, TensorType, Trait, Value, check, count_axis, primitive
-from opweld.ir.requirements import require, require_at_most, require_equal, require_stretches
+from opweld.ir.requirements import require, require_at_most, require_broadcast, require_equal
 from opweld.ir.sizes import greatest
 from opweld.opset.elementwise import add, as_dtype, cast, common_dtype, maximum, minimum, mul
 from opweld.opset.reductions import reduce_sum
@@ -83,7 +83,7 @@ def scatter(
     _require_within(updates, x, axis)
     check(indices.rank == x.rank, f"ranks differ, {x.rank} and {indices.rank}")
     for sizes in zip(indices.shape, updates.shape, strict=True):
-        require_stretches(*sizes)
+        require_broadcast(*sizes)
     among = REAL if combine == "replace" else NUMBERS
     return TensorType(common_dtype(x, updates, among=among), x.shape)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from opweld.dtypes import Array
 from opweld.ir import Shape, Size, TensorType, Trait, Value, check, count_axis, primitive
-from opweld.ir.requirements import require, require_equal, require_stretches
+from opweld.ir.requirements import require, require_broadcast, require_equal
 from opweld.ir.sizes import at_most, greatest, least, product
 
 
@@ -33,7 +33,7 @@ def broadcast_to(x: Value, *, shape: Shape) -> TensorType:
     check(len(shape) >= x.rank, f"rank {x.rank} cannot broadcast to rank {len(shape)}")
     require_natural(shape)
     for size, target in zip(reversed(x.shape), reversed(shape), strict=False):
-        require_stretches(size, target)
+        require_broadcast(size, target)
     return TensorType(x.dtype, shape)
 
 

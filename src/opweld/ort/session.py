@@ -23,7 +23,7 @@ from opweld.ort.options import GraphOptimizationLevel, RunOptions, SessionOption
 from opweld.ort.values import OrtValue, type_name
 from opweld.runtime.abi import MOST_THREADS
 from opweld.runtime.image import TensorInfo
-from opweld.store.writing import sparing_inputs
+from opweld.store.writing import protecting_inputs
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 _NO_PROFILE = "opweld does not write onnxruntime's profiles; use `opweld profile`"
@@ -98,7 +98,7 @@ class InferenceSession:
         )
         self._sess_options = options = sess_options or SessionOptions()
         optimise = int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL
-        with sparing_inputs():
+        with protecting_inputs():
             with exceptions.while_loading(path_or_bytes):
                 source = _with_initializers(path_or_bytes, options)
                 self._opweld = load(source, _thread_count(options), optimise=optimise)

@@ -18,7 +18,7 @@ PLAN, RUN = "opweld_plan", "opweld_run"
 PARALLEL, DESCRIBE, RELEASE = "opweld_parallel", "opweld_describe", "opweld_release"
 USABLE_CORES, DEFAULT_THREADS = "opweld_usable_cores", "opweld_default_threads"
 SUBMIT, SERVE, PROGRESS = "opweld_submit", "opweld_serve", "opweld_progress"
-FOLLOW, RUN_IN_TURN = "opweld_follow", "opweld_run_in_turn"
+FOLLOW, RUN_WITH_HANDOFF = "opweld_follow", "opweld_run_with_handoff"
 
 
 class Word(IntEnum):
@@ -43,7 +43,7 @@ class Queue(IntEnum):
     DONE = 2
     FIRST = 3
     LAST = 4
-    SIGNAL = 8
+    COND = 8
 
 
 class Job(IntEnum):
@@ -53,8 +53,8 @@ class Job(IntEnum):
     ARGUMENTS = 3
 
 
-SIGNAL_WORDS = 16  # a mutex and a condition variable: each fits 64 bytes on every system
-QUEUE_WORDS = Queue.SIGNAL + SIGNAL_WORDS
+COND_WORDS = 16  # a mutex and a condition variable: each fits 64 bytes on every system
+QUEUE_WORDS = Queue.COND + COND_WORDS
 HEADER_WORDS = max(Word) + 1
 NUMBER_MARK, DTYPE_MARK = "\x01", "\x02"  # in a template, where the next detail goes
 

@@ -70,7 +70,7 @@ class Call:
 def _run(program: Program, frame: array.array[int], workspace: Workspace) -> None:
     arguments = program.run_address, frame.buffer_info()[0], workspace.address, workspace.size
     if program.interface.listens:
-        status = interrupts.listening(program.runtime.run, frame, *arguments)
+        status = interrupts.interruptible(program.runtime.run, frame, *arguments)
     else:
         status = program.runtime.run(*arguments)
     if status:

@@ -137,7 +137,7 @@ class Image:
         fields, (runtime, objects), lengths = json.loads(header)
         if fields.get("description"):
             fields["description"] = _restored(Description, fields["description"])
-        parts = carve(lengths, data)
+        parts = suballocate(lengths, data)
         code = [part.tobytes() for part in parts[: runtime + objects]]
         return Image(
             _restored(Interface, fields), code[:runtime], code[runtime:], parts[runtime + objects :]
@@ -153,7 +153,7 @@ def _restored(kind: type[T], fields: dict[str, Any]) -> T:
     return kind(**{name: restored(value) for name, value in fields.items()})
 
 
-def carve(lengths: Sequence[int], memory: Array | None = None) -> list[Array]:
+def suballocate(lengths: Sequence[int], memory: Array | None = None) -> list[Array]:
     """Aligned pieces of one block of memory, which is large enough to be given huge pages."""
     starts = list(itertools.accumulate((n + -n % abi.ALIGNMENT for n in lengths), initial=0))
     memory = pages.allocate("the model", starts[-1]) if memory is None else memory

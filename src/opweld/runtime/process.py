@@ -11,7 +11,7 @@ from opweld.runtime.system import forks
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
 _STREAMS = (abi.SUBMIT, abi.SERVE, abi.PROGRESS, abi.FOLLOW)
 _CORES = (abi.USABLE_CORES, abi.DEFAULT_THREADS)
-_NAMES = (abi.PARALLEL, abi.RUN_IN_TURN, abi.DESCRIBE, abi.RELEASE, *_STREAMS, *_CORES)
+_NAMES = (abi.PARALLEL, abi.RUN_WITH_HANDOFF, abi.DESCRIBE, abi.RELEASE, *_STREAMS, *_CORES)
 
 
 class Runtime:
@@ -19,7 +19,7 @@ class Runtime:
         # Workers run this code until the process ends. llvmlite unloads nothing during shutdown.
         self._library = library = Library(objects, _NAMES, {})
         self.exports, self.follow = {abi.PARALLEL: library[abi.PARALLEL]}, library[abi.FOLLOW]
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int32, *[_POINTER] * 4)(library[abi.RUN_IN_TURN])
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int32, *[_POINTER] * 4)(library[abi.RUN_WITH_HANDOFF])
         self.submit = ctypes.PYFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER)(library[abi.SUBMIT])
         self.serve = ctypes.CFUNCTYPE(None, _POINTER, _WORD)(library[abi.SERVE])
         self.progress = ctypes.CFUNCTYPE(_WORD, _POINTER, _WORD, _WORD)(library[abi.PROGRESS])

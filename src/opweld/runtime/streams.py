@@ -17,7 +17,7 @@ from opweld.runtime import abi, process
 from opweld.runtime.system import forks, interrupts
 from opweld.runtime.workspace import Workspace
 
-_PATIENCE = 20  # milliseconds: before an idle thread ends, and between looks for Ctrl-C
+_TIMEOUT = 20  # milliseconds: before an idle thread ends, and between looks for Ctrl-C
 
 # Takes a finished job's status, and gives its failure. It keeps alive all that the job uses.
 Completion = Callable[[int], BaseException | None]
@@ -118,7 +118,7 @@ class Stream:
 
     def _serve(self) -> None:
         with self._serving:
-            process.current().serve(self._address, _PATIENCE)
+            process.current().serve(self._address, _TIMEOUT)
         self._retire()
 
     def _interrupt(self, ticket: int) -> None:
@@ -127,11 +127,11 @@ class Stream:
                 if job.ticket <= ticket and job.frame:
                     interrupts.stop(job.frame)
 
-    def _retire(self, ticket: int = 0, patience: int = 0) -> int:
+    def _retire(self, ticket: int = 0, timeout: int = 0) -> int:
         """Let go of finished jobs, and say how many there have been."""
         if not self._jobs:
             return self._last_ticket
-        done: int = process.current().progress(self._address, ticket, patience)
+        done: int = process.current().progress(self._address, ticket, timeout)
         with self._lock:
             while self._jobs and self._jobs[0].ticket <= done:
                 job = self._jobs[0]
@@ -147,7 +147,7 @@ class Stream:
 
     def _await(self, ticket: int) -> None:
         try:
-            while self._retire(ticket, _PATIENCE) < ticket:
+            while self._retire(ticket, _TIMEOUT) < ticket:
                 if not self._is_served():  # Ctrl-C struck before its thread could start
                     self._start_server()
         except KeyboardInterrupt:

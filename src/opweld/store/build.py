@@ -36,7 +36,7 @@ class Build(NamedTuple):
     def of(target: Target) -> Build:
         return Build(compiler_identity(), target.triple, tuple(sorted(target.needs)))
 
-    def misfit(self) -> str:
+    def mismatch(self) -> str:
         """Why its code cannot run in this process, if it cannot."""
         if self.compiler != compiler_identity():
             return "was built by another version of opweld or LLVM"

@@ -55,7 +55,7 @@ def get_or_compile(
         if image.size < cache_folder.limit():
             with suppress(Error, OSError):
                 entry.save(image)
-        cache_folder.make_up_for(image.size)
+        cache_folder.trim_after_write(image.size)
     if image.size > _WORTH_COLLECTING:
         gc.collect()  # the IR has cycles, which hold the weights as they were before packing
     return image

@@ -19,8 +19,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BLOCK = 4096  # bytes that the smallest file takes up
 _ABANDONED = 3600  # seconds, after which no writer is still at work on a draft
 _FILES_PER_ENTRY = 3
-_SLOW_LISTING, _PATIENCE = 0.05, 100  # seconds; and how many times that long its result may serve
-_surveys: dict[Path, tuple[int, float]] = {}  # a folder's bytes, and when to count them again
+_SLOW_LISTING, _REUSE_FACTOR = 0.05, 100  # seconds; a slower count is reused that many times longer
+_folder_sizes: dict[Path, tuple[int, float]] = {}  # a folder's bytes, and when to count them again
 # The folder may be one that holds a user's other files, and those are never deleted.
 _OURS = {
     "*": re.compile(r"[0-9a-f]{64}\.(image|files|hash)|opweld-\w+\.partial"),
@@ -37,7 +37,7 @@ class File(NamedTuple):
 def location() -> Path:
     """A folder that no other user can write to, since what it holds is run as code."""
     try:
-        folder = Path(os.environ.get("OPWELD_CACHE_DIR") or _users_own())
+        folder = Path(os.environ.get("OPWELD_CACHE_DIR") or _default_folder())
         make_folders(folder, private=True)
         if not hasattr(os, "geteuid") or _is_private(folder.stat()):
             return folder
@@ -50,7 +50,7 @@ def location() -> Path:
     return NOWHERE
 
 
-def _users_own() -> Path:
+def _default_folder() -> Path:
     import platformdirs  # which a pack's start does without
 
     return Path(platformdirs.user_cache_dir("opweld")).expanduser()
@@ -99,13 +99,13 @@ def trim(most_bytes: int) -> int:
     return kept
 
 
-def make_up_for(added: int) -> None:
+def trim_after_write(added: int) -> None:
     """Trim after a write. Listing many files is slow, so that may wait while there is room."""
     folder, most, began = location(), limit(), time.monotonic()
-    size, due = _surveys.get(folder, (0, began))
+    size, due = _folder_sizes.get(folder, (0, began))
     size += added + _FILES_PER_ENTRY * _BLOCK
     if size > most or began >= due:
         size = trim(most)
         taken = time.monotonic() - began
-        due = began + _PATIENCE * taken * (taken > _SLOW_LISTING)
-    _surveys[folder] = size, due
+        due = began + _REUSE_FACTOR * taken * (taken > _SLOW_LISTING)
+    _folder_sizes[folder] = size, due

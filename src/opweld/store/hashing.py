@@ -35,7 +35,7 @@ def content_hash(path: Path) -> str:
         # A CRC is easy to forge, so it vouches only for this very file.
         stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         memo = cache_folder.location() / f"{digest(stamp)}.hash"
-        if found := _recalled(memo, file):
+        if found := _cached_hash(memo, file):
             return found
         sha256, crc = hashlib.sha256(), 0
         for block in _blocks(file):
@@ -49,7 +49,7 @@ def content_hash(path: Path) -> str:
     return found
 
 
-def _recalled(memo: Path, file: FileIO) -> str | None:
+def _cached_hash(memo: Path, file: FileIO) -> str | None:
     try:
         found, check = memo.read_text().split()
     except (OSError, ValueError):

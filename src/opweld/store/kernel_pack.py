@@ -90,12 +90,12 @@ class StoredKernel(NamedTuple):
 
         return manifest.read(path, VERSION, parse)
 
-    def misfit(self) -> str:
+    def mismatch(self) -> str:
         device = self.interface["device"]
-        return self.build.misfit() if device == "cpu" else f"is for {device}"
+        return self.build.mismatch() if device == "cpu" else f"is for {device}"
 
     def image(self) -> Image:
-        if reason := self.misfit():
+        if reason := self.mismatch():
             pack = self.path.parents[1]
             raise Stale(pack, f"{self.graph.operator} {reason}", f"opweld kernels build {pack}")
         path = self.path.with_suffix(".bin")
@@ -138,7 +138,7 @@ class KernelEntry(NamedTuple):
 
     def load(self) -> Image | None:
         kernel = StoredKernel.read(self._path)
-        if kernel.graph != self.graph or kernel.misfit():
+        if kernel.graph != self.graph or kernel.mismatch():
             return None
         cache_folder.mark_used(kernel.path, kernel.path.with_suffix(".bin"))
         return kernel.image()

@@ -66,13 +66,13 @@ class ModelPack(NamedTuple):
 
     def image(self, facts: Facts) -> Image:
         """That of the most specific target that can run here."""
-        misfits = {name: build.misfit() for name, build in self.builds.items()}
-        if all(misfits.values()):
-            reason = "; ".join(f"{name} {misfit}" for name, misfit in misfits.items())
+        mismatches = {name: build.mismatch() for name, build in self.builds.items()}
+        if all(mismatches.values()):
+            reason = "; ".join(f"{name} {mismatch}" for name, mismatch in mismatches.items())
         elif facts not in self.variants:
             reason = "it lacks the variant for these inputs"
         else:
-            fitting = (name for name, misfit in misfits.items() if not misfit)
+            fitting = (name for name, mismatch in mismatches.items() if not mismatch)
             target = max(fitting, key=lambda name: len(self.builds[name].features))
             path = self.place_of(target, self.variants[self.variants.index(facts)])
             try:

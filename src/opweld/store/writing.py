@@ -16,7 +16,7 @@ _updated = ContextVar[Set[Path]]("updated", default=frozenset())
 
 
 @contextmanager
-def sparing_inputs() -> Iterator[None]:
+def protecting_inputs() -> Iterator[None]:
     """While this lasts, no file that has been read is written, under any of its names."""
     token = _read.set(read := set(_read.get()))
     try:

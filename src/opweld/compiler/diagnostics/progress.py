@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress as Display
 
 T = TypeVar("T")
-_PATIENCE = 0.5  # seconds
+_DELAY = 0.5  # seconds
 
 
 class Progress(ExitStack):
@@ -27,7 +27,7 @@ class Progress(ExitStack):
     def show(self, doing: str, done: int = 0, total: int | None = None) -> None:
         if self._display is None:
             on_terminal = sys.stderr is not None and sys.stderr.isatty()
-            if not on_terminal or time.monotonic() - self._started < _PATIENCE:
+            if not on_terminal or time.monotonic() - self._started < _DELAY:
                 return
             from rich.console import Console  # slow to import, and rarely needed
             from rich.progress import Progress as Display

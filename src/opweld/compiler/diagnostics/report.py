@@ -46,8 +46,8 @@ def _lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> Iter
         yield f"{count:9}  {name}"
     yield f"weights:   {weights / 1e6:.1f} MB, prepared once"
     yield f"workspace: {len(memory.slot_of)} buffers in {len(memory.slots) - 1} slots"
-    if memory.cell_of:
-        yield f"slow:      {len(memory.cell_of)} buffers depend on data, and are allocated per run"
+    if memory.on_heap:
+        yield f"slow:      {len(memory.on_heap)} buffers depend on data, and are allocated per run"
     if called := [op.attributes["function"].name for op in launched if op.definition is callback]:
         yield f"slow:      calls Python, holding the GIL: {_tally(Counter(called))}"
     if copies := [str(op.result.type) for op in launched if op.definition is copy]:

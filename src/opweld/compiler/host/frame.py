@@ -184,19 +184,19 @@ class Frame:
         symbolic = sorted(str(size) for size in shape if not isinstance(size, int))
         static = [size for size in shape if isinstance(size, int)]
         key = ("counted", *symbolic, all(static), math.prod(filter(None, static)))
-        if not symbolic or key in current().known or self._is_vouched_for(shape):
+        if not symbolic or key in current().known or self._is_trusted(shape):
             return False
         current().known[key] = val(0)
         return True
 
-    def _is_vouched_for(self, sizes: Shape) -> bool:
+    def _is_trusted(self, sizes: Shape) -> bool:
         """A trusted caller has worked out all that its tensors' shapes decide."""
         return self.schedule.trusted and self._unbounded.isdisjoint(symbols_in(sizes))
 
     def _check_wrapping(self, op: Operation, sizes: Shape) -> None:
         """A size that wraps around could meet any requirement, and fit a small buffer."""
         checked = current().known
-        if ("exact", sizes) in checked or self._is_vouched_for(sizes):
+        if ("exact", sizes) in checked or self._is_trusted(sizes):
             return
         for size in overflow.that_may_wrap(sizes, self._unbounded):
             if ("exact", size) not in checked:
@@ -240,7 +240,7 @@ def slot_offsets(memory: MemoryPlan) -> tuple[dict[Slot, Val], Val]:
     """Where each slot starts in the workspace, and where the last ends."""
     offsets, end = {}, val(0)
     for number, slot in enumerate(memory.slots, 1):
-        sizes = list(map(byte_count, slot.tenants))
+        sizes = list(map(byte_count, slot.buffers))
         static = max((size for size in sizes if isinstance(size, int)), default=0)
         offsets[slot] = end
         end += reduce(maximum, (size for size in sizes if not isinstance(size, int)), val(static))

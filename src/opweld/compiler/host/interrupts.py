@@ -10,7 +10,7 @@ from opweld.ir import Operation
 from opweld.runtime.abi import Word
 from opweld.runtime.native import system
 
-_ASK = Routine("ask", [], i32)
+_POLL = Routine("poll", [], i32)
 _PERIOD = 50_000_000  # nanoseconds between questions, each of which may wait for the GIL
 _BRIEF, _BRIEF_TRIPS = 100_000, 32  # while trips are this quick, few of them read the clock
 
@@ -20,12 +20,12 @@ class Interrupts:
 
     def __init__(self, frame: Frame) -> None:
         self._frame, self._function = frame, frame.words + Word.INTERRUPT
-        self._trips_left, self._looked, self._asked = Var(0), Var(0), Var(0)
+        self._trips_left, self._looked, self._polled = Var(0), Var(0), Var(0)
 
-    def ask(self, op: Operation) -> None:
+    def poll(self, op: Operation) -> None:
         function = self._function.atomic_load()
         with when(function != 0):
-            stop, message = _ASK.call_at(function) != 0, template(op, "the run was interrupted")
+            stop, message = _POLL.call_at(function) != 0, template(op, "the run was interrupted")
             self._frame.fail_if(stop, Status.RUNTIME_FAULT, message)
 
     def after_trip(self, loop: Operation) -> None:
@@ -34,7 +34,7 @@ class Interrupts:
             now = system.nanoseconds()
             self._trips_left.set(where(abs(now - self._looked) < _BRIEF, _BRIEF_TRIPS, 1))
             self._looked.set(now)
-            self._asked.set(where(self._asked == 0, now, self._asked))
-            with when(abs(now - self._asked) > _PERIOD):
-                self._asked.set(now)
-                self.ask(loop)
+            self._polled.set(where(self._polled == 0, now, self._polled))
+            with when(abs(now - self._polled) > _PERIOD):
+                self._polled.set(now)
+                self.poll(loop)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _PARALLEL = Routine(abi.PARALLEL, pool.parallel.parameters)  # the process's, not a copy
 _NO_MEMORY = "cannot allocate {} bytes"
-_CELL_WORDS = 2  # an allocation's address, and the bytes that `append` knows it to have
+_ENTRY_WORDS = 2  # an allocation's address, and the bytes that `append` knows it to have
 
 
 def host_routines(
@@ -40,8 +40,8 @@ def host_routines(
     def plan(words: Ptr) -> None:
         _plan(Frame(words, schedule), memory)
 
-    def steps(words: Ptr, workspace: Ptr, cells: Ptr) -> None:
-        _Run(Frame(words, schedule), memory, workspace, cells, tracer).emit()
+    def steps(words: Ptr, workspace: Ptr, heap: Ptr) -> None:
+        _Run(Frame(words, schedule), memory, workspace, heap, tracer).emit()
 
     inner = Routine(f"opweld_steps{suffix}", [WORDS, BYTES, WORDS], i32, steps, optimise=False)
 
@@ -52,12 +52,12 @@ def host_routines(
             size < needed, Status.WORKSPACE_TOO_SMALL, message, size, needed
         )
         words[abi.Word.FAULT] = 0
-        cells = stack(i64, _CELL_WORDS * len(memory.cell_of) + 1)
-        with loop(_CELL_WORDS * len(memory.cell_of)) as i:
-            cells[i] = 0
-        status = inner(words, workspace + (-workspace.address & abi.ALIGNMENT - 1), cells)
-        with loop(len(memory.cell_of)) as i:  # however it ended, nothing leaks
-            system.free(cells[_CELL_WORDS * i])
+        heap = stack(i64, _ENTRY_WORDS * len(memory.on_heap) + 1)
+        with loop(_ENTRY_WORDS * len(memory.on_heap)) as i:
+            heap[i] = 0
+        status = inner(words, workspace + (-workspace.address & abi.ALIGNMENT - 1), heap)
+        with loop(len(memory.on_heap)) as i:  # however it ended, nothing leaks
+            system.free(heap[_ENTRY_WORDS * i])
         leave(status)
 
     return [
@@ -92,12 +92,12 @@ def _plan(frame: Frame, memory: MemoryPlan) -> None:
 
 class _Run:
     def __init__(
-        self, frame: Frame, memory: MemoryPlan, workspace: Ptr, cells: Ptr, tracer: Tracer | None
+        self, frame: Frame, memory: MemoryPlan, workspace: Ptr, heap: Ptr, tracer: Tracer | None
     ) -> None:
         self.tracer, self.alive = tracer, dict[Value, None]()
         self.frame, self.memory, self.schedule = frame, memory, frame.schedule
-        self.cells = {
-            owner: cells + _CELL_WORDS * number for owner, number in memory.cell_of.items()
+        self.heap = {
+            owner: heap + _ENTRY_WORDS * number for owner, number in memory.on_heap.items()
         }
         self.interrupts = Interrupts(frame)
         frame.bind_inputs()
@@ -125,8 +125,8 @@ class _Run:
         self._block(module.body)
         for value, record in outputs:
             if self.memory.is_allocated(value):
-                cell = self.cells[self._root(value)]
-                record[0], cell[0] = cell[0], 0
+                entry = self.heap[self._root(value)]
+                record[0], entry[0] = entry[0], 0
                 for axis, size in enumerate(value.shape):
                     record[1 + axis] = size
         leave(Status.OK)
@@ -136,7 +136,7 @@ class _Run:
 
     def _pointer(self, value: Value) -> Ptr:
         root = self._root(value)
-        buffer = Ptr.at(self.cells[root][0]) if root in self.cells else self.buffers[root]
+        buffer = Ptr.at(self.heap[root][0]) if root in self.heap else self.buffers[root]
         return self.frame.pointer(value, buffer)
 
     def _block(self, block: Block) -> None:
@@ -155,49 +155,49 @@ class _Run:
                 self._launch(op)
             for root in self.memory.dying[op]:
                 self.alive.pop(root, None)
-                if root in self.cells:
+                if root in self.heap:
                     self._release(root)
 
     def _release(self, owner: Value | Operation) -> None:
-        system.free(self.cells[owner][0])
-        self.cells[owner][0] = self.cells[owner][1] = 0
+        system.free(self.heap[owner][0])
+        self.heap[owner][0] = self.heap[owner][1] = 0
 
     def _allocate(self, owner: Value | Operation, factors: Shape, op: Operation) -> Ptr:
         self._release(owner)
         size = byte_count(factors)
-        self.cells[owner][0] = address = system.allocate(maximum(size, 1))
+        self.heap[owner][0] = address = system.allocate(maximum(size, 1))
         self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, template(op, _NO_MEMORY), size)
         return Ptr.at(address)
 
     def _move(self, value: Value, receiver: Value) -> None:
         """Give the receiver's cell the value's allocation, if it has a cell."""
-        if receiver in self.cells:
-            source = self.cells[self._root(value)]
+        if receiver in self.heap:
+            source = self.heap[self._root(value)]
             self._release(receiver)
-            for word in range(_CELL_WORDS):
-                self.cells[receiver][word], source[word] = source[word], 0
+            for word in range(_ENTRY_WORDS):
+                self.heap[receiver][word], source[word] = source[word], 0
 
     def _grow(self, op: Operation) -> None:
         """Give the result of an `append` the stack's allocation, which doubles when it is full."""
-        cell, size = (
-            self.cells[self._root(op.operands[0])],
+        entry, size = (
+            self.heap[self._root(op.operands[0])],
             val(byte_count(byte_factors(op.result))),
         )
-        with when(size > cell[1]):
-            address = system.reallocate(cell[0], 2 * size)
+        with when(size > entry[1]):
+            address = system.reallocate(entry[0], 2 * size)
             self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, template(op, _NO_MEMORY), size)
-            cell[0], cell[1] = address, 2 * size
+            entry[0], entry[1] = address, 2 * size
         self._move(op.operands[0], op.result)
 
     def _launch(self, op: Operation) -> None:
         launch, words = self.schedule.launch(op), self.frame.words
         if op.definition is callback:  # a pending signal would be lost on the way into Python
-            self.interrupts.ask(op)
+            self.interrupts.poll(op)
         if op.definition is append:
             self._grow(op)
-        elif op.result in self.cells:
+        elif op.result in self.heap:
             self._allocate(op.result, byte_factors(op.result), op)
-        own_scratch = op in self.cells
+        own_scratch = op in self.heap
         factors = self.schedule.scratch_factors(op)
         scratch = self._allocate(op, factors, op) if own_scratch else self.scratch
         if launch.common != 0:
@@ -223,7 +223,7 @@ class _Run:
             pairs = list(zip(block.yielded, op.results, strict=True))
             with when(taken):
                 self.buffers |= {
-                    self._root(v): self.buffers[r] for v, r in pairs if r not in self.cells
+                    self._root(v): self.buffers[r] for v, r in pairs if r not in self.heap
                 }
                 self._block(block)
                 sizes.take(block.yielded)
@@ -240,7 +240,7 @@ class _Run:
         sides = {}
         for first, argument, _, result in carried:
             self._move(first, argument)
-            if argument not in self.cells:
+            if argument not in self.heap:
                 sides[argument] = (
                     Var(self.buffers[first].address),
                     Var(self.buffers[result].address),

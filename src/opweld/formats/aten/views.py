@@ -22,7 +22,7 @@ from opweld.ir.sizes import at_most, ceil_div, clamp, greatest, least, product
 from opweld.limits import MOST_ELEMENTS
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.views import with_size
-from opweld.passes.target.aliases import viewed
+from opweld.passes.target.aliases import view_root
 
 
 @translates(
@@ -206,7 +206,7 @@ def _memory_order(out: Out, x: Value, offset: Size | None) -> tuple[list[int], S
         dense and start == 0 and stored == product(x.shape) * x.dtype.bytes,
         "it reads around a view",
     )
-    need(offset is None or viewed(x).producer, "an input's own offset may vary")
+    need(offset is None or view_root(x).producer, "an input's own offset may vary")
     return order, offset or 0
 
 

@@ -14,13 +14,13 @@ from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS
 from opweld.ir.sizes import ceil_div
 from opweld.kernels.attention.forward import exponentiate, scratch_rows
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
-from opweld.kernels.gemm.blocking import Strip
-from opweld.kernels.gemm.matmul import pack_panels, strips_of
-from opweld.kernels.gemm.tile import Stretches, multiply
+from opweld.kernels.gemm.blocking import MicroPanel
+from opweld.kernels.gemm.matmul import micro_panels_of, pack_panels
+from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import layers
 
@@ -29,7 +29,7 @@ _BLOCK = 48  # queries: a multiple of any tile's rows
 
 @kernel(layers.attention_gradients, Form.ANCHOR, dtypes=FLOATS)
 def attention_gradients(
-    out: Formula, grad: View, q: View, k: View, v: View, mask: View, *, scale: float
+    out: Epilogue, grad: View, q: View, k: View, v: View, mask: View, *, scale: float
 ) -> None:
     t, dtype = target().tiling, q.dtype.computed
     (*batch, queries, depth), keys = q.shape, k.shape[-2]
@@ -41,10 +41,10 @@ def attention_gradients(
     matrix = partial(scratch_rows, dtype)
 
     # Each pair is for the queries and keys, and then for the incoming gradient and the values.
-    strips = [strips_of(x, range(row_axis), [row_axis], row_axis + 1) for x in (q, grad)]
+    lefts = [micro_panels_of(x, range(row_axis), [row_axis], row_axis + 1) for x in (q, grad)]
     columns = [matrix(key_panels, depth * width) for _ in range(2)]
     blocks_across = [matrix(blocks, depth * _BLOCK) for _ in range(2)]
-    products = weights, pulls = [matrix(t.rows, wide) for _ in range(2)]
+    products = weights, d_weights = [matrix(t.rows, wide) for _ in range(2)]
     factors = for_keys, for_values = [matrix(key_panels, _BLOCK * width) for _ in range(2)]
     sums = [matrix(depth, wide) for _ in range(2)]
     packed_keys, mixed = matrix(depth_panels, keys * width), matrix(t.rows, depth_panels * width)
@@ -60,20 +60,20 @@ def attention_gradients(
 
         vectors(depth, width, store)
 
-    def through_softmax(index: dict[int, Int], row: Val, i: Val, place: Val) -> None:
+    def softmax_backward(index: dict[int, Int], row: Val, i: Val, place: Val) -> None:
         """From a row's scores and the pull on its weights, to the pull on its scores."""
-        factor = 1 / exponentiate(weights.row(i), mask.matrix(index), row, scale, hides=True)
+        factor = 1 / exponentiate(weights.row(i), mask.matrix(index), row, scale, safe=True)
         average = Var(val(0, dtype, width))
         with loop(0, keys, width) as key:
             weight = (weights.row(i) + key).load(width) * factor
             (for_values.row(key // width) + place * width).store(weight)
-            average.set(fma(weight, (pulls.row(i) + key).load(width), average))
+            average.set(fma(weight, (d_weights.row(i) + key).load(width), average))
         total = average.get().fold(Val.__add__)
         with loop(0, keys, width) as key:
             weight = (for_values.row(key // width) + place * width).load(width)
-            pull = weight * ((pulls.row(i) + key).load(width) - total) * scale
-            (pulls.row(i) + key).store(pull)
-            (for_keys.row(key // width) + place * width).store(pull)
+            d_score = weight * ((d_weights.row(i) + key).load(width) - total) * scale
+            (d_weights.row(i) + key).store(d_score)
+            (for_keys.row(key // width) + place * width).store(d_score)
 
     cycles = count_of(heads) * queries * key_panels * t.vectors * (5 * depth + 60) // 2
     with loop(*share(count_of(heads), cycles=cycles)) as head:
@@ -90,22 +90,21 @@ def attention_gradients(
             top, count = block * _BLOCK, minimum(queries - block * _BLOCK, _BLOCK)
             with loop(0, count, t.rows) as below:
                 row, rows = top + below, minimum(count - below, t.rows)
-                for strip, panels, into in zip(strips, columns, products, strict=True):
-                    left = Stretches.of(
-                        strip(Strip(head, row, rows, val(0), val(depth)), spare), depth
-                    )
+                for read, panels, into in zip(lefts, columns, products, strict=True):
+                    micro_panel = read(MicroPanel(head, row, rows, val(0), val(depth)), spare)
+                    left = IndirectionBuffer.of(micro_panel, depth)
                     with loop(key_panels) as p:
                         multiply(t, rows, left, panels.row(p), into.from_column(p * width))
                 with loop(rows) as i:
-                    through_softmax(index, row + i, i, below + i)
-                left = Stretches.of(pulls, keys)
+                    softmax_backward(index, row + i, i, below + i)
+                left = IndirectionBuffer.of(d_weights, keys)
                 with loop(depth_panels) as p:
                     multiply(t, rows, left, packed_keys.row(p), mixed.from_column(p * width))
                 with loop(rows) as i:
                     store_row(index, row + i, mixed, i, across=False)
             for across, panels, into in zip(blocks_across, factors, sums, strict=True):
                 with loop(0, depth, t.rows) as d:
-                    left = Stretches.of(Rows(across.row(block) + d * _BLOCK, _BLOCK), count)
+                    left = IndirectionBuffer.of(Rows(across.row(block) + d * _BLOCK, _BLOCK), count)
                     with loop(key_panels) as p:
                         part = Rows(into.row(d) + p * width, wide)
                         multiply(t, minimum(depth - d, t.rows), left, panels.row(p), part, True)

@@ -13,13 +13,13 @@ from opweld.dsl.values import Int, Val, Var, fma, lane_bits, maximum, minimum, v
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS, DType, boolean
 from opweld.ir.sizes import Size, ceil_div
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share
-from opweld.kernels.gemm.blocking import Strip
-from opweld.kernels.gemm.matmul import pack_panels, strips_of
-from opweld.kernels.gemm.tile import Stretches, multiply
+from opweld.kernels.gemm.blocking import MicroPanel
+from opweld.kernels.gemm.matmul import micro_panels_of, pack_panels
+from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
 from opweld.kernels.loops.nest import count_of
 
 
@@ -31,10 +31,10 @@ def _larger(a: Val, b: Val) -> Val:
     return where(a > b, a, b)  # a NaN that this drops still reaches the sum
 
 
-def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, hides: bool = False) -> Val:
+def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, safe: bool = False) -> Val:
     """Turn a row of scores into softmax weights, but for a factor: their sum, which is returned.
 
-    With `hides`, a row that is all masked gets zeros, and not NaN.
+    With `safe`, a row that is all masked gets zeros, and not NaN.
     """
     keys, width = mask.shape[1], target().tiling.width(scores.dtype)
     peak, total = Var(val(-math.inf, scores.dtype, width)), Var(val(0, scores.dtype, width))
@@ -48,7 +48,7 @@ def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, hides: bool
 
     vectors(keys, width, add_mask)
     highest = peak.get().fold(_larger)
-    highest = where(highest == -math.inf, 0, highest) if hides else highest
+    highest = where(highest == -math.inf, 0, highest) if safe else highest
     with loop(0, keys, width) as key:
         weight = exp_weight((scores + key).load(width) - highest)
         (scores + key).store(weight)
@@ -82,7 +82,7 @@ def _is_finite(row: Ptr, count: Size, width: int) -> Val:
 
 
 @kernel(opset.attention, Form.ANCHOR, dtypes=FLOATS)
-def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: float) -> None:
+def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: float) -> None:
     t, dtype = target().tiling, q.dtype.computed
     *batch, queries, features = out.shape
     keys, depth = k.shape[-2:]
@@ -90,7 +90,7 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
     mask = mask.broadcast((*batch, queries, keys))
     heads = [Run(*each) for each in enumerate(batch)]
     width, query_axis = t.width(dtype), len(batch)
-    strips = ceil_div(queries, t.rows)
+    micro_panels = ceil_div(queries, t.rows)
     key_panels, value_panels = ceil_div(keys, width), ceil_div(features, width)
 
     matrix = partial(scratch_rows, dtype)
@@ -102,24 +102,24 @@ def attention(out: Formula, q: View, k: View, v: View, mask: View, *, scale: flo
     scores, mixed = matrix(t.rows, key_panels * width), matrix(t.rows, value_panels * width)
     spare, totals = matrix(t.rows, depth + width), scratch(dtype, t.rows)
     first_scale, scale = _split(scale)
-    queries_of = strips_of(q, range(query_axis), [query_axis], query_axis + 1)
+    queries_of = micro_panels_of(q, range(query_axis), [query_axis], query_axis + 1)
 
     cycles = count_of(heads) * queries * key_panels * t.vectors * (depth + features + 40) // 2
-    first, stop = share(count_of(heads) * strips, cycles=cycles)
+    first, stop = share(count_of(heads) * micro_panels, cycles=cycles)
     with loop(first, stop) as unit:
-        head, row = unit // strips, unit % strips * t.rows
+        head, row = unit // micro_panels, unit % micro_panels * t.rows
         index, rows = unravel(head, heads), minimum(queries - row, t.rows)
         with when((unit == first) | (row == 0)):
             transposed = k.matrix(index).transposed((1, 0))
             pack_panels(transposed, packed_keys.first, width, 0, key_panels)
             pack_panels(v.matrix(index), packed_values.first, width, 0, value_panels)
-        strip = queries_of(Strip(head, row, rows, val(0), val(depth)), spare)
-        part = Stretches.of(_scaled(strip, first_scale, rows, depth, spare), depth)
+        micro_panel = queries_of(MicroPanel(head, row, rows, val(0), val(depth)), spare)
+        part = IndirectionBuffer.of(_scaled(micro_panel, first_scale, rows, depth, spare), depth)
         with loop(key_panels) as p:
             multiply(t, rows, part, packed_keys.row(p), scores.from_column(p * width))
         with loop(rows) as i:
             totals[i] = exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
-        weights, pending = Stretches.of(scores, keys), Var(val(True, boolean))
+        weights, pending = IndirectionBuffer.of(scores, keys), Var(val(True, boolean))
         with repeat_while(pending.get):
             with loop(value_panels) as p:
                 multiply(t, rows, weights, packed_values.row(p), mixed.from_column(p * width))

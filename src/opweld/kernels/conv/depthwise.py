@@ -13,7 +13,7 @@ from opweld.dtypes import f32, i64
 from opweld.ir import Shape, sizes
 from opweld.kernels.conv.pooling import taps_inside
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.task import scratch, scratch_of_zeros, share
 from opweld.kernels.gemm.blocking import finish_row
@@ -37,7 +37,7 @@ def addresses_along(line: Ptr, columns: Val, width: Int, pitch: Int, blank: Ptr)
 
 
 @cache
-def _sliding(taps: int, stride: int, dilation: int) -> Routine:
+def _sliding_window(taps: int, stride: int, dilation: int) -> Routine:
     """`table` has the address of each of `_columns`, for each of the window's `rows`."""
     columns = _columns(taps, stride, dilation)
 
@@ -78,7 +78,7 @@ def _sliding(taps: int, stride: int, dilation: int) -> Routine:
     output=_IMAGES,
 )
 def depthwise(
-    out: Formula,
+    out: Epilogue,
     x: View,
     taps: View,
     *,
@@ -88,29 +88,29 @@ def depthwise(
     after: Shape,
 ) -> None:
     x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(4)))
-    (batch, channels, height, width), (tall, wide) = out.shape, map(sizes.estimate, taps.shape[:2])
-    columns, lanes = _columns(wide, strides[1], dilations[1]), target().tiling.lanes(f32)
+    (batch, channels, height, width), (kh, kw) = out.shape, map(sizes.estimate, taps.shape[:2])
+    columns, lanes = _columns(kw, strides[1], dilations[1]), target().tiling.lanes(f32)
     pitch, units = (
         sizes.round_up(channels, lanes),
         [Run(0, batch), Run(2, height), Run(3, sizes.ceil_div(width, _OUTPUTS))],
     )
     table, sums, blank = (
-        scratch(i64, tall * len(columns)),
+        scratch(i64, kh * len(columns)),
         scratch(f32, _OUTPUTS * pitch),
         scratch_of_zeros(f32, channels),
     )
-    cycles = count_of(units) * (pitch // lanes * _OUTPUTS * (tall * wide // 2 + out.cost) + 50)
+    cycles = count_of(units) * (pitch // lanes * _OUTPUTS * (kh * kw // 2 + out.cost) + 50)
     with loop(*share(count_of(units), cycles=cycles)) as unit:
         corner = Point(unravel(unit, units))
         top, left = corner[2] * strides[0] - before[0], corner[3] * _OUTPUTS
-        first, stop = taps_inside(top, x.shape[2], tall, dilations[0])
+        first, stop = taps_inside(top, x.shape[2], kh, dilations[0])
         places = vector_of(columns, i64) + (left * strides[1] - before[1])
         with loop(first, stop) as r:
             line = x.pointer({0: corner[0], 2: top + r * dilations[0]})
             (table + (r - first) * len(columns)).store(
                 addresses_along(line, places, x.shape[3], channels, blank)
             )
-        _sliding(wide, strides[1], dilations[1])(
+        _sliding_window(kw, strides[1], dilations[1])(
             table, stop - first, taps.pointer({0: first}), channels, sums, pitch
         )
         with loop(minimum(width - left, _OUTPUTS)) as i:

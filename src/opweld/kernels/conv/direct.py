@@ -20,13 +20,13 @@ from opweld.dtypes import FLOATS, DType, boolean, i32, i64
 from opweld.ir import Shape
 from opweld.ir.sizes import greatest, product
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch
-from opweld.kernels.gemm.blocking import Extents, Left, Strip, blocked_product
-from opweld.kernels.gemm.matmul import ADD_DOT, PANELS, as_words, strips_of
-from opweld.kernels.gemm.tile import STRETCH_WORDS, AddProduct, Stretches
+from opweld.kernels.gemm.blocking import Extents, LeftOperand, MicroPanel, blocked_product
+from opweld.kernels.gemm.matmul import ADD_DOT, PANELS, as_words, micro_panels_of
+from opweld.kernels.gemm.tile import SEGMENT_WORDS, AddProduct, IndirectionBuffer
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 from opweld.opset.windows import Ints
@@ -73,13 +73,13 @@ def _fill(destination: Ptr, source: Ptr, low: Val, high: Val, end: Val) -> None:
 
 
 @cache
-def _finding_windows(dtype: DType, rank: int) -> Routine:
+def _indirection_routine(dtype: DType, rank: int) -> Routine:
     """Lists the stretches of a strip in `table`, and gives their number."""
 
     def body(
         geometry: Ptr,
         x: Ptr,
-        stretch: Val,
+        segment: Val,
         table: Ptr,
         row: Val,
         rows: Val,
@@ -102,13 +102,13 @@ def _finding_windows(dtype: DType, rank: int) -> Routine:
         done, count = Var(0), Var(0)
         offset, taps = Var(0), [Var(0) for _ in axes]
         with when(start > 0):
-            offset.set(start % stretch)
-            which = start // stretch
+            offset.set(start % segment)
+            which = start // segment
             for tap, axis in zip(reversed(taps), reversed(axes), strict=True):
                 tap.set(which % axis.taps)
                 which //= axis.taps
         with repeat_while(lambda: done < depth):
-            length = minimum(stretch - offset, depth - done)
+            length = minimum(segment - offset, depth - done)
             gaps = [tap * axis.dilation for tap, axis in zip(taps, axes, strict=True)]
             line, exists = origin, lane_numbers(MOST_ROWS) < rows
             for corner, gap, axis in zip(corners[:-1], gaps, axes, strict=False):
@@ -118,7 +118,7 @@ def _finding_windows(dtype: DType, rank: int) -> Routine:
             end, size = last.size * last.pitch * dtype.bytes, length * dtype.bytes
             exists &= (begin > -size) & (begin < end)
             whole = (begin >= 0) & (begin <= end - size) & val(dtype.computed is dtype, boolean)
-            entry, copies = table + count * STRETCH_WORDS, Rows(spare + done, spare_pitch)
+            entry, copies = table + count * SEGMENT_WORDS, Rows(spare + done, spare_pitch)
             entry.store(where(exists, line + begin, blank))
             entry[MOST_ROWS] = length
             with each_lane(exists & ~whole) as i:
@@ -128,7 +128,7 @@ def _finding_windows(dtype: DType, rank: int) -> Routine:
             done.set(done + length)
             count.set(count + 1)
             offset.set(0)
-            _count_on(taps, [axis.taps for axis in axes])
+            _increment(taps, [axis.taps for axis in axes])
         leave(count.get())
 
     parameters: list[Parameter] = [
@@ -143,7 +143,7 @@ def _finding_windows(dtype: DType, rank: int) -> Routine:
     return Routine(f"opweld_windows_{dtype}_{rank}", parameters, i64, body)
 
 
-def _count_on(digits: list[Var], bases: list[Val]) -> None:
+def _increment(digits: list[Var], bases: list[Val]) -> None:
     carry = val(1)
     for digit, base in zip(reversed(digits), reversed(bases), strict=True):
         following = digit + carry
@@ -159,11 +159,11 @@ def _windows(
     dilations: Ints,
     before: Shape,
     groups: int,
-) -> Left:
+) -> LeftOperand:
     _, channels, *window = filters
     # The window's last axis and the channels are one stretch of memory, unless there are gaps.
     joined = window[-1] if groups == 1 and dilations[-1] == 1 else 1
-    taps, stretch = [*window[:-1], window[-1] // joined], greatest(channels * joined, 1)
+    taps, segment = [*window[:-1], window[-1] // joined], greatest(channels * joined, 1)
     geometry = stack(i64, len(window) * _Axis.size_in_words())
     for i in range(len(window)):
         _Axis(geometry + i * _Axis.size_in_words()).filled(
@@ -175,14 +175,14 @@ def _windows(
             before=before[i],
             pitch=x.strides[i + 2],
         )
-    table = scratch(i64, STRETCH_WORDS * product(taps))
+    table = scratch(i64, SEGMENT_WORDS * product(taps))
 
-    def find(part: Strip, spare: Rows) -> Stretches:
+    def find(part: MicroPanel, spare: Rows) -> IndirectionBuffer:
         group = x.origin + part.batch * channels
-        return Stretches(
+        return IndirectionBuffer(
             table,
-            _finding_windows(x.dtype, len(window))(
-                geometry, group, stretch, table, *part[1:], *spare
+            _indirection_routine(x.dtype, len(window))(
+                geometry, group, segment, table, *part[1:], *spare
             ),
         )
 
@@ -197,7 +197,7 @@ def _windows(
     output=Takes(Format.NHWC),
 )
 def conv(
-    out: Formula,
+    out: Epilogue,
     x: View,
     panels: View,
     add_product: AddProduct = fma,
@@ -211,9 +211,9 @@ def conv(
 ) -> None:
     x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(x.rank)))
     row_axes = [0, *range(2, x.rank)]
-    left: Left
+    left: LeftOperand
     if groups == 1 and {*filters[2:], *strides} == {1} and {*before, *after} == {0}:
-        left = strips_of(x, [], row_axes, 1)
+        left = micro_panels_of(x, [], row_axes, 1)
     else:
         left = _windows(x, out.shape, filters, strides, dilations, before, groups)
     rows, outputs = merge_axes(out.shape, row_axes, out.layouts), filters[0] // groups
@@ -235,5 +235,5 @@ def conv(
     inputs=[Takes(Format.NHWC, dtype="any"), PANELS],
     output=Takes(Format.NHWC),
 )
-def dot_conv(out: Formula, x: View, panels: View, **attributes: Any) -> None:
+def dot_conv(out: Epilogue, x: View, panels: View, **attributes: Any) -> None:
     conv(out, as_words(x, Format.NHWC), panels, ADD_DOT[x.dtype], **attributes)

@@ -18,14 +18,14 @@ from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import f32, i64
 from opweld.ir import Shape, Size, sizes
 from opweld.kernels.conv.depthwise import addresses_along
-from opweld.kernels.conv.winograd_guard import judging, places_in
+from opweld.kernels.conv.winograd_guard import accuracy_check, places_in
 from opweld.kernels.conv.winograd_transforms import (
-    transforming_filters,
-    transforming_inputs,
-    transforming_products,
+    input_transform,
+    output_transform,
+    weight_transform,
 )
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, scratch_of_zeros, share, threads
@@ -34,11 +34,11 @@ from opweld.kernels.gemm.matmul import PANELS
 from opweld.kernels.gemm.tile import (
     CACHE_LINE,
     PREFETCH_EVERY,
-    STRETCH_WORDS,
+    SEGMENT_WORDS,
+    IndirectionBuffer,
     Lookahead,
-    Stretches,
-    flavour,
     multiply,
+    tile_suffix,
 )
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import winograd
@@ -70,17 +70,17 @@ class _Axis(NamedTuple):
 
 
 @kernel(winograd.winograd_filters, Form.WHOLE, dtypes=[f32], inputs=[PANELS], output=PANELS)
-def filters(out: Formula, panels: View, *, points: Ints, window: Ints) -> None:
+def filters(out: Epilogue, panels: View, *, points: Ints, window: Ints) -> None:
     _, count, channels, width = out.shape
     with loop(*share(count, cycles=sizes.product(out.shape) // 4)) as panel:
         size = channels * width
-        transforming_filters(points, window)(
+        weight_transform(points, window)(
             panels.pointer({1: panel}), size, out.view.pointer({1: panel}), count * size, size
         )
 
 
 @cache
-def _multiplying(t: Tiling) -> Routine:
+def _batched_gemm(t: Tiling) -> Routine:
     """At each point, the block's patches times some panels. All three are stacks of planes."""
 
     def body(
@@ -97,47 +97,49 @@ def _multiplying(t: Tiling) -> Routine:
         c_plane: Val,
         c_pitch: Val,
     ) -> None:
-        width, strips = t.width(f32), ceil_div(patches, t.rows)
+        width, micro_panels = t.width(f32), ceil_div(patches, t.rows)
         size, step = (
             channels * width,
-            ceil_div(PREFETCH_EVERY * width * f32.bytes, maximum(strips, 1)),
+            ceil_div(PREFETCH_EVERY * width * f32.bytes, maximum(micro_panels, 1)),
         )
-        with loop(points) as point, loop(panels) as p, loop(strips) as s:
+        with loop(points) as point, loop(panels) as p, loop(micro_panels) as s:
             # While the strips pass, each fetches its part of the panel that comes next.
             next_point = where(point + 1 < points, b_plane, (1 - points) * b_plane + panels * size)
             following = where(p + 1 < panels, size, next_point - p * size) * f32.bytes
             ahead = Lookahead(following + s * step * (channels // PREFETCH_EVERY), step)
             row, panel = s * t.rows, b + point * b_plane + p * size
-            left = Stretches.of(Rows(a + point * a_plane + row * a_pitch, a_pitch), channels)
+            left = IndirectionBuffer.of(
+                Rows(a + point * a_plane + row * a_pitch, a_pitch), channels
+            )
             sums = Rows(c + point * c_plane + row * c_pitch + p * width, c_pitch)
             multiply(t, minimum(patches - row, t.rows), left, panel, sums, ahead=ahead)
 
     planes: list[Parameter] = [PointerTo(f32), i64, i64]
     parameters = [*[i64] * 4, *planes, *planes[:2], *planes]
-    return Routine(f"opweld_winograd_{flavour(f32, t)}", parameters, body=body)
+    return Routine(f"opweld_winograd_{tile_suffix(f32, t)}", parameters, body=body)
 
 
 @cache
-def _summing_directly(points: Ints, window: Ints, t: Tiling) -> Routine:
+def _direct_conv(points: Ints, window: Ints, t: Tiling) -> Routine:
     """The outputs of one patch, for some panels. `table` has the address of each of its pixels."""
     sides = tuple(n - taps + 1 for n, taps in zip(points, window, strict=True))
     outputs, taps = places_in(points, sides), places_in(points, window)
 
     def body(table: Ptr, channels: Val, panels: Val, b: Ptr, c: Ptr, c_pitch: Val) -> None:
         width, corners, shifts = t.width(f32), words(outputs), words(taps)
-        windows = Stretches(stack(i64, len(taps) * STRETCH_WORDS), len(taps))
+        windows = IndirectionBuffer(stack(i64, len(taps) * SEGMENT_WORDS), len(taps))
         with loop(0, len(outputs), t.rows) as row:
             rows = minimum(len(outputs) - row, t.rows)
             with loop(len(taps)) as tap:
-                stretch = windows.table + tap * STRETCH_WORDS
-                stretch[MOST_ROWS] = channels
+                segment = windows.table + tap * SEGMENT_WORDS
+                segment[MOST_ROWS] = channels
                 with loop(rows) as i:
-                    stretch[i] = table[corners[row + i] + shifts[tap]]
+                    segment[i] = table[corners[row + i] + shifts[tap]]
             with loop(panels) as p:
                 sums = Rows(c + row * c_pitch + p * width, c_pitch)
                 multiply(t, rows, windows, b + p * channels * (len(taps) * width), sums)
 
-    name = "_".join(map(str, ("opweld_patch", *points, *window, flavour(f32, t))))
+    name = "_".join(map(str, ("opweld_patch", *points, *window, tile_suffix(f32, t))))
     return Routine(name, [WORDS, i64, i64, PointerTo(f32), PointerTo(f32), i64], body=body)
 
 
@@ -171,8 +173,8 @@ def _outputs(axes: Sequence[_Axis], corner: Point) -> Iterator[tuple[Point, Val]
         yield pixel, number
 
 
-def _fetch_for_epilogue(
-    out: Formula, axes: Sequence[_Axis], corner: Point, first: Val, stop: Val
+def _prefetch_for_epilogue(
+    out: Epilogue, axes: Sequence[_Axis], corner: Point, first: Val, stop: Val
 ) -> None:
     """Its accesses are too scattered for the hardware to foresee."""
     with _outputs(axes, corner) as (pixel, _), loop(first, stop, CACHE_LINE // f32.bytes) as at:
@@ -188,7 +190,7 @@ def _fetch_for_epilogue(
     output=Takes(Format.NHWC),
 )
 def conv(
-    out: Formula,
+    out: Epilogue,
     x: View,
     plain: View,
     transformed: View,
@@ -214,8 +216,8 @@ def conv(
     fewest = val(sizes.ceil_div(patches, _MOST_PATCHES))
     sharing = clamp(threads(), 1, maximum(fewest, 1))
     blocks = ceil_div(fewest, sharing) * sharing
-    to_go_round = minimum(ceil_div(threads(), sharing), panels)
-    column_blocks = maximum(sizes.ceil_div(panels, widest), to_go_round)
+    for_threads = minimum(ceil_div(threads(), sharing), panels)
+    column_blocks = maximum(sizes.ceil_div(panels, widest), for_threads)
 
     def stack_of_planes(pitch: Size) -> Rows:
         size = sizes.round_up(_MOST_PATCHES * pitch, 32) + 16  # which spreads them over the cache
@@ -244,26 +246,28 @@ def conv(
         suited.set(where(is_new, 0, suited))
         with loop(count) as s:
             corner, table = corner_of(start + s), tables.row(s)
-            _fetch_for_epilogue(out, axes, corner, column, end)
+            _prefetch_for_epilogue(out, axes, corner, column, end)
             with when(is_new):
                 _list_pixels(table, x, axes, corner, blank)
                 sides = (axis.outputs_from(corner[axis.number]) for axis in axes)
                 slots[s] = -1
-                with when(judging(points, window)(table, channels, shares.origin, *sides) != 0):
+                with when(
+                    accuracy_check(points, window)(table, channels, shares.origin, *sides) != 0
+                ):
                     row = inputs.from_column(suited * in_pitch)
-                    transforming_inputs(points)(table, channels, *row)
+                    input_transform(points)(table, channels, *row)
                     slots[s] = suited
                     suited.set(suited + 1)
         right = Rows(transformed.pointer({1: low}), transformed.strides[0])
-        _multiplying(t)(
+        _batched_gemm(t)(
             planes, suited, channels, high - low, *inputs, in_pitch, *right, *products, pitch
         )
         with loop(count) as s:
             with when(slots[s] >= 0):
                 patch = products.from_column(slots[s] * pitch)
-                transforming_products(points, window)(*patch, *sums, end - column)
+                output_transform(points, window)(*patch, *sums, end - column)
             with when(slots[s] < 0):
                 some = (high - low, plain.pointer({1: low}))
-                _summing_directly(points, window, t)(tables.row(s), channels, *some, *sums)
+                _direct_conv(points, window, t)(tables.row(s), channels, *some, *sums)
             with _outputs(axes, corner_of(start + s)) as (pixel, number):
                 finish_row(out, pixel, sums.row(number), outputs, t.lanes(f32), column, end)

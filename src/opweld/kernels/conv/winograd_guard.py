@@ -29,7 +29,7 @@ from opweld.dsl.values import (
 from opweld.dsl.view import View
 from opweld.dtypes import boolean, f32, i32, i64
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch
@@ -97,7 +97,7 @@ def weigh_channels(
 
 
 @kernel(winograd.channel_shares, Form.WHOLE, dtypes=[f32], inputs=[PANELS], output=Takes(Format.ND))
-def channel_shares(out: Formula, panels: View, *, taps: int) -> None:
+def channel_shares(out: Epilogue, panels: View, *, taps: int) -> None:
     (_, count, _, width), (_, channels) = panels.shape, out.shape
     spare = scratch(f32, 2 * channels * target().tiling.lanes(f32))
     weigh_channels(panels.origin, count, width, taps, channels, spare, out.view.origin)
@@ -124,7 +124,7 @@ def _lane_sums(rows: list[Val]) -> Val:
 
 
 @cache
-def judging(points: Ints, window: Ints) -> Routine:
+def accuracy_check(points: Ints, window: Ints) -> Routine:
     """Whether a patch suits the method. `table` has the address of each of its pixels, and `sides`
     says how many of its outputs along each axis are wanted.
     """

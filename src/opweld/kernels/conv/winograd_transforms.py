@@ -86,7 +86,7 @@ def _name(kind: str, *numbers: int) -> str:
 
 
 @cache
-def transforming_inputs(points: Ints) -> Routine:
+def input_transform(points: Ints) -> Routine:
     """`table` has the address of each pixel of the patch."""
 
     def body(table: Ptr, channels: Val, first: Ptr, pitch: Val) -> None:
@@ -118,12 +118,12 @@ def _between_planes(name: str, steps: Sequence[Step]) -> Routine:
 
 
 @cache
-def transforming_products(points: Ints, window: Ints) -> Routine:
+def output_transform(points: Ints, window: Ints) -> Routine:
     steps = [(n, partial(_interpolated, taps)) for n, taps in zip(points, window, strict=True)]
     return _between_planes(_name("products", *points, *window), steps)
 
 
 @cache
-def transforming_filters(points: Ints, window: Ints) -> Routine:
+def weight_transform(points: Ints, window: Ints) -> Routine:
     steps = [(taps, partial(_spread, n)) for n, taps in zip(points, window, strict=True)]
     return _between_planes(_name("filters", *points, *window), steps)

@@ -52,7 +52,7 @@ class Port:
         layout = "FormatAgnostic" if self.agnostic else self.format
         return f"{self.name}{mark}: {_named(self.dtype)}{_listed(self.shape)} {layout}"
 
-    def objections(self, given: Tensor | None) -> Iterator[str]:
+    def mismatches(self, given: Tensor | None) -> Iterator[str]:
         """To all but a format that a copy can mend."""
         if given is None:
             if self.param_type == "required":
@@ -118,12 +118,12 @@ class Declaration:
         pairs += [(port, None) for port in self.inputs[len(pairs) :]]
         return [*pairs, (self.output, request.output)] if request.output else pairs
 
-    def objection(self, request: Request) -> str:
+    def mismatch(self, request: Request) -> str:
         """The first field that rules it out, if one does."""
         if request.device is not self.device:
             return f"device is {request.device}, not {self.device}"
         for port, given in self._pairs(request):
-            for reason in port.objections(given):
+            for reason in port.mismatches(given):
                 return reason
         for name, _, value in self.attributes:
             if value is not None and (actual := request.attributes.get(name)) != value:
@@ -136,7 +136,7 @@ class Declaration:
 
 def choose(candidates: Sequence[Declaration], request: Request) -> int | None:
     """The place of the winner: the fewest conversions, then the most specific, then the first."""
-    accepting = (i for i, candidate in enumerate(candidates) if not candidate.objection(request))
+    accepting = (i for i, candidate in enumerate(candidates) if not candidate.mismatch(request))
     return min(
         accepting,
         key=lambda i: (len(candidates[i].conversions(request)), -candidates[i].specificity),
@@ -151,8 +151,8 @@ def verdicts(candidates: Sequence[Declaration], request: Request) -> str:
         converted = "; ".join(candidate.conversions(request))
         if i == place:
             verdict = "chosen" + (f", with a conversion: {converted}" if converted else "")
-        elif place is None or candidate.objection(request):
-            verdict = candidate.objection(request)
+        elif place is None or candidate.mismatch(request):
+            verdict = candidate.mismatch(request)
         elif len(candidate.conversions(request)) > len(candidates[place].conversions(request)):
             verdict = converted
         elif candidate.specificity < candidates[place].specificity:

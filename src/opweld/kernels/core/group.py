@@ -70,7 +70,7 @@ class Group:
         return next((port.format for port in ports if not port.agnostic), None)
 
 
-class Formula:
+class Epilogue:
     """A group bound to memory. As a kernel's `out`, it finishes what the anchor stores."""
 
     def __init__(self, group: Group, views: Mapping[Value, View], view: View) -> None:

@@ -66,7 +66,7 @@ class Kernel:
 
 
 KERNELS: dict[Definition[...], list[Kernel]] = defaultdict(list)
-_CHOOSY: set[Definition[...]] = set()  # those with a kernel that looks at more than dtypes
+_BEYOND_DTYPES: set[Definition[...]] = set()  # those with a kernel that looks at more than dtypes
 _by_dtypes: dict[tuple[object, ...], Kernel | None] = {}
 
 
@@ -118,7 +118,7 @@ def kernel(
         declarations = declare(definition, dtypes, inputs, output, values, device)
         KERNELS[definition][:0] = [Kernel(emit, form, each, cost) for each in declarations]
         if values or any(takes.shape != ANY_RANK for takes in (*inputs, output)):
-            _CHOOSY.add(definition)
+            _BEYOND_DTYPES.add(definition)
         _by_dtypes.clear()
         return emit
 
@@ -145,7 +145,7 @@ def find(op: Operation) -> Kernel | None:
     definition = op.definition
     if isinstance(op.kernel, Kernel) or definition not in KERNELS:
         return typing.cast(Kernel | None, op.kernel)
-    if definition in _CHOOSY:
+    if definition in _BEYOND_DTYPES:
         return _select(KERNELS[definition], request_of(op))
     key = (definition, *[value.type.dtype for value in (*op.operands, *op.results)])
     if key not in _by_dtypes:
@@ -153,12 +153,12 @@ def find(op: Operation) -> Kernel | None:
     return _by_dtypes[key]
 
 
-def settle(op: Operation, formats: Sequence[Format | None]) -> None:
+def reselect(op: Operation, formats: Sequence[Format | None]) -> None:
     """Choose again, now that the operands are laid out. Fusion has relied on the form."""
     first = kernel_of(op)
-    rivals = [each for each in KERNELS[op.definition] if each.form is first.form]
-    if any(each.emit is not first.emit for each in rivals):
-        op.kernel = _select(rivals, request_of(op, formats))
+    candidates = [each for each in KERNELS[op.definition] if each.form is first.form]
+    if any(each.emit is not first.emit for each in candidates):
+        op.kernel = _select(candidates, request_of(op, formats))
 
 
 def form_of(op: Operation) -> Form | None:

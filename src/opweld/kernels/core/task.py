@@ -17,7 +17,7 @@ from opweld.runtime import abi
 
 
 @dataclass
-class Needs:
+class Resources:
     """What emitting a kernel found that its caller must provide."""
 
     cycles: list[Size] = field(default_factory=list)  # of each phase: they decide the task count
@@ -37,7 +37,7 @@ class Task:
     stop: Val
     count: Val
     scratch: Ptr
-    needs: Needs
+    needs: Resources
     place: int = 0  # of the operation being emitted, in its group
     point: Point = field(default_factory=Point)  # at which it is being evaluated
 
@@ -114,7 +114,7 @@ def fault_if(failed: Val, message: str, *details: Int) -> None:
     lanes = lane_bits(failed & task.point.mask) if failed.lanes > 1 else failed.to(i64)
     with (
         when(lanes != 0),
-        when((task.frame + abi.Word.FAULT).replace_if(0, len(task.needs.faults))),
+        when((task.frame + abi.Word.FAULT).compare_swap(0, len(task.needs.faults))),
     ):
         for i, detail in enumerate(details):
             task.frame[abi.Word.DETAILS + i] = val(detail)[lowest_bit(lanes)]

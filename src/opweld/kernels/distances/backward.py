@@ -17,15 +17,15 @@ from opweld.dsl.values import Int, Val, Var, fma, intrinsic, lane_bits, minimum,
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS
 from opweld.ir.sizes import ceil_div, round_up
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import ANY_DTYPE, Form, kernel
 from opweld.kernels.core.task import scratch, share
-from opweld.kernels.distances.p_norms import NORMS, Norm, any_norm, larger_size, smallest_exact
+from opweld.kernels.distances.p_norms import NORMS, Norm, any_norm, max_abs, smallest_exact
 from opweld.kernels.loops.nest import count_of
 
 _CHUNK, _SHORT_CHUNK = 128, 1024  # rows of x2
 _SHORT_ROW = 4  # columns
-_TALLEST = 96  # rows of x1 in a block
+_BLOCK = 96  # rows of x1 in a block
 _CLOSE = 0.25  # a distance, as a share of the length of the centred row of x1
 
 Index = dict[int, Int]
@@ -61,15 +61,15 @@ class _Panels:
                 )
                 vector = where(point.mask, matrix.load(point), 0).splat(self.lanes)
                 self.at(panel, i).store(vector - centre.load(panel, 0) if centre else vector + 0)
-                probe.set(larger_size(probe.get(), vector))
+                probe.set(max_abs(probe.get(), vector))
 
             vectors(self.columns, self.lanes, move)
-        return probe.get().fold(larger_size) * 0 == 0
+        return probe.get().fold(max_abs) * 0 == 0
 
 
 class _Gradient:
     def __init__(
-        self, out: Formula, grad: View, x1: View, x2: View, dist: View, norm: Norm
+        self, out: Epilogue, grad: View, x1: View, x2: View, dist: View, norm: Norm
     ) -> None:
         self.out, self.grad, self.dist, self.norm = out, grad, dist, norm
         *batch, self.rows, self.columns = out.shape
@@ -79,22 +79,22 @@ class _Gradient:
         self.others, self.lanes = 0 if norm is NORMS[0] else x2.shape[-2], t.lanes(dtype)
         self.zeros = val(0, dtype, self.lanes)
         self.height = t.rows * t.vectors // (3 if norm.cost == 1 else 6)
-        self.own, self.totals, self.theirs = (_Panels(x1, n) for n in (_TALLEST, _TALLEST, _CHUNK))
+        self.own, self.totals, self.theirs = (_Panels(x1, n) for n in (_BLOCK, _BLOCK, _CHUNK))
         planes = len(norm.weights(self.zeros, self.zeros))
-        self.weights = [scratch(dtype, _TALLEST * _CHUNK) for _ in range(planes)]
+        self.weights = [scratch(dtype, _BLOCK * _CHUNK) for _ in range(planes)]
         # A stored distance of a half type is rounded, and may then equal no difference.
-        self.remeasures = norm.add is larger_size and dtype is not x1.dtype
+        self.remeasures = norm.add is max_abs and dtype is not x1.dtype
 
     def emit(self) -> None:
-        strips, columns = ceil_div(self.rows, self.height), self.columns
+        tiles, columns = ceil_div(self.rows, self.height), self.columns
         per_row = (self.others + 1) * round_up(columns, _SHORT_ROW) * self.norm.cost // self.lanes
-        units = count_of(self.batches) * strips
+        units = count_of(self.batches) * tiles
         first, stop = share(units, cycles=units * self.height * per_row)
         is_short = columns <= _SHORT_ROW if isinstance(columns, int) else val(columns) <= _SHORT_ROW
         unit = Var(first)
         with repeat_while(lambda: unit < stop):
-            index, top = unravel(unit // strips, self.batches), unit % strips * self.height
-            taken = minimum(minimum(strips - unit % strips, stop - unit), _TALLEST // self.height)
+            index, top = unravel(unit // tiles, self.batches), unit % tiles * self.height
+            taken = minimum(minimum(tiles - unit % tiles, stop - unit), _BLOCK // self.height)
             count = minimum(taken * self.height, self.rows - top)
             with loop(self.totals.count) as panel, loop(count) as i:
                 self.totals.at(panel, i).store(self.zeros)
@@ -140,7 +140,7 @@ class _Gradient:
                 def add(j: Val, n: Int) -> None:
                     pairs = self._pairs(index, top + i, start + j, n)
                     ds = [a - (b + j).load(lanes) for a, b in zip(left, columns, strict=True)]
-                    largest = reduce(larger_size, ds, self.zeros)
+                    largest = reduce(max_abs, ds, self.zeros)
                     weights = self._weights(
                         pairs, largest if self.remeasures else self.dist.load(pairs)
                     )
@@ -183,8 +183,8 @@ class _Gradient:
             largest = Var(self.zeros)
             with loop(self.own.count) as panel:
                 difference = self.own.load(panel, i) - self.theirs.load(panel, j + lane)
-                largest.set(larger_size(largest.get(), difference))
-            found.set(found.with_lane(lane, largest.get().fold(larger_size)))
+                largest.set(max_abs(largest.get(), difference))
+            found.set(found.with_lane(lane, largest.get().fold(max_abs)))
         return found.get()
 
     def _tile(self, panel: Val, first: Val, height: int, chunk: Val, *, finite: bool) -> None:
@@ -228,7 +228,7 @@ class _EuclideanGradient(_Gradient):
     def _long_rows(self, index: Index, top: Val, count: Val) -> None:
         x1, x2, lanes = self.x1.matrix(index), self.x2.matrix(index), self.lanes
         weights, centre, smallest = self.weights[0], self._centre(x2), smallest_exact(self.dtype)
-        near, sums = scratch(self.dtype, _TALLEST), scratch(self.dtype, _TALLEST)
+        near, sums = scratch(self.dtype, _BLOCK), scratch(self.dtype, _BLOCK)
         self.own.fill(x1, top, count, centre)
         with loop(count) as i:
             square = Var(self.zeros)
@@ -261,9 +261,9 @@ class _EuclideanGradient(_Gradient):
 
                 vectors(chunk, lanes, weigh)
                 sums[i] = total.get().fold(Val.__add__)
-            tall = 3 * self.height
+            highest = 3 * self.height
             tiers = [
-                (tall, count - count % tall),
+                (highest, count - count % highest),
                 (self.height, count - count % self.height),
                 (1, count),
             ]
@@ -308,12 +308,12 @@ class _EuclideanGradient(_Gradient):
 
 
 @kernel(opset.cdist_backward, Form.ANCHOR, dtypes=FLOATS, inputs=[ANY_DTYPE])
-def cdist_backward(out: Formula, grad: View, x1: View, x2: View, dist: View, *, p: float) -> None:
+def cdist_backward(out: Epilogue, grad: View, x1: View, x2: View, dist: View, *, p: float) -> None:
     _Gradient(out, grad, x1, x2, dist, any_norm(val(p, x1.dtype.computed))).emit()
 
 
 def tuned_cdist_backward(
-    out: Formula, grad: View, x1: View, x2: View, dist: View, *, p: float
+    out: Epilogue, grad: View, x1: View, x2: View, dist: View, *, p: float
 ) -> None:
     (_EuclideanGradient if p == 2 else _Gradient)(out, grad, x1, x2, dist, NORMS[p]).emit()
 

@@ -18,14 +18,14 @@ from opweld.dsl.values import Int, Val, Var, first_lanes, fma, intrinsic, minimu
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS, f64
 from opweld.ir.sizes import ceil_div, clamp, greatest, least
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share
-from opweld.kernels.distances.p_norms import NORMS, Norm, any_norm, larger_size, smallest_exact
-from opweld.kernels.gemm.blocking import Strip
-from opweld.kernels.gemm.matmul import pack_panels, strips_of
-from opweld.kernels.gemm.tile import Stretches, multiply
+from opweld.kernels.distances.p_norms import NORMS, Norm, any_norm, max_abs, smallest_exact
+from opweld.kernels.gemm.blocking import MicroPanel
+from opweld.kernels.gemm.matmul import micro_panels_of, pack_panels
+from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
 from opweld.kernels.loops.nest import count_of
 
 _MOST_PANELS = 32
@@ -59,7 +59,7 @@ def _is_in_range(total: Val) -> Val:
 
 def _scaled(norm: Norm, fold: Callable[[Step, Step], Val]) -> Val:
     """By way of the largest difference, so that no power overflows or vanishes."""
-    largest = fold(larger_size, larger_size)
+    largest = fold(max_abs, max_abs)
     total = fold(lambda total, d: norm.add(total, d / largest), Val.__add__)
     half = norm.root(intrinsic("sqrt", total))  # at a small p, the whole root could overflow
     return where((largest > 0) & (largest < math.inf), largest * half * half, largest)
@@ -88,7 +88,7 @@ def _one_distance(norm: Norm, a: View, b: View) -> Val:
 
 
 class _Distances:
-    def __init__(self, out: Formula, x1: View, x2: View, norm: Norm) -> None:
+    def __init__(self, out: Epilogue, x1: View, x2: View, norm: Norm) -> None:
         self.t, self.dtype = t, dtype = target().tiling, x1.dtype.computed
         self.out, self.norm = out, norm
         *batch, self.rows, self.columns = out.shape
@@ -109,23 +109,23 @@ class _Distances:
 
     def emit(self) -> None:
         t, axis, width = self.t, len(self.batches), self.width
-        strips, blocks = ceil_div(self.rows, t.rows), ceil_div(self.panels, self.widest)
-        strip_of = strips_of(self.x1, range(axis), [axis], axis + 1)
+        micro_panels, blocks = ceil_div(self.rows, t.rows), ceil_div(self.panels, self.widest)
+        rows_of = micro_panels_of(self.x1, range(axis), [axis], axis + 1)
         cycles = (
             count_of(self.batches) * self.rows * self.panels * (self.depth * self.norm.cost + 10)
         )
-        first, stop = share(count_of(self.batches) * blocks * strips, cycles=cycles)
+        first, stop = share(count_of(self.batches) * blocks * micro_panels, cycles=cycles)
         with loop(first, stop) as unit:
-            which, row = unit // strips // blocks, unit % strips * t.rows
+            which, row = unit // micro_panels // blocks, unit % micro_panels * t.rows
             index, count = unravel(which, self.batches), minimum(self.rows - row, t.rows)
-            low = unit // strips % blocks * self.widest
+            low = unit // micro_panels % blocks * self.widest
             high = minimum(low + self.widest, self.panels)
             left, right = low * width, minimum(high * width, self.columns)
             with when((unit == first) | (row == 0)):
                 origin = self.packed.row(-low)
                 pack_panels(self.x2.matrix(index).transposed((1, 0)), origin, width, low, high)
                 choose(self.by_product, lambda: self._centre_block(high - low, right - left))
-            a = strip_of(Strip(which, row, count, val(0), val(self.depth)), self.spare)
+            a = rows_of(MicroPanel(which, row, count, val(0), val(self.depth)), self.spare)
             choose(
                 self.by_product,
                 lambda: self._multiply(a, count, high - low),
@@ -141,7 +141,7 @@ class _Distances:
                 vectors(self.columns, width, store, left, right)
 
     def _subtract(self, a: Rows, count: Val, panels: Val) -> None:
-        merge = larger_size if self.norm.add is larger_size else Val.__add__
+        merge = max_abs if self.norm.add is max_abs else Val.__add__
 
         def add_up(first: Int, height: int) -> None:
             with loop(panels) as j:
@@ -191,7 +191,7 @@ class _Distances:
             multiply(
                 self.t,
                 count,
-                Stretches.of(left, deep),
+                IndirectionBuffer.of(left, deep),
                 right,
                 self.sums.from_column(j * width),
                 k > 0,
@@ -224,11 +224,11 @@ class _Distances:
 
 
 @kernel(opset.cdist, Form.ANCHOR, dtypes=FLOATS)
-def cdist(out: Formula, x1: View, x2: View, *, p: float) -> None:
+def cdist(out: Epilogue, x1: View, x2: View, *, p: float) -> None:
     _Distances(out, x1, x2, any_norm(val(p, x1.dtype.computed))).emit()
 
 
-def tuned_cdist(out: Formula, x1: View, x2: View, *, p: float) -> None:
+def tuned_cdist(out: Epilogue, x1: View, x2: View, *, p: float) -> None:
     _Distances(out, x1, x2, NORMS[p]).emit()
 
 

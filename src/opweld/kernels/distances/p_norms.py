@@ -48,7 +48,7 @@ def _with_sign_of(d: Val, size: Val | float) -> Val:
     return where(abs(d) > 0, intrinsic("copysign", size, d), d)
 
 
-def larger_size(total: Val, d: Val) -> Val:
+def max_abs(total: Val, d: Val) -> Val:
     """As integers, sizes keep their order, and NaN is the largest."""
     bits = i32 if d.dtype is f32 else i64
     return maximum(total.bitcast(bits), abs(d).bitcast(bits)).bitcast(d.dtype)
@@ -115,7 +115,7 @@ NORMS: dict[float, Norm] = {
         may_overflow=True,
     ),
     math.inf: Norm(
-        larger_size,
+        max_abs,
         _same,
         lambda g, distance: [_with_nan_of(distance, g), distance],
         _largest_slope,

@@ -23,26 +23,26 @@ from opweld.dsl.view import Point, View
 from opweld.dtypes import DType, i32, i64
 from opweld.ir import Size
 from opweld.ir.sizes import ceil_div, clamp, estimate, greatest, least, round_up
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share, threads
 from opweld.kernels.gemm.tile import (
     CACHE_LINE,
     PREFETCH_EVERY,
     AddProduct,
+    IndirectionBuffer,
     Lookahead,
-    Stretches,
-    flavour,
     multiply,
+    tile_suffix,
 )
 
-_MOST_STRIPS = 32  # in a block
-_MOST_PANELS = 32
+_MAX_MC = 32  # in a block
+_MAX_NC = 32
 _BYTES_PER_CYCLE = 16  # from the last cache
-_BYTES_PER_STRIP = 4096  # of a block's panels
+_BYTES_PER_MICRO_PANEL = 4096  # of a block's panels
 
 
-class Strip(NamedTuple):
+class MicroPanel(NamedTuple):
     """A few rows of the left operand, over part of the depth."""
 
     batch: Val
@@ -53,7 +53,7 @@ class Strip(NamedTuple):
 
 
 # Gives a strip: in place, or gathered into the spare rows, which each have a vector to overrun.
-Left = Callable[[Strip, Rows], Rows | Stretches]
+LeftOperand = Callable[[MicroPanel, Rows], Rows | IndirectionBuffer]
 
 
 class Extents(NamedTuple):
@@ -63,43 +63,43 @@ class Extents(NamedTuple):
     columns: Size
 
 
-class _Walk(Record):
+class _LoopState(Record):
     """A unit is one strip of one block, numbered by batch, row block, column block, strip."""
 
-    strips, panels, depth, chunk, tall, column_blocks, end = (Word() for _ in range(7))
+    tiles, panels, depth, kc, mc, column_blocks, end = (Word() for _ in range(7))
     # The current block, whose `count` strips begin at `unit`, and the place within it.
-    unit, count, batch, first_strip, first_panel, panel_count, step, start, strip = (
+    unit, count, batch, first_tile, first_panel, panel_count, step, start, tile = (
         Word() for _ in range(9)
     )
 
 
 @routine(WORDS, i64, result=i32)
-def next_strip(words: Ptr, panel_row: Val) -> None:
+def next_micro_panel(words: Ptr, panel_row: Val) -> None:
     """Move on, and say whether there is more. `panel_row` is the bytes in a row of a panel."""
-    w = _Walk(words)
-    w.strip += 1
-    with when(w.strip < w.count):
+    w = _LoopState(words)
+    w.tile += 1
+    with when(w.tile < w.count):
         leave(1)
-    w.strip, w.start = 0, w.start + w.chunk
+    w.tile, w.start = 0, w.start + w.kc
     with when((w.start < w.depth) & (w.count > 0)):
         leave(1)
     w.start, w.unit = 0, w.unit + w.count
     with when(w.unit >= w.end):
         leave(0)
-    per_batch = w.column_blocks * w.strips
+    per_batch = w.column_blocks * w.tiles
     w.batch, within = w.unit // per_batch, w.unit % per_batch
-    top = within // (w.column_blocks * w.tall) * w.tall
-    height, within = minimum(w.strips - top, w.tall), within - top * w.column_blocks
+    top = within // (w.column_blocks * w.mc) * w.mc
+    height, within = minimum(w.tiles - top, w.mc), within - top * w.column_blocks
     column_block, skipped = within // height, within % height
     low, high = (w.panels * (column_block + i) // w.column_blocks for i in (0, 1))
-    w.filled(count=minimum(height - skipped, w.end - w.unit), first_strip=top + skipped)
+    w.filled(count=minimum(height - skipped, w.end - w.unit), first_tile=top + skipped)
     w.filled(first_panel=low, panel_count=high - low)
     w.step = values.ceil_div(PREFETCH_EVERY * panel_row, w.count)
     leave(1)
 
 
 @cache
-def _across_panels(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
+def _macro_kernel(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
     """One strip times the block. `touched` holds an address and a pitch, in bytes, for each tensor
     that the epilogue will go through.
     """
@@ -115,13 +115,13 @@ def _across_panels(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
         touched: Ptr,
         tensors: Val,
     ) -> None:
-        w, width = _Walk(words), t.width(dtype)
+        w, width = _LoopState(words), t.width(dtype)
         start, depth, panel_row = w.start, w.depth, width * dtype.bytes
-        deep, is_last = minimum(depth - start, w.chunk), start + w.chunk >= depth
+        deep, is_last = minimum(depth - start, w.kc), start + w.kc >= depth
         b = Rows(right + (w.first_panel * depth + start) * width, depth * width)
         # While the strips pass, each fetches its part of the block that comes next.
         following = where(is_last, w.panel_count * depth - start, deep) * panel_row
-        ahead = Lookahead(following + w.strip * w.step * (deep // PREFETCH_EVERY), w.step)
+        ahead = Lookahead(following + w.tile * w.step * (deep // PREFETCH_EVERY), w.step)
         with loop(w.panel_count) as p:
             with loop(0, where(is_last, 2 * tensors, 0), 2) as each:
                 lines = Rows(Ptr.at(touched[each]) + p * panel_row, touched[each + 1])
@@ -131,7 +131,7 @@ def _across_panels(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
             multiply(
                 t,
                 rows,
-                Stretches(table, count),
+                IndirectionBuffer(table, count),
                 b.row(p),
                 Rows(c + p * width, pitch),
                 start > 0,
@@ -141,13 +141,13 @@ def _across_panels(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
 
     data = PointerTo(dtype)
     return Routine(
-        f"opweld_across_{flavour(dtype, t, add_product)}",
+        f"opweld_across_{tile_suffix(dtype, t, add_product)}",
         [WORDS, i64, WORDS, i64, data, data, i64, WORDS, i64],
         body=body,
     )
 
 
-def deepest(t: Tiling, dtype: DType) -> int:
+def max_kc(t: Tiling, dtype: DType) -> int:
     """The most of the depth that one strip holds."""
     return t.l1_bytes // 2 // (t.rows * dtype.bytes) // t.width(dtype) * t.width(dtype)
 
@@ -157,7 +157,7 @@ def tiling_of(panels: View) -> Tiling:
 
 
 def finish_row(
-    out: Formula,
+    out: Epilogue,
     origin: Point,
     sums: Ptr,
     columns: Size,
@@ -177,52 +177,54 @@ def finish_row(
 
 
 def blocked_product(
-    out: Formula,
+    out: Epilogue,
     extents: Extents,
     packed: View,
-    left: Left,
+    left: LeftOperand,
     right: Callable[[Val], Ptr],
     locate: Callable[[Val, Val], Point],
     add_product: AddProduct,
 ) -> None:
     """`right(batch)` points into `packed`, and `locate(batch, row)` is a row's start in `out`."""
     dtype, t = packed.dtype, tiling_of(packed)
-    (batches, rows, depth, columns), width, most = extents, t.width(dtype), deepest(t, dtype)
+    (batches, rows, depth, columns), width, most = extents, t.width(dtype), max_kc(t, dtype)
     panel_row, lanes = width * dtype.bytes, width & -width  # the epilogue needs a power of two
-    strips, panels = ceil_div(rows, t.rows), ceil_div(columns, width)
-    chunks = greatest(ceil_div(depth, most), 1)
-    chunk = greatest(round_up(ceil_div(depth, chunks), width), width)
-    widest = clamp(t.l2_bytes // 3 // (chunk * panel_row), 1, least(panels, _MOST_PANELS))
-    tall = ceil_div(strips, ceil_div(strips, _MOST_STRIPS))
+    tiles, panels = ceil_div(rows, t.rows), ceil_div(columns, width)
+    k_blocks = greatest(ceil_div(depth, most), 1)
+    kc = greatest(round_up(ceil_div(depth, k_blocks), width), width)
+    nc = clamp(t.l2_bytes // 3 // (kc * panel_row), 1, least(panels, _MAX_NC))
+    mc = ceil_div(tiles, ceil_div(tiles, _MAX_MC))
     # A few rows make narrower blocks. Nothing prefetches the first, and threads must share them.
-    narrow = ceil_div(panels * chunk * panel_row, greatest(strips, 1) * _BYTES_PER_STRIP)
-    to_go_round = values.ceil_div(threads(), greatest(batches * strips, 1))
-    column_blocks = maximum(ceil_div(panels, widest), minimum(maximum(to_go_round, narrow), panels))
-    spare, pitch = Rows(scratch(dtype, t.rows * (most + width)), most + width), widest * width
-    sums = Rows(scratch(dtype, t.rows * pitch * (1 if chunks == 1 else tall)), pitch)
+    narrow = ceil_div(panels * kc * panel_row, greatest(tiles, 1) * _BYTES_PER_MICRO_PANEL)
+    for_threads = values.ceil_div(threads(), greatest(batches * tiles, 1))
+    column_blocks = maximum(ceil_div(panels, nc), minimum(maximum(for_threads, narrow), panels))
+    spare, pitch = Rows(scratch(dtype, t.rows * (most + width)), most + width), nc * width
+    sums = Rows(scratch(dtype, t.rows * pitch * (1 if k_blocks == 1 else mc)), pitch)
     fetching = panel_row // t.vectors // _BYTES_PER_CYCLE  # which bounds a product of few rows
     per_vector = depth * greatest(rows, 2 * fetching) // 2 + rows * out.cost
     first, end = share(
-        column_blocks * strips * batches, cycles=batches * panels * t.vectors * per_vector
+        column_blocks * tiles * batches, cycles=batches * panels * t.vectors * per_vector
     )
-    w = _Walk.on_stack(strips=strips, panels=panels, depth=depth, chunk=chunk, tall=tall)
-    w.filled(column_blocks=column_blocks, end=end, unit=first, count=0, start=0, strip=0)
+    w = _LoopState.on_stack(tiles=tiles, panels=panels, depth=depth, kc=kc, mc=mc)
+    w.filled(column_blocks=column_blocks, end=end, unit=first, count=0, start=0, tile=0)
 
-    with repeat_while(lambda: next_strip(w.words, panel_row) != 0):
-        batch, row = val(0) if batches == 1 else w.batch, (w.first_strip + w.strip) * t.rows
-        start, column = val(0) if chunks == 1 else w.start, w.first_panel * width
-        part = Strip(batch, row, minimum(rows - row, t.rows), start, minimum(depth - start, chunk))
-        c = sums if chunks == 1 else Rows(sums.row(w.strip * t.rows), pitch)
+    with repeat_while(lambda: next_micro_panel(w.words, panel_row) != 0):
+        batch, row = val(0) if batches == 1 else w.batch, (w.first_tile + w.tile) * t.rows
+        start, column = val(0) if k_blocks == 1 else w.start, w.first_panel * width
+        part = MicroPanel(
+            batch, row, minimum(rows - row, t.rows), start, minimum(depth - start, kc)
+        )
+        c = sums if k_blocks == 1 else Rows(sums.row(w.tile * t.rows), pitch)
         a = left(part, spare)
-        a = Stretches.of(a, part.depth) if isinstance(a, Rows) else a
+        a = IndirectionBuffer.of(a, part.depth) if isinstance(a, Rows) else a
         touched = _touched(out, locate(batch, row), locate(batch, row + 1), column)
-        _across_panels(dtype, t, add_product)(w.words, part.rows, *a, right(batch), *c, *touched)
-        with when(start + chunk >= depth), loop(part.rows) as i:
+        _macro_kernel(dtype, t, add_product)(w.words, part.rows, *a, right(batch), *c, *touched)
+        with when(start + kc >= depth), loop(part.rows) as i:
             stop = minimum(column + w.panel_count * width, columns)
             finish_row(out, locate(batch, row + i), c.row(i), columns, lanes, column, stop)
 
 
-def streamed_rows(out: Formula, axis: int | None) -> list[View]:
+def streamed_rows(out: Epilogue, axis: int | None) -> list[View]:
     """The epilogue's tensors that have many rows, each of them adjacent along `axis`."""
     return [
         view
@@ -231,7 +233,7 @@ def streamed_rows(out: Formula, axis: int | None) -> list[View]:
     ]
 
 
-def _touched(out: Formula, first: Point, second: Point, column: Val) -> tuple[Ptr, int]:
+def _touched(out: Epilogue, first: Point, second: Point, column: Val) -> tuple[Ptr, int]:
     """Roughly the memory that the epilogue will go through, from its first two rows."""
     views = streamed_rows(out, first.axis)
     table = stack(i64, 2 * len(views) + 1)

@@ -15,11 +15,11 @@ from opweld.dtypes import NUMBERS, DType, i16, i32, i64, u8
 from opweld.ir import Size
 from opweld.ir.sizes import product
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
-from opweld.kernels.gemm.blocking import Extents, Strip, blocked_product
+from opweld.kernels.gemm.blocking import Extents, MicroPanel, blocked_product
 from opweld.kernels.gemm.tile import AddProduct
 from opweld.kernels.loops.copying import transpose_square
 from opweld.kernels.loops.nest import count_of
@@ -31,7 +31,7 @@ PANELS = Takes(Format.PANELS, dtype="any")  # they hold the computed type
 
 
 @cache
-def _packing(dtype: DType, width: int) -> Routine:
+def _pack_routine(dtype: DType, width: int) -> Routine:
     """One panel, of which `count` columns are real. It is compiled once, however many use it."""
 
     def body(
@@ -65,13 +65,13 @@ def pack_panels(b: View, panels: Ptr, width: int, first: Int, stop: Int) -> None
     depth, columns = b.shape
     with loop(first * width, stop * width, width) as column:
         count = minimum(columns - column, width)
-        _packing(b.dtype, width)(
+        _pack_routine(b.dtype, width)(
             b.pointer({1: column}), *b.strides, depth, count, panels + column * depth
         )
 
 
 @kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=PANELS)
-def pack(out: Formula, b: View, *, width: int) -> None:
+def pack(out: Epilogue, b: View, *, width: int) -> None:
     batch = merge_axes(b.shape, range(b.rank - 2), [b.layout])
     count = out.shape[-3]
     with loop(*share(count_of(batch) * count, cycles=product(out.shape))) as unit:
@@ -80,16 +80,16 @@ def pack(out: Formula, b: View, *, width: int) -> None:
         pack_panels(b.matrix(unravel(matrix, batch)), panels, width, panel, panel + 1)
 
 
-def strips_of(
+def micro_panels_of(
     a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth_axis: int
-) -> Callable[[Strip, Rows], Rows]:
+) -> Callable[[MicroPanel, Rows], Rows]:
     """Strips of a tensor: in place if the tile can read them so, and otherwise gathered."""
     batch, rows = (merge_axes(a.shape, axes, [a.layout]) for axes in (batch_axes, row_axes))
 
-    def index(part: Strip, i: Int) -> dict[int, Int]:
+    def index(part: MicroPanel, i: Int) -> dict[int, Int]:
         return unravel(part.batch, batch) | unravel(part.row + i, rows)
 
-    def gathered(part: Strip, spare: Rows) -> Rows:
+    def gathered(part: MicroPanel, spare: Rows) -> Rows:
         lanes = target().tiling.lanes(a.dtype)
         with loop(part.rows) as i:
             row = Point(index(part, i))
@@ -101,7 +101,7 @@ def strips_of(
             vectors(part.depth, lanes, move)
         return spare
 
-    def in_place_if_adjacent(part: Strip, spare: Rows) -> Rows:
+    def in_place_if_adjacent(part: MicroPanel, spare: Rows) -> Rows:
         adjacent = val(a.strides[depth_axis]) == 1
         if a.strides[depth_axis] != 1:
             with when(~adjacent):
@@ -121,7 +121,7 @@ def strips_of(
     inputs=[AGNOSTIC, PANELS],
 )
 def matmul(
-    out: Formula, a: View, panels: View, add_product: AddProduct = fma, *, columns: Size
+    out: Epilogue, a: View, panels: View, add_product: AddProduct = fma, *, columns: Size
 ) -> None:
     *leading, _ = out.shape
     last = len(leading)
@@ -136,7 +136,7 @@ def matmul(
         out,
         Extents(count_of(batch), count_of(rows), a.shape[-1], columns),
         panels,
-        strips_of(a, batch_axes, row_axes, last),
+        micro_panels_of(a, batch_axes, row_axes, last),
         lambda which: panels.pointer(unravel(which, matrices)),
         lambda which, row: Point(unravel(which, batch) | unravel(row, rows), last),
         add_product,
@@ -156,5 +156,5 @@ def as_words(x: View, format: Format) -> View:
 @kernel(
     packed.dot_matmul, Form.ANCHOR, dtypes=[i32], inputs=[Takes(Format.ND, dtype="any"), PANELS]
 )
-def dot_matmul(out: Formula, a: View, panels: View, *, columns: Size) -> None:
+def dot_matmul(out: Epilogue, a: View, panels: View, *, columns: Size) -> None:
     matmul(out, as_words(a, Format.ND), panels, ADD_DOT[a.dtype], columns=columns)

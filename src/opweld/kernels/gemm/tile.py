@@ -18,21 +18,21 @@ from opweld.kernels.core.rows import Rows
 
 PREFETCH_EVERY = 4  # rows of a panel
 CACHE_LINE = 64
-STRETCH_WORDS = MOST_ROWS + 1  # the addresses, and then the length
+SEGMENT_WORDS = MOST_ROWS + 1  # the addresses, and then the length
 
 AddProduct = Callable[[Val, Val, Val], Val]  # (left, right, total) -> total
 
 
-class Stretches(NamedTuple):
+class IndirectionBuffer(NamedTuple):
     table: Ptr
     number: Int
 
     @staticmethod
-    def of(rows: Rows, depth: Int) -> "Stretches":
-        table = stack(i64, STRETCH_WORDS)
+    def of(rows: Rows, depth: Int) -> "IndirectionBuffer":
+        table = stack(i64, SEGMENT_WORDS)
         table.store(rows.addresses)
         table[MOST_ROWS] = depth
-        return Stretches(table, 1)
+        return IndirectionBuffer(table, 1)
 
 
 class Lookahead(NamedTuple):
@@ -46,7 +46,12 @@ _NO_LOOKAHEAD = Lookahead()
 
 
 def tile(
-    height: int, a: Stretches, panel: Ptr, t: Tiling, ahead: Lookahead, add_product: AddProduct
+    height: int,
+    a: IndirectionBuffer,
+    panel: Ptr,
+    t: Tiling,
+    ahead: Lookahead,
+    add_product: AddProduct,
 ) -> dict[tuple[int, int], Var]:
     """A few rows times one panel, in registers: the vector at each row and column."""
     dtype, lanes, width = panel.dtype, t.lanes(panel.dtype), t.width(panel.dtype)
@@ -56,8 +61,8 @@ def tile(
     unroll = PREFETCH_EVERY * (2 if len(totals) < 16 else 1)
     fetch, done = Var(panel.address + ahead.distance), Var(0)
     with loop(a.number) as which:
-        stretch = a.table + which * STRETCH_WORDS
-        rows, depth = [Ptr.at(stretch[i], dtype) for i in range(height)], stretch[MOST_ROWS]
+        segment = a.table + which * SEGMENT_WORDS
+        rows, depth = [Ptr.at(segment[i], dtype) for i in range(height)], segment[MOST_ROWS]
         b, unrolled = panel + done * width, depth - depth % unroll if is_whole else 0
 
         def prefetch(distance: Int) -> None:
@@ -103,7 +108,7 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
             with when(rows == height):
                 totals = tile(
                     height,
-                    Stretches(table, count),
+                    IndirectionBuffer(table, count),
                     panel,
                     t,
                     Lookahead(distance, step),
@@ -119,10 +124,10 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
 
     data = PointerTo(dtype)
     parameters: list[Parameter] = [i64, WORDS, i64, data, data, i64, boolean, i64, i64]
-    return Routine(f"opweld_tile_{flavour(dtype, t, add_product)}", parameters, body=body)
+    return Routine(f"opweld_tile_{tile_suffix(dtype, t, add_product)}", parameters, body=body)
 
 
-def flavour(dtype: DType, t: Tiling, add_product: AddProduct = fma) -> str:
+def tile_suffix(dtype: DType, t: Tiling, add_product: AddProduct = fma) -> str:
     """Tells apart the names of the routines that are built on each tile."""
     return f"{add_product.__name__}_{dtype}_{t.rows}x{t.vectors}"
 
@@ -130,7 +135,7 @@ def flavour(dtype: DType, t: Tiling, add_product: AddProduct = fma) -> str:
 def multiply(
     t: Tiling,
     rows: Int,
-    a: Stretches,
+    a: IndirectionBuffer,
     panel: Ptr,
     c: Rows,
     accumulate: Val | bool = False,

@@ -64,7 +64,7 @@ def _transpose(source: View, destination: View, runs: Sequence[Run], read: Run) 
     with loop(*share(count_of(blocks), cycles=count_of(runs))) as unit:
         corner = Point(unravel(unit, blocks))
         corner = corner.moved({axis: corner[axis] * _BLOCK for axis, _ in (read, written)})
-        _transposing(source.dtype)(
+        _transpose_routine(source.dtype)(
             source.pointer(corner.index),
             source.strides[written.axis],
             destination.pointer(corner.index),
@@ -79,7 +79,7 @@ def transpose_square(source: Rows, destination: Rows, lanes: int) -> None:
 
 
 @cache
-def _transposing(dtype: DType) -> Routine:
+def _transpose_routine(dtype: DType) -> Routine:
     """For one block of `rows` by `columns`. It is compiled once, however many copies use it."""
 
     def body(source: Ptr, pitch: Val, to: Ptr, to_pitch: Val, rows: Val, columns: Val) -> None:

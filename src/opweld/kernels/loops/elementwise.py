@@ -57,7 +57,7 @@ ELEMENTS: dict[Definition[...], _Element] = {
     rare.bit_or: _Element(operator.or_, INTEGERS),
     rare.bit_xor: _Element(operator.xor, INTEGERS),
     **{
-        definition: _Element(partial(maths.in_c, name), FLOATS, 200)
+        definition: _Element(partial(maths.libm, name), FLOATS, 200)
         for name, definition in (rare.C_FUNCTIONS | {"fmod": rare.fmod}).items()
     },
     # LLVM turns these into a call to the C library for each lane.

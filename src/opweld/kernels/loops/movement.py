@@ -12,7 +12,7 @@ from opweld.dtypes import STORED, Array, DType, boolean, i64, u32
 from opweld.ir import Shape, Size
 from opweld.ir.sizes import at_most, product
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.task import fault_if
 from opweld.kernels.loops.copying import copy_view
@@ -28,12 +28,12 @@ for _check in (views.bounded, views.provided):
 
 
 @kernel(views.copy, Form.WHOLE, dtypes=DType)
-def copy(out: Formula, x: View, *, order: tuple[int, ...]) -> None:
+def copy(out: Epilogue, x: View, *, order: tuple[int, ...]) -> None:
     copy_view(x, out.view)
 
 
 @kernel(opset.concat, Form.WHOLE, dtypes=STORED)
-def concat(out: Formula, *pieces: View, axis: int) -> None:
+def concat(out: Epilogue, *pieces: View, axis: int) -> None:
     start: Size = 0
     for piece in pieces:
         place = Layout(piece.shape, out.view.strides)
@@ -42,7 +42,7 @@ def concat(out: Formula, *pieces: View, axis: int) -> None:
 
 
 @kernel(indexing.append, Form.WHOLE, dtypes=STORED, output=Takes(Format.ND))
-def append(out: Formula, stack: View, rows: View) -> None:
+def append(out: Epilogue, stack: View, rows: View) -> None:
     """The host program has left the stack's elements in place."""
     copy_view(
         rows, View(out.view.pointer({0: stack.shape[0]}), Layout(rows.shape, out.view.strides))
@@ -175,7 +175,7 @@ def pad(point: Point, x: View, fill: View, *, before: Shape, after: Shape, mode:
     inputs=[Takes(dtype=boolean)],
     output=Takes(Format.ND),
 )
-def true_indices(out: Formula, mask: View, *, count: Size) -> None:
+def true_indices(out: Epilogue, mask: View, *, count: Size) -> None:
     runs = [Run(*each) for each in enumerate(mask.shape)]
     found = Var(0)
 

@@ -8,7 +8,7 @@ from opweld.dsl.values import minimum
 from opweld.dsl.view import Point, unravel
 from opweld.ir import Size
 from opweld.ir.sizes import ceil_div, product
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form
 from opweld.kernels.core.task import share
 
@@ -36,7 +36,7 @@ def sweep(runs: Sequence[Run], lanes: int, cost: Size, body: Body, piece: int = 
         vectors(size, lanes, lambda at, n: body(row.along(axis, at, lanes, n)), start, stop)
 
 
-def runs_of(formula: Formula, axes: Sequence[int]) -> list[Run]:
-    if formula.group.having(Form.POINT):  # these read the index itself
-        return [Run(axis, formula.shape[axis]) for axis in axes if formula.shape[axis] != 1]
-    return merge_axes(formula.shape, axes, formula.layouts)
+def runs_of(epilogue: Epilogue, axes: Sequence[int]) -> list[Run]:
+    if epilogue.group.having(Form.POINT):  # these read the index itself
+        return [Run(axis, epilogue.shape[axis]) for axis in axes if epilogue.shape[axis] != 1]
+    return merge_axes(epilogue.shape, axes, epilogue.layouts)

@@ -10,7 +10,7 @@ from opweld.dsl.values import Val, Var, minimum, val, where
 from opweld.dsl.view import Point, View
 from opweld.dtypes import NUMBERS, boolean, f64, i64
 from opweld.ir import Size
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, kernel
 from opweld.kernels.core.task import phase, scratch
 from opweld.kernels.loops.copying import copy_view
@@ -29,7 +29,7 @@ def _lines(x: View, axis: int, lanes: int, cost: Size, body: Callable[[Point], N
 
 
 @kernel(ordering.cumulative, Form.WHOLE, dtypes=NUMBERS)
-def cumulative(out: Formula, x: View, *, axis: int, combine: str) -> None:
+def cumulative(out: Epilogue, x: View, *, axis: int, combine: str) -> None:
     wide, step = f64 if x.dtype.is_float else x.dtype, ELEMENTS[COMBINERS[combine]].emit
 
     def line(start: Point) -> None:
@@ -44,7 +44,7 @@ def cumulative(out: Formula, x: View, *, axis: int, combine: str) -> None:
 
 
 @kernel(ordering.argsort, Form.WHOLE, dtypes=[i64], inputs=[ANY_DTYPE])
-def argsort(out: Formula, x: View, *, axis: int, descending: bool) -> None:
+def argsort(out: Epilogue, x: View, *, axis: int, descending: bool) -> None:
     """A merge sort from the bottom up, between two buffers of indices."""
     count = x.shape[axis]
     keys, buffers = scratch(x.dtype.computed, count), [scratch(i64, count) for _ in range(2)]
@@ -87,7 +87,7 @@ def argsort(out: Formula, x: View, *, axis: int, descending: bool) -> None:
 
 @kernel(indexing.scatter, Form.WHOLE, inputs=[AGNOSTIC, ANY_DTYPE])
 def scatter(
-    out: Formula, x: View, indices: View, updates: View, *, axis: int, combine: str
+    out: Epilogue, x: View, indices: View, updates: View, *, axis: int, combine: str
 ) -> None:
     """Each line is one thread's, so that repeated indices combine in order."""
     indices = indices.broadcast(updates.shape)

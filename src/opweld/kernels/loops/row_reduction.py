@@ -6,7 +6,7 @@ from opweld.dsl.view import Point, unravel
 from opweld.dtypes import f32, f64
 from opweld.ir import Operation, Value
 from opweld.ir.sizes import at_most, ceil_div
-from opweld.kernels.core.group import Formula
+from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, form_of, kernel_of
 from opweld.kernels.loops.nest import Body, count_of, runs_of, sweep
 from opweld.opset import reduce_sum
@@ -15,43 +15,43 @@ from opweld.opset.reductions import MONOIDS
 _LONGEST_FLOAT32_SUM = 256  # terms per lane; longer sums accumulate in float64
 
 
-class Rows:
+class RowReduction:
     """A group with reductions. A row is all the points that reduce to one, and is passed over once
     for each reduction, and once more if the result has the full shape.
 
     Vectors run along the axis that is innermost in memory: within a row, or across rows.
     """
 
-    def __init__(self, formula: Formula, lanes: int) -> None:
-        self.formula, self.lanes = formula, lanes
-        self.axes = formula.group.having(Form.REDUCTION)[0].attributes["axes"]
-        fullest = max(formula.layouts, key=lambda layout: len(layout.moving_axes))
-        order = [axis for axis in fullest.order if formula.shape[axis] != 1]
+    def __init__(self, epilogue: Epilogue, lanes: int) -> None:
+        self.epilogue, self.lanes = epilogue, lanes
+        self.axes = epilogue.group.having(Form.REDUCTION)[0].attributes["axes"]
+        fullest = max(epilogue.layouts, key=lambda layout: len(layout.moving_axes))
+        order = [axis for axis in fullest.order if epilogue.shape[axis] != 1]
         self.within = bool(order) and order[-1] in self.axes
-        self.kept = runs_of(formula, [axis for axis in order if axis not in self.axes])
-        self.reduced = runs_of(formula, [axis for axis in order if axis in self.axes])
+        self.kept = runs_of(epilogue, [axis for axis in order if axis not in self.axes])
+        self.reduced = runs_of(epilogue, [axis for axis in order if axis in self.axes])
         self.steps = ceil_div(count_of(self.reduced), lanes if self.within else 1)
 
     def emit(self) -> None:
-        cost = self.steps * (2 * self.formula.cost) + 20
+        cost = self.steps * (2 * self.epilogue.cost) + 20
         sweep(self.kept, 1 if self.within else self.lanes, cost, self._row, piece=1)
 
     def varies(self, value: Value) -> bool:
-        missing = len(self.formula.shape) - value.rank
+        missing = len(self.epilogue.shape) - value.rank
         return any(axis >= missing and value.shape[axis - missing] != 1 for axis in self.axes)
 
     def _row(self, row: Point) -> None:
-        formula = self.formula
+        epilogue = self.epilogue
         known: dict[Value, Val] = {}
-        for op in formula.group.ops:
+        for op in epilogue.group.ops:
             if form_of(op) is Form.REDUCTION:
                 known[op.result] = self._reduce(op, row, known)
             elif not self.varies(op.result):
-                formula.at(op.result, row, known)
-        if self.varies(formula.group.result):
-            self._each(row, lambda point: formula.finish(point, known))
+                epilogue.at(op.result, row, known)
+        if self.varies(epilogue.group.result):
+            self._each(row, lambda point: epilogue.finish(point, known))
         else:
-            formula.finish(row, known)
+            epilogue.finish(row, known)
 
     def _each(self, row: Point, body: Body) -> None:
         if not self.within:
@@ -75,7 +75,7 @@ class Rows:
         total = Var(val(identity, wide, self.lanes if self.within else row.lanes))
 
         def accumulate(point: Point) -> None:
-            term = self.formula.at(op.operands[0], point, dict(known))
+            term = self.epilogue.at(op.operands[0], point, dict(known))
             if self.within and point.count is not self.lanes:
                 term = where(point.mask, term, identity)
             total.set(combine(total, term.to(wide)))

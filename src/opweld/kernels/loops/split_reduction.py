@@ -13,7 +13,7 @@ from opweld.ir.sizes import ceil_div, clamp, estimate, greatest
 from opweld.kernels.core.registry import Form, kernel_of
 from opweld.kernels.core.task import common, phase, scratch, share
 from opweld.kernels.loops.nest import count_of, sweep
-from opweld.kernels.loops.row_reduction import Rows
+from opweld.kernels.loops.row_reduction import RowReduction
 from opweld.opset import reduce_sum
 from opweld.opset.reductions import MONOIDS
 
@@ -22,9 +22,9 @@ _WIDEST = 1024  # totals in a unit of work
 _MOST_PIECES = 32
 
 
-def is_tall(rows: Rows) -> bool:
+def should_split(rows: RowReduction) -> bool:
     """Whether a group is one reduction whose rows would each read memory badly, or are too few."""
-    group, kept = rows.formula.group, count_of(rows.kept)
+    group, kept = rows.epilogue.group, count_of(rows.kept)
     if len(group.having(Form.REDUCTION)) > 1 or rows.varies(group.result):
         return False
     if not rows.within:
@@ -33,10 +33,10 @@ def is_tall(rows: Rows) -> bool:
     return few and estimate(rows.steps) >= 4 * _RUN
 
 
-class Tall:
-    def __init__(self, rows: Rows) -> None:
-        self.rows, self.formula, self.lanes = rows, rows.formula, rows.lanes
-        (self.op,) = self.formula.group.having(Form.REDUCTION)
+class SplitReduction:
+    def __init__(self, rows: RowReduction) -> None:
+        self.rows, self.epilogue, self.lanes = rows, rows.epilogue, rows.lanes
+        (self.op,) = self.epilogue.group.having(Form.REDUCTION)
         self.narrow = narrow = self.op.result.dtype.computed
         self.wide = f64 if self.op.definition is reduce_sum and narrow is f32 else narrow
         self.combine = kernel_of(self.op).emit
@@ -57,13 +57,13 @@ class Tall:
             (self._within if self.rows.within else self._across)()
         with phase():
             lanes = 1 if self.rows.within else self.lanes
-            sweep(self.rows.kept, lanes, self.pieces + self.formula.cost, self._finish)
+            sweep(self.rows.kept, lanes, self.pieces + self.epilogue.cost, self._finish)
 
     def _piece(self, number: Val) -> View:
         dense = Layout.dense(tuple(run.size for run in self.rows.kept)).strides
         by_axis = {run.axis: stride for run, stride in zip(self.rows.kept, dense, strict=True)}
         layout = Layout(
-            self.formula.shape, tuple(by_axis.get(i, 0) for i in range(len(self.formula.shape)))
+            self.epilogue.shape, tuple(by_axis.get(i, 0) for i in range(len(self.epilogue.shape)))
         )
         return View(self.totals + number * self.kept, layout)
 
@@ -71,12 +71,12 @@ class Tall:
         return piece * self.runs // self.pieces, (piece + 1) * self.runs // self.pieces
 
     def _term(self, point: Point) -> Val:
-        return self.formula.at(self.op.operands[0], point, {})
+        return self.epilogue.at(self.op.operands[0], point, {})
 
     def _within(self) -> None:
         *outer, (axis, size) = self.rows.reduced
         length, lanes = _RUN * self.lanes, self.lanes
-        cycles = self.kept * (self.rows.steps * self.formula.cost + 20)
+        cycles = self.kept * (self.rows.steps * self.epilogue.cost + 20)
         with loop(*share(self.kept * self.pieces, cycles=cycles)) as unit:
             row, piece = Point(unravel(unit // self.pieces, self.rows.kept)), unit % self.pieces
             total = Var(val(self.identity, self.wide, lanes))
@@ -100,7 +100,7 @@ class Tall:
         lanes, reduced, blocks = self.lanes, self.rows.reduced, ceil_div(size, _WIDEST)
         recent, totals = scratch(self.narrow, _WIDEST), scratch(self.wide, _WIDEST)
         cycles = (
-            count_of(outer) * ceil_div(size, lanes) * (count_of(reduced) + 1) * self.formula.cost
+            count_of(outer) * ceil_div(size, lanes) * (count_of(reduced) + 1) * self.epilogue.cost
         )
         with loop(*share(count_of(outer) * blocks * self.pieces, cycles=cycles)) as unit:
             piece, block = unit % self.pieces, unit // self.pieces
@@ -136,4 +136,4 @@ class Tall:
         total = Var(val(self.identity, self.wide, row.lanes))
         with loop(self.pieces) as piece:
             total.set(self.combine(total, self._piece(piece).load(row)))
-        self.formula.finish(row, {self.op.result: total.to(self.narrow)})
+        self.epilogue.finish(row, {self.op.result: total.to(self.narrow)})

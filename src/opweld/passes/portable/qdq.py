@@ -9,12 +9,12 @@ from opweld.opset import as_dtype, conv, matmul, reshape, swap_last, transpose
 from opweld.opset.quantised import BYTES, dequantise, integer_conv, integer_matmul
 from opweld.rewrite import need, rule
 
-_DEEPEST = 2**31 // 255**2  # products that an i32 can sum
+_MAX_DEPTH = 2**31 // 255**2  # products that an i32 can sum
 
 
-def _need_steps(x: Value, scale: Value, zero: Value, free_axis: int | None = None) -> None:
+def _need_quantised(x: Value, scale: Value, zp: Value, free_axis: int | None = None) -> None:
     """The scale must be the same throughout each sum, so it may vary along only one axis."""
-    need(x.dtype in BYTES and zero.dtype is x.dtype, "the steps are not bytes")
+    need(x.dtype in BYTES and zp.dtype is x.dtype, "the steps are not bytes")
     need(scale.dtype is f32, "the scale is not float32")
     sizes = enumerate(scale.shape, -scale.rank)
     along = all(size == 1 or axis == free_axis for axis, size in sizes)
@@ -22,52 +22,52 @@ def _need_steps(x: Value, scale: Value, zero: Value, free_axis: int | None = Non
 
 
 def _need_short(depth: object) -> None:
-    need(isinstance(depth, int) and depth <= _DEEPEST, "the sums could overflow")
+    need(isinstance(depth, int) and depth <= _MAX_DEPTH, "the sums could overflow")
 
 
 @rule(
-    lambda a, a_scale, a_zero, b, scale, zero: matmul(
-        dequantise(a, a_scale, a_zero), dequantise(b, scale, zero)
+    lambda a, a_scale, a_zp, b, scale, zp: matmul(
+        dequantise(a, a_scale, a_zp), dequantise(b, scale, zp)
     ),
-    lambda a, a_scale, a_zero, b, scale, zero, *, perm: matmul(
-        dequantise(a, a_scale, a_zero), transpose(dequantise(b, scale, zero), perm=perm)
+    lambda a, a_scale, a_zp, b, scale, zp, *, perm: matmul(
+        dequantise(a, a_scale, a_zp), transpose(dequantise(b, scale, zp), perm=perm)
     ),
     shared=True,
 )
 def multiply_steps(
     a: Value,
     a_scale: Value,
-    a_zero: Value,
+    a_zp: Value,
     b: Value,
     scale: Value,
-    zero: Value,
+    zp: Value,
     *,
     perm: tuple[int, ...] = (),
 ) -> Value:
     need(perm in ((), (1, 0)), "the weights are not one matrix")
     _need_short(a.shape[-1])
-    _need_steps(a, a_scale, a_zero, -2)
-    _need_steps(b, scale, zero, -2 if perm else -1)
+    _need_quantised(a, a_scale, a_zp, -2)
+    _need_quantised(b, scale, zp, -2 if perm else -1)
     if perm:
-        b, zero = swap_last(b), swap_last(reshape(zero, shape=(1, 1, *zero.shape)[-2:]))
+        b, zp = swap_last(b), swap_last(reshape(zp, shape=(1, 1, *zp.shape)[-2:]))
         scale = reshape(scale, shape=(product(scale.shape),))
-    return as_dtype(integer_matmul(a, a_zero, b, zero), f32) * (a_scale * scale)
+    return as_dtype(integer_matmul(a, a_zp, b, zp), f32) * (a_scale * scale)
 
 
 @rule(
-    lambda x, x_scale, x_zero, w, scale, zero, **geometry: conv(
-        dequantise(x, x_scale, x_zero), dequantise(w, scale, zero), **geometry
+    lambda x, x_scale, x_zp, w, scale, zp, **geometry: conv(
+        dequantise(x, x_scale, x_zp), dequantise(w, scale, zp), **geometry
     ),
     shared=True,
 )
 def convolve_steps(
-    x: Value, x_scale: Value, x_zero: Value, w: Value, scale: Value, zero: Value, **geometry: Any
+    x: Value, x_scale: Value, x_zp: Value, w: Value, scale: Value, zp: Value, **geometry: Any
 ) -> Value:
     need(w.shape[1] != 1, "a filter of one channel is faster in floats")
     _need_short(product(w.shape[1:]))
-    _need_steps(x, x_scale, x_zero)
-    _need_steps(w, scale, zero, -w.rank)
-    sums = integer_conv(x, x_zero, w, zero, **geometry)
+    _need_quantised(x, x_scale, x_zp)
+    _need_quantised(w, scale, zp, -w.rank)
+    sums = integer_conv(x, x_zp, w, zp, **geometry)
     by_channel = reshape(scale, shape=(product(scale.shape), *(1,) * (w.rank - 2)))
     return as_dtype(sums, f32) * (x_scale * by_channel)
 

@@ -76,10 +76,10 @@ class _Simplifier:
             op = folded.producer
         signs = tuple(symbol.signed for symbol in op.defines)
         key = (op.definition, tuple(op.operands), tuple(map(_key, op.attributes.values())), signs)
-        twin = seen.setdefault(key, op)
-        if twin is not op:
-            self.sizes.update(zip(op.defines, twin.defines, strict=True))
-            self._replace(op, twin.results)
+        earlier = seen.setdefault(key, op)
+        if earlier is not op:
+            self.sizes.update(zip(op.defines, earlier.defines, strict=True))
+            self._replace(op, earlier.results)
 
     def _inline(
         self, op: Operation, taken: list[Block], seen: ChainMap[Hashable, Operation]

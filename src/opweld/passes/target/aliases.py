@@ -9,7 +9,7 @@ from opweld.opset import reshape, transpose
 from opweld.opset.views import undoing
 
 
-def viewed(value: Value) -> Value:
+def view_root(value: Value) -> Value:
     """What a value is a view of, or else the value itself."""
     while value.producer and value.producer.definition.has(Trait.VIEW):
         value = value.producer.operands[0]

@@ -9,11 +9,11 @@ from opweld.ir import Block, Builder, Module, Operation, Shape, Symbol, Value, y
 from opweld.ir.sizes import estimate, product, symbols_in
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Group
-from opweld.kernels.core.registry import Form, form_of, kernel_of, settle
+from opweld.kernels.core.registry import Form, form_of, kernel_of, reselect
 from opweld.opset import concat, constant, if_, while_
 from opweld.opset.indexing import append
 from opweld.opset.views import copy
-from opweld.passes.target.aliases import readers, source_of, viewed
+from opweld.passes.target.aliases import readers, source_of, view_root
 
 _ADDRESSING = (Form.POINT, Form.ANCHOR, Form.WHOLE)  # kernels that read where they like
 
@@ -60,7 +60,7 @@ def assign_layouts(module: Module, calling: CallingConvention = ANY_STRIDES) -> 
     for index, place in calling.destinations.items():
         destination, layout = assigner.placed[module.inputs[place]]
         value, layout = source_of(module.outputs[index], layout)
-        assigner.wishes.setdefault(value, Placement(destination, layout))
+        assigner.preferred_placements.setdefault(value, Placement(destination, layout))
     assigner.operations(module.body)
     if calling.destinations:
         assigner.deliver(module, calling.destinations)
@@ -76,7 +76,7 @@ class _Assigner:
     def __init__(self) -> None:
         self.placed: Placements = {}
         self.free_order: set[Value] = set()  # results that their kernel would write in any order
-        self.wishes: Placements = {}  # where results would be in their destinations
+        self.preferred_placements: Placements = {}  # where results would be in their destinations
 
     def operations(self, block: Block) -> None:
         for op in list(block)[:-1]:
@@ -136,7 +136,7 @@ class _Assigner:
         group = Group(op)
         operands = dict(zip(group.leaves, op.operands, strict=True))
         for each in group.having(*_ADDRESSING):
-            settle(each, [Format.of(self.placed[operands[x]].layout) for x in each.operands])
+            reselect(each, [Format.of(self.placed[operands[x]].layout) for x in each.operands])
         for index, format in enumerate(group.input_formats):
             if format:
                 self._conform(op, index, format)
@@ -166,9 +166,9 @@ class _Assigner:
 
     def _claim(self, op: Operation, group: Group) -> None:
         """Have a kernel write straight into the destination of its result, if it can."""
-        if op.result not in self.wishes:
+        if op.result not in self.preferred_placements:
             return
-        destination, layout = wish = self.wishes[op.result]
+        destination, layout = preferred = self.preferred_placements[op.result]
         fixed = op.result not in self.free_order and not layout.is_dense(
             self.placed[op.result].layout.order
         )
@@ -184,10 +184,10 @@ class _Assigner:
         pinned = {x for each in group.having(*_ADDRESSING) for x in each.operands}
         for leaf, operand in zip(group.leaves, op.operands, strict=True):
             if self.placed[operand].root is destination and (
-                leaf in pinned or self.placed[operand] != wish
+                leaf in pinned or self.placed[operand] != preferred
             ):
                 return
-        self.placed[op.result] = wish
+        self.placed[op.result] = preferred
         self.free_order.discard(op.result)
 
     def deliver(self, module: Module, destinations: Mapping[int, int]) -> None:
@@ -197,7 +197,7 @@ class _Assigner:
         arrived = set()
         for index, value in enumerate(module.outputs):
             root = self.placed[value].root
-            if root in overwritten and viewed(value) is root:  # its old contents
+            if root in overwritten and view_root(value) is root:  # its old contents
                 self._copy(terminator, index, self.placed[value].layout.order)
             elif index in destinations and root is inputs[destinations[index]]:
                 arrived.add(index)

@@ -37,7 +37,7 @@ def prepare_weights(
     Builder(body).create(yield_, [clones[op.result] for op in wanted])
     preparation = Module(body, tuple(map(str, range(len(wanted)))))
     remove_dead_code(preparation)
-    _refuse_vast(preparation)
+    _check_size_limit(preparation)
     for op, array in zip(wanted, run(preparation), strict=True):
         with Builder.at(op):
             op.result.replace_with(constant(value=array))
@@ -45,7 +45,7 @@ def prepare_weights(
     return True
 
 
-def _refuse_vast(preparation: Module) -> None:
+def _check_size_limit(preparation: Module) -> None:
     """A few bytes of a file can ask for any amount, which the system would grant and not have."""
 
     def size(value: Value) -> int:

@@ -62,51 +62,49 @@ def _dot_conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: An
     return packed.dot_conv(x, panels, filters=words.shape, groups=groups, **geometry)
 
 
-def _shift_into(dtype: DType, steps: Value) -> int:
+def _shift_into(dtype: DType, q: Value) -> int:
     """What to add to steps and to their zero, for both to fit a byte of this dtype."""
-    (low, high), (least, most) = steps.dtype.limits, dtype.limits
+    (low, high), (least, most) = q.dtype.limits, dtype.limits
     return int(max(least - low, 0) + min(most - high, 0))
 
 
-def _as_bytes(dtype: DType, steps: Value, zero: Value) -> tuple[Value, Value]:
-    shift = _shift_into(dtype, steps)
-    moved = as_dtype(steps, i32) + shift if shift else steps
-    return as_dtype(moved, dtype), as_dtype(zero, i32) + shift
+def _as_bytes(dtype: DType, q: Value, zero_point: Value) -> tuple[Value, Value]:
+    shift = _shift_into(dtype, q)
+    moved = as_dtype(q, i32) + shift if shift else q
+    return as_dtype(moved, dtype), as_dtype(zero_point, i32) + shift
 
 
-def _is_symmetric(zero: Value) -> bool:
+def _is_symmetric(zero_point: Value) -> bool:
     """Whether signed bytes need no zero."""
-    array = opset.known_array(zero)
-    return array is not None and bool((array.astype(int) == -_shift_into(DType.i8, zero)).all())
+    array = opset.known_array(zero_point)
+    symmetric = -_shift_into(DType.i8, zero_point)
+    return array is not None and bool((array.astype(int) == symmetric).all())
 
 
 def _total(x: Value, axes: tuple[int, ...]) -> Value:
     return opset.reduce_sum(as_dtype(x, i32), axes=axes)
 
 
-def _integer_matmul(tiling: Tiling, a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
+def _integer_matmul(tiling: Tiling, a: Value, a_zp: Value, b: Value, b_zp: Value) -> Value:
     """Bytes are multiplied as they are, and then the zeros' part is taken from each sum."""
-    if not tiling.dots_bytes or {*a_zero.shape[-1:], *b_zero.shape[-2:-1]} - {1}:
-        return _dot_matmul(tiling, centred(a, a_zero), centred(b, b_zero))
-    (left, left_zero), (right, right_zero) = (
-        _as_bytes(u8, a, a_zero),
-        _as_bytes(DType.i8, b, b_zero),
-    )
-    sums = _dot_matmul(tiling, left, right) - left_zero * _total(centred(b, b_zero), (b.rank - 2,))
-    return sums if _is_symmetric(b_zero) else sums - _total(left, (a.rank - 1,)) * right_zero
+    if not tiling.has_int8_dot or {*a_zp.shape[-1:], *b_zp.shape[-2:-1]} - {1}:
+        return _dot_matmul(tiling, centred(a, a_zp), centred(b, b_zp))
+    (left, left_zp), (right, right_zp) = (_as_bytes(u8, a, a_zp), _as_bytes(DType.i8, b, b_zp))
+    sums = _dot_matmul(tiling, left, right) - left_zp * _total(centred(b, b_zp), (b.rank - 2,))
+    return sums if _is_symmetric(b_zp) else sums - _total(left, (a.rank - 1,)) * right_zp
 
 
 def _integer_conv(
-    tiling: Tiling, x: Value, x_zero: Value, w: Value, w_zero: Value, **geometry: Any
+    tiling: Tiling, x: Value, x_zp: Value, w: Value, w_zp: Value, **geometry: Any
 ) -> Value:
-    if not (tiling.dots_bytes and _is_symmetric(w_zero) and set(x_zero.shape) <= {1}):
-        return _dot_conv(tiling, centred(x, x_zero), centred(w, w_zero), **geometry)
-    (x, zero), (w, _) = _as_bytes(u8, x, x_zero), _as_bytes(DType.i8, w, w_zero)
-    zero, none = opset.reshape(zero, shape=()), (0,) * (x.rank - 2)
+    if not (tiling.has_int8_dot and _is_symmetric(w_zp) and set(x_zp.shape) <= {1}):
+        return _dot_conv(tiling, centred(x, x_zp), centred(w, w_zp), **geometry)
+    (x, zero_point), (w, _) = _as_bytes(u8, x, x_zp), _as_bytes(DType.i8, w, w_zp)
+    zero_point, none = opset.reshape(zero_point, shape=()), (0,) * (x.rank - 2)
     before, after = ((0, 0, *geometry.pop(side)) for side in ("before", "after"))
-    x = opset.pad(x, as_dtype(zero, u8), before=before, after=after)
+    x = opset.pad(x, as_dtype(zero_point, u8), before=before, after=after)
     sums = _dot_conv(tiling, x, w, before=none, after=none, **geometry)
-    return sums - zero * opset.per_channel(_total(w, tuple(range(1, w.rank))), sums)
+    return sums - zero_point * opset.per_channel(_total(w, tuple(range(1, w.rank))), sums)
 
 
 LOWERINGS: dict[Definition[...], Callable[..., Value]] = {

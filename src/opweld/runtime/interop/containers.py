@@ -19,7 +19,7 @@ MOST_AXES = 8
 ROW = SIZES + MOST_AXES
 
 
-def taken_apart(name: str, items: Sequence[Array], dtype: np.dtype[Any]) -> dict[str, Array]:
+def flatten(name: str, items: Sequence[Array], dtype: np.dtype[Any]) -> dict[str, Array]:
     table, start = np.ones((len(items), ROW), np.int64), 0
     for row, item in zip(table, items, strict=True):
         if item.dtype != dtype:
@@ -32,7 +32,7 @@ def taken_apart(name: str, items: Sequence[Array], dtype: np.dtype[Any]) -> dict
     return {name: elements, name + TABLE: table}
 
 
-def put_together(pieces: Mapping[str, Any]) -> dict[str, Any]:
+def unflatten(pieces: Mapping[str, Any]) -> dict[str, Any]:
     """Each as an array, a list of arrays, or None."""
 
     def whole(name: str) -> Any:

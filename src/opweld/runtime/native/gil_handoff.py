@@ -17,11 +17,11 @@ from opweld.runtime.native import system
 from opweld.runtime.native.pool import LAST_RETURN
 
 _RUN = Routine("run", [WORDS, i64, i64], i32)
-_PATIENCE = 100_000  # nanoseconds: about twice what it costs to sleep and be woken
+_SPIN_TIME = 100_000  # nanoseconds: about twice what it costs to sleep and be woken
 
 
 @routine(i64, WORDS, i64, i64, result=i32)
-def run_in_turn(run: Val, frame: Ptr, workspace: Val, size: Val) -> None:
+def run_with_handoff(run: Val, frame: Ptr, workspace: Val, size: Val) -> None:
     last_return = Ptr.at(frame[abi.Word.POOL], i64) + LAST_RETURN
     last_return.atomic("xchg", 0)
     status = _RUN.call_at(run, frame, workspace, size)
@@ -29,11 +29,11 @@ def run_in_turn(run: Val, frame: Ptr, workspace: Val, size: Val) -> None:
     now = Var(ended)
 
     def is_recent(time: Val) -> Val:
-        return abs(now - time) < _PATIENCE  # the clock may be set back
+        return abs(now - time) < _SPIN_TIME  # the clock may be set back
 
     with repeat_while(lambda: is_recent(ended)):
         other = last_return.atomic_load()
-        with when(~is_recent(other)), when(last_return.replace_if(other, now.get())):
+        with when(~is_recent(other)), when(last_return.compare_swap(other, now.get())):
             leave(status)
         pause()
         now.set(system.nanoseconds())

@@ -7,7 +7,7 @@ from opweld.dsl.values import Number, Val, Var
 from opweld.dtypes import DType, i64, u8, u64
 from opweld.runtime import abi
 from opweld.runtime.native import cores, queue, system
-from opweld.runtime.native.gil_handoff import run_in_turn
+from opweld.runtime.native.gil_handoff import run_with_handoff
 from opweld.runtime.native.pool import parallel
 
 
@@ -59,4 +59,4 @@ def release(address: Val) -> None:
 
 
 _STREAMS = (queue.submit, queue.serve, queue.progress, queue.follow)
-ROUTINES = (parallel, run_in_turn, describe, release, cores.default_threads, *_STREAMS)
+ROUTINES = (parallel, run_with_handoff, describe, release, cores.default_threads, *_STREAMS)

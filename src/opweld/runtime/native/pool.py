@@ -21,12 +21,12 @@ from opweld.runtime.native import system
 KERNEL = Routine("kernel", [WORDS, i64, i64, i64, BYTES])
 _TEAM = Routine("GOMP_parallel", [i64, WORDS, i32, i32])
 
-_SEAT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
+_SLOT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
 # The header, in which different threads write on different cache lines.
-_BUSY, _WORKERS, _JOINED, _DISMISSED = range(4)
+_BUSY, _WORKERS, _TEAM_COUNT, _STOPPING = range(4)
 _GATE, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _SCRATCH, _SCRATCH_SIZE = range(16, 23)
 LAST_RETURN = 32  # when a caller last went back to Python, or 0 if a run has started since
-_NEXT, _END, _ASLEEP, _NUMBER, _HANDLE, _SIGNAL = 0, 1, 16, 17, 18, 24  # a seat
+_NEXT, _END, _ASLEEP, _NUMBER, _HANDLE, _COND = 0, 1, 16, 17, 18, 24  # a seat
 
 # The gate is one word: the job's serial number, whether it is open, and how many workers are in.
 _OPEN, _SERIAL = 1 << 16, 1 << 17
@@ -35,8 +35,8 @@ _SMALLEST_TASK = 6_000  # cycles
 _TASKS_PER_THREAD = 32
 
 
-def _seat(pool: Ptr, number: Int) -> Ptr:
-    return pool + (val(number) + 1) * _SEAT_WORDS
+def _slot(pool: Ptr, number: Int) -> Ptr:
+    return pool + (val(number) + 1) * _SLOT_WORDS
 
 
 @routine(WORDS, i64)
@@ -45,27 +45,27 @@ def take_tasks(pool: Ptr, me: Val) -> None:
     kernel, tasks = pool[_KERNEL], pool[_TASKS]
     scratch = Ptr.at(pool[_SCRATCH]) + me * pool[_SCRATCH_SIZE]
     with loop(threads) as distance:
-        seat = _seat(pool, (me + distance) % threads)
-        with repeat_while(lambda: (seat + _NEXT).atomic_load() < seat[_END]):
-            first, end = (seat + _NEXT).atomic_load(), seat[_END]
+        slot = _slot(pool, (me + distance) % threads)
+        with repeat_while(lambda: (slot + _NEXT).atomic_load() < slot[_END]):
+            first, end = (slot + _NEXT).atomic_load(), slot[_END]
             stop = first + (end - first + 1) / 2
-            with when(first < end), when((seat + _NEXT).replace_if(first, stop)):
+            with when(first < end), when((slot + _NEXT).compare_swap(first, stop)):
                 KERNEL.call_at(kernel, arguments, first, stop, tasks, scratch)
 
 
 @routine(WORDS, result=i32)
-def worker(seat: Ptr) -> None:
-    me = seat[_NUMBER]
-    pool = seat + (me + 1) * -_SEAT_WORDS
-    gate, signal = pool + _GATE, system.Signal(seat + _SIGNAL)
-    served, spins, employed = Var(0), Var(0), Var(val(True, boolean))
+def worker(slot: Ptr) -> None:
+    me = slot[_NUMBER]
+    pool = slot + (me + 1) * -_SLOT_WORDS
+    gate, cond = pool + _GATE, system.Condition(slot + _COND)
+    served, spins, running = Var(0), Var(0), Var(val(True, boolean))
 
     def is_new(state: Val) -> Val:
         return ((state & _OPEN) != 0) & (state // _SERIAL != served)
 
-    with repeat_while(employed.get):
+    with repeat_while(running.get):
         state = gate.atomic_load()
-        with when(is_new(state)), when(gate.replace_if(state, state + 1)):
+        with when(is_new(state)), when(gate.compare_swap(state, state + 1)):
             served.set(state // _SERIAL)
             with when(me < pool[_THREADS]):
                 take_tasks(pool, me)
@@ -73,41 +73,41 @@ def worker(seat: Ptr) -> None:
             gate.atomic("add", -1)
         pause()
         spins.set(spins + 1)
-        with when(spins > _SPINS), signal:
-            (seat + _ASLEEP).atomic("xchg", 1)
-            with when(~is_new(gate.atomic_load()) & (pool[_DISMISSED] == 0)):
-                signal.wait()
-            (seat + _ASLEEP).atomic("xchg", 0)
+        with when(spins > _SPINS), cond:
+            (slot + _ASLEEP).atomic("xchg", 1)
+            with when(~is_new(gate.atomic_load()) & (pool[_STOPPING] == 0)):
+                cond.wait()
+            (slot + _ASLEEP).atomic("xchg", 0)
             spins.set(0)
-            employed.set(pool[_DISMISSED] == 0)
+            running.set(pool[_STOPPING] == 0)
     leave(0)
 
 
 @routine(WORDS)
 def team_member(pool: Ptr) -> None:
-    me = (pool + _JOINED).atomic("add", 1)
+    me = (pool + _TEAM_COUNT).atomic("add", 1)
     with when(me < pool[_THREADS]):
         take_tasks(pool, me)
 
 
-def _hire(pool: Ptr, threads: Val) -> None:
+def _spawn_workers(pool: Ptr, threads: Val) -> None:
     """Start workers up to `threads`. Where the system refuses one, the others take its share."""
     with loop(pool[_WORKERS] + 1, threads) as number:
-        seat = _seat(pool, number)
-        seat[_NUMBER] = number
-        system.Signal(seat + _SIGNAL).initialise()
-        seat[_HANDLE] = system.start_thread(worker, seat)
+        slot = _slot(pool, number)
+        slot[_NUMBER] = number
+        system.Condition(slot + _COND).initialise()
+        slot[_HANDLE] = system.start_thread(worker, slot)
         pool[_WORKERS] = number
 
 
 @routine(WORDS)
-def dismiss(pool: Ptr) -> None:
+def join_workers(pool: Ptr) -> None:
     """End the workers of an idle pool. Its next job hires others."""
-    (pool + _DISMISSED).atomic("xchg", 1)
+    (pool + _STOPPING).atomic("xchg", 1)
     with loop(1, pool[_WORKERS] + 1) as number:
-        with (signal := system.Signal(_seat(pool, number) + _SIGNAL)):
-            signal.wake()
-        system.join_thread(_seat(pool, number)[_HANDLE])
+        with (cond := system.Condition(_slot(pool, number) + _COND)):
+            cond.wake()
+        system.join_thread(_slot(pool, number)[_HANDLE])
     system.clear(pool, abi.POOL_BYTES)
 
 
@@ -121,27 +121,27 @@ def parallel(
     tasks = threads * minimum(affordable // threads, _TASKS_PER_THREAD)
     cores = frame[abi.Word.CORES]  # any more workers would only spin while one with a task waits
     threads = where(cores == 0, threads, minimum(threads, cores))
-    with when(threads > 1), when((pool + _BUSY).replace_if(0, 1)):
+    with when(threads > 1), when((pool + _BUSY).compare_swap(0, 1)):
         pool[_KERNEL], pool[_ARGUMENTS], pool[_TASKS] = kernel, arguments.address, tasks
         pool[_THREADS], pool[_SCRATCH], pool[_SCRATCH_SIZE] = threads, scratch.address, scratch_size
         with loop(threads) as number:
-            seat = _seat(pool, number)
-            seat[_NEXT], seat[_END] = tasks * number // threads, tasks * (number + 1) // threads
+            slot = _slot(pool, number)
+            slot[_NEXT], slot[_END] = tasks * number // threads, tasks * (number + 1) // threads
         with when(frame[abi.Word.TEAM] != 0):
-            pool[_JOINED] = 0
+            pool[_TEAM_COUNT] = 0
             # All of the team, since asking for fewer would end the others.
             everyone = frame[abi.Word.THREADS].to(i32)
             _TEAM.call_at(frame[abi.Word.TEAM], team_member.address, pool, everyone, 0)
             (pool + _BUSY).atomic("xchg", 0)
             leave()
-        _hire(pool, threads)
+        _spawn_workers(pool, threads)
         gate = pool + _GATE
         gate.atomic("add", _SERIAL + _OPEN)
         with loop(1, threads) as number:
-            seat = _seat(pool, number)
-            asleep, signal = seat + _ASLEEP, system.Signal(seat + _SIGNAL)
-            with when(asleep.atomic_load() != 0), when(asleep.replace_if(1, 0)), signal:
-                signal.wake()
+            slot = _slot(pool, number)
+            asleep, cond = slot + _ASLEEP, system.Condition(slot + _COND)
+            with when(asleep.atomic_load() != 0), when(asleep.compare_swap(1, 0)), cond:
+                cond.wake()
         take_tasks(pool, 0)
         gate.atomic("add", -_OPEN)
         spins = Var(0)

@@ -11,7 +11,7 @@ from opweld.dsl.routine import WORDS, Routine, routine
 from opweld.dsl.values import Val, val
 from opweld.dtypes import boolean, i32, i64
 from opweld.runtime.abi import Job, Queue
-from opweld.runtime.native.system import Signal
+from opweld.runtime.native.system import Condition
 
 _JOB = Routine("job", [i64, i64, i64], i32)
 
@@ -19,29 +19,29 @@ _JOB = Routine("job", [i64, i64, i64], i32)
 @routine(WORDS, WORDS, result=i32)
 def submit(queue: Ptr, job: Ptr) -> None:
     """Gives 1 if no thread serves the queue, so that the caller must start one."""
-    signal = Signal(queue + Queue.SIGNAL)
+    cond = Condition(queue + Queue.COND)
     with when(queue[Queue.READY] == 0):
-        signal.initialise()
+        cond.initialise()
         queue[Queue.READY] = 1
-    with signal:
+    with cond:
         with when(queue[Queue.FIRST] != 0):
             Ptr.at(queue[Queue.LAST], i64)[Job.NEXT] = job.address
         with when(queue[Queue.FIRST] == 0):
             queue[Queue.FIRST] = job.address
         unserved = queue[Queue.SERVED] == 0
         queue[Queue.LAST], queue[Queue.SERVED] = job.address, 1
-        signal.wake()
+        cond.wake()
     leave(unserved.to(i32))
 
 
 @routine(WORDS, i64)
-def serve(queue: Ptr, patience: Val) -> None:
-    """Run jobs, until none has come for `patience` milliseconds."""
-    signal = Signal(queue + Queue.SIGNAL)
+def serve(queue: Ptr, timeout: Val) -> None:
+    """Run jobs, until none has come for `timeout` milliseconds."""
+    cond = Condition(queue + Queue.COND)
     with repeat_while(lambda: val(True, boolean)):
-        with signal:
+        with cond:
             with when(queue[Queue.FIRST] == 0):
-                signal.wait(patience)
+                cond.wait(timeout)
             job = Ptr.at(queue[Queue.FIRST], i64)
             queue[Queue.SERVED] = (job.address != 0).to(i64)
             with when(job.address != 0):
@@ -50,17 +50,17 @@ def serve(queue: Ptr, patience: Val) -> None:
             leave()
         arguments = (job[Job.ARGUMENTS + i] for i in range(3))
         job[Job.STATUS] = _JOB.call_at(job[Job.FUNCTION], *arguments).to(i64)
-        with signal:
+        with cond:
             queue[Queue.DONE] += 1
-            signal.wake()
+            cond.wake()
 
 
 @routine(WORDS, i64, i64, result=i64)
-def progress(queue: Ptr, ticket: Val, patience: Val) -> None:
-    """How many jobs are done, after waiting up to `patience` milliseconds for one more."""
-    with (signal := Signal(queue + Queue.SIGNAL)):
-        with when((queue[Queue.DONE] < ticket) & (patience > 0)):
-            signal.wait(patience)
+def progress(queue: Ptr, ticket: Val, timeout: Val) -> None:
+    """How many jobs are done, after waiting up to `timeout` milliseconds for one more."""
+    with (cond := Condition(queue + Queue.COND)):
+        with when((queue[Queue.DONE] < ticket) & (timeout > 0)):
+            cond.wait(timeout)
         done = queue[Queue.DONE]
     leave(done)
 
@@ -68,6 +68,6 @@ def progress(queue: Ptr, ticket: Val, patience: Val) -> None:
 @routine(WORDS, i64, i64, result=i32)
 def follow(queue: Ptr, ticket: Val, _: Val) -> None:
     """The job that waits for one of another queue."""
-    with (signal := Signal(queue + Queue.SIGNAL)), repeat_while(lambda: queue[Queue.DONE] < ticket):
-        signal.wait()
+    with (cond := Condition(queue + Queue.COND)), repeat_while(lambda: queue[Queue.DONE] < ticket):
+        cond.wait()
     leave(0)

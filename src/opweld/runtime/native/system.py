@@ -6,7 +6,7 @@ from opweld.dsl.memory import Ptr, stack, text
 from opweld.dsl.routine import BYTES, Routine
 from opweld.dsl.values import Int, Val, val, where
 from opweld.dtypes import DType, i32, i64
-from opweld.runtime.abi import SIGNAL_WORDS
+from opweld.runtime.abi import COND_WORDS
 
 
 def call(name: str, *arguments: Int | Ptr, result: DType | None = i32) -> Val:
@@ -93,11 +93,11 @@ def nanoseconds() -> Val:
     return now[0] * 10**9 + (now + 1).of(i32).load().to(i64)
 
 
-class Signal:
+class Condition:
     """A mutex with a condition variable, in zeroed memory. `with signal:` holds the mutex."""
 
     def __init__(self, words: Ptr) -> None:
-        self.mutex, self.condition = words, words + SIGNAL_WORDS // 2
+        self.mutex, self.condition = words, words + COND_WORDS // 2
         self.windows = target().is_windows
 
     def initialise(self) -> None:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from opweld.runtime.abi import Word
 
-_ASK = ctypes.CFUNCTYPE(ctypes.c_int32)
+_POLL = ctypes.CFUNCTYPE(ctypes.c_int32)
 
 
 def _address(function: object) -> int:
@@ -21,13 +21,13 @@ def _address(function: object) -> int:
 class _Listener:
     def __init__(self) -> None:
         self.caught: list[BaseException] = []
-        answers = _answers(self.caught)
-        next(answers)
-        self._function = _ASK(answers.__next__)
+        results = _poll_results(self.caught)
+        next(results)
+        self._function = _POLL(results.__next__)
         self.address = _address(self._function)
 
 
-def _answers(caught: list[BaseException]) -> Iterator[int]:
+def _poll_results(caught: list[BaseException]) -> Iterator[int]:
     """A handler runs as soon as Python is entered. Only a generator is inside its `try` by then."""
     try:
         while True:
@@ -41,10 +41,10 @@ def _answers(caught: list[BaseException]) -> Iterator[int]:
 
 
 _idle: list[_Listener] = []  # there is more than one only if a handler or a callback runs a model
-_yes = _ASK(lambda: 1)
+_yes = _POLL(lambda: 1)
 
 
-def listening(run: Callable[..., int], frame: "array.array[int]", *arguments: int) -> int:
+def interruptible(run: Callable[..., int], frame: "array.array[int]", *arguments: int) -> int:
     """The status of `run`. If a signal handler raises meanwhile, that ends it, and is raised."""
     if not _on_main_thread():
         return run(*arguments)
