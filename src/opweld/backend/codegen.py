@@ -27,7 +27,7 @@ def _machine(target: Target, optimise: bool) -> Any:
 
 
 def _optimise(module: Any, machine: Any) -> None:
-    """Kernels arrive vectorised and unrolled, and the code generator hoists what is invariant.
+    """Run a few passes: kernels are already vectorised, and the code generator hoists invariants.
 
     LLVM's whole -O1 would double the time to compile, for the same speed.
     """
@@ -53,7 +53,7 @@ def object_code(source: str, target: Target, *, optimise: bool) -> bytes:
 
 
 def one_object(units: Iterable[Unit], target: Target, exports: Collection[str]) -> bytes:
-    """Object code that shows only `exports`.
+    """One object file that exports only `exports`.
 
     Each unit keeps the instructions of its own target, and its own level of optimisation.
     """

@@ -25,7 +25,7 @@ class Library:
             builder.import_symbol(name, address)
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        # Its own, since a JIT keeps about 10 kB of every library that it has ever linked.
+        # A JIT for each library, since one keeps about 10 kB of everything it has ever linked.
         jit = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
         self._tracker = builder.link(jit, "opweld")
         # Threads may run the code until the process ends.

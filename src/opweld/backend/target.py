@@ -33,7 +33,7 @@ class Tiling:
         return self.lanes(dtype) * self.vectors
 
     def width_for(self, dtype: DType, columns: int) -> int:
-        """The width of tile that suits a matrix. `columns` is 0 where only the run knows them."""
+        """The tile width that suits a matrix. `columns` is 0 if it is known only at run time."""
         lanes, usual = self.lanes(dtype), self.width(dtype)
         if 0 < columns <= lanes:
             return lanes
@@ -65,7 +65,7 @@ class Target:
     cpu: str
     features: str
     tiling: Tiling
-    tuning: str = ""  # the CPU to schedule for, where `cpu` is only the least that will do
+    tuning: str = ""  # the CPU to schedule for, if `cpu` is only a baseline
 
     @property
     def is_x86(self) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the first rewrite or operation at which a compiled model leaves its reference."""
+"""Finding the first rewrite or operation at which a compiled model differs from its reference."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence

@@ -62,7 +62,7 @@ def _question(source: Path, facts: Facts) -> str:
 
 
 def _applies(facts: Facts, source: Path) -> bool:
-    """Another version may have asked other questions of a call than this one does."""
+    """Whether a stored model variant still applies. Another version may have probed differently."""
     try:
         _question(source, facts)
     except (Error, IndexError, ValueError):

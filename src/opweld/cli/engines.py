@@ -75,7 +75,7 @@ def difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, float]:
-    """For each tensor in a model's outputs. It is infinite for one that only one side has."""
+    """The `difference` of each output tensor. It is infinite for one that only one side has."""
     a, b = tensors_in(ours), tensors_in(theirs)
     return {
         name: difference([a[name]], [b[name]]) if name in a and name in b else math.inf

@@ -34,7 +34,7 @@ class Stage(StrEnum):
 def _for_a_call(
     path: Path, inputs: Inputs, shapes: Shapes, own: dict[str, Any]
 ) -> "tuple[Module, Program, dict[str, Any]]":
-    """The variant for given or generated inputs: its module, its program and what they take."""
+    """The model variant for given or generated inputs: its module, its program and their feeds."""
     from opweld.formats.reading import read_model
 
     model = load(path, **own)

@@ -71,7 +71,7 @@ def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> 
 
 
 def facts_of_call(model: Model, files: Sequence[str], shapes: Sequence[str]) -> Facts:
-    """Those of the variant that serves these inputs."""
+    """The facts of the model variant that serves these inputs."""
     return model._variants.resolve(gather_inputs(model, files, shapes))[0].facts
 
 

@@ -1,4 +1,4 @@
-"""`opweld kernels`: listing variants, explaining the choice among them, and building packs."""
+"""`opweld kernels`: listing kernel variants, explaining the choice, and building kernel packs."""
 
 import ast
 import json
@@ -20,7 +20,7 @@ Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="By
 
 
 def _variants() -> "dict[str, list[Declaration]]":
-    """Of the library's operators, then of the other operations that models are compiled to."""
+    """The kernel variants of the library's operators, then of all other operations."""
     from opweld.kernels.core.declaration import Device
     from opweld.kernels.core.registry import KERNELS
     from opweld.ops.catalogue import CATALOGUE

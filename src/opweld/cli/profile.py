@@ -18,7 +18,7 @@ _LONGEST_NAME = 44
 
 
 class Limits(NamedTuple):
-    """Per second."""
+    """This machine's peak rates, per second."""
 
     flops: float
     bytes_read: float
@@ -34,7 +34,7 @@ class Row(NamedTuple):
     bytes_moved: int
 
     def rate(self, limits: Limits) -> str:
-        """Against whichever limit it comes nearer to."""
+        """Its rate, as a share of the compute or bandwidth limit, whichever suits it."""
         flops, moved = (amount / max(self.seconds, 1e-9) for amount in self[-2:])
         if flops / limits.flops > min(moved / limits.bytes_read, 0.2):
             return f"{flops / 1e9:6.1f} GFLOP/s {flops / limits.flops:4.0%}"
@@ -60,7 +60,7 @@ def record(call: Callable[[], object], tracer: Tracer) -> list[list[Event]]:
 
 
 def rows_of(runs: Sequence[Sequence[Event]], sites: Sequence[Site]) -> list[Row]:
-    """In the order in which they first ran."""
+    """A row for each site, in the order in which they first ran."""
     launches = defaultdict[int, list[list[Event]]](lambda: [[] for _ in runs])
     for number, events in enumerate(runs):
         for event in events:

@@ -9,7 +9,7 @@ Call = Callable[[], object]
 
 
 class Timing(NamedTuple):
-    """Over the medians of the rounds: their median, and half their range as a share of it."""
+    """The median of the rounds' medians, and half their range as a share of it."""
 
     median: float
     spread: float

@@ -41,9 +41,9 @@ class Emitted(NamedTuple):
 
 
 class Compilation:
-    """Takes a module, which it changes, to an image.
+    """Compiles a module to an image, and changes the module on the way.
 
-    Without `optimise`, only the passes that it cannot do without are run.
+    Without `optimise`, only the mandatory passes are run.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Compilation:
         self._layers: Counter[str] = Counter()
 
     def stages(self) -> Iterator[str]:
-        """Transform the module, pausing to name each stage that it reaches."""
+        """Transform the module, and yield the name of each stage that it reaches."""
         module = self.module
         module.verify()
         yield "imported"
@@ -100,7 +100,7 @@ class Compilation:
         pipeline.run_passes(module, tracked, self.log, optimise=self.optimise)
 
     def _compute(self, preparation: Module) -> Sequence[Array]:
-        """Weights are prepared on this machine, in the tiling of the one that will read them."""
+        """Weights are prepared on this machine, but packed for the target's tiling."""
         self._run(preparation, pipeline.FUSION)
         schedule = Schedule(preparation, replace(host(), tiling=self.target.tiling))
         program = Program(self._image(schedule, "preparing weights", _in_place), self.threads)

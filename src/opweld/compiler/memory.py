@@ -1,8 +1,8 @@
-"""Where each buffer lives.
+"""The memory plan: where each buffer lives.
 
-A buffer whose size plan knows shares a slot of the workspace with others whose lifetimes do not
-meet its own. One whose size depends on data has a cell, which owns an allocation. One that a block
-yields is borrowed from whoever receives it.
+A buffer whose size plan knows shares a workspace slot with others whose lifetimes do not overlap
+its own. One whose size depends on data is allocated on the heap. One that a block yields is
+borrowed from whoever receives it.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def byte_factors(value: Value) -> Shape:
 
 @dataclass(eq=False)
 class Slot:
-    """As large as the largest of its tenants, each given as the factors of its size in bytes."""
+    """A part of the workspace, as large as the largest of its buffers (given as `byte_factors`)."""
 
     buffers: dict[Shape, None] = field(default_factory=dict)
     typical_bytes: int = 0
@@ -111,7 +111,7 @@ class MemoryPlan:
             self._assign_heap(value)
             return
         need = estimate(product(byte_factors(value)))
-        # The tightest fit, else the largest; of equals the last vacated, which is still in cache.
+        # Best fit, else the largest. Ties go to the last freed, which is still in cache.
         slot = min(
             reversed(self._free),
             key=lambda slot: (slot.typical_bytes < need, abs(slot.typical_bytes - need)),

@@ -57,7 +57,7 @@ class Schedule:
         )
 
     def scratch_factors(self, op: Operation) -> Shape:
-        """Of the bytes that a kernel works in: its common memory, then each thread's own."""
+        """The factors of a kernel's scratch size: its common memory, then each thread's own."""
         launch = self.launch(op)
         if launch.common == 0:
             return (launch.scratch, THREADS)

@@ -1,4 +1,4 @@
-"""Asking the CPU that runs the code which instructions it has. Only x86-64 needs asking."""
+"""Run-time detection of CPU features, with CPUID. Only x86-64 needs it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +13,7 @@ from opweld.dtypes import i32, i64
 
 _EAX, _EBX, _ECX = range(3)
 _EXTENDED = -(2**31)  # the first of the extended leaves
-_SAVES_REGISTERS = 27  # in leaf 1's ECX: whether the system can be asked which it saves
+_SAVES_REGISTERS = 27  # OSXSAVE, in leaf 1's ECX: whether XGETBV is available
 _YMM, _ZMM = 0x06, 0xE6
 
 # For each leaf, sub-leaf and register of CPUID, the bits of the features that code may use.
@@ -28,7 +28,7 @@ _BITS = {
 }
 
 _CPUID = Routine("opweld_cpuid", [PointerTo(i32)])  # in and out: EAX, EBX, ECX and EDX
-# As bytes, since LLVM has no intrinsic for it, and assembles only for the machine that it runs on.
+# CPUID as machine code: LLVM has no intrinsic for it, and assembles only for the host.
 _TAKE_POINTER = {False: "4989f8", True: "4989c8"}  # mov r8, rdi; or on Windows, rcx
 _INSTRUCTIONS = (
     "53 418b00 418b4808 0fa2"  # push rbx; load eax and ecx; cpuid
@@ -44,7 +44,7 @@ def baseline(target: Target) -> Target:
 
 
 def checkable(target: Target) -> Target:
-    """Without the features that `lacking` cannot ask about."""
+    """The target without the features that `lacking` cannot detect."""
     if target.is_arm:
         return baseline(target)
     kept = [f"+{name}" for bits in _BITS.values() for name in bits if target.has(name)]

@@ -10,7 +10,7 @@ from opweld.ir.sizes import Shape, Size, estimate, least
 
 
 class Run(NamedTuple):
-    """Axes that one loop can walk: the index of `axis`, their innermost, runs up to `size`."""
+    """Axes merged into one loop of `size` steps, which has the stride of the innermost, `axis`."""
 
     axis: int
     size: Size
@@ -45,7 +45,7 @@ class Layout:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The axes from the longest stride to the shortest. Those that do not move stay put."""
+        """The axes from the longest stride to the shortest. Broadcast and unit axes stay put."""
         axes, moving = list(range(len(self.shape))), self.moving_axes
         # A hint can be too small for a window, which leaves a size and its strides at 0 or below.
         scale = 1 if all(estimate(self.shape[axis]) > 1 for axis in moving) else 1 << 12

@@ -103,7 +103,7 @@ def positive_power(x: Val, y: Val) -> Val:
         return libm("pow", x, y)
     rest, n = _split_log(x)
     shifted = clamp(y * fma(rest, 1 / math.log(2), n), -160.0, 160.0) + _ROUNDER
-    # y · n may be large, so the whole part leaves it before anything is rounded.
+    # y · n may be large, so its integer part is subtracted before anything is rounded.
     fraction = fma(y, rest, fma(y, n, _ROUNDER - shifted) * math.log(2))
     whole = shifted.bitcast(i32) - val(_ROUNDER, f32).bitcast(i32)
     return _scaled(_polynomial(clamp(fraction, -1.0, 1.0), _EXP), whole)

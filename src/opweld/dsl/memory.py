@@ -1,6 +1,6 @@
-"""Typed pointers. Loads give a dtype's computed type, and stores round it back.
+"""Typed pointers. Loads give a dtype's compute type, and stores round it back.
 
-A vector of complex numbers is a vector of their parts, real and imaginary by turns.
+A vector of complex numbers holds their real and imaginary parts, interleaved.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class NonUnitStride(Val):
 
 
 def by_stride(stride: Int, body: Callable[[Int], None]) -> None:
-    """Emit `body` for adjacent elements and again for others, so that no load in it need ask."""
+    """Emit `body` for stride 1 and again for other strides, so that its loads need no branch."""
     other = stride if isinstance(stride, int) else NonUnitStride(val(stride).llvm, i64)
     choose(is_one(stride), lambda: body(1), lambda: body(other))
 
@@ -124,7 +124,7 @@ class Ptr:
             current().call(name, None, arguments)
 
     def prefetch(self) -> None:
-        """Ask for this line in the second-level cache. Any address is safe."""
+        """Prefetch this cache line into L2. Any address is safe."""
         read, locality, data = (val(flag, i32).llvm for flag in (0, 2, 1))
         current().call("llvm.prefetch.p0", None, [self.llvm, read, locality, data])
 
@@ -139,7 +139,7 @@ class Ptr:
         return value.like(current().builder.atomic_rmw(operation, self.llvm, value.llvm, "seq_cst"))
 
     def compare_swap(self, expected: Int, new: Int) -> Val:
-        """Compare and swap: whether it held `expected`, and so now holds `new`."""
+        """Atomic. Returns whether it held `expected`, and so now holds `new`."""
         builder = current().builder
         outcome = builder.cmpxchg(self.llvm, val(expected).llvm, val(new).llvm, "seq_cst")
         return Val(builder.extract_value(outcome, 1), DType.bool)

@@ -1,4 +1,4 @@
-"""The bits of the narrow dtypes. What each does at its edges is asked of ml_dtypes, once."""
+"""Encoding and decoding the narrow dtypes. Their special values come from ml_dtypes."""
 
 import math
 

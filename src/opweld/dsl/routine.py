@@ -105,7 +105,7 @@ class Routine:
         return self._units[target]
 
     def freeze(self, target: Target) -> None:
-        """Emit for this one target, and let go of the body with all that it refers to."""
+        """Emit for this one target, then drop the body, to free all that it refers to."""
         self.unit(target)
         self.body = None
 

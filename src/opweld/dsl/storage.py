@@ -51,7 +51,7 @@ def convert(x: Val, dtype: DType) -> Val:
 
 
 def _round_to_odd(x: Val) -> Val:
-    """To float32, in the one way that a second rounding cannot spoil."""
+    """To float32 by round-to-odd, which avoids double rounding errors."""
     near = x.to(f32)
     back = near.to(f64)
     toward_zero = near.bitcast(u32) - (abs(back) > abs(x)).to(u32)

@@ -103,7 +103,7 @@ class Val:
         return Val(mixed, self.dtype, len(picks))
 
     def repeated(self, lanes: int) -> Val:
-        """Its lanes over and over, to make `lanes`."""
+        """Its lanes, repeated to fill `lanes`."""
         if self.lanes in (1, lanes):
             return self.splat(lanes)
         return self.shuffled([i % self.lanes for i in range(lanes)])
@@ -149,7 +149,7 @@ class Val:
         return Val(getattr(current().builder, name)(self.llvm, type), dtype, self.lanes)
 
     def fold(self, combine: Callable[[Val, Val], Val], lanes: int = 1) -> Val:
-        """Its halves combined, until `lanes` are left."""
+        """A horizontal reduction: combine its halves until `lanes` are left."""
         value = self
         while value.lanes > lanes:
             half = value.lanes // 2
@@ -239,7 +239,7 @@ def lane_bits(mask: Val) -> Val:
 
 
 def lowest_bit(bits: Val) -> Val:
-    """The place of the lowest bit that is set."""
+    """The index of the lowest bit that is set."""
     return intrinsic("ctpop", (bits & -bits) - 1)
 
 

@@ -36,7 +36,7 @@ class Point:
         return first_lanes(self.count, self.lanes)
 
     def lane_by_lane(self, dtype: DType, element: Callable[[Point], Val]) -> Val:
-        """The slow way to a vector, for when its elements do not lie along a line."""
+        """Build a vector one lane at a time, for elements that no stride can reach. It is slow."""
         if self.axis is None:
             return element(self)
         vector = Var(val(0, dtype.computed, self.lanes))

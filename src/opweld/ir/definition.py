@@ -1,4 +1,4 @@
-"""Definitions: what a kind of operation takes, gives and means."""
+"""Definitions: the operands, attributes, result type and meaning of each kind of operation."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class Definition(Generic[P]):
         return collecting(lambda: rule(*operands, **attributes))
 
     def signature(self, operands: Sequence[Value], given: dict[str, Any]) -> Signature:
-        """`bind` and `infer`. A built-in rule looks only at types, so its answers are kept."""
+        """`bind` and `infer`. A built-in rule looks only at types, so its results are cached."""
         key = None
         if self.is_built_in and operands:
             key = (self, repr(given) if given else "", *[x.type for x in operands])

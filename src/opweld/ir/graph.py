@@ -141,7 +141,7 @@ class Operation:
         verify_operation(self)
 
     def clone(self, values: dict[Value, Value]) -> Operation:
-        """A deep copy whose operands `values` replaces. Its own results are added to them."""
+        """A deep copy, with operands mapped through `values`. Its results are added to that map."""
         operands = [values.get(operand, operand) for operand in self.operands]
         cloned = Operation(self.definition, operands, dict(self.attributes), self.location)
         cloned.results = tuple(Value(result.type, cloned, result.name) for result in self.results)

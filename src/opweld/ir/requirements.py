@@ -62,7 +62,7 @@ def check_extent(shape: Shape, most_axes: int, most_elements: int) -> None:
 
 
 def check_limits(shape: Shape) -> None:
-    """Of a tensor that a file describes."""
+    """Check the shape of a tensor that a file describes against the limits."""
     check_extent(shape, MOST_AXES, MOST_IF_EMPTY if 0 in shape else MOST_ELEMENTS)
 
 
@@ -73,7 +73,7 @@ def require(margin: Size, message: str, *sizes: Size) -> None:
 
 
 def require_when_reached(margin: Size, message: str, *sizes: Size) -> None:
-    """Even a demand that must fail is left for the run, which may never get that far."""
+    """Like `require`, but even a sure failure is left to the run, which may never reach it."""
     if bounds(margin)[0] < 0:
         _collected.get().append(Requirement(margin, message, sizes))
 
@@ -93,7 +93,7 @@ def require_broadcast(size: Size, target: Size) -> None:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """NumPy's broadcasting. Sizes that are not known to be equal may stretch at run time."""
+    """NumPy's broadcasting. Sizes that are not known to be equal are checked at run time."""
     longest = max(shapes, key=len)
     if all(shape == longest[len(longest) - len(shape) :] for shape in shapes):
         return longest

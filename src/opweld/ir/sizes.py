@@ -260,7 +260,7 @@ def clamp(size: Size, low: Size, high: Size) -> Size:
 
 
 def broadcast(*sizes: Size) -> Size:
-    """The size that these stretch to, given that they can: any one of them that is not 1."""
+    """The size that these broadcast to, given that they can: any one of them that is not 1."""
     kept = [size for size in _operands("broadcast", sizes) if size != 1]
     for size in kept:
         if bounds(size)[0] > 1 or size == 0:
@@ -327,6 +327,6 @@ def estimate(size: Size, scale: int = 1) -> int:
 
 
 def clear_caches() -> None:
-    """Those that were remembered for speed. Most are about the symbols of one module."""
+    """Most of their entries are about the symbols of one module."""
     for function in (_add, _multiply, at_most):
         function.cache_clear()

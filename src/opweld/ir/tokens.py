@@ -1,4 +1,4 @@
-"""Cutting the text form into tokens, and pointing at one in an error."""
+"""The lexer of the text form, and errors that point at a token."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The native side of `callback`. `runtime.callbacks` is the other."""
+"""The native side of `callback`. The Python side is `runtime.callbacks`."""
 
 from opweld.dsl.memory import stack
 from opweld.dsl.routine import WORDS, Routine
@@ -17,7 +17,7 @@ _TRAMPOLINE = Routine("trampoline", [i64, WORDS, WORDS])
 
 @kernel(callback, Form.WHOLE, inputs=[ANY_DTYPE], output=Takes(Format.ND))
 def call_python(out: Epilogue, *operands: View, function: PythonFunction, **_: object) -> None:
-    """It asks for no share of work, so it runs once, on the caller's thread."""
+    """It never calls `share`, so it runs once, on the caller's thread."""
     words: list[Int] = [len(operands) + 1]
     for x in (*operands, out.view):
         strides = (stride * x.dtype.bytes for stride in x.strides)

@@ -1,4 +1,4 @@
-"""A group of operations as a native routine. Groups that look alike share one."""
+"""A fused group as a native routine. Groups with identical code share one."""
 
 import hashlib
 import threading
@@ -30,7 +30,7 @@ _CACHE_SIZE = 2048
 
 @dataclass(frozen=True)
 class Launch:
-    """How to call a kernel, once for each of `cycles`.
+    """How to call a kernel, once for each phase. `cycles` has the cost of each phase.
 
     Its arguments are the frame, the phase, the common memory, operands, result and `symbols`.
     """

@@ -1,8 +1,8 @@
-"""Sums that run at the speed of memory: `mv`, and `bias_add_grad`, whose weights are all 1.
+"""Memory-bound sums: `mv`, and `bias_add_grad`, whose weights are all 1.
 
-Vectors run along whichever axis is closest in memory, which may be known only at run time. Terms
-are added in short runs, and the runs in float64. A long sum is cut into pieces by its shape alone,
-so that threads can share it without changing the result.
+Vectors run along whichever axis is closest in memory, which may be known only at run time. Short
+partial sums are accumulated in float64. A long sum is cut into pieces by its shape alone, so that
+threads can share it without changing the result.
 """
 
 import operator
@@ -40,7 +40,7 @@ from opweld.opset.channels import channel_axis
 _MOST_PIECES = 64
 _FEWEST_ROWS, _FEWEST_ELEMENTS = 192, 16384  # in a piece
 _WIDEST = 4096  # sums in one unit of work
-_STREAMS_ACROSS, _STREAMS_ALONG = 4, 3  # stretches of memory that are read side by side
+_STREAMS_ACROSS, _STREAMS_ALONG = 4, 3  # memory streams that are read side by side
 _RUN_ACROSS, _RUN_ALONG = 24, 64  # steps of a loop before its sums go to float64
 
 
@@ -123,7 +123,7 @@ class _Sums:
         return (numbers + position * self.parts).load(self.lanes * self.parts)
 
     def _block(self, across: Val | bool, first: Val, count: Val, start: Val, stop: Val) -> None:
-        """Into `totals`: terms `start` to `stop` of `count` sums from the `first`."""
+        """Sum terms `start` to `stop` into `totals`, for `count` sums from `first` on."""
         self._clear(self.totals, count)
         *outer, (axis, length) = self.runs
         term, stop = Var(start), minimum(stop, self.terms)
@@ -143,7 +143,7 @@ class _Sums:
     def _across(
         self, stride: Int, origin: Ptr, weights: Ptr | None, count: Val, terms: Val
     ) -> None:
-        # Short rows with nothing between them are taken several at a time, as one longer row.
+        # Short contiguous rows are taken several at a time, as one longer row.
         joined = val(1)
         if weights is None and isinstance(stride, int) and stride == 1:
             joined = where((count == self.step) & (count < 4 * self.lanes), self.lanes, 1)
@@ -212,7 +212,7 @@ class _Sums:
         return vector if whole else where(first_lanes(count * self.parts, vector.lanes), vector, 0)
 
     def _accumulate(self, totals: Sequence[Var], term: Val, factor: Val | None) -> None:
-        """Complex products stay in two halves, one for each part of the factor."""
+        """Complex products use two accumulators, one for each part of the factor."""
         if factor is None or self.parts == 1:
             totals[0].set(totals[0] + term if factor is None else fma(term, factor, totals[0]))
             return

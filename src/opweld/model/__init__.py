@@ -100,7 +100,7 @@ def load(
     rules: Sequence[Rule] = (),
     operators: Operators | None = None,
 ) -> Model:
-    """Compile a model, or take it from the disk cache or from a pack that `opweld compile` wrote.
+    """Compile a model, or load it from the disk cache or from a model pack (`opweld compile`).
 
     Args:
         path: an `.onnx`, `.pt2` or `.opw` file, a Paddle model's folder or either of its files,

@@ -26,7 +26,7 @@ _PART = re.compile(r"source-[0-9a-f]{16}|[\w-]+-[0-9a-f]{16}\.image|opweld-\w+\.
 def write_model_pack(
     source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
 ) -> ModelPack:
-    """A pack that is already there is replaced in one step, and is left whole by a failure."""
+    """An existing model pack is replaced atomically, and a failure leaves it intact."""
     try:
         before = {path.name for path in folder.iterdir()} if folder.exists() else set()
         if MANIFEST not in before and not all(map(_PART.fullmatch, before)):
@@ -67,12 +67,12 @@ def _write(
 
 
 def _write_part(pack: ModelPack, path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """Parts get new names in a rebuild, which must not open a private pack to others."""
+    """Use the manifest's permissions, so that a rebuild keeps a private pack private."""
     writing.write_whole(path, write, like=pack.folder / MANIFEST)
 
 
 def _self_contained(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
-    """The model and the files beside it, in a format that needs nothing but opweld to read."""
+    """The model and the files beside it, in a file format that opweld can read alone."""
     imported = read_model(source, {})
     if not format_of(source).needs:
         return source, imported.files
@@ -81,7 +81,7 @@ def _self_contained(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
 
 
 def _keep_only(folder: Path, names: Collection[str]) -> None:
-    """Of the parts of packs. Other files are the user's, and so are inputs."""
+    """Delete the pack's parts that are not in `names`, but no input and no other file."""
     for path in folder.glob("*"):
         if _PART.fullmatch(path.name) and path.name not in names and not writing.holds_input(path):
             (shutil.rmtree if path.is_dir() else Path.unlink)(path)

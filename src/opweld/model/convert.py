@@ -126,7 +126,7 @@ def _with_overridable_inputs(
 def _without_assumptions(
     source: Path | bytes | Module, operators: Operators, assuming: Imported
 ) -> Imported:
-    """A file has no variants, so it serves sizes of 0 itself, unless that would hinder fusion."""
+    """A file has no model variants, so it handles sizes of 0 itself, unless that hinders fusion."""
     taken = {x.name for x in assuming.module.inputs}
     facts = Facts(tuple(name for name in _overridable(assuming) if name in taken), zero_sizes=True)
     with suppress(Error):  # its sizes may grow too complicated
@@ -141,7 +141,7 @@ def _overridable(imported: Imported) -> tuple[str, ...]:
 
 
 def _drop_idle_random_state(module: Module) -> None:
-    """The draws that made it an input may since have proved dead."""
+    """Drop the random state input if all the random operations have proved dead."""
     if all(x.name != RANDOM_STATE for x in module.inputs):
         return
     remove_dead_code(module)

@@ -1,4 +1,4 @@
-"""Where a model's programs come from: its pack, the cache, or else the compiler."""
+"""Where a model's programs come from: its model pack, the cache, or else the compiler."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from opweld.ir import Module
     from opweld.rewrite import Rule
 
-# The most bytes of a model's files to keep in memory: if calls are sure to need variants, or not.
+# The most bytes of a model's files to keep in memory: if it is sure to need variants, and if not.
 _WORTH_KEEPING, _FREE_TO_KEEP = 2**30, 2**20
 
 
@@ -41,7 +41,7 @@ class Options(NamedTuple):
 
     @property
     def has_users_code(self) -> bool:
-        """No stored program can stand for that, since no key could tell that it has changed."""
+        """If so, no stored program is used, since no cache key could track that code."""
         return bool(self.rules or self.operators or self.tracer)
 
 
@@ -96,7 +96,7 @@ class Loader:
             raise
 
     def _check_pack(self) -> None:
-        """Its files, which are about to stand in for its code."""
+        """Verify the model pack's source files, which are about to be compiled."""
         if self._pack and isinstance(self._source, FileSnapshot) and not self._source.is_loaded:
             self._pack.checked()
 
@@ -155,7 +155,7 @@ def compiled(
         question=imported.question,
         files=imported.files,
     )
-    # These memos would otherwise grow with each model, by megabytes in all.
+    # These caches would otherwise grow with each model, by megabytes in all.
     sizes.clear_caches()
     definition.clear_signature_cache()
     return replace(image, interface=interface, has_users_code=has_users_code)

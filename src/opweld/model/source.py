@@ -1,4 +1,4 @@
-"""From what a user names as a model to what a reader takes."""
+"""Resolving what a user passes as a model to what a reader takes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _HUB = "hf:"
 
 
 def resolve(source: Source) -> ModelPack | Path | bytes | Module:
-    """A path becomes a pack, or else the file that holds the model's graph."""
+    """A path becomes a model pack, or else the file that holds the model's graph."""
     if isinstance(source, str | os.PathLike):
         return pack_at(source) or _graph_file(Path(source), os.fspath(source).startswith(_HUB))
     if not isinstance(source, bytes):
@@ -31,7 +31,7 @@ def resolve(source: Source) -> ModelPack | Path | bytes | Module:
 
 
 def as_source(source: Source) -> Path | bytes | Module:
-    """Like `resolve`, but a pack stands for the model's file within it."""
+    """Like `resolve`, but a model pack gives the model's file within it."""
     resolved = resolve(source)
     return resolved.checked() if isinstance(resolved, ModelPack) else resolved
 

@@ -1,4 +1,4 @@
-"""Finding the program for a call that a model's first program cannot take as it is.
+"""Model variants (specialisations): programs for calls that a model's first program cannot take.
 
 Where a rank or the graph itself depends on a call, the compiler gives a probe: a program that
 computes the tensor in question. Its result is the next fact, until a whole program comes.
@@ -80,7 +80,7 @@ class Variants:
             return self.first
         if program := self._kept.get(facts):
             return self._keep(facts, program)
-        with self._adding:  # which holds up no call of a variant that is already there
+        with self._adding:  # a separate lock, so that compiling blocks no existing variant
             return self._keep(facts, self._kept.get(facts) or self._compile(facts))
 
     def _keep(self, facts: Facts, program: Program) -> Program:
@@ -94,7 +94,7 @@ class Variants:
         return program
 
     def random_state(self, *, is_run: bool) -> Array:
-        """That of the next run, which only a run uses up."""
+        """The random state of the next run. Only a run advances it."""
         with self._lock:
             entropy = self._entropy.get() if self.seed is None else self.seed
             state = np.array([entropy, self._runs], np.int64)
@@ -102,7 +102,7 @@ class Variants:
         return state
 
     def resolve(self, inputs: Mapping[str, Any]) -> tuple[Variant, dict[str, Any]]:
-        """The variant for a call, and the tensors that its program takes, or else refuses."""
+        """The model variant for a call, and the tensors for its program, which may reject them."""
 
         def tried(program: Program, feeds: dict[str, Any]) -> dict[str, Any]:
             try:
@@ -187,7 +187,7 @@ def _items(info: TensorInfo, given: Any) -> Sequence[Any]:
 
 
 class VariantExecutor(Executor):
-    """Stands before the executor of one variant, whose tensors are not quite the caller's.
+    """Wraps the executor of one model variant, and converts between its tensors and the caller's.
 
     Each run draws new random numbers, and makes sure that the variant's facts still hold.
     """

@@ -70,7 +70,7 @@ class IOBinding:
         self._places[name] = ortvalue
 
     def _receive(self, outputs: Mapping[str, Any]) -> None:
-        """Results are copied, so an output may share its buffer with an input, as a cache does."""
+        """Results are copied, so an output may share an input's buffer, as a KV cache does."""
         places = {name: place.numpy() for name, place in self._places.items() if place}
         for name, place in places.items():
             result = np.asarray(outputs[name])

@@ -1,4 +1,4 @@
-"""What onnxruntime offers at the top of its module, and standing in for that module."""
+"""onnxruntime's module-level functions, and `install`, which stands in for that module."""
 
 import operator
 import sys
@@ -24,7 +24,7 @@ def get_device() -> str:
 
 
 def get_version_string() -> str:
-    """Of the interface that this follows, which is what clients test for."""
+    """The onnxruntime version whose interface this follows, which is what clients test for."""
     return "1.32.0"
 
 

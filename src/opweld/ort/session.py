@@ -71,7 +71,7 @@ def _thread_count(options: SessionOptions) -> int | None:
 
 
 def _write_optimised(source: Source, path: str) -> None:
-    """The session does not need this file, so it is of use even where there can be none."""
+    """The session does not need this file, so a failure to write it is only a warning."""
     from opweld.model.convert import optimize
 
     try:

@@ -24,7 +24,7 @@ def type_name(dtype: str) -> str:
 
 
 def numpy_type(element_type: Any) -> np.dtype[Any]:
-    """From one of NumPy's, or ONNX's number for it."""
+    """The NumPy dtype for a NumPy type, or for ONNX's number of a type."""
     if not isinstance(element_type, int):
         return DType.of(np.dtype(element_type)).numpy
     from opweld.formats.onnx.tensors import dtype_of

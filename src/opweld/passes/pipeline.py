@@ -33,10 +33,10 @@ def _rewriting(name: str, rules: Sequence[Rule], optional: bool = True) -> Pass:
 
 
 def portable(own_rules: Sequence[Rule] = ()) -> list[Pass]:
-    """The half in which layouts stay logical, and nothing depends on the CPU.
+    """The passes that do not depend on the CPU. Layouts stay logical.
 
-    A user's rules see the model as it was written, and then again as it is tidied. Large patterns
-    go before the small ones that would take their pieces.
+    A user's rules see the model as it was written, and then again as it is simplified. Large
+    patterns go first, before small ones can consume their pieces.
     """
     return [
         Pass("simplify", simplify),
@@ -55,7 +55,7 @@ TIDYING = [_rewriting("normalise", normalise.RULES), Pass("simplify", simplify)]
 
 
 def lowering(tiling: Tiling) -> list[Pass]:
-    """The target half, up to the point where weights are prepared."""
+    """The target passes, up to the point where weights are prepared."""
     return [
         Pass("winograd", lambda module, log: use_winograd(module, log, tiling)),
         Pass("lower", lambda module, _: lower(module, tiling), optional=False),

@@ -1,4 +1,4 @@
-"""Applying rules until none fires, and finding where they almost did."""
+"""Applying rules to a fixed point, and finding near misses."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -148,7 +148,7 @@ class NearMiss(NamedTuple):
 def near_misses(module: Module, rules: Iterable[Rule]) -> Iterator[NearMiss]:
     """Where a rule's pattern is found and it declines, or all but one detail of it is found.
 
-    Patterns too small to be meant are left out: one operation, or for a near match, three.
+    Patterns of one operation are left out, and near matches need more than three.
     """
     table = _by_root(rules)
     for op in module.walk():

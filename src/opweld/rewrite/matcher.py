@@ -68,7 +68,7 @@ class _State(NamedTuple):
     pairs: dict[Operation, Operation]
     captures: dict[str, Any]
     covered: tuple[Operation, ...]
-    flaw: str | None  # None: no flaw is allowed. "": one is.
+    flaw: str | None  # None if no flaw is allowed; "" if one still is
 
     def binding(self, values: dict[Value, Value]) -> _State:
         return _State(self.values | values, self.pairs, self.captures, self.covered, self.flaw)
@@ -248,7 +248,7 @@ def _makers(values: Sequence[Value]) -> set[Definition[...]]:
 
 
 def sources_of(op: Operation) -> set[Definition[...]]:
-    """What makes its operands, and theirs too as far as a sum or product in a pattern reaches."""
+    """The kinds of its operands' producers, and of theirs within a nested sum or product."""
     found, level = set(), [op]
     for _ in range(_MOST_TERMS if op.definition.has(Trait.ASSOCIATIVE) else 1):
         producers = dict.fromkeys(x.producer for each in level for x in each.operands if x.producer)
@@ -275,7 +275,7 @@ def _terms(op: Operation) -> list[Value]:
 def _bracketings(
     values: Sequence[Value], count: int, definition: Definition[...], start: int = 0
 ) -> Iterator[tuple[Sequence[Value], tuple[Operation, ...]]]:
-    """Each way to read `values` as `count` terms by opening nested operations, and those opened."""
+    """Each way to flatten `values` into `count` terms, with the nested operations that it opens."""
     if len(values) == count:
         yield values, ()
     elif len(values) < count and definition.has(Trait.ASSOCIATIVE):

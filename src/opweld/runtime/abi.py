@@ -29,9 +29,9 @@ class Word(IntEnum):
     FAULT = 4  # which check of a kernel failed, counted from 1
     MESSAGE = 5  # a template for the text of the last failure
     CALLBACK = 6  # void (*)(void *function, int64_t *tensors, int64_t *frame)
-    TEAM = 7  # an OpenMP runtime's GOMP_parallel, whose threads then serve in place of the pool's
-    DETAILS = 8  # the numbers that fill it
-    INTERRUPT = 12  # int32_t (*)(void), which long loops ask whether to stop; 0 for never
+    TEAM = 7  # an OpenMP runtime's GOMP_parallel, to use its threads instead of the pool's
+    DETAILS = 8  # the numbers that fill the template
+    INTERRUPT = 12  # int32_t (*)(void), which long loops poll to see whether to stop; or 0
     CORES = 13  # the most threads that can run at once, or 0 if that is not known
 
 

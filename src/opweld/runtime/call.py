@@ -18,7 +18,7 @@ _WORKSPACE_SIZE = int(abi.Word.WORKSPACE_SIZE)
 
 
 class Call:
-    """`tensors` are all that the frame points into, and `pins` hold those that are PyTorch's."""
+    """`tensors` are those that the frame points into. `pins` keep PyTorch's ones alive."""
 
     def __init__(
         self, program: Program, frame: array.array[int], tensors: Sequence[Any], pins: Sequence[Pin]
@@ -64,7 +64,7 @@ class Call:
         stream._submit(self._program.run_address, arguments, complete, frame)
 
     def _collect(self, frame: array.array[int]) -> None:
-        """Take what a run that succeeded has left in its frame."""
+        """Collect the outputs that a successful run allocated."""
 
 
 def _run(program: Program, frame: array.array[int], workspace: Workspace) -> None:

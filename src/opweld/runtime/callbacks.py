@@ -12,7 +12,7 @@ _failures: dict[int, BaseException] = {}  # by the address of the call's frame
 
 
 def _tensors(words: Any) -> list[Array]:
-    """Arrays over native memory, from a count and then a record for each, as a frame's inputs."""
+    """Arrays over native memory, from a count and then records like a frame's inputs."""
     tensors, at = [], 1
     for _ in range(words[0]):
         address, code, rank = words[at : at + 3]

@@ -1,4 +1,4 @@
-"""What a variant of a model is compiled for, beyond what its file says."""
+"""What a model variant (a specialisation) is compiled for, beyond what its file says."""
 
 from typing import NamedTuple, TypeAlias
 

@@ -21,7 +21,7 @@ from opweld.runtime.system import pages
 T = TypeVar("T")
 
 UNKNOWN_DTYPE = "undefined"  # of an output that the file does not declare, until it is compiled
-_MAGIC = b"opweld\x00\x01"  # the last byte is the format's version
+_MAGIC = b"opweld\x00\x01"  # the last byte is the file format's version
 _PREFIX = struct.Struct("<8sQQI")  # magic, header length, data length, checksum of both
 
 
@@ -72,7 +72,7 @@ class Interface:
     description: Description | None = None
     question: str = ""  # if this is only a probe, what it finds out
     files: tuple[str, ...] = ()  # others that were read, relative to the model's folder
-    listens: bool = False  # whether the run ever asks if it is interrupted
+    listens: bool = False  # whether the run polls for interrupts
 
     @property
     def output_words(self) -> list[int]:
@@ -96,7 +96,7 @@ class Image:
     objects: Sequence[bytes]
     weights: Sequence[Array]
     functions: Sequence[object] = ()  # Python objects that the code calls; no file can hold them
-    has_users_code: bool = False  # which no key could tell the changes of, so it is never cached
+    has_users_code: bool = False  # if so it is never cached, as no key could track that code
 
     @property
     def size(self) -> int:
@@ -154,7 +154,7 @@ def _restored(kind: type[T], fields: dict[str, Any]) -> T:
 
 
 def suballocate(lengths: Sequence[int], memory: Array | None = None) -> list[Array]:
-    """Aligned pieces of one block of memory, which is large enough to be given huge pages."""
+    """Aligned pieces of one block of memory, so that small ones can share huge pages."""
     starts = list(itertools.accumulate((n + -n % abi.ALIGNMENT for n in lengths), initial=0))
     memory = pages.allocate("the model", starts[-1]) if memory is None else memory
     return [memory[start : start + n] for start, n in zip(starts, lengths, strict=False)]

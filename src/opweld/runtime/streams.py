@@ -17,7 +17,7 @@ from opweld.runtime import abi, process
 from opweld.runtime.system import forks, interrupts
 from opweld.runtime.workspace import Workspace
 
-_TIMEOUT = 20  # milliseconds: before an idle thread ends, and between looks for Ctrl-C
+_TIMEOUT = 20  # milliseconds: before an idle thread ends, and between checks for Ctrl-C
 
 # Takes a finished job's status, and gives its failure. It keeps alive all that the job uses.
 Completion = Callable[[int], BaseException | None]
@@ -31,7 +31,7 @@ class _Job(NamedTuple):
 
 
 class Stream:
-    """Runs work in the order given, apart from the thread that gives it.
+    """Runs work in order, asynchronously to the thread that submits it.
 
     As a context manager it synchronises at the end of the block.
     """
@@ -84,7 +84,7 @@ class Stream:
         """The completion of a job that waits for this stream, and so keeps it alive."""
 
     def _lend(self, size: int) -> Workspace:
-        """One workspace serves every run, since they take turns."""
+        """One workspace serves every run, since they never overlap."""
         self._workspace = workspace = self._workspace.at_least(size)
         return workspace
 
@@ -128,7 +128,7 @@ class Stream:
                     interrupts.stop(job.frame)
 
     def _retire(self, ticket: int = 0, timeout: int = 0) -> int:
-        """Let go of finished jobs, and say how many there have been."""
+        """Release finished jobs, and return how many have finished in all."""
         if not self._jobs:
             return self._last_ticket
         done: int = process.current().progress(self._address, ticket, timeout)
@@ -200,7 +200,7 @@ def checked(stream: Stream) -> Stream:
 
 
 def wait_for_work(stream: Stream) -> None:
-    """As `synchronize` does, but its failures are left for its owner."""
+    """Wait like `synchronize`, but leave the stream's failures for its owner."""
     with Stream() as follower:
         follower.wait(checked(stream).record())
 

@@ -32,7 +32,7 @@ class Workspace(NamedTuple):
 
     @staticmethod
     def given(buffer: Any, others: Iterable[Any]) -> Workspace:
-        """A caller's buffer or tensor, which must be clear of the `others`."""
+        """A caller's buffer or tensor, which must not overlap the `others`."""
         may_move = tensors.is_torch(buffer)
         if hasattr(buffer, "__dlpack__"):
             buffer = tensors.as_array(buffer, "the workspace")

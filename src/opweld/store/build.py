@@ -1,4 +1,4 @@
-"""What stored code was built by and for, and so whether it may run here."""
+"""Which compiler and target stored code was built for, and so whether it may run here."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The one way to a compiled program: from a pack, from the disk cache, or else from the compiler.
 
-Whatever goes wrong with the cache costs only time.
+A failure of the cache is never an error: the program is compiled again.
 """
 
 import gc
@@ -24,11 +24,11 @@ _WORTH_COLLECTING = 2**24  # bytes of weights
 
 
 class Stale(Exception):
-    """A pack has no code that can serve. Its arguments are the pack, why, and the remedy."""
+    """A model pack or kernel pack has no usable code. Arguments: the pack, why, and the remedy."""
 
 
 class Entry(Protocol):
-    """A place in the cache. Both methods may raise `Error` or `OSError`."""
+    """A cache entry. Both methods may raise `Error` or `OSError`."""
 
     def load(self) -> Image | None: ...
 
@@ -57,12 +57,12 @@ def get_or_compile(
                 entry.save(image)
         cache_folder.trim_after_write(image.size)
     if image.size > _WORTH_COLLECTING:
-        gc.collect()  # the IR has cycles, which hold the weights as they were before packing
+        gc.collect()  # the IR has reference cycles, which keep the unpacked weights alive
     return image
 
 
 class ModelEntry:
-    """The place of one model, compiled for this machine with some options.
+    """The cache entry of one model, compiled for this machine with some options.
 
     It is two files. The first, named by the model's own content, lists its external data. The
     second, the image, is named by the content of those files as well.

@@ -17,7 +17,7 @@ NOWHERE = Path(os.devnull)  # nothing can be read from it, or written to it
 _DEFAULT_LIMIT = "10G"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BLOCK = 4096  # bytes that the smallest file takes up
-_ABANDONED = 3600  # seconds, after which no writer is still at work on a draft
+_ABANDONED = 3600  # seconds, after which a temporary file's writer is taken to be dead
 _FILES_PER_ENTRY = 3
 _SLOW_LISTING, _REUSE_FACTOR = 0.05, 100  # seconds; a slower count is reused that many times longer
 _folder_sizes: dict[Path, tuple[int, float]] = {}  # a folder's bytes, and when to count them again
@@ -51,7 +51,7 @@ def location() -> Path:
 
 
 def _default_folder() -> Path:
-    import platformdirs  # which a pack's start does without
+    import platformdirs  # imported late: loading a model pack does not need it
 
     return Path(platformdirs.user_cache_dir("opweld")).expanduser()
 
@@ -86,7 +86,7 @@ def mark_used(*paths: Path) -> None:
 
 
 def trim(most_bytes: int) -> int:
-    """Delete the drafts of killed writers, and what was least recently used. Gives what is left."""
+    """Delete abandoned temporary files, and evict by LRU. Returns the bytes that remain."""
     total, kept, now = 0, 0, time.time()
     for used, size, path in sorted(files(), reverse=True):
         is_abandoned = path.suffix == ".partial" and now - used > _ABANDONED
@@ -100,7 +100,7 @@ def trim(most_bytes: int) -> int:
 
 
 def trim_after_write(added: int) -> None:
-    """Trim after a write. Listing many files is slow, so that may wait while there is room."""
+    """Listing many files is slow, so trimming may be put off while there is room."""
     folder, most, began = location(), limit(), time.monotonic()
     size, due = _folder_sizes.get(folder, (0, began))
     size += added + _FILES_PER_ENTRY * _BLOCK

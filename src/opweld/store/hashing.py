@@ -1,7 +1,7 @@
-"""The SHA-256 of a model's file, which is slow enough to be worth remembering.
+"""The SHA-256 of a model's file, which is slow enough to be worth caching.
 
-A write through a memory map need not change any time stamp. So the whole file is always read, and
-a remembered hash counts only if the file's CRC-32, which is several times as quick, is unchanged.
+A write through a memory map need not change any time stamp. So the whole file is always read, and a
+cached hash counts only if the file's CRC-32, which is several times as quick, is unchanged.
 """
 
 import hashlib
@@ -32,7 +32,7 @@ def content_hash(path: Path) -> str:
         status = os.fstat(file.fileno())
         if status.st_size < _WORTH_REMEMBERING:
             return hashlib.sha256(file.readall()).hexdigest()
-        # A CRC is easy to forge, so it vouches only for this very file.
+        # A CRC is easy to forge, so the cached hash is also keyed by the file's identity.
         stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         memo = cache_folder.location() / f"{digest(stamp)}.hash"
         if found := _cached_hash(memo, file):

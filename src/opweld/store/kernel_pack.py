@@ -24,7 +24,7 @@ SCHEMA = Path(__file__).with_name("manifest.schema.json")
 
 
 class Twist(NamedTuple):
-    """What PyTorch has put off doing to a tensor's elements."""
+    """PyTorch's lazy negation and conjugation bits of a tensor."""
 
     negated: bool = False
     conjugated: bool = False
@@ -32,7 +32,7 @@ class Twist(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """One compiled variant of an operator. The names of these fields are stored in manifests.
+    """One kernel variant of an operator. The names of these fields are stored in manifests.
 
     Its inputs are the operands, an int64 with the bits of each of `floats`, and the result.
     """
@@ -124,7 +124,7 @@ def cached_kernels() -> Path:
 
 
 class KernelEntry(NamedTuple):
-    """The place of one kernel: in a pack, or without a `folder` in the cache."""
+    """Where one kernel is stored: in the kernel pack at `folder`, or else in the cache."""
 
     graph: Graph
     interface: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Manifests: the versioned, checksummed JSON that says what a pack holds."""
+"""Manifests: the versioned, checksummed JSON that says what a model pack or kernel pack holds."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def checksum(fields: object) -> str:
-    """Of the values, so that a manifest may be reformatted."""
+    """A hash of the values and not the text, so that a manifest may be reformatted."""
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
@@ -22,7 +22,7 @@ def encode(version: int, fields: dict[str, Any]) -> bytes:
 
 
 def read(path: Path, newest: int, parse: Callable[[dict[str, Any]], T]) -> T:
-    """What `parse` makes of the fields of any version up to `newest`."""
+    """Read a manifest of any version up to `newest`, and return `parse` of its fields."""
     try:
         fields = json.loads(path.read_bytes())
         if (version := fields["version"]) > newest:

@@ -1,7 +1,7 @@
 """Model packs: read-only folders that hold a model's own files, and its programs for some targets.
 
 The manifest and those files are the stored format, which every later release must read. Programs
-serve only the compiler that built them; any other compiles the files anew.
+are used only by the compiler version that built them; any other recompiles the files.
 """
 
 from __future__ import annotations
@@ -34,11 +34,11 @@ class ModelPack(NamedTuple):
     model: str  # which of the files is the model
     files: dict[str, str]  # the SHA-256 of each, by its name in the source folder
     builds: dict[str, Build]  # by the name of the target, as it was asked for
-    variants: tuple[Facts, ...]  # each target has a program for each
+    variants: tuple[Facts, ...]  # model variants; each has a program for each target
 
     @property
     def source(self) -> Path:
-        """Named by the contents, so that a new pack can be written beside the one it replaces."""
+        """The model's file. Its folder is named by content, so a rebuild can write beside it."""
         return self.folder / f"source-{manifest.checksum(self.files)[:16]}" / self.model
 
     @property
@@ -52,7 +52,7 @@ class ModelPack(NamedTuple):
         return [self.folder / MANIFEST, *(folder / name for name in self.files), *self.programs]
 
     def checked(self) -> Path:
-        """The pack's source, unless that is damaged."""
+        """The model's file, after checking every source file against its hash."""
         source = self.source
         for name, sha256 in self.files.items():
             if sha256_of(source.parent / name) != sha256:
@@ -65,7 +65,7 @@ class ModelPack(NamedTuple):
         return self.folder / f"{target}-{key[:16]}.image"
 
     def image(self, facts: Facts) -> Image:
-        """That of the most specific target that can run here."""
+        """The image for the most specific target that can run here."""
         mismatches = {name: build.mismatch() for name, build in self.builds.items()}
         if all(mismatches.values()):
             reason = "; ".join(f"{name} {mismatch}" for name, mismatch in mismatches.items())
@@ -95,7 +95,7 @@ class ModelPack(NamedTuple):
 
 
 def pack_at(path: object) -> ModelPack | None:
-    """The pack, if this is the path of one."""
+    """The model pack at this path, if there is one."""
     if not (isinstance(path, str | os.PathLike) and os.path.lexists(Path(path, MANIFEST))):
         return None
     folder = Path(path).absolute()

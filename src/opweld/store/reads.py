@@ -1,4 +1,4 @@
-"""Learning which files a piece of work reads. Whatever opens a user's file notes it here first."""
+"""Tracking which files are read. Code that opens a user's file calls `note` first."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

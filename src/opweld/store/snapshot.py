@@ -1,4 +1,4 @@
-"""A model's files as they were when it was loaded, for its later variants and its pickles."""
+"""A model's files as they were when it was loaded, for later model variants and pickles."""
 
 import hashlib
 import tempfile
@@ -12,11 +12,11 @@ from opweld.store.hashing import content_hash
 
 
 class FileChanged(Error):
-    """What a program would be compiled from is no longer the model that was loaded."""
+    """The model's files have changed since it was loaded."""
 
 
 class FileSnapshot:
-    """Each file is pinned to the contents that it has before it is first read."""
+    """Each file is hashed before it is first read, so that later changes are detected."""
 
     def __init__(self, path: Path, hashes: Mapping[str, str] | None = None) -> None:
         """`hashes` are those that are known already, by names in the model's folder."""
@@ -30,7 +30,7 @@ class FileSnapshot:
         return bool(self._names)
 
     def afresh(self) -> "FileSnapshot | None":
-        """For another try at a load. Of several files, only some may have been updated so far."""
+        """A new snapshot to retry a load. None for several files, which may be half updated."""
         return None if self.is_loaded or len(self._hashes) > 1 else FileSnapshot(self.path)
 
     def hash_of(self, name: str) -> str:
@@ -43,7 +43,7 @@ class FileSnapshot:
         return self._hashes[path]
 
     def keep(self, others: Iterable[str], most_bytes: int) -> None:
-        """The model has these files beside it. Copy them all, if they are this small."""
+        """Record the model's other files, and copy all into memory if they fit `most_bytes`."""
         self._names = self._names or tuple(dict.fromkeys([self.path.name, *others]))
         reads.note(*(paths := self._paths()))
         with suppress(OSError):
@@ -75,7 +75,7 @@ class FileSnapshot:
         )
 
     def _checked(self, copies: dict[str, bytes], need: str = "") -> dict[str, bytes]:
-        """Not until they are used, which keeps a warm start quick."""
+        """Copies are verified only when they are used, which keeps a warm start quick."""
         for name, data in copies.items():
             if hashlib.sha256(data).hexdigest() != self._hashes.get(self.path.parent / name):
                 raise self._refusal(self.path.parent / name, need)
@@ -83,7 +83,7 @@ class FileSnapshot:
 
     @contextmanager
     def as_loaded(self) -> Iterator[Path]:
-        """The model's own path, or else that of its copy, restored for as long as this lasts."""
+        """Yield the model's own path or, if it has changed, that of a temporary copy."""
         if self._copies and self._changed():
             with tempfile.TemporaryDirectory(prefix="opweld") as folder:
                 for name, data in self._checked(self._copies).items():
@@ -112,7 +112,7 @@ class FileSnapshot:
             raise self._refusal(Path(error.filename or self.path), need) from None
 
     def __setstate__(self, state: tuple[str, dict[str, bytes]]) -> None:
-        """The copies stay in memory only where the files themselves are not to be had."""
+        """The copies stay in memory only if the files on disk are missing or differ."""
         path, copies = state
         self.path, self._names, self._copies = Path(path), tuple(copies), copies
         self._hashes = {

@@ -1,4 +1,4 @@
-"""Writing files: never over an input, whole or not at all, and with the right permissions."""
+"""Writing files: atomically, never over an input, and with the right permissions."""
 
 import os
 import stat
@@ -54,7 +54,7 @@ def holds_input(path: Path) -> bool:
 
 
 def refuse_input(path: Path) -> None:
-    if _regular_status(path):  # one terminal may be both
+    if _regular_status(path):  # a terminal may be both input and output
         for each in _inputs():
             if is_same_file(path, each):
                 raise Error(f"cannot write {path}: that would overwrite the input {each}")
@@ -106,7 +106,7 @@ def write_whole(
 def replacing(
     *paths: Path, private: bool = False, like: Path | None = None
 ) -> Iterator[list[Path]]:
-    """Drafts to write, which then take the places of `paths`: all of them, or else none.
+    """Yield temporary files to write, which then replace `paths`: all of them, or else none.
 
     The last is the main file, and the others are dropped if they stay empty. A file that is
     replaced keeps its permissions. A new one follows the umask, and allows no more than `like`
@@ -163,7 +163,7 @@ def _inherit_permissions(draft: Path, old: os.stat_result) -> None:
 
 
 def _move_together(moves: Sequence[tuple[Path, Path]]) -> None:
-    """The others' old files are set aside, and come back unless the main one moves too."""
+    """Rename all or none. The others' old files are restored if the main rename fails."""
     *others, (main_draft, main) = moves
     asides = [_draft_beside(path) for _, path in others]
     try:

@@ -1,4 +1,4 @@
-"""How much arithmetic and memory traffic a kernel stands for, whatever way it goes about them."""
+"""The nominal arithmetic and memory traffic of a kernel, whatever its algorithm."""
 
 from opweld import opset
 from opweld.dsl.layout import Layout
@@ -9,7 +9,7 @@ from opweld.opset import layers, packed, winograd
 
 
 def multiply_adds(op: Operation) -> Size:
-    """Those of the products in a kernel. Winograd's method is credited with the ones it saves."""
+    """A kernel's multiply-adds. Winograd's method counts as a direct convolution."""
     return sum(product(each.result.shape) * _depth(each) for each in Group(op).ops)
 
 

@@ -33,7 +33,7 @@ class Site(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A thread's turn at a kernel. Times are in nanoseconds."""
+    """One thread's part of a launch. Times are in nanoseconds."""
 
     start: int
     end: int
@@ -65,7 +65,7 @@ class Tracer:
         return bool(self._rows[0, _COUNT] > _MOST_EVENTS)
 
     def take(self) -> list[Event]:
-        """What has run since the last time that this was asked."""
+        """The events since the last call of this method."""
         events, tasks = [], list[Task]()
         for site, *figures in self._rows[1 : 1 + self._rows[0, _COUNT]].tolist():
             if site == _TASK:

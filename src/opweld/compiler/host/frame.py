@@ -21,7 +21,7 @@ from opweld.runtime import abi
 
 NUMBER, DTYPE = abi.NUMBER_MARK, abi.DTYPE_MARK
 _TOO_MANY_BYTES = 1 << 48  # no allocation succeeds
-_SAFE_TO_ADD = 1 << 14  # so many such sizes
+_SAFE_TO_ADD = 1 << 14  # this many such sizes can be summed without overflow
 _TOO_MANY = "its result has too many elements"
 _OVERFLOW = "a size overflows: that is too many elements"
 
@@ -52,7 +52,7 @@ def _input_behind(value: Value) -> Value | None:
 
 
 def byte_count(factors: Shape) -> Int:
-    """Their product, rounded up to the alignment. It saturates, where it could wrap to little."""
+    """Their product, rounded up to the alignment. It saturates instead of wrapping around."""
     total = product(factors)
     if isinstance(total, int):
         return min(max(total, 0) + -total % abi.ALIGNMENT, _TOO_MANY_BYTES)
@@ -92,7 +92,7 @@ class Frame:
             leave(status)
 
     def check_types(self) -> None:
-        """Before all else: a wrong rank moves the words of every later input."""
+        """This must come first: a wrong rank shifts the words of every later input."""
         for value, record in self.inputs.items():
             name, dtype, rank = plain(value.name), record[1], record[2]
             message = (
@@ -120,7 +120,7 @@ class Frame:
         return self.inputs[value][3 + value.rank + axis] >> value.dtype.bytes.bit_length() - 1
 
     def check_strides(self) -> None:
-        """Those that the program was compiled for. One that moves to no element can be any."""
+        """Check the strides that the program was compiled for, except where they are unused."""
         for value in self.inputs:
             for axis, stride in enumerate(self.schedule.placed[value].layout.strides):
                 if value.shape[axis] != 1 and not (isinstance(stride, Symbol) and stride.signed):
@@ -155,7 +155,7 @@ class Frame:
         return not op.parent and self.schedule.is_planned(sizes)
 
     def check_requirements(self, op: Operation, *, planned: bool) -> None:
-        """Those of the operation's that plan can check, or else those that it cannot."""
+        """Check the requirements that plan can decide if `planned`, and otherwise the rest."""
         checked = current().known
         for each in op.blocks[0] if op.definition is fused else [op]:
             for requirement in each.requirements:
@@ -180,7 +180,7 @@ class Frame:
             self._check_wrapping(op, sizes)
 
     def _is_new(self, shape: Shape) -> bool:
-        """Whether the count of its elements is still to be checked, which the caller then does."""
+        """Whether this shape's element count still needs a check. It is then marked as checked."""
         symbolic = sorted(str(size) for size in shape if not isinstance(size, int))
         static = [size for size in shape if isinstance(size, int)]
         key = ("counted", *symbolic, all(static), math.prod(filter(None, static)))
@@ -190,7 +190,7 @@ class Frame:
         return True
 
     def _is_trusted(self, sizes: Shape) -> bool:
-        """A trusted caller has worked out all that its tensors' shapes decide."""
+        """A trusted caller has already checked every size that its tensors' shapes decide."""
         return self.schedule.trusted and self._unbounded.isdisjoint(symbols_in(sizes))
 
     def _check_wrapping(self, op: Operation, sizes: Shape) -> None:
@@ -214,7 +214,7 @@ class Frame:
         return size
 
     def check_plan_holds(self, pointer: Callable[[Value], Ptr]) -> None:
-        """The sizes that plan read from inputs must still be there, as kernels read those anew."""
+        """Fail if an input that plan read a size from has changed, as kernels read it again."""
         for op, word in self.planned_sizes.items():
             if op.definition is read_size and not self.schedule.trusted:
                 (source,) = op.operands

@@ -1,4 +1,4 @@
-"""Where the host program asks whether to stop, so that an endless loop can be interrupted."""
+"""Polling for interrupts in the host program, so that an endless loop can be stopped."""
 
 from opweld.compiler.host.frame import Frame, template
 from opweld.dsl.control import when
@@ -11,8 +11,8 @@ from opweld.runtime.abi import Word
 from opweld.runtime.native import system
 
 _POLL = Routine("poll", [], i32)
-_PERIOD = 50_000_000  # nanoseconds between questions, each of which may wait for the GIL
-_BRIEF, _BRIEF_TRIPS = 100_000, 32  # while trips are this quick, few of them read the clock
+_PERIOD = 50_000_000  # nanoseconds between polls, each of which may wait for the GIL
+_BRIEF, _BRIEF_TRIPS = 100_000, 32  # if iterations are this quick, read the clock less often
 
 
 class Interrupts:

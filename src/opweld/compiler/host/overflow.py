@@ -1,4 +1,4 @@
-"""Noticing that a size has wrapped around, by computing it in floats as well."""
+"""Detecting that a size has overflowed, by computing it in floats as well."""
 
 import math
 from collections.abc import Collection, Iterator

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _PARALLEL = Routine(abi.PARALLEL, pool.parallel.parameters)  # the process's, not a copy
 _NO_MEMORY = "cannot allocate {} bytes"
-_ENTRY_WORDS = 2  # an allocation's address, and the bytes that `append` knows it to have
+_ENTRY_WORDS = 2  # a heap buffer's address, and its capacity in bytes if `append` set it
 
 
 def host_routines(
@@ -170,7 +170,7 @@ class _Run:
         return Ptr.at(address)
 
     def _move(self, value: Value, receiver: Value) -> None:
-        """Give the receiver's cell the value's allocation, if it has a cell."""
+        """Move the value's allocation to the receiver, if the receiver is on the heap."""
         if receiver in self.heap:
             source = self.heap[self._root(value)]
             self._release(receiver)

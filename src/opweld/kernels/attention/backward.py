@@ -1,7 +1,7 @@
-"""The gradients of attention, a block of queries at a time, so that memory is linear in the length.
+"""Attention's gradients, a block of queries at a time, so that memory is linear in the length.
 
-Those of the keys and values are summed transposed, so that only the queries and the incoming
-gradient need transposing, and never the weights.
+The gradients of the keys and values are accumulated transposed. Then only the queries and the
+incoming gradient need transposing, and never the attention weights.
 """
 
 from functools import partial
@@ -40,7 +40,7 @@ def attention_gradients(
 
     matrix = partial(scratch_rows, dtype)
 
-    # Each pair is for the queries and keys, and then for the incoming gradient and the values.
+    # In each pair, the first is for q and k, and the second for grad and v.
     lefts = [micro_panels_of(x, range(row_axis), [row_axis], row_axis + 1) for x in (q, grad)]
     columns = [matrix(key_panels, depth * width) for _ in range(2)]
     blocks_across = [matrix(blocks, depth * _BLOCK) for _ in range(2)]
@@ -61,7 +61,7 @@ def attention_gradients(
         vectors(depth, width, store)
 
     def softmax_backward(index: dict[int, Int], row: Val, i: Val, place: Val) -> None:
-        """From a row's scores and the pull on its weights, to the pull on its scores."""
+        """From a row's scores and the gradient of its weights, the gradient of its scores."""
         factor = 1 / exponentiate(weights.row(i), mask.matrix(index), row, scale, safe=True)
         average = Var(val(0, dtype, width))
         with loop(0, keys, width) as key:

@@ -1,4 +1,4 @@
-"""Attention, a strip of queries at a time, so that memory is linear in the length."""
+"""Attention, a micro-panel of queries at a time, so that memory is linear in the length."""
 
 import math
 from functools import partial
@@ -32,9 +32,9 @@ def _larger(a: Val, b: Val) -> Val:
 
 
 def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, safe: bool = False) -> Val:
-    """Turn a row of scores into softmax weights, but for a factor: their sum, which is returned.
+    """Turn a row of scores into unnormalised softmax weights, in place, and return their sum.
 
-    With `safe`, a row that is all masked gets zeros, and not NaN.
+    With `safe`, a fully masked row gets zeros instead of NaN.
     """
     keys, width = mask.shape[1], target().tiling.width(scores.dtype)
     peak, total = Var(val(-math.inf, scores.dtype, width)), Var(val(0, scores.dtype, width))
@@ -57,7 +57,7 @@ def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, safe: bool 
 
 
 def _split(scale: float) -> tuple[float, float]:
-    """A power of two for the queries, so that no score overflows unscaled, and the rest."""
+    """Split the scale into a power of two, applied early so that no score overflows, and a rest."""
     if not (isinstance(scale, float) and 2.0**-64 < abs(scale) < 1):
         return 1, scale
     first = 2.0 ** math.floor(math.log2(abs(scale)))
@@ -123,7 +123,7 @@ def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: fl
         with repeat_while(pending.get):
             with loop(value_panels) as p:
                 multiply(t, rows, weights, packed_values.row(p), mixed.from_column(p * width))
-            # Huge values overflow under weights that are not yet divided by their sum.
+            # Unnormalised weights can overflow with huge values: normalise, and multiply again.
             pending.set(False)
             with (
                 loop(rows) as i,

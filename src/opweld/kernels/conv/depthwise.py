@@ -26,12 +26,12 @@ _IMAGES = Takes(Format.NHWC, (-1,) * 4)
 
 
 def _columns(taps: int, stride: int, dilation: int) -> list[int]:
-    """The pixels of an input row that the outputs read, from the first one's corner."""
+    """The input columns that the outputs read, relative to the start of the first window."""
     return sorted({i * stride + k * dilation for i in range(_OUTPUTS) for k in range(taps)})
 
 
 def addresses_along(line: Ptr, columns: Val, width: Int, pitch: Int, blank: Ptr) -> Val:
-    """Of these pixels of a row. Those outside it are zeros."""
+    """The addresses of these pixels of a row. Padding points at `blank`, which holds zeros."""
     inside = (columns >= 0) & (columns < width)
     return where(inside, line.address + columns * (val(pitch) * line.dtype.bytes), blank.address)
 

@@ -1,7 +1,7 @@
 """Convolution as a matrix product, with a row for each output position.
 
-A row is the window of channels-last input, in the order [*taps, channels]. Its stretches are read
-in place. Only one that padding cuts, or of a half type, is copied.
+A row is the window of channels-last input, in the order [*taps, channels]. It is read in place
+through an indirection buffer. Only half types and partly padded segments are copied.
 """
 
 from functools import cache
@@ -39,7 +39,7 @@ class _Axis(Record):
 
 
 def _corners(axes: list[_Axis], row: Val) -> tuple[Val, list[Val]]:
-    """For each row of a strip, a lane: its image, and where on each axis its window starts."""
+    """The image and the window's start on each axis, with a lane for each row of a micro-panel."""
     image, places = row, list[Var]()
     for axis in reversed(axes):
         image, place = image // axis.positions, image % axis.positions
@@ -58,7 +58,7 @@ def _corners(axes: list[_Axis], row: Val) -> tuple[Val, list[Val]]:
 
 
 def _fill(destination: Ptr, source: Ptr, low: Val, high: Val, end: Val) -> None:
-    """`end` elements: those from `low` to `high` are the source's, and the rest zeros.
+    """Write `end` elements: those from `low` to `high` are the source's, and the rest zeros.
 
     Each part may overrun by less than a vector, which the next part overwrites.
     """
@@ -74,7 +74,7 @@ def _fill(destination: Ptr, source: Ptr, low: Val, high: Val, end: Val) -> None:
 
 @cache
 def _indirection_routine(dtype: DType, rank: int) -> Routine:
-    """Lists the stretches of a strip in `table`, and gives their number."""
+    """The routine that fills a micro-panel's indirection buffer, and counts its segments."""
 
     def body(
         geometry: Ptr,
@@ -90,7 +90,7 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
     ) -> None:
         axes = [_Axis(geometry + i * _Axis.size_in_words()) for i in range(rank)]
         image, corners = _corners(axes, row)
-        # In bytes, so that no stretch need multiply vectors.
+        # In bytes, so that the loop over segments needs no vector multiply.
         shifts = [
             corner * (axis.pitch * dtype.bytes) for corner, axis in zip(corners, axes, strict=True)
         ]
@@ -161,7 +161,7 @@ def _windows(
     groups: int,
 ) -> LeftOperand:
     _, channels, *window = filters
-    # The window's last axis and the channels are one stretch of memory, unless there are gaps.
+    # The window's last axis and the channels are contiguous, unless it has groups or dilation.
     joined = window[-1] if groups == 1 and dilations[-1] == 1 else 1
     taps, segment = [*window[:-1], window[-1] // joined], greatest(channels * joined, 1)
     geometry = stack(i64, len(window) * _Axis.size_in_words())

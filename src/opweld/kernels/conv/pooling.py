@@ -57,7 +57,7 @@ def _taps(
     before: Shape,
     after: Shape,
 ) -> Iterator[tuple[Point, dict[int, Int]]]:
-    """Loop over the places of the window that are not padding: the point in `x`, and the tap."""
+    """Loop over the window's taps that are not padding. Yields the point in `x`, and the tap."""
     under: dict[int, Int] = {}
     tap: dict[int, Int] = {}
     with ExitStack() as loops:

@@ -1,5 +1,5 @@
 """The kernels of `opset.winograd`. A block of patches is transformed, multiplied and transformed
-back within one thread's cache. A patch that does not suit the method is summed directly.
+back within one thread's cache. A patch that fails the accuracy check is convolved directly.
 """
 
 import math
@@ -48,7 +48,7 @@ _MOST_PATCHES, _MOST_COLUMNS = 32, 64  # in a block
 
 
 class _Axis(NamedTuple):
-    """The pixels of a patch lie `gap` apart, so that many patches interleave."""
+    """A spatial axis. With dilation, a patch's pixels lie `gap` apart, and patches interleave."""
 
     number: int
     size: Size  # in the result
@@ -81,7 +81,7 @@ def filters(out: Epilogue, panels: View, *, points: Ints, window: Ints) -> None:
 
 @cache
 def _batched_gemm(t: Tiling) -> Routine:
-    """At each point, the block's patches times some panels. All three are stacks of planes."""
+    """A matrix product for each Winograd point: the block's patches times some weight panels."""
 
     def body(
         points: Val,
@@ -103,7 +103,7 @@ def _batched_gemm(t: Tiling) -> Routine:
             ceil_div(PREFETCH_EVERY * width * f32.bytes, maximum(micro_panels, 1)),
         )
         with loop(points) as point, loop(panels) as p, loop(micro_panels) as s:
-            # While the strips pass, each fetches its part of the panel that comes next.
+            # Each micro-panel prefetches its part of the next weight panel.
             next_point = where(point + 1 < points, b_plane, (1 - points) * b_plane + panels * size)
             following = where(p + 1 < panels, size, next_point - p * size) * f32.bytes
             ahead = Lookahead(following + s * step * (channels // PREFETCH_EVERY), step)
@@ -121,7 +121,7 @@ def _batched_gemm(t: Tiling) -> Routine:
 
 @cache
 def _direct_conv(points: Ints, window: Ints, t: Tiling) -> Routine:
-    """The outputs of one patch, for some panels. `table` has the address of each of its pixels."""
+    """Direct convolution of one patch with some panels. `table` has its pixels' addresses."""
     sides = tuple(n - taps + 1 for n, taps in zip(points, window, strict=True))
     outputs, taps = places_in(points, sides), places_in(points, window)
 
@@ -144,7 +144,7 @@ def _direct_conv(points: Ints, window: Ints, t: Tiling) -> Routine:
 
 
 def _list_pixels(table: Ptr, x: View, axes: Sequence[_Axis], corner: Point, blank: Ptr) -> None:
-    """The address of each input of the patch whose first output is at `corner`."""
+    """Fill `table` with the input addresses of the patch whose first output is at `corner`."""
     *outer, last = sorted(axes, key=lambda axis: axis.points > 1)
     lines = [Run(axis.number, axis.points) for axis in outer]
     along = lane_numbers(last.points) * last.gap + (corner[last.number] - last.before)
@@ -176,7 +176,7 @@ def _outputs(axes: Sequence[_Axis], corner: Point) -> Iterator[tuple[Point, Val]
 def _prefetch_for_epilogue(
     out: Epilogue, axes: Sequence[_Axis], corner: Point, first: Val, stop: Val
 ) -> None:
-    """Its accesses are too scattered for the hardware to foresee."""
+    """The epilogue's accesses are too scattered for the hardware prefetcher."""
     with _outputs(axes, corner) as (pixel, _), loop(first, stop, CACHE_LINE // f32.bytes) as at:
         for view in streamed_rows(out, 1):
             view.pointer({**pixel.index, 1: at}).prefetch()
@@ -220,7 +220,7 @@ def conv(
     column_blocks = maximum(sizes.ceil_div(panels, widest), for_threads)
 
     def stack_of_planes(pitch: Size) -> Rows:
-        size = sizes.round_up(_MOST_PATCHES * pitch, 32) + 16  # which spreads them over the cache
+        size = sizes.round_up(_MOST_PATCHES * pitch, 32) + 16  # padded against cache aliasing
         return Rows(scratch(f32, planes * size), size)
 
     in_pitch, pitch = sizes.round_up(channels, t.lanes(f32)), widest * width

@@ -1,7 +1,7 @@
 """The check that Winograd's method is about as accurate on a patch as direct sums would be.
 
-The method's rounding error follows the largest inputs of the whole patch, and a direct sum's only
-those of its own window. So every window must be large beside the rest of its patch.
+Its rounding error grows with the largest inputs of the whole patch, and a direct sum's only with
+those of its own window. So no window's inputs may be much smaller than the rest of its patch.
 """
 
 import math
@@ -53,7 +53,7 @@ def _larger(a: Val, b: Val) -> Val:
 def weigh_channels(
     panels: Ptr, count: Val, width: Val, taps: Val, channels: Val, spare: Ptr, shares: Ptr
 ) -> None:
-    """Each lane is a filter. `spare` has two vectors for each channel."""
+    """Compute `channel_shares`, with a filter in each lane. `spare` has two vectors per channel."""
     lanes, depth = target().tiling.lanes(f32), taps * channels
     zero, infinity = val(0, f32, lanes), val(math.inf, f32, lanes)
     sums, floors = Rows(spare, 2 * lanes), Rows(spare + lanes, 2 * lanes)
@@ -104,7 +104,7 @@ def channel_shares(out: Epilogue, panels: View, *, taps: int) -> None:
 
 
 def places_in(points: Ints, shape: Ints) -> list[int]:
-    """The numbers, within a patch of `points`, of the pixels of a box at its corner."""
+    """The flat indices, within a patch of `points`, of a box of `shape` at its first corner."""
     return [int(np.ravel_multi_index(index, points)) for index in np.ndindex(shape)]
 
 
@@ -125,8 +125,8 @@ def _lane_sums(rows: list[Val]) -> Val:
 
 @cache
 def accuracy_check(points: Ints, window: Ints) -> Routine:
-    """Whether a patch suits the method. `table` has the address of each of its pixels, and `sides`
-    says how many of its outputs along each axis are wanted.
+    """The routine that says whether a patch passes. `table` has the address of each of its pixels,
+    and `sides` says how many of its outputs along each axis are wanted.
     """
     pixels, taps = math.prod(points), places_in(points, window)
     outputs = places_in(points, tuple(n - k + 1 for n, k in zip(points, window, strict=True)))

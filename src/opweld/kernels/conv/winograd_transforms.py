@@ -35,7 +35,7 @@ def _combined(factors: Sequence[float], terms: Sequence[Val]) -> Val:
 
 
 def _evaluated(inputs: Sequence[Val]) -> list[Val]:
-    """A point and its negative share the even terms and the odd terms."""
+    """The input transform. A point and its negative share their even and odd terms."""
 
     def vanishing(*kept: float) -> list[float]:
         roots = [point for point in finite_points(len(inputs)) if point not in kept]

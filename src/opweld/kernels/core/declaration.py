@@ -1,4 +1,4 @@
-"""What a variant of a kernel accepts, and the choice among variants."""
+"""What a kernel variant accepts, and the choice among kernel variants."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Device(StrEnum):
 
 
 class Tensor(NamedTuple):
-    """An operand or a result, as selection sees it. Before layout, it has no format."""
+    """An operand or a result, as selection sees it. It has no memory format until layout."""
 
     dtype: DType
     shape: Shape
@@ -53,7 +53,7 @@ class Port:
         return f"{self.name}{mark}: {_named(self.dtype)}{_listed(self.shape)} {layout}"
 
     def mismatches(self, given: Tensor | None) -> Iterator[str]:
-        """To all but a format that a copy can mend."""
+        """Why it rejects `given`. A memory format that a copy can convert is no reason."""
         if given is None:
             if self.param_type == "required":
                 yield f"{self.name}: paramType is required, but it is missing"
@@ -99,7 +99,7 @@ class Declaration:
 
     @property
     def specificity(self) -> int:
-        """How many facts it insists on."""
+        """How many constraints it has."""
         ports = (*self.inputs, self.output)
         return sum(attribute.value is not None for attribute in self.attributes) + sum(
             (port.dtype is not None)
@@ -135,7 +135,7 @@ class Declaration:
 
 
 def choose(candidates: Sequence[Declaration], request: Request) -> int | None:
-    """The place of the winner: the fewest conversions, then the most specific, then the first."""
+    """The index of the best: fewest conversions, then most specific, then first listed."""
     accepting = (i for i, candidate in enumerate(candidates) if not candidate.mismatch(request))
     return min(
         accepting,

@@ -1,4 +1,4 @@
-"""Formats: how a tensor's logical axes lie in memory."""
+"""Memory formats: how a tensor's logical axes lie in memory."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from opweld.dsl.layout import Layout
 
 
 class Format(StrEnum):
-    """Formats with the same order of axes match, so NHWC also stands for its kin at other ranks."""
+    """Formats with the same axis order match, so NHWC also stands for NWC and NDHWC."""
 
     ND = "ND"  # dense and row-major
     NCW = "NCW"

@@ -17,7 +17,7 @@ from opweld.opset.control import fused
 
 
 def is_scalar_source(op: Operation) -> bool:
-    """Whether it is one number, which any kernel that uses it can make for itself."""
+    """Whether it is a scalar with no operands, which each kernel that uses it can recompute."""
     return not op.operands and form_of(op) is Form.POINT and product(op.result.shape) == 1
 
 
@@ -53,7 +53,7 @@ class Group:
 
     @property
     def input_formats(self) -> list[Format | None]:
-        """For each leaf, the format that a kernel of the group insists on, if one does."""
+        """For each leaf, the memory format that a kernel of the group requires, if any."""
         declared = {
             operand: port.format
             for op in self.ops
@@ -71,7 +71,7 @@ class Group:
 
 
 class Epilogue:
-    """A group bound to memory. As a kernel's `out`, it finishes what the anchor stores."""
+    """A fused group bound to memory. An anchor gets it as `out`, and `store` runs the rest."""
 
     def __init__(self, group: Group, views: Mapping[Value, View], view: View) -> None:
         self.group, self.views, self.view = group, views, view
@@ -80,7 +80,7 @@ class Epilogue:
 
     @property
     def addressed(self) -> list[View]:
-        """All that is read or written at each point."""
+        """The views that are read or written at each point."""
         return [*self._streamed.values(), self.view.broadcast(self.shape)]
 
     @property
@@ -92,7 +92,7 @@ class Epilogue:
         return sum(kernel_of(op).cost for op in self.group.ops) + len(self.layouts)
 
     def at(self, value: Value, point: Point, known: dict[Value, Val]) -> Val:
-        """Emit `value` at `point`. `known` has what was emitted there already, and grows."""
+        """Emit `value` at `point`. `known` caches the values already emitted there."""
         if value not in known:
             leaf = self._streamed.get(value)
             known[value] = leaf.load(point) if leaf else self._compute(value, point, known)

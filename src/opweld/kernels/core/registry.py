@@ -38,7 +38,7 @@ class Form(Enum):
 
 
 class Takes(NamedTuple):
-    """A port of each variant. It is agnostic unless it has a format."""
+    """What a kernel accepts for one operand or its result. With no format, any strides do."""
 
     format: Format | None = None
     shape: tuple[int, ...] = ANY_RANK
@@ -56,7 +56,7 @@ AGNOSTIC, ANY_DTYPE = Takes(), Takes(dtype="any")
 
 @dataclass(frozen=True)
 class Kernel:
-    """One variant: a function that emits code, and what it is declared to accept."""
+    """One kernel variant: a function that emits code, and what it is declared to accept."""
 
     emit: Callable[..., Any]
     form: Form
@@ -78,7 +78,7 @@ def declare(
     values: Mapping[str, Any] | None = None,
     device: Device = Device.CPU,
 ) -> list[Declaration]:
-    """A variant for each dtype. Operands past the last of `inputs` are agnostic."""
+    """A kernel variant for each dtype. Operands past the last of `inputs` take any strides."""
     names = [*definition.operand_names, *filter(None, [definition.variadic])]
     ports = list(zip(names, itertools.chain(inputs, itertools.repeat(AGNOSTIC)), strict=False))
     attributes = tuple(
@@ -112,7 +112,7 @@ def kernel(
     device: Device = Device.CPU,
     cost: int = 1,
 ) -> Callable[[F], F]:
-    """`values` are those of the attributes that the kernel insists on. Later kernels win ties."""
+    """Register a kernel. `values` are attribute values that it requires. Later kernels win ties."""
 
     def register(emit: F) -> F:
         declarations = declare(definition, dtypes, inputs, output, values, device)
@@ -141,7 +141,7 @@ def _select(kernels: Sequence[Kernel], request: Request) -> Kernel | None:
 
 
 def find(op: Operation) -> Kernel | None:
-    """The kernel that was settled on, or else the best for any layout."""
+    """The kernel that `reselect` chose, or else the best for any layout."""
     definition = op.definition
     if isinstance(op.kernel, Kernel) or definition not in KERNELS:
         return typing.cast(Kernel | None, op.kernel)
@@ -154,7 +154,7 @@ def find(op: Operation) -> Kernel | None:
 
 
 def reselect(op: Operation, formats: Sequence[Format | None]) -> None:
-    """Choose again, now that the operands are laid out. Fusion has relied on the form."""
+    """Choose again, now that layouts are known. The form must stay, as fusion relied on it."""
     first = kernel_of(op)
     candidates = [each for each in KERNELS[op.definition] if each.form is first.form]
     if any(each.emit is not first.emit for each in candidates):

@@ -8,7 +8,7 @@ from opweld.dsl.values import Int, Val, lane_numbers, val
 
 
 class Rows(NamedTuple):
-    """Rows of adjacent elements, `pitch` apart."""
+    """Rows of contiguous elements. `pitch` is the row stride (BLAS's leading dimension)."""
 
     first: Ptr
     pitch: Int

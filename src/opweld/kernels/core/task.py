@@ -1,4 +1,4 @@
-"""What a kernel's body may ask of the thread that runs it: its share, scratch, and faults."""
+"""What a kernel's body may ask of its thread: a share of the work, scratch, and faults."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from opweld.runtime import abi
 
 @dataclass
 class Resources:
-    """What emitting a kernel found that its caller must provide."""
+    """What a kernel needs from its caller, collected while the kernel is emitted."""
 
     cycles: list[Size] = field(default_factory=list)  # of each phase: they decide the task count
     scratch: Size = 0  # bytes per thread
@@ -71,7 +71,7 @@ def share(units: Int, *, cycles: Size) -> tuple[Val, Val]:
 
 @contextmanager
 def phase() -> Iterator[None]:
-    """A part of the kernel that every task finishes before any starts the next."""
+    """A part of the kernel that ends in a barrier: all tasks finish it before the next starts."""
     task = current_task()
     task.needs.cycles.append(0)
     with when(task.phase == len(task.needs.cycles) - 1):
@@ -85,7 +85,7 @@ def threads() -> Val:
 
 
 def scratch(dtype: DType, count: Size) -> Ptr:
-    """Aligned memory that is this thread's alone."""
+    """Aligned memory that is private to this thread."""
     task = current_task()
     pointer = (task.scratch + task.needs.scratch).of(dtype)
     task.needs.scratch += round_up(count * dtype.bytes, abi.ALIGNMENT)

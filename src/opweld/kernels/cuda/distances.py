@@ -1,4 +1,4 @@
-"""`cdist` and `cdist_backward`, from the differences themselves, so that close points lose nothing.
+"""`cdist` and `cdist_backward`, computed from differences to avoid cancellation.
 
 The differences of a tile exist only in registers. Each element of a result belongs to one program.
 """
@@ -24,7 +24,7 @@ from opweld.kernels.distances.p_norms import smallest_exact
 # A kernel is compiled for one of these values of P. With `_ANY`, it reads p when it runs.
 _INFINITE, _ANY = tl.constexpr(math.inf), tl.constexpr(-1.0)
 _TUNED = (0, 1, 2, math.inf)
-_RUN = tl.constexpr(32)  # steps that are added one after another
+_RUN = tl.constexpr(32)  # steps in one partial sum
 _WARPS = 8
 
 
@@ -41,15 +41,15 @@ def _power(x, p):
 
 @triton.jit
 def _sign(d):
-    """And `d` itself where that is 0 or NaN."""
+    """The sign of `d`, or `d` itself where that is 0 or NaN."""
     return tl.where(d > 0, 1.0, tl.where(d < 0, -1.0, d))
 
 
 @triton.jit
 def _differences(pairs, start, DEPTH: tl.constexpr):
-    """[columns of the points, rows of x1, rows of x2], and 0 past the last column.
+    """The differences as [columns, rows of x1, rows of x2], with 0 past the last column.
 
-    Loaded as matrices and only then broadcast, the columns of one pair stay in one thread.
+    Loading matrices and then broadcasting them keeps each pair's columns in one thread.
     """
     x1, x2, lefts, rights, has_left, has_right, depth = pairs
     k = start + tl.arange(0, DEPTH)[:, None]
@@ -60,7 +60,7 @@ def _differences(pairs, start, DEPTH: tl.constexpr):
 
 @triton.jit
 def _largest(pairs, depth, zeros, DEPTH: tl.constexpr):
-    """As unsigned integers, sizes keep their order, and NaN is the largest."""
+    """The largest |difference|. Compared as unsigned integers, so that NaN is the largest."""
     BITS: tl.constexpr = tl.uint32 if zeros.dtype == tl.float32 else tl.uint64
     largest, start = zeros.to(BITS, bitcast=True), tl.full((), 0, tl.int64)
     while start < depth:
@@ -72,7 +72,7 @@ def _largest(pairs, depth, zeros, DEPTH: tl.constexpr):
 
 @triton.jit
 def _total(pairs, depth, zeros, unit, p, P: tl.constexpr, DEPTH: tl.constexpr):
-    """The sum of the differences' powers, which are measured in `unit` if there is one."""
+    """The sum of the differences' powers. Each is first divided by `unit`, if that is given."""
     total, start = zeros, tl.full((), 0, tl.int64)
     while start < depth:
         run, stop = zeros, tl.minimum(start + _RUN * DEPTH, depth)
@@ -101,7 +101,7 @@ def _root(x):
 
 @triton.jit
 def _scaled(pairs, depth, zeros, p, P: tl.constexpr, DEPTH: tl.constexpr):
-    """By way of the largest difference, so that no power overflows or vanishes."""
+    """The distance, scaled by the largest difference so that no power overflows or underflows."""
     largest = _largest(pairs, depth, zeros, DEPTH)
     total = _total(pairs, depth, zeros, largest, p, P, DEPTH)
     if P == 2:
@@ -152,7 +152,7 @@ def _cdist(
 
 @triton.jit
 def _terms(d, g, distance, p, P: tl.constexpr, TINY: tl.constexpr):
-    """Of the gradient. `g` and `distance` are one for each pair of rows."""
+    """The gradient's terms. `g` and `distance` have an element for each pair of rows."""
     if P == 1:
         terms = _sign(d) * g
     elif P == 2:

@@ -17,7 +17,7 @@ from opweld.kernels.cuda.views import View
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 ALIGNMENT = 16  # bytes. Triton compiles one kernel for pointers that have it, another for others.
-_WORKSPACE = -1  # its slot
+_WORKSPACE = -1  # the slot of the workspace
 _MOST_PROGRAMS = 2**31 - 1
 
 Ints = tuple[int, ...]
@@ -29,7 +29,7 @@ def triton_type(dtype: DType) -> Any:
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor that a kernel reads or writes. `slot` is its place among those of a run."""
+    """A tensor that a kernel reads or writes. `slot` is its index in a run's tensors."""
 
     slot: int
     dtype: DType
@@ -39,7 +39,7 @@ class Operand:
     conjugated: bool = False
 
     def along(self, axes: Sequence[int | None]) -> Operand:
-        """With these axes. None is a new one, of size 1."""
+        """A view with these axes. None inserts one of size 1."""
         shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
         strides = tuple(0 if axis is None else self.strides[axis] for axis in axes)
         return replace(self, shape=shape, strides=strides)
@@ -101,7 +101,7 @@ class Launches:
 
 
 def tile(volume: int, *axes: tuple[int, int]) -> list[int]:
-    """Powers of two for (size, preferred side) pairs, with a product of at most `volume`.
+    """Power-of-two tile sides for (size, preferred side) pairs, with a product of at most `volume`.
 
     Each axis in turn takes up to its preferred side, and then each takes what is left.
     """
@@ -119,7 +119,7 @@ def count_tiles(sizes: Sequence[int], sides: Sequence[int]) -> int:
 
 
 def without_padding(*batched: Operand) -> list[Operand]:
-    """Batches of matrices, with at least one batch axis, less those where the first has size 1."""
+    """Drop the batch axes on which the first operand has size 1, but keep at least one."""
     *batch, _, _ = batched[0].shape
     kept = [axis for axis, size in enumerate(batch) if size != 1] or [0]
     return [each.along([*kept, -2, -1]) for each in batched]

@@ -1,7 +1,7 @@
 """`mv` and `bias_add_grad`, which are both sums over all axes but one.
 
-Each program adds up a short run of tiles. Where one run is not the whole sum, the same kernel then
-adds the runs' totals in float64. The shape alone decides the order, and nothing is atomic.
+Each program sums a short run of tiles. If there are several runs, a second launch of the same
+kernel adds their partial sums in float64. The shape alone decides the order, and nothing is atomic.
 """
 
 import math

@@ -7,17 +7,17 @@ import triton.language as tl
 
 
 class View(NamedTuple):
-    """A tensor as a kernel takes it. A complex one is its parts, each imaginary after its real."""
+    """A tensor as a kernel takes it. A complex one is interleaved real and imaginary parts."""
 
     pointer: Any
     strides: tuple[int, ...]
-    negated: Any  # what PyTorch has put off doing to the elements
+    negated: Any  # PyTorch's lazy negation and conjugation bits
     conjugated: Any
 
 
 @triton.jit
 def offset(index, sizes, strides):
-    """Of a flat index into the leading axes, which have these sizes."""
+    """The offset of a flat index into the leading axes, which have these sizes."""
     total = 0
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
         total += index % sizes[axis] * strides[axis]
@@ -27,7 +27,7 @@ def offset(index, sizes, strides):
 
 @triton.jit
 def own_tile(rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Of a batch of matrices, this program's matrix, and its rows and its columns there."""
+    """This program's tile in a batch of matrices: which matrix, which rows, which columns."""
     program = tl.program_id(0).to(tl.int64)
     down, across = (rows + ROWS - 1) // ROWS, (columns + COLUMNS - 1) // COLUMNS
     i = program // across % down * ROWS + tl.arange(0, ROWS)
@@ -43,7 +43,7 @@ def rows_of(view, which, batch, i):
 
 @triton.jit
 def load(view, offsets, mask):
-    """In the type that arithmetic is done in, and 0 outside the mask."""
+    """Load in the compute type, with 0 outside the mask."""
     x = tl.load(view.pointer + offsets, mask, other=0)
     if view.pointer.dtype.element_ty.primitive_bitwidth < 32:
         x = x.to(tl.float32)

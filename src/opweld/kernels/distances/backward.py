@@ -1,8 +1,8 @@
-"""`cdist_backward`.
+"""The gradient of `cdist`.
 
-Long rows have vectors along the columns. A block of rows of `x1` meets `x2` a chunk at a time, and
-what depends only on a pair of rows is worked out first. Short rows would leave such vectors mostly
-empty, so theirs run across the rows of `x2`.
+Long rows are vectorised along the columns. A block of `x1` is paired with `x2` a chunk at a time,
+and each pair's weights are computed first. Short rows would leave such vectors mostly empty, so
+they are vectorised across the rows of `x2`.
 """
 
 from functools import partial, reduce
@@ -50,7 +50,7 @@ class _Panels:
         self.at(panel, row).store(self.load(panel, row) + vector)
 
     def fill(self, matrix: View, first: Val, count: Val, centre: "_Panels | None" = None) -> Val:
-        """With those rows, less the `centre`, and with 0 for -0. Says if all are finite."""
+        """Load those rows minus `centre`, with 0 for -0. Returns whether all are finite."""
         probe = Var(val(0, self.memory.dtype, self.lanes))
         with loop(count) as i:
 
@@ -209,10 +209,10 @@ def _is_extreme(w: Val) -> Val:
 
 
 class _EuclideanGradient(_Gradient):
-    """With weights w = g / D, the sum of w · (a - b) is a · Σw less a matrix product.
+    """With weights w = g / D, the sum of w · (a - b) is a · Σw minus a matrix product.
 
-    Both sides are centred first, and pairs that are still close enough to cancel, or whose weights
-    are extreme, are left out of the product, and added from their differences.
+    Both sides are centred first. Pairs that are still close enough to cancel, or whose weights are
+    extreme, are left out of the product and computed from their differences.
     """
 
     def _add_slopes(self, sums: list[Var], ds: list[Val], weights: list[Val], real: Val) -> None:
@@ -275,7 +275,7 @@ class _EuclideanGradient(_Gradient):
                     done = stop
 
     def _centre(self, x2: View) -> _Panels:
-        """The mean of a few rows of `x2`, from all over it."""
+        """The mean of a few evenly spaced rows of `x2`."""
         centre, samples = _Panels(x2, 1), minimum(self.others, 16)
 
         def average(column: Val, n: Int) -> None:

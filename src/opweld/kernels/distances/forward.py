@@ -1,8 +1,8 @@
-"""`cdist`. A block of `x2` is packed with its rows across the lanes, and strips of `x1` pass it.
+"""`cdist`. A block of `x2` is packed with a row in each lane, and reused for every tile of `x1`.
 
-Distances come from the differences themselves, so that close points lose nothing. Long rows at
-p = 2 are the exception, since a matrix product is twice as fast: both sides are centred on the
-block, and a pair that is still close enough to cancel is measured again from its differences.
+Distances are computed from differences, to avoid cancellation. Long rows at p = 2 use a matrix
+product instead, which is twice as fast. Both sides are then centred on the block, and a pair that
+is still close enough to cancel is recomputed from its differences.
 """
 
 import math
@@ -29,8 +29,8 @@ from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
 from opweld.kernels.loops.nest import count_of
 
 _MOST_PANELS = 32
-_LONGEST_RUN = 256  # terms that are added one after another
-_LONG_ROW = 24  # columns, from which a matrix product is worth its centring
+_LONGEST_RUN = 256  # terms in one partial sum
+_LONG_ROW = 24  # the fewest columns at which a matrix product repays the centring
 _CLOSE = 0.25  # a squared distance, as a share of the two squared lengths
 
 Step = Callable[[Val, Val], Val]
@@ -39,7 +39,7 @@ Step = Callable[[Val, Val], Val]
 def _fold_tile(
     a: list[Ptr], panel: Ptr, depth: Int, width: int, step: Step, merge: Step
 ) -> list[Val]:
-    """For each row, `step` over its differences from the panel's columns. `merge` joins runs."""
+    """Fold `step` over each row's differences from the panel. `merge` joins partial results."""
     zeros = val(0, panel.dtype, width)
     totals = [Var(zeros) for _ in a]
     with loop(0, depth, _LONGEST_RUN) as start:
@@ -58,7 +58,7 @@ def _is_in_range(total: Val) -> Val:
 
 
 def _scaled(norm: Norm, fold: Callable[[Step, Step], Val]) -> Val:
-    """By way of the largest difference, so that no power overflows or vanishes."""
+    """The distance, scaled by the largest difference so that no power overflows or underflows."""
     largest = fold(max_abs, max_abs)
     total = fold(lambda total, d: norm.add(total, d / largest), Val.__add__)
     half = norm.root(intrinsic("sqrt", total))  # at a small p, the whole root could overflow
@@ -66,7 +66,7 @@ def _scaled(norm: Norm, fold: Callable[[Step, Step], Val]) -> Val:
 
 
 def _one_distance(norm: Norm, a: View, b: View) -> Val:
-    """Between two rows, with vectors along them."""
+    """The distance between two rows, vectorised along them."""
     (depth,), width = a.shape, target().tiling.width(a.dtype)
     zeros = val(0, a.dtype.computed, width)
 

@@ -1,4 +1,4 @@
-"""The p-norms that the distance kernels share: each one's terms, and their slopes."""
+"""The p-norms that the distance kernels share: each one's terms, and their derivatives."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from opweld.dtypes import DType, f32, i32, i64
 
 
 class Norm(NamedTuple):
-    """With d a difference, g a gradient and D a distance:
+    """A p-norm. Here d is a difference, g a gradient and D a distance.
 
     Attributes:
         add: (total, d) to the next total.
@@ -34,7 +34,7 @@ class Norm(NamedTuple):
 
 
 def smallest_exact(dtype: DType) -> float:
-    """The least size that keeps all its digits in a sum or product with ordinary numbers."""
+    """The least magnitude that loses no digits to underflow in arithmetic with ordinary numbers."""
     limits = np.finfo(dtype.numpy)
     return float(limits.tiny / limits.eps)
 
@@ -44,12 +44,12 @@ def _sqrt(x: Val) -> Val:
 
 
 def _with_sign_of(d: Val, size: Val | float) -> Val:
-    """And `d` itself where that is 0 or NaN."""
+    """`size` with the sign of `d`, or `d` itself where that is 0 or NaN."""
     return where(abs(d) > 0, intrinsic("copysign", size, d), d)
 
 
 def max_abs(total: Val, d: Val) -> Val:
-    """As integers, sizes keep their order, and NaN is the largest."""
+    """max(total, |d|). Compared as integers, so that NaN is the largest."""
     bits = i32 if d.dtype is f32 else i64
     return maximum(total.bitcast(bits), abs(d).bitcast(bits)).bitcast(d.dtype)
 
@@ -59,7 +59,7 @@ def _unless_zero(distance: Val, weight: Val) -> Val:
 
 
 def _gradient_and_divisor(g: Val, distance: Val) -> list[Val]:
-    """Neither `g / D` nor `1 / D` would stay in range."""
+    """Kept apart, since `g / D` and `1 / D` could both overflow."""
     return [_unless_zero(distance, g), where(distance == 0, 1, distance)]
 
 

@@ -1,10 +1,10 @@
-"""The cache blocking and the split across threads that matmul and convolution share.
+"""The cache blocking (as in BLIS) and the split across threads, for matmul and convolution.
 
-A block of the right operand's panels stays in the second-level cache while strips of the left
-operand pass it, each from the first-level cache. A finished strip goes through the epilogue at
-once. The depth is cut by its size alone, so results do not depend on the number of threads.
+A block of `nc` packed panels of the right operand stays in L2, and is multiplied by up to `mc`
+micro-panels of the left operand, each `kc` deep and in L1. The epilogue runs on each finished
+micro-panel. `kc` does not depend on the number of threads, so neither do the results.
 
-The walk over blocks and strips is compiled once. A kernel has only its strips and its epilogue.
+The loops are compiled once. Each kernel adds only its micro-panel reads and its epilogue.
 """
 
 from collections.abc import Callable
@@ -36,9 +36,9 @@ from opweld.kernels.gemm.tile import (
     tile_suffix,
 )
 
-_MAX_MC = 32  # in a block
+_MAX_MC = 32  # micro-panels in a block
 _MAX_NC = 32
-_BYTES_PER_CYCLE = 16  # from the last cache
+_BYTES_PER_CYCLE = 16  # from the last-level cache
 _BYTES_PER_MICRO_PANEL = 4096  # of a block's panels
 
 
@@ -52,7 +52,7 @@ class MicroPanel(NamedTuple):
     depth: Val
 
 
-# Gives a strip: in place, or gathered into the spare rows, which each have a vector to overrun.
+# Reads a micro-panel in place, or gathers it into the spare rows, which are padded by a vector.
 LeftOperand = Callable[[MicroPanel, Rows], Rows | IndirectionBuffer]
 
 
@@ -64,10 +64,10 @@ class Extents(NamedTuple):
 
 
 class _LoopState(Record):
-    """A unit is one strip of one block, numbered by batch, row block, column block, strip."""
+    """A unit of work is a micro-panel, ordered by batch, row block, column block and row tile."""
 
     tiles, panels, depth, kc, mc, column_blocks, end = (Word() for _ in range(7))
-    # The current block, whose `count` strips begin at `unit`, and the place within it.
+    # The current block, whose `count` micro-panels begin at `unit`, and the position within it.
     unit, count, batch, first_tile, first_panel, panel_count, step, start, tile = (
         Word() for _ in range(9)
     )
@@ -75,7 +75,7 @@ class _LoopState(Record):
 
 @routine(WORDS, i64, result=i32)
 def next_micro_panel(words: Ptr, panel_row: Val) -> None:
-    """Move on, and say whether there is more. `panel_row` is the bytes in a row of a panel."""
+    """Advance, and say whether there is more. `panel_row` is the bytes in a row of a panel."""
     w = _LoopState(words)
     w.tile += 1
     with when(w.tile < w.count):
@@ -100,8 +100,8 @@ def next_micro_panel(words: Ptr, panel_row: Val) -> None:
 
 @cache
 def _macro_kernel(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
-    """One strip times the block. `touched` holds an address and a pitch, in bytes, for each tensor
-    that the epilogue will go through.
+    """One micro-panel times the block. `touched` holds an address and a pitch, in bytes, for each
+    tensor that the epilogue will access, so that it can be prefetched.
     """
 
     def body(
@@ -119,7 +119,7 @@ def _macro_kernel(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
         start, depth, panel_row = w.start, w.depth, width * dtype.bytes
         deep, is_last = minimum(depth - start, w.kc), start + w.kc >= depth
         b = Rows(right + (w.first_panel * depth + start) * width, depth * width)
-        # While the strips pass, each fetches its part of the block that comes next.
+        # Each micro-panel prefetches its part of the next block.
         following = where(is_last, w.panel_count * depth - start, deep) * panel_row
         ahead = Lookahead(following + w.tile * w.step * (deep // PREFETCH_EVERY), w.step)
         with loop(w.panel_count) as p:
@@ -148,7 +148,7 @@ def _macro_kernel(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
 
 
 def max_kc(t: Tiling, dtype: DType) -> int:
-    """The most of the depth that one strip holds."""
+    """The largest kc: the depth at which a micro-panel fills half of L1."""
     return t.l1_bytes // 2 // (t.rows * dtype.bytes) // t.width(dtype) * t.width(dtype)
 
 
@@ -194,13 +194,13 @@ def blocked_product(
     kc = greatest(round_up(ceil_div(depth, k_blocks), width), width)
     nc = clamp(t.l2_bytes // 3 // (kc * panel_row), 1, least(panels, _MAX_NC))
     mc = ceil_div(tiles, ceil_div(tiles, _MAX_MC))
-    # A few rows make narrower blocks. Nothing prefetches the first, and threads must share them.
+    # With few rows, use narrower blocks: nothing prefetches the first, and threads must share them.
     narrow = ceil_div(panels * kc * panel_row, greatest(tiles, 1) * _BYTES_PER_MICRO_PANEL)
     for_threads = values.ceil_div(threads(), greatest(batches * tiles, 1))
     column_blocks = maximum(ceil_div(panels, nc), minimum(maximum(for_threads, narrow), panels))
     spare, pitch = Rows(scratch(dtype, t.rows * (most + width)), most + width), nc * width
     sums = Rows(scratch(dtype, t.rows * pitch * (1 if k_blocks == 1 else mc)), pitch)
-    fetching = panel_row // t.vectors // _BYTES_PER_CYCLE  # which bounds a product of few rows
+    fetching = panel_row // t.vectors // _BYTES_PER_CYCLE  # cycles, the limit with few rows
     per_vector = depth * greatest(rows, 2 * fetching) // 2 + rows * out.cost
     first, end = share(
         column_blocks * tiles * batches, cycles=batches * panels * t.vectors * per_vector
@@ -225,7 +225,7 @@ def blocked_product(
 
 
 def streamed_rows(out: Epilogue, axis: int | None) -> list[View]:
-    """The epilogue's tensors that have many rows, each of them adjacent along `axis`."""
+    """The epilogue's tensors that have many rows, each of them contiguous along `axis`."""
     return [
         view
         for view in out.addressed
@@ -234,7 +234,7 @@ def streamed_rows(out: Epilogue, axis: int | None) -> list[View]:
 
 
 def _touched(out: Epilogue, first: Point, second: Point, column: Val) -> tuple[Ptr, int]:
-    """Roughly the memory that the epilogue will go through, from its first two rows."""
+    """The address and pitch of each tensor of the epilogue, estimated from its first two rows."""
     views = streamed_rows(out, first.axis)
     table = stack(i64, 2 * len(views) + 1)
     for i, view in enumerate(views):

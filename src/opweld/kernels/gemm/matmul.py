@@ -27,12 +27,12 @@ from opweld.opset import packed
 from opweld.opset.views import with_size
 
 _LARGEST_SQUARE = 8  # that is transposed in registers
-PANELS = Takes(Format.PANELS, dtype="any")  # they hold the computed type
+PANELS = Takes(Format.PANELS, dtype="any")  # packed weights, in the compute type
 
 
 @cache
 def _pack_routine(dtype: DType, width: int) -> Routine:
-    """One panel, of which `count` columns are real. It is compiled once, however many use it."""
+    """The routine that packs one panel of `count` real columns. All kernels share it."""
 
     def body(
         source: Ptr, row_stride: Val, column_stride: Val, depth: Val, count: Val, panel: Ptr
@@ -83,7 +83,7 @@ def pack(out: Epilogue, b: View, *, width: int) -> None:
 def micro_panels_of(
     a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth_axis: int
 ) -> Callable[[MicroPanel, Rows], Rows]:
-    """Strips of a tensor: in place if the tile can read them so, and otherwise gathered."""
+    """A reader of micro-panels of `a`: in place if its rows are contiguous, or else gathered."""
     batch, rows = (merge_axes(a.shape, axes, [a.layout]) for axes in (batch_axes, row_axes))
 
     def index(part: MicroPanel, i: Int) -> dict[int, Int]:
@@ -147,7 +147,7 @@ ADD_DOT = {i16: add_pair_products, u8: add_byte_products}
 
 
 def as_words(x: View, format: Format) -> View:
-    """Dense integers as the i32s that hold them."""
+    """View dense 8- or 16-bit integers as the i32s that hold them."""
     order = format.order(x.rank)
     shape = with_size(x.shape, order[-1], x.shape[order[-1]] // packed.per_word(x.dtype))
     return View(x.origin.of(i32), Layout.dense(shape, order))

@@ -1,7 +1,7 @@
-"""The register tile: the one inner loop of matmul, convolution and attention.
+"""The register tile (micro-kernel): the one inner loop of matmul, convolution and attention.
 
-Its left operand is a list of stretches. Each is a length, and the address of that many adjacent
-elements for every row. So a window is read where it lies, with no copy.
+Its left operand is an indirection buffer: a list of segments, each with an address for every row
+and a length. So a convolution reads its windows in place, with no im2col copy.
 """
 
 from collections.abc import Callable
@@ -53,9 +53,9 @@ def tile(
     ahead: Lookahead,
     add_product: AddProduct,
 ) -> dict[tuple[int, int], Var]:
-    """A few rows times one panel, in registers: the vector at each row and column."""
+    """A few rows times one panel, in registers. Returns the accumulators by row and column."""
     dtype, lanes, width = panel.dtype, t.lanes(panel.dtype), t.width(panel.dtype)
-    # Lower tiles are rare, and unrolling each would treble the time to compile.
+    # Partial tiles are rare, and unrolling them would treble the compile time.
     columns, is_whole = range(0, width, lanes), height == t.rows
     totals = {(i, j): Var(val(0, dtype, lanes)) for i in range(height) for j in columns}
     unroll = PREFETCH_EVERY * (2 if len(totals) < 16 else 1)
@@ -128,7 +128,7 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
 
 
 def tile_suffix(dtype: DType, t: Tiling, add_product: AddProduct = fma) -> str:
-    """Tells apart the names of the routines that are built on each tile."""
+    """A suffix that makes the names of routines unique to one kind of tile."""
     return f"{add_product.__name__}_{dtype}_{t.rows}x{t.vectors}"
 
 

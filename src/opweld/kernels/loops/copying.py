@@ -28,7 +28,7 @@ def copy_view(source: View, destination: View) -> None:
     def move(point: Point) -> None:
         destination.store(point, source.load(point))
 
-    # The order in which the source lies, if it is another.
+    # The source's order in memory, which may differ.
     read = sorted(runs, key=lambda run: -abs(estimate(source.strides[run.axis])) or -math.inf)
     in_order = read[-1:] == runs[-1:] or source.strides[runs[-1].axis] == 0
     if in_order or source.dtype.is_complex or estimate(runs[-1].size) < _SQUARE:
@@ -43,7 +43,7 @@ def copy_view(source: View, destination: View) -> None:
 
 
 def _gather_lines(written: Run, others: Sequence[Run], lanes: int, move: Body) -> None:
-    """Each vector reads from the cache lines that the last one did."""
+    """Gather in an order in which each vector reuses the cache lines of the one before."""
     axis, size = written
     units = ceil_div(size, lanes) * count_of(others)
     with loop(*share(units, cycles=units * lanes * 2)) as unit:
@@ -56,7 +56,7 @@ def _gather_lines(written: Run, others: Sequence[Run], lanes: int, move: Body) -
 
 
 def _transpose(source: View, destination: View, runs: Sequence[Run], read: Run) -> None:
-    """The source is adjacent along `read`, and the destination along the last of `runs`."""
+    """The source is contiguous along `read`, and the destination along the last of `runs`."""
     written = runs[-1]
     blocks = [Run(a, ceil_div(n, _BLOCK) if a in (read.axis, written.axis) else n) for a, n in runs]
     # Neighbouring units then read neighbouring memory, and write next to what they have written.
@@ -80,7 +80,7 @@ def transpose_square(source: Rows, destination: Rows, lanes: int) -> None:
 
 @cache
 def _transpose_routine(dtype: DType) -> Routine:
-    """For one block of `rows` by `columns`. It is compiled once, however many copies use it."""
+    """The routine that transposes one block of `rows` by `columns`. All copies share it."""
 
     def body(source: Ptr, pitch: Val, to: Ptr, to_pitch: Val, rows: Val, columns: Val) -> None:
         lanes = min(target().tiling.lanes(dtype), _SQUARE)

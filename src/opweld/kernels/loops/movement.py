@@ -76,7 +76,7 @@ def iota(point: Point, *, count: Size) -> Val:
 
 
 def wrapped_index(index: Val, size: Size, *, wrap: bool = True) -> tuple[Val, Val]:
-    """An index counted from the start, and whether it is out of range, which fails the call."""
+    """Wrap a negative index, and say whether it is out of range, which also fails the call."""
     index = index.to(i64)
     wrapped = where(index < 0, index + size, index) if wrap else index
     outside = (wrapped < 0) | (wrapped >= size)
@@ -133,7 +133,7 @@ def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
 
 
 def _folded(position: Val, size: Size, mode: str) -> Val:
-    """The index inside [0, size) that one outside of it repeats."""
+    """Map an index outside [0, size) to the one that the padding mode repeats."""
     if mode == "edge":
         return clamp(position, 0, size - 1)
     period = maximum(size if mode == "wrap" else 2 * size - 2, 1)
@@ -146,7 +146,7 @@ def pad(point: Point, x: View, fill: View, *, before: Shape, after: Shape, mode:
     padded = [axis for axis in range(x.rank) if (before[axis], after[axis]) != (0, 0)]
 
     def read(point: Point) -> Val:
-        """Right only if all lanes are inside `x` along the vector's axis, or there is one."""
+        """Valid only for one lane, or if all lanes are inside `x` along the vector's axis."""
         at: dict[int, Int] = {}
         inside = val(True, boolean)
         for axis in padded:

@@ -12,7 +12,7 @@ from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form
 from opweld.kernels.core.task import share
 
-_PIECE = 128  # vectors: the most of one row that is a single unit of work
+_PIECE = 128  # vectors of one row in a unit of work, at most
 
 Body = Callable[[Point], None]
 
@@ -22,7 +22,7 @@ def count_of(runs: Sequence[Run]) -> Size:
 
 
 def sweep(runs: Sequence[Run], lanes: int, cost: Size, body: Body, piece: int = _PIECE) -> None:
-    """This task's share of the points of `runs`, in vectors along the last. Each costs `cost`."""
+    """Run `body` on this task's share of `runs`, vectorised along the last. `cost` is per call."""
     if lanes == 1 or not runs:
         with loop(*share(count_of(runs), cycles=count_of(runs) * cost)) as unit:
             body(Point(unravel(unit, runs)))

@@ -1,4 +1,4 @@
-"""Kernels that walk one axis in order: running totals, sorting, and scattering."""
+"""Kernels that walk one axis in order: cumulative scans, sorting and scattering."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ from opweld.opset.indexing import COMBINERS
 
 
 def _lines(x: View, axis: int, lanes: int, cost: Size, body: Callable[[Point], None]) -> None:
-    """This task's share of the lines along `axis`: side by side, where they lie so in memory."""
+    """Run `body` on this task's lines along `axis`, vectorised across them if memory allows."""
     order = [each for each in x.layout.order if x.shape[each] != 1]
     runs = [Run(each, x.shape[each]) for each in order if each != axis]
     sweep(runs, 1 if order[-1:] == [axis] else lanes, x.shape[axis] * cost, body, piece=1)
@@ -89,7 +89,7 @@ def argsort(out: Epilogue, x: View, *, axis: int, descending: bool) -> None:
 def scatter(
     out: Epilogue, x: View, indices: View, updates: View, *, axis: int, combine: str
 ) -> None:
-    """Each line is one thread's, so that repeated indices combine in order."""
+    """One thread handles each line, so that repeated indices combine in order."""
     indices = indices.broadcast(updates.shape)
 
     def update(point: Point) -> None:

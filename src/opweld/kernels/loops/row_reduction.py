@@ -16,8 +16,8 @@ _LONGEST_FLOAT32_SUM = 256  # terms per lane; longer sums accumulate in float64
 
 
 class RowReduction:
-    """A group with reductions. A row is all the points that reduce to one, and is passed over once
-    for each reduction, and once more if the result has the full shape.
+    """A group with reductions. A row is all the points that reduce to one value. It gets a pass for
+    each reduction, and one more if the result has the full shape.
 
     Vectors run along the axis that is innermost in memory: within a row, or across rows.
     """

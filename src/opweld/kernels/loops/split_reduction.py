@@ -1,7 +1,7 @@
-"""A long reduction, cut into pieces by its shape alone so that threads can share it.
+"""A long reduction, split into pieces that threads share. The shape alone decides the split.
 
-The first phase reads memory in order, and leaves a total for each piece. The second combines
-those, and finishes the group's work.
+The first phase reads memory in order, and leaves a partial result for each piece. The second
+combines those, and runs the epilogue.
 """
 
 from opweld.dsl.control import loop, vectors
@@ -23,7 +23,7 @@ _MOST_PIECES = 32
 
 
 def should_split(rows: RowReduction) -> bool:
-    """Whether a group is one reduction whose rows would each read memory badly, or are too few."""
+    """Whether a group is one long reduction whose rows are strided, or too few for the threads."""
     group, kept = rows.epilogue.group, count_of(rows.kept)
     if len(group.having(Form.REDUCTION)) > 1 or rows.varies(group.result):
         return False

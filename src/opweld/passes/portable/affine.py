@@ -1,7 +1,7 @@
 """Rules that fold per-channel scales and shifts into the layer before them.
 
-They change only how a sum is rounded, so they leave alone the sums that are exact. The arithmetic
-on weights that they leave behind runs once, when the model is prepared.
+They change how a sum is rounded, so they skip sums that may be exact. The arithmetic that they add
+on weights runs once, when the model is prepared.
 """
 
 import numpy as np
@@ -27,8 +27,8 @@ from opweld.opset.products import are_coarse
 from opweld.rewrite import need, rule
 from opweld.rewrite.rules import Declined
 
-_LARGEST_WEIGHT = 1e9  # of those that are multiplied together
-_LARGEST_SHIFT = 1e3  # more is a way to round, or could cancel
+_LARGEST_WEIGHT = 1e9  # for weights and scales that are multiplied together
+_LARGEST_SHIFT = 1e3  # a larger one may be a rounding trick, or could cancel
 
 
 def _vector(weight: Value, like: Value, axis: int) -> Value:
@@ -50,7 +50,7 @@ def _need_below(weight: Value, limit: float, otherwise: str) -> Array:
 
 
 def _need_rounded(y: Value) -> None:
-    """Decline for a layer whose results may be exact, as those of one that counts are."""
+    """Decline for a layer whose results may be exact, such as one that counts."""
     op = y.producer
     assert op is not None
     x, w, *_ = op.operands
@@ -73,7 +73,7 @@ def _need_scale(y: Value, scale: Value) -> Value:
 
 
 def _channel_axis(y: Value) -> int:
-    """Of a layer whose only user is the match."""
+    """The channel axis of a layer. Declines if anything but the match uses the layer."""
     definition = y.producer.definition if y.producer else None
     need(definition in (conv, conv_transpose, bias_add, batch_norm, matmul, linear), "no layer")
     need(len(y.uses) == 1, "the layer's result is used elsewhere")
@@ -111,7 +111,7 @@ def fold_bias(x: Value, w: Value, b: Value) -> Value:
 
 
 def _shifted(y: Value, shift: Value) -> Value:
-    """After a convolution it is a bias, and after a layer with a bias it joins that."""
+    """The layer that gives `y`, plus `shift`: as a new bias, or added to the existing one."""
     op = y.producer
     assert op is not None
     if op.definition in (conv, conv_transpose):

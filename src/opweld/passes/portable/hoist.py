@@ -1,4 +1,4 @@
-"""Moving work that no trip changes out of loops."""
+"""Loop-invariant code motion."""
 
 from opweld.ir import Module, Operation, Symbol, Value
 from opweld.opset import constant, if_, known_scalar, while_
@@ -24,5 +24,5 @@ def hoist_invariants(module: Module, log: Log) -> None:
 
 
 def _cannot_fail(op: Operation) -> bool:
-    """For a loop that may make no trip, and so must not meet the checks of its body."""
+    """Whether it is safe to hoist out of a loop that may run zero times."""
     return not op.requirements and (op.definition is if_ or not may_fault(op))

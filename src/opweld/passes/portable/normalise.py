@@ -1,4 +1,4 @@
-"""Rules that drop needless operations, and give one spelling to what exporters write many ways."""
+"""Canonicalisation: rules that drop no-ops, and unify what exporters write in many ways."""
 
 import math
 
@@ -67,7 +67,7 @@ def merge_reshapes(x: Value, *, first: Shape, then: Shape) -> Value:
     lambda a, b, bias, *, shape: reshape(linear(a, b, bias), shape=shape),
 )
 def unflatten_product(a: Value, b: Value, bias: Value | None = None, *, shape: Shape) -> Value:
-    """Tracing flattens the batch of a product. Undone, what follows can fuse with it."""
+    """Tracing flattens a matmul's batch. Undoing that lets what follows fuse with it."""
     kept = a.rank - 1
     need(a.rank == b.rank <= 3 and len(shape) > a.rank, "it does not split one batch axis")
     batch, is_stacked = shape[:-kept], b.rank == 3

@@ -1,4 +1,4 @@
-"""The rule that reads a row of a table where a model multiplies it by a one-hot vector."""
+"""The rule that turns a one-hot vector times a table into a gather."""
 
 import numpy as np
 

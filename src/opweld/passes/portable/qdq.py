@@ -1,4 +1,4 @@
-"""Rules that multiply quantised tensors as the integers that they are."""
+"""Rules that run a matmul or convolution of dequantised operands (QDQ) on the quantised values."""
 
 from typing import Any
 

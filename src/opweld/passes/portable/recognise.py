@@ -96,7 +96,7 @@ def find_expanded_layer_norm(
 
 
 def _need_parameter(parameter: Value, x: Value, axes: Axes) -> None:
-    """It varies only along the normalised axes, as a residual or a mask would not."""
+    """Decline unless it varies only along the normalised axes, unlike a residual or a mask."""
     _need_to_fit(parameter, x.shape, "parameter")
     sizes = enumerate(parameter.shape, x.rank - parameter.rank)
     need(all(size == 1 or axis in axes for axis, size in sizes), "it varies along other axes")
@@ -205,7 +205,7 @@ def find_log_softmax(x: Value, *, axes: Axes) -> Value:
 
 
 def _need_factor(factor: Value | None, divisor: Value | None) -> float:
-    """For scores, whose rounding no order of summing fixes."""
+    """The scale of attention scores. It may be moved, as their rounding is not fixed anyway."""
     above, below = (need_scalar(x) if x else 1.0 for x in (factor, divisor))
     need(all(1e-9 < abs(x) < 1e9 for x in (above, below)), "the scale could overflow or vanish")
     return above / below

@@ -1,4 +1,4 @@
-"""Constant and shape folding, common subexpressions, and dead code."""
+"""Constant and shape folding, common subexpression elimination, and dead code elimination."""
 
 from collections import ChainMap
 from collections.abc import Hashable, Sequence
@@ -31,7 +31,7 @@ def _key(attribute: object) -> Hashable:
 
 
 def _known_size(op: Operation) -> Size | None:
-    """The value that an operation gives its symbol, if that can stand in the symbol's place."""
+    """The value that an operation gives its symbol, if it is known and can replace the symbol."""
     size: Size | None = None
     if op.definition is read_size and (known := known_sizes(op.operands[0])) is not None:
         size = known.item()
@@ -41,7 +41,7 @@ def _known_size(op: Operation) -> Size | None:
 
 
 class _Simplifier:
-    """One sweep forward. A symbol whose definition goes is replaced in all that follows."""
+    """One forward sweep. When a symbol's definition is removed, its later uses are replaced."""
 
     def __init__(self, log: Log) -> None:
         self.log = log
@@ -111,7 +111,7 @@ class _Simplifier:
         except Invalid as reason:
             raise Invalid(explain(op, str(reason))) from None
         if inferred and inferred != op.result.type:
-            # Equal sizes may now be spelled apart, and enclosing regions have declared the old way.
+            # Equal sizes may now be different expressions, and enclosing regions use the old ones.
             uses, shape = list(op.result.uses), op.result.shape
             op.result.type = inferred
             assert op.next is not None

@@ -1,4 +1,4 @@
-"""Moving transposes past element-wise operations, until they meet others and cancel."""
+"""Sinking transposes past element-wise operations, until they meet others and cancel."""
 
 from typing import Any
 
@@ -52,7 +52,7 @@ def _will_follow(user: Operation, transposed: Value) -> bool:
 
 
 def _untransposed(x: Value, perm: tuple[int, ...]) -> Value:
-    """What `perm` turns into `x`, if that costs nothing at run time."""
+    """The value whose transpose by `perm` is `x`. Declines if it would cost time in a run."""
     op = x.producer
     if op and op.definition is transpose and op.attributes["perm"] == perm:
         return op.operands[0]

@@ -1,4 +1,4 @@
-"""Following values through the views of them."""
+"""Alias analysis: following values through their views."""
 
 from collections.abc import Iterator
 from dataclasses import replace

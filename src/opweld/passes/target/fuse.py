@@ -1,4 +1,4 @@
-"""Grouping operations that one kernel can compute without writing what lies between them.
+"""Fusion: grouping operations that one kernel can compute without storing the intermediates.
 
 A group grows backward from its one result, and takes in a producer only once all of that
 producer's users are inside. Groups around a matmul, convolution or attention are formed first, so
@@ -108,7 +108,7 @@ class _Fuser:
 
 
 def _must_round(op: Operation) -> bool:
-    """Half types stay in float32 within one node of the model, but not between two."""
+    """Half types are computed in float32 within a model's node, but rounded between nodes."""
     dtype, nodes = op.result.dtype, op.location.nodes
     if dtype.computed is dtype or op.definition is cast:
         return False

@@ -1,4 +1,4 @@
-"""Giving every value a buffer and a layout, and copying where a kernel refuses what it is given."""
+"""Layout assignment: a buffer and strides for each value, and copies where kernels need them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from opweld.opset.indexing import append
 from opweld.opset.views import copy
 from opweld.passes.target.aliases import readers, source_of, view_root
 
-_ADDRESSING = (Form.POINT, Form.ANCHOR, Form.WHOLE)  # kernels that read where they like
+_ADDRESSING = (Form.POINT, Form.ANCHOR, Form.WHOLE)  # kernels that index operands themselves
 
 
 class Placement(NamedTuple):
@@ -29,14 +29,14 @@ Placements = dict[Value, Placement]
 
 
 class CallingConvention(NamedTuple):
-    """How a caller hands tensors over, by the places of the module's inputs and outputs.
+    """How a caller hands tensors over, by the indices of the module's inputs and outputs.
 
-    An output with a destination is written into that input, and is an output no more.
+    An output with a destination is written into that input, and stops being an output.
     """
 
     layouts: Mapping[int, Layout] = {}  # an input without one may have any strides
     destinations: Mapping[int, int] = {}
-    trusted: bool = False  # to give the right dtypes, ranks, strides and static sizes
+    trusted: bool = False  # the caller guarantees dtypes, ranks, strides and static sizes
 
 
 ANY_STRIDES = CallingConvention()
@@ -52,7 +52,7 @@ def any_strides(shape: Shape, order: Sequence[int] | None = None) -> Layout:
 
 
 def assign_layouts(module: Module, calling: CallingConvention = ANY_STRIDES) -> Placements:
-    """Whatever crosses a block's edge is dense and row-major."""
+    """Place every value. One that crosses a block's boundary is dense and row-major."""
     assigner = _Assigner()
     for i, value in enumerate(module.inputs):
         layout = calling.layouts.get(i) or any_strides(value.shape)
@@ -76,7 +76,7 @@ class _Assigner:
     def __init__(self) -> None:
         self.placed: Placements = {}
         self.free_order: set[Value] = set()  # results that their kernel would write in any order
-        self.preferred_placements: Placements = {}  # where results would be in their destinations
+        self.preferred_placements: Placements = {}  # results, placed in their destinations
 
     def operations(self, block: Block) -> None:
         for op in list(block)[:-1]:
@@ -90,7 +90,7 @@ class _Assigner:
                 self._kernel(self._as_append(op) or op)
 
     def _as_append(self, op: Operation) -> Operation | None:
-        """A loop that adds rows to a value that it carries must not copy the rest on each trip."""
+        """Turn a concat onto a loop-carried value into an append, which does not copy the rest."""
         if op.definition is not concat or op.attributes["axis"] or len(op.operands) != 2:
             return None
         (root, layout), (other, _) = (self.placed[x] for x in op.operands)
@@ -214,7 +214,7 @@ class _Assigner:
     def hand_over(self, block: Block) -> None:
         """Make each yielded value the whole of a buffer that this block fills, and yields once.
 
-        That buffer can then be the receiver's own.
+        The receiver can then take over that buffer, with no copy.
         """
         terminator, given = block.terminator, set[Value]()
         conditions = 1 if block.parent and block.parent.definition is while_ else 0

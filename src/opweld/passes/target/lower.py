@@ -1,4 +1,4 @@
-"""Replacing each operation that has no kernel with ones that do."""
+"""Lowering: replacing each operation that has no kernel with ones that do."""
 
 import opweld.kernels  # noqa: F401  (fills the registry)
 from opweld.backend.target import Tiling

@@ -18,9 +18,9 @@ def prepare_weights(
     run: Callable[[Module], Sequence[Array]],
     stays: Callable[[Operation], bool] = lambda op: op.definition.has(Trait.VIEW),
 ) -> bool:
-    """Replace each such result with a constant, which `run` computes. Says if there were any.
+    """Replace such results with constants, which `run` computes. Returns whether there were any.
 
-    An operation that `stays` is applied to that constant in the module, as a view is for free.
+    An operation for which `stays` holds is left in the module. By default those are the free views.
     """
     fixed: dict[Operation, None] = {}
     for op in module.walk():
@@ -46,7 +46,7 @@ def prepare_weights(
 
 
 def _check_size_limit(preparation: Module) -> None:
-    """A few bytes of a file can ask for any amount, which the system would grant and not have."""
+    """A tiny file can ask for any amount of memory, which overcommit would seem to grant."""
 
     def size(value: Value) -> int:
         return value.dtype.bytes * estimate(product(value.shape))

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions as the packed operations that have kernels."""
+"""Lowering matmul and convolution to the operations on packed weights, which have kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -63,7 +63,7 @@ def _dot_conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: An
 
 
 def _shift_into(dtype: DType, q: Value) -> int:
-    """What to add to steps and to their zero, for both to fit a byte of this dtype."""
+    """The offset that moves quantised values and their zero point into the range of `dtype`."""
     (low, high), (least, most) = q.dtype.limits, dtype.limits
     return int(max(least - low, 0) + min(most - high, 0))
 
@@ -75,7 +75,7 @@ def _as_bytes(dtype: DType, q: Value, zero_point: Value) -> tuple[Value, Value]:
 
 
 def _is_symmetric(zero_point: Value) -> bool:
-    """Whether signed bytes need no zero."""
+    """Whether the zero point is 0 once the quantised values are signed bytes."""
     array = opset.known_array(zero_point)
     symmetric = -_shift_into(DType.i8, zero_point)
     return array is not None and bool((array.astype(int) == symmetric).all())
@@ -86,7 +86,7 @@ def _total(x: Value, axes: tuple[int, ...]) -> Value:
 
 
 def _integer_matmul(tiling: Tiling, a: Value, a_zp: Value, b: Value, b_zp: Value) -> Value:
-    """Bytes are multiplied as they are, and then the zeros' part is taken from each sum."""
+    """Multiply the quantised values as they are, then subtract the zero points' contribution."""
     if not tiling.has_int8_dot or {*a_zp.shape[-1:], *b_zp.shape[-2:-1]} - {1}:
         return _dot_matmul(tiling, centred(a, a_zp), centred(b, b_zp))
     (left, left_zp), (right, right_zp) = (_as_bytes(u8, a, a_zp), _as_bytes(DType.i8, b, b_zp))

@@ -16,9 +16,9 @@ from opweld.rewrite.log import Log
 
 _CHANNELS = range(12, 2049)
 _MOST_POINTS = 36  # the error grows with their number: see docs/accuracy.md
-# In the time of one product.
-_TO_TRANSFORM, _TO_PLACE = 7, 100  # a number on its way in or out; a pixel of a patch
-_TO_READ, _TO_MAKE = 40, 40  # a weight from memory; and one that changes with every call
+# Costs, in units of one multiplication.
+_TO_TRANSFORM, _TO_PLACE = 7, 100  # to transform a number; to address a pixel of a patch
+_TO_READ, _TO_MAKE = 40, 40  # to read a weight; to transform one that changes with every call
 
 
 def _best_points(op: Operation, tiling: Tiling) -> Ints | None:
@@ -50,7 +50,7 @@ def _best_points(op: Operation, tiling: Tiling) -> Ints | None:
 
 def use_winograd(module: Module, log: Log, tiling: Tiling) -> None:
     for op in module.walk():
-        if op.definition is opset.conv_transpose:  # which is a plain one inside
+        if op.definition is opset.conv_transpose:  # which expands to a plain convolution
             with FoldingBuilder.at(op):
                 op.result.replace_with(opset.conv_transpose.expand(op.operands, op.attributes))
             op.erase()

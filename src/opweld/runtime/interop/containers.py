@@ -13,7 +13,7 @@ import numpy as np
 from opweld.dtypes import Array
 from opweld.errors import Error
 
-TABLE, PRESENT = "\0table", "\0present"  # what follows a container's name in those of its pieces
+TABLE, PRESENT = "\0table", "\0present"  # suffixes that name a container's pieces
 START, RANK, SIZES = range(3)  # a row of the table. Sizes past the rank are 1
 MOST_AXES = 8
 ROW = SIZES + MOST_AXES
@@ -33,7 +33,7 @@ def flatten(name: str, items: Sequence[Array], dtype: np.dtype[Any]) -> dict[str
 
 
 def unflatten(pieces: Mapping[str, Any]) -> dict[str, Any]:
-    """Each as an array, a list of arrays, or None."""
+    """Rebuild each value from its pieces: as an array, a list of arrays, or None."""
 
     def whole(name: str) -> Any:
         if not pieces.get(name + PRESENT, True):

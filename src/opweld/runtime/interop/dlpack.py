@@ -9,7 +9,7 @@ import numpy as np
 from opweld.dtypes import Array, bf16
 
 _UINT, _BFLOAT = 1, 4
-# For each name of a capsule, where it has its dtype's code.
+# For each capsule name, the byte offset of the dtype code.
 _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)

@@ -45,7 +45,7 @@ def array_over(
 
 
 def as_array(tensor: Any, name: str) -> Array:
-    """An array over the same memory. Of a lazily negated or conjugated tensor, what is stored."""
+    """An array over the same memory. PyTorch's lazy negation and conjugation are not applied."""
     if isinstance(tensor, np.ma.MaskedArray):
         raise Error(f"{name} is a masked array, whose mask would be ignored")
     if isinstance(tensor, np.ndarray | np.generic):
@@ -85,7 +85,7 @@ class Pin:
     def before_run(self) -> None:
         if _place(self._tensor) != self._place:
             raise Error("a tensor has moved or changed its shape since the plan; rebind it")
-        if self._counts_writes:  # so that autograd refuses to use what it saved of it
+        if self._counts_writes:  # so that autograd detects the write to a tensor it has saved
             sys.modules["torch"].autograd.graph.increment_version(self._tensor)
 
 

@@ -88,7 +88,7 @@ def _joined(path: Ptr, *parts: Ptr) -> Ptr:
 
 @routine(BYTES, WORDS, result=i64)
 def physical_cores(cpus: Ptr, allowed: Ptr) -> None:
-    """Under the allowed CPUs, or 0 if that is not known. Each is known by its first CPU."""
+    """The physical cores behind the allowed CPUs, or 0 if unknown. Hyperthreads count once."""
     path, digits, cores = stack(u8, _PATH_BYTES), stack(u8, 5), stack(i64, _MASK_WORDS)
     system.clear(cores, 8 * _MASK_WORDS)
     with loop(64 * _MASK_WORDS) as cpu, when(allowed[cpu // 64] >> cpu % 64 & 1 != 0):
@@ -125,7 +125,7 @@ def lowered_by_quota(groups: Ptr, group: Ptr, cores: Val) -> None:
 
 @routine(BYTES, BYTES, result=i64)
 def least_quota(memberships: Ptr, groups: Ptr) -> None:
-    """In cores, of this process's control group and of those above it."""
+    """The least CPU quota, in cores, of this process's cgroup and its ancestors."""
     line, least = stack(u8, _PATH_BYTES), Var(lowered_by_quota(groups, text(""), MOST_THREADS))
     with when((file := system.open_file(memberships)) != 0):
         room = val(_PATH_BYTES, i32)

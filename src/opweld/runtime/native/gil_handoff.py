@@ -1,10 +1,10 @@
-"""Going back to Python one thread at a time.
+"""GIL handoff between threads that each make many short runs.
 
-A thread that finds the GIL taken goes to sleep, and waking it takes longer than a short run. With
-many callers of such runs, all end up in that queue. So a run that ends while another caller is
-between two of its own first spins a little, for that one to let go.
+A thread that finds the GIL taken goes to sleep, and waking it takes longer than a short run. So
+when a run ends while another caller seems to hold the GIL, it spins briefly before it returns, in
+the hope that the other caller starts its next run and releases the GIL.
 
-The GIL's state is private, so it is guessed: it is held from a run's end to any run's start.
+The GIL's state is private, so we assume that it is held from any run's end to the next run's start.
 """
 
 from opweld.dsl.control import leave, repeat_while, when

@@ -1,12 +1,12 @@
-"""The thread pool.
+"""The thread pool, with work stealing.
 
 A job is a kernel and a number of tasks. Each thread starts on its own share of them, so that it
-meets the same data from one kernel to the next, and then takes what the others have left. It
-claims half of what remains each time: long runs first, then short ones, to finish together. The
-caller waits only for workers that joined, so one that is asleep delays nobody.
+meets the same data from one kernel to the next, and then steals from the others. It claims half of
+what remains each time, so chunks shrink and the threads finish together. The caller waits only for
+workers that entered the job, so one that is asleep delays nobody.
 
-The pool is zeroed memory: a header, then a seat for each thread, with the caller in seat 0. A
-process that has OpenMP threads of its own, as PyTorch's does, can lend those in place of workers.
+The pool is zeroed memory: a header, then a worker slot for each thread, with the caller in slot 0.
+A process that has OpenMP threads, as PyTorch's does, can use those instead of workers.
 """
 
 from opweld.dsl.control import leave, loop, repeat_while, when
@@ -26,7 +26,7 @@ _SLOT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
 _BUSY, _WORKERS, _TEAM_COUNT, _STOPPING = range(4)
 _GATE, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _SCRATCH, _SCRATCH_SIZE = range(16, 23)
 LAST_RETURN = 32  # when a caller last went back to Python, or 0 if a run has started since
-_NEXT, _END, _ASLEEP, _NUMBER, _HANDLE, _COND = 0, 1, 16, 17, 18, 24  # a seat
+_NEXT, _END, _ASLEEP, _NUMBER, _HANDLE, _COND = 0, 1, 16, 17, 18, 24  # a worker slot
 
 # The gate is one word: the job's serial number, whether it is open, and how many workers are in.
 _OPEN, _SERIAL = 1 << 16, 1 << 17
@@ -91,7 +91,7 @@ def team_member(pool: Ptr) -> None:
 
 
 def _spawn_workers(pool: Ptr, threads: Val) -> None:
-    """Start workers up to `threads`. Where the system refuses one, the others take its share."""
+    """Spawn workers up to `threads`. If the system refuses one, the others steal its share."""
     with loop(pool[_WORKERS] + 1, threads) as number:
         slot = _slot(pool, number)
         slot[_NUMBER] = number
@@ -102,7 +102,7 @@ def _spawn_workers(pool: Ptr, threads: Val) -> None:
 
 @routine(WORDS)
 def join_workers(pool: Ptr) -> None:
-    """End the workers of an idle pool. Its next job hires others."""
+    """Stop and join the workers of an idle pool. Its next job spawns new ones."""
     (pool + _STOPPING).atomic("xchg", 1)
     with loop(1, pool[_WORKERS] + 1) as number:
         with (cond := system.Condition(_slot(pool, number) + _COND)):
@@ -119,7 +119,7 @@ def parallel(
     pool, affordable = Ptr.at(frame[abi.Word.POOL], i64), maximum(cycles // _SMALLEST_TASK, 1)
     threads = minimum(frame[abi.Word.THREADS], affordable)
     tasks = threads * minimum(affordable // threads, _TASKS_PER_THREAD)
-    cores = frame[abi.Word.CORES]  # any more workers would only spin while one with a task waits
+    cores = frame[abi.Word.CORES]  # extra workers would spin while one with a task waits
     threads = where(cores == 0, threads, minimum(threads, cores))
     with when(threads > 1), when((pool + _BUSY).compare_swap(0, 1)):
         pool[_KERNEL], pool[_ARGUMENTS], pool[_TASKS] = kernel, arguments.address, tasks
@@ -129,7 +129,7 @@ def parallel(
             slot[_NEXT], slot[_END] = tasks * number // threads, tasks * (number + 1) // threads
         with when(frame[abi.Word.TEAM] != 0):
             pool[_TEAM_COUNT] = 0
-            # All of the team, since asking for fewer would end the others.
+            # Ask for the whole team, since OpenMP would end the threads that are left out.
             everyone = frame[abi.Word.THREADS].to(i32)
             _TEAM.call_at(frame[abi.Word.TEAM], team_member.address, pool, everyone, 0)
             (pool + _BUSY).atomic("xchg", 0)

@@ -18,7 +18,7 @@ _JOB = Routine("job", [i64, i64, i64], i32)
 
 @routine(WORDS, WORDS, result=i32)
 def submit(queue: Ptr, job: Ptr) -> None:
-    """Gives 1 if no thread serves the queue, so that the caller must start one."""
+    """Queue a job. Returns 1 if no thread serves the queue, so the caller must start one."""
     cond = Condition(queue + Queue.COND)
     with when(queue[Queue.READY] == 0):
         cond.initialise()
@@ -67,7 +67,7 @@ def progress(queue: Ptr, ticket: Val, timeout: Val) -> None:
 
 @routine(WORDS, i64, i64, result=i32)
 def follow(queue: Ptr, ticket: Val, _: Val) -> None:
-    """The job that waits for one of another queue."""
+    """A job that waits until another queue has finished the job with this ticket."""
     with (cond := Condition(queue + Queue.COND)), repeat_while(lambda: queue[Queue.DONE] < ticket):
         cond.wait()
     leave(0)

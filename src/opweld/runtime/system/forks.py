@@ -1,10 +1,10 @@
-"""What lets a process fork while its other threads are inside opweld.
+"""Fork safety, for when other threads are inside opweld.
 
 A child has none of those threads, so it must not inherit their locks as held. A compile leaves more
 than locks half done (imports, LLVM's state), so a fork waits for it instead.
 """
 
-# Their own handlers take locks that a compile needs. Ours is registered later, and so runs first.
+# Their fork handlers take locks that a compile needs. Ours is registered later, so it runs first.
 import concurrent.futures.thread  # noqa: F401
 import contextlib
 import logging  # noqa: F401

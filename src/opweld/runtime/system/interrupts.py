@@ -1,6 +1,6 @@
 """Ctrl-C during a run. Python's signal handlers run only when the main thread is in Python.
 
-So a long loop in native code now and then asks the frame's `INTERRUPT` function whether to stop.
+So a long loop in native code polls the frame's `INTERRUPT` function to see whether to stop.
 """
 
 import array
@@ -28,7 +28,7 @@ class _Listener:
 
 
 def _poll_results(caught: list[BaseException]) -> Iterator[int]:
-    """A handler runs as soon as Python is entered. Only a generator is inside its `try` by then."""
+    """A generator, so that it is already inside `try` when a pending signal handler runs."""
     try:
         while True:
             yield 0
@@ -45,7 +45,7 @@ _yes = _POLL(lambda: 1)
 
 
 def interruptible(run: Callable[..., int], frame: "array.array[int]", *arguments: int) -> int:
-    """The status of `run`. If a signal handler raises meanwhile, that ends it, and is raised."""
+    """Call `run`. If a signal handler raises meanwhile, stop the run and raise that exception."""
     if not _on_main_thread():
         return run(*arguments)
     listener = _idle.pop() if _idle else _Listener()
@@ -62,7 +62,7 @@ def interruptible(run: Callable[..., int], frame: "array.array[int]", *arguments
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Ctrl-C waits for the end of this. A package whose import it cuts short stays broken."""
+    """Defer Ctrl-C until the block ends. An interrupted import leaves its package broken."""
     import signal  # which a warm start does without
 
     if not (_on_main_thread() and callable(usual := signal.getsignal(signal.SIGINT))):
@@ -83,5 +83,5 @@ def _on_main_thread() -> bool:
 
 
 def stop(frame: "array.array[int]") -> None:
-    """End the loops of a run that another thread is making, or will make."""
+    """Interrupt the loops of a run on another thread, whether or not it has started."""
     frame[Word.INTERRUPT] = _address(_yes)

@@ -1,4 +1,4 @@
-"""Memory that a model keeps. It comes from the system, so that all of it can go back there."""
+"""A model's long-lived memory. It is mapped directly, so freeing returns it to the system."""
 
 import ctypes
 import mmap
@@ -11,16 +11,16 @@ from opweld.runtime.interop.tensors import address_of, too_large
 
 _LEAST_MAPPED = 1 << 18  # bytes; a process may have only so many mappings
 _HUGE_PAGE = 2 << 20
-_ALWAYS_FRESH = 32 << 20  # from which malloc takes new pages unless it has a hole to fill
+_ALWAYS_FRESH = 32 << 20  # above this, malloc maps new pages unless a freed block fits
 
 
 def allocate(what: str, size: int) -> Array:
-    """Aligned bytes. malloc would keep them in the process when they are freed."""
+    """Aligned bytes. Large sizes bypass malloc, which would keep them after they are freed."""
     if size < _LEAST_MAPPED:
         block, alignment = np.empty(size + abi.ALIGNMENT, np.uint8), abi.ALIGNMENT
     else:
         try:
-            pages = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)  # not a fork's too
+            pages = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)  # copied by a fork
         except (OSError, OverflowError):
             raise too_large(what, size) from None
         block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
@@ -30,7 +30,7 @@ def allocate(what: str, size: int) -> Array:
 
 
 def prefer_huge(address: int, size: int) -> None:
-    """For a new tensor that is about to be filled. NumPy asks for them, but PyTorch does not."""
+    """Ask for huge pages for a new tensor. NumPy does so itself, but PyTorch does not."""
     if size >= _ALWAYS_FRESH:
         _advise_huge(address + -address % mmap.PAGESIZE, size - mmap.PAGESIZE)
 

@@ -25,7 +25,7 @@ def use_torch_threads(frame: "array.array[int]") -> None:
     """Run on PyTorch's OpenMP threads if it has them. Two pools would spin against each other."""
     frame[Word.THREADS] = min(sys.modules["torch"].get_num_threads(), MOST_THREADS)
     frame[Word.TEAM] = _torch_team()
-    if frame[Word.TEAM]:  # whose threads may each be bound to a core, as this one then is
+    if frame[Word.TEAM]:  # OpenMP may pin each thread to a core, so our affinity says nothing
         frame[Word.CORES] = 0
 
 
