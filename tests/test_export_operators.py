@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from opweld import Error, Status, ops
 from opweld.dtypes import DType
-from opweld.ops.arrangement import Windows
+from opweld.ops.arrange.roles import WINDOWED
 from opweld.ops.catalogue import CATALOGUE
 from tests.c_interface import OUT, Export, words
 from tests.harness import random_array
@@ -110,7 +110,7 @@ def test_operators_that_are_compiled_for_a_window(tmp_path, name, filters, attri
 
 
 def test_every_operator_exports(tmp_path, exhaustive):
-    names = [name for name, spec in CATALOGUE.items() if not isinstance(spec.arrangement, Windows)]
+    names = [name for name, spec in CATALOGUE.items() if spec.arrangement is not WINDOWED]
     for name in names if exhaustive else ["where", "batch_norm"]:
         dtypes = [CATALOGUE[name].dtypes[-1].full_name]
         operator = Export(tmp_path / name, operator=name, dtypes=dtypes).loaded()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from opweld import ops, opset
 from opweld.dtypes import bf16
-from opweld.ops.arrangement import Elementwise
+from opweld.ops.arrange.roles import ELEMENTWISE
 from opweld.ops.catalogue import CATALOGUE
 from opweld.opset.interpreter import interpret
 from tests.harness import TOLERANCES, Compiled, assert_all_close, module_of
@@ -205,7 +205,7 @@ def reference(name, arrays, **attributes):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, spec in CATALOGUE.items() if isinstance(spec.arrangement, Elementwise)]
+    "name", [name for name, spec in CATALOGUE.items() if spec.arrangement is ELEMENTWISE]
 )
 @examples(6)
 @given(data=st.data(), outer=st.lists(SMALL, max_size=3), inner=SIZES)

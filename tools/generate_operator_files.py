@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from opweld.dtypes import FLOATS, INTEGERS
-from opweld.ops.arrangement import Elementwise
+from opweld.ops.arrange.roles import ELEMENTWISE
 from opweld.ops.catalogue import CATALOGUE
 
 ROOT = Path(__file__).parents[1]
@@ -80,7 +80,7 @@ def call(spec):
 def table():
     rows, alike = [], {}
     for spec in CATALOGUE.values():
-        if isinstance(spec.arrangement, Elementwise):
+        if spec.arrangement is ELEMENTWISE:
             alike.setdefault((call(spec), dtypes(spec)), []).append(spec.name)
         else:
             note = " Takes `math`." * spec.has_math

@@ -1,8 +1,9 @@
-"""Sorting, merging and padding tensors' axes at run time, as `ops.arrangement` does in Python."""
+"""Sorting, merging and padding tensors' axes at run time, for `export.arrange`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from opweld.dsl.control import loop, repeat_while, when
 from opweld.dsl.memory import Ptr, stack
@@ -13,7 +14,6 @@ from opweld.export.failures import NUMBER, fail, require
 from opweld.export.tensors import MOST_AXES, Tensor
 from opweld.runtime.native import system
 
-EVERY_AXIS = -1  # as a set of bits
 _ABSENT = -(2**63)  # the stride of a tensor that is broadcast along an axis
 
 
@@ -37,14 +37,30 @@ def broadcast(tensors: Sequence[tuple[Tensor, int]], result: Tensor) -> None:
         result.sizes[axis] = size
 
 
-def append_axis(tensor: Tensor, size: Int, stride: Int = 0) -> None:
+def append_axis(tensor: Tensor, size: Int) -> None:
     require(tensor.rank < MOST_AXES, f"the result has over {MOST_AXES} axes")
-    tensor.sizes[tensor.rank], tensor.strides[tensor.rank] = size, stride
+    tensor.sizes[tensor.rank] = size
     tensor.rank += 1
 
 
+class Axis(NamedTuple):
+    """An axis's size, and then its stride in each tensor."""
+
+    row: Ptr
+
+    @property
+    def size(self) -> Val:
+        return self.row[0]
+
+    def size_in(self, tensor: int) -> Val:
+        return where(self.row[1 + tensor] == _ABSENT, 1, self.size)
+
+    def stride_in(self, tensor: int) -> Val:
+        return where(self.row[1 + tensor] == _ABSENT, 0, self.row[1 + tensor])
+
+
 class Axes:
-    """A table, in whose rows are an axis's size and then its stride in each tensor."""
+    """A table with one row for each axis, laid out as `Axis` says."""
 
     def __init__(self, tensors: int) -> None:
         self.tensors, self.count = tensors, Var(0)
@@ -65,7 +81,7 @@ class Axes:
                 axes[axis][column] = where(is_present, tensor.strides[maximum(own, 0)], _ABSENT)
         return axes
 
-    def folded(self, chosen: Int, count: int, lead: int) -> Axes:
+    def folded(self, chosen: Int, count: int, lead: int) -> list[Axis]:
         """`count` axes over the chosen ones' elements, in the memory order of tensor `lead`."""
         merged, left, is_empty = Axes(self.tensors), Var(0), Var(val(False, boolean))
         with loop(self.count) as axis, when(val(chosen) >> axis & 1 != 0):
@@ -81,17 +97,16 @@ class Axes:
             )
             fail(Status.NO_KERNEL, message, merged.count)
         padded = Axes(self.tensors)
-        padded.count.set(count)
         with loop(count) as axis:
             system.clear(padded[axis], 8 * (1 + self.tensors))
             padded[axis][0] = where(is_empty & (axis == count - 1), 0, 1)
         system.copy(padded[count - merged.count], merged[0], merged.count * (8 + 8 * self.tensors))
-        return padded
+        return [Axis(padded[axis]) for axis in range(count)]
 
     def _longest_stride(self, among: Val, tensor: int) -> Val:
         best, longest = Var(0), Var(-1)
         with loop(self.count) as axis:
-            stride = abs(self.stride(axis, tensor))
+            stride = abs(Axis(self[axis]).stride_in(tensor))
             with when((among >> axis & 1 != 0) & (stride > longest)):
                 best.set(axis)
                 longest.set(stride)
@@ -111,20 +126,3 @@ class Axes:
         system.copy(self[self.count], row, 8 * (1 + self.tensors))
         self[self.count][0] = size
         self.count.set(self.count + 1)
-
-    def stride(self, axis: Int, tensor: int) -> Val:
-        stride = self[axis][1 + tensor]
-        return where(stride == _ABSENT, 0, stride)
-
-    def extend(self, arranged: Tensor, tensor: int, *, stretched: bool = True) -> None:
-        """Append these axes, as they are in one of the tensors."""
-        with loop(self.count) as axis:
-            size, is_absent = self[axis][0], self[axis][1 + tensor] == _ABSENT
-            size = size if stretched else where(is_absent, 1, size)
-            append_axis(arranged, size, self.stride(axis, tensor))
-
-    def moves_least(self, others: Axes) -> Val:
-        """Whether the last axis has a shorter stride in the first tensor than the others' last."""
-        ours, theirs = self.count - 1, others.count - 1
-        closer = abs(self.stride(ours, 0)) < abs(others.stride(theirs, 0))
-        return (self[ours][0] > 1) & (closer | (others[theirs][0] == 1))

@@ -12,7 +12,7 @@ from opweld.dsl.memory import Ptr, text
 from opweld.dsl.values import Val, Var, val
 from opweld.dtypes import DType, boolean, f64, i8, i64
 from opweld.errors import Error, Status
-from opweld.export.arranging import NATIVE, Operand
+from opweld.export.arrange import Arranger, Operand
 from opweld.export.executors import IN_PLACE, Executor, accept_output
 from opweld.export.failures import DTYPE, NUMBER, attempt, fail, require
 from opweld.export.functions import INPUT, OUTPUT, TEXT, Parameter
@@ -21,7 +21,7 @@ from opweld.export.tensors import Tensor, read_tensor, write_record
 from opweld.export.weights import Weights
 from opweld.kernels.core.formats import Format
 from opweld.ops import packs
-from opweld.ops.arrangement import Ints, Windows
+from opweld.ops.arrange.roles import WINDOWED, Ints
 from opweld.ops.graph import compilation
 from opweld.ops.specification import MATH_MODES, Specification
 from opweld.store.kernel_pack import Graph
@@ -50,7 +50,7 @@ class _Variant(NamedTuple):
 
 def _graphs(spec: Specification, dtypes: Collection[str], example: Example) -> list[Graph]:
     """Of those that fit a call, the first wins."""
-    if not isinstance(spec.arrangement, Windows):
+    if spec.arrangement is not WINDOWED:
         if any(example):
             raise Error(f"{spec.name} takes its shapes and attributes when it is called")
         return sorted(packs.usual_graphs(spec, dtypes), key=lambda graph: len(graph.floats))
@@ -127,8 +127,8 @@ class Operator(Subject):
             for i, name in enumerate(spec.operands)
         ]
         self._read_operands(operands, given, scalars, output.tensor)
-        arranging = NATIVE[type(spec.arrangement)](spec.arrangement, operands, self._shapes, given)
-        arranging.shape(output.tensor)
+        arranger = Arranger(spec.arrangement, operands, self._shapes)
+        arranger.infer_shape(output.tensor, given)
         output.tensor.make_dense()
         output.place = IN_PLACE
         with when(binds):
@@ -138,11 +138,7 @@ class Operator(Subject):
         (result := Tensor.blank()).become(output.tensor)
         with when(output.place != IN_PLACE):
             result.make_dense()
-        arranged = [Tensor.blank() for _ in range(len(operands) + 1)]
-        for tensor, source in zip(arranged, (*arranging.inputs, result), strict=True):
-            tensor.become(source)
-            tensor.rank = 0
-        orders = arranging.arrange(result, arranged)
+        arranged, orders = arranger.arrange(result)
         for place, variant in enumerate(self._variants):
             with when((executor.run == 0) & self._fits(variant.graph, operands, given, orders)):
                 record = executor.frame + variant.program.interface.first_input_word

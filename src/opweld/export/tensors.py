@@ -54,11 +54,15 @@ class Tensor(Record):
     def become(self, other: "Tensor") -> None:
         system.copy(self.words, other.words, Tensor.WORDS * 8)
 
-    def permuted(self, order: Sequence[int]) -> "Tensor":
+    def viewed(self, sizes: Sequence[Int], strides: Sequence[Int]) -> "Tensor":
         (other := Tensor.blank()).become(self)
-        for place, axis in enumerate(order):
-            other.sizes[place], other.strides[place] = self.sizes[axis], self.strides[axis]
+        other.rank = len(sizes)
+        for i, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
+            other.sizes[i], other.strides[i] = size, stride
         return other
+
+    def permuted(self, order: Sequence[int]) -> "Tensor":
+        return self.viewed([self.sizes[i] for i in order], [self.strides[i] for i in order])
 
     def make_dense(self) -> None:
         step = Var(self.item_bytes)

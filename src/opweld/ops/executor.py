@@ -11,7 +11,7 @@ import numpy as np
 
 from opweld.errors import Error, Status
 from opweld.ir import Trait
-from opweld.ops.arrangement import Strided
+from opweld.ops.arrange.interpreter import Strided
 from opweld.ops.operands import Description, Located, describe, locate, scalar
 from opweld.ops.planning import CpuPlan, Plan
 from opweld.ops.specification import MATH_MODES, Specification

@@ -12,7 +12,8 @@ import numpy as np
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error, Unsupported
-from opweld.ops.arrangement import Ints, Strided
+from opweld.ops.arrange.interpreter import Strided
+from opweld.ops.arrange.roles import Ints
 from opweld.opset.views import undoing
 from opweld.runtime.interop import tensors
 from opweld.runtime.interop.tensors import address_of

@@ -12,7 +12,7 @@ from typing import Any
 from opweld.errors import Error, Unsupported, how_to_install
 from opweld.kernels.core.declaration import Device
 from opweld.ops import planning
-from opweld.ops.arrangement import Strided
+from opweld.ops.arrange.interpreter import Strided
 from opweld.ops.executor import CpuExecutor, Executor, check_out, locate_out
 from opweld.ops.operands import Description, Located, describe, locate
 from opweld.ops.planning import CpuPlan, Plan

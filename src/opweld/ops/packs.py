@@ -9,7 +9,8 @@ from opweld.backend.target import Target
 from opweld.dsl.layout import Layout
 from opweld.errors import Error
 from opweld.ops import planning
-from opweld.ops.arrangement import Attributes, Ints, Strided
+from opweld.ops.arrange.interpreter import Strided
+from opweld.ops.arrange.roles import Attributes, Ints
 from opweld.ops.graph import compilation
 from opweld.ops.operands import Description
 from opweld.ops.specification import Specification

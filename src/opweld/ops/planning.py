@@ -17,7 +17,8 @@ from opweld.ir import Block, Invalid, TensorType
 from opweld.kernels.core.declaration import Declaration, Device, Request, Tensor, choose, verdicts
 from opweld.kernels.core.formats import Format
 from opweld.ops import operands
-from opweld.ops.arrangement import Arranged, Ints, Strided
+from opweld.ops.arrange.interpreter import Arranged, Strided, arrange, result_order
+from opweld.ops.arrange.roles import Ints
 from opweld.ops.operands import Description
 from opweld.ops.programs import PROGRAMS
 from opweld.ops.specification import MATH_MODES, Specification, declared
@@ -133,10 +134,10 @@ def validate(
     if (place := choose(variants, request)) is None:
         dtype = dtypes[spec.agreeing[0]].full_name
         raise Unsupported(f"no kernel takes {dtype}\n{verdicts(variants, request)}")
-    if (replaced := spec.arrangement.inputs_for(geometry)) is not geometry:
-        geometry, result = list(replaced), _type(spec, dtypes, replaced, attributes)[1]
+    if spec.replace_inputs and (replaced := spec.replace_inputs(geometry)):
+        geometry, result = replaced, _type(spec, dtypes, replaced, attributes)[1]
     shape: Any = result.shape
-    order = spec.arrangement.result_order(geometry, shape)
+    order = result_order(spec.arrangement, geometry, shape)
     strides: Any = Layout.dense(shape, order).strides
     steps = (
         step if size > 1 and 0 not in shape else 0
@@ -148,7 +149,7 @@ def validate(
     if out and out.repeats_elements:
         raise Error(f"out repeats elements: it is {out} with strides {list(out.strided.strides)}")
     target = out or new
-    arranged = spec.arrangement.arrange([*geometry, target.strided], attributes)
+    arranged = arrange(spec.arrangement, [*geometry, target.strided], attributes)
     return Validated(place, attributes, math, arranged, target, order)
 
 

@@ -16,7 +16,8 @@ from opweld.errors import Error, Status
 from opweld.ir import Definition
 from opweld.kernels.core.declaration import Attribute, Declaration, Device, Port
 from opweld.kernels.core.registry import declare, kernels_on
-from opweld.ops.arrangement import Arrangement, Ints
+from opweld.ops.arrange.interpreter import Strided
+from opweld.ops.arrange.roles import Arrangement, Ints
 from opweld.store.kernel_pack import to_json
 
 MATH_MODES = ("keep_dtype", "allow_fp32_down_precision")
@@ -32,6 +33,7 @@ class Specification:
         positional: the parameters that need no keyword, if they are not just the operands.
         lowered_dtypes: those of an operation that has no kernel of its own.
         non_negative: the attributes that the type rule wants so, for a caller that has no Python.
+        replace_inputs: may give other shapes to compute with, once the given ones are found valid.
     """
 
     name: str
@@ -42,6 +44,7 @@ class Specification:
     lowered_dtypes: frozenset[DType] = FLOATS
     has_math: bool = False
     non_negative: Sequence[str] = ()
+    replace_inputs: Callable[[list[Strided]], list[Strided] | None] | None = None
 
     @cached_property
     def definition(self) -> Definition[...]:
