@@ -193,8 +193,9 @@ def test_slices_of_few_rows(export, rows):
         lambda x: x.squeeze(0) + 1,
         lambda x: x[-2:] + ramp(2, 3),
         lambda x: F.interpolate(x.t()[None], x.shape[0], mode="linear", align_corners=True),
+        lambda x: F.interpolate(x[None, None], scale_factor=1.3),
     ],
-    ids=["squeeze", "broadcast", "interpolate"],
+    ids=["squeeze", "broadcast", "corners", "scale"],
 )
 def test_one_row(export, function):
     model = export(lambda self, x: function(x), ramp(7, 3), shapes=(ROWS,)).model

@@ -173,3 +173,15 @@ def test_a_scale_that_changes_no_size(mode, shape, scales):
     seed = torch.randn_like(theirs)
     assert_close(ours, theirs, equal_nan=True)
     assert_close(*(torch.autograd.grad(y, x, seed) for y in (ours, theirs)))
+
+
+def test_resampling_keeps_an_infinity_in_its_place():
+    def function(x, grid):
+        return (
+            F.interpolate(x, scale_factor=2, mode="bilinear"),
+            F.grid_sample(x, grid, align_corners=False),
+        )
+
+    x = torch.rand(1, 2, 3, 4)
+    x[0, 0, 0, 0] = -torch.inf
+    agree(function, x, torch.rand(1, 6, 6, 2) * 3 - 1.5)

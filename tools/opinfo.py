@@ -241,6 +241,8 @@ def judge_extremes(entry, most):
     """A result must be near eager's in float32 or float64, each element by its own size."""
 
     def is_near(a, b):
+        if isinstance(a, torch.Tensor) and a.is_complex():
+            return is_near(*(torch.view_as_real(z.resolve_conj()) for z in (a, b)))
         if not isinstance(a, torch.Tensor) or not a.is_floating_point():
             return not difference([a], [b])
         scale = b.nan_to_num(0, 0, 0).abs().max().item() if b.numel() else 0
@@ -299,7 +301,7 @@ def table(results, most):
     lines = [
         "# PyTorch's operator tests",
         "",
-        f"`python -m tools.opinfo` writes this page. It ran {extent},",
+        f"`python -m tools.opinfo` writes this table. It ran {extent},",
         f"in float32, forward and backward, with PyTorch {torch.__version__.partition('+')[0]}.",
         f"Of {counts.total():,} samples,",
         f"{counts.total() - counts['untraced']:,} reached the backend.",
@@ -350,9 +352,9 @@ def main():
     print("entries:", dict(Counter(result["outcome"] for result in results)))
     print("calls:", dict(sum((Counter(result["counts"]) for result in results), Counter())))
     if not options.names and options.judging is judge_samples:
-        (Path(__file__).parents[1] / "docs/torch-operators.md").write_text(
-            table(results, options.samples), "utf-8"
-        )
+        page = Path(__file__).parents[1] / "docs/torch-operators.md"
+        _, heading, sections = page.read_text("utf-8").partition("\n## ")
+        page.write_text(table(results, options.samples) + heading + sections, "utf-8")
     return sys.exit(any(result["outcome"] == "wrong" for result in results))
 
 

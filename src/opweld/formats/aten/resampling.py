@@ -4,7 +4,9 @@ They ignore the scale of an axis that keeps its size, or for nearest neighbours 
 PyTorch's decompositions do not. Which kernels do so differs between forward and backward.
 """
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -47,29 +49,43 @@ def _nearest_rounds(x: Tensor, y: Tensor) -> bool:
     return bool(is_small or (x.is_contiguous(memory_format=layout) and x.shape[1] > 3))
 
 
+def _neighbours(
+    x: Tensor, axis: int, size: int, scale: float | None, align_corners: bool
+) -> list[tuple[Tensor, Tensor | None]]:
+    """The places that each output reads along an axis, and their weights."""
+    before, dtype = x.shape[axis], torch.promote_types(x.dtype, torch.float32)
+    places = torch.arange(size, device=x.device).view(size, *[1] * (x.ndim - 1 - axis))
+    if scale == 1 if scale else statically_known_true(size == before):
+        return [(places, None)]
+    if align_corners:
+        source = places.to(dtype) * ((before - 1) / torch.sym_max(size - 1, 1))  # type: ignore[no-untyped-call]
+    else:
+        source = (places.to(dtype) + 0.5) * (1 / scale if scale else before / size) - 0.5
+    low = source.clamp(min=0).long().clamp(max=before - 1)
+    share = (source - low).clamp(0, 1)
+    return [(low, 1 - share), ((low + 1).clamp(max=before - 1), share)]
+
+
 def _linear(x: Tensor, y: Tensor, scales: Scales | None, align_corners: bool) -> Tensor:
-    """An axis that keeps its size is left alone, so that a NaN does not spread along it."""
-    scales = scales and _rounded(x, y, scales, [1])
-    changed = [
-        axis
-        for axis in range(2, x.ndim)
-        if not (scales[axis - 2] == 1 if scales else _is_same(x.shape[axis], y.shape[axis]))
+    """A weighted sum. The decomposition takes differences, which turn infinities into NaN."""
+    factors = _rounded(x, y, scales, [1]) if scales else [None] * (x.ndim - 2)
+    neighbours = [
+        _neighbours(x, axis, y.shape[axis], scale, align_corners)
+        for axis, scale in enumerate(factors, 2)
     ]
-    if len(changed) == x.ndim - 2:
-        return y
-    result = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
-    for axis in changed:
-        *others, _ = (result := result.movedim(axis, -1)).shape
-        lines = result.flatten(0, -2).unsqueeze(1)
-        size, scale = (None, [scales[axis - 2]]) if scales else ([y.shape[axis]], None)
-        lines = aten.upsample_linear1d.vec(lines, size, align_corners, scale)
-        result = lines.reshape(*others, y.shape[axis]).movedim(-1, axis)
-    result = result if x.is_floating_point() else result.round()
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+
+    def blended(*places: Tensor) -> Any:
+        if len(places) == len(neighbours):
+            return aten._unsafe_index(wide, [None, None, *places])
+        terms = (
+            blended(*places, place) if weight is None else blended(*places, place) * weight
+            for place, weight in neighbours[len(places)]
+        )
+        return reduce(operator.add, terms)
+
+    result: Tensor = blended() if x.is_floating_point() else blended().round()
     return result.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
-
-
-def _is_same(a: int, b: int) -> bool:
-    return statically_known_true(a == b)
 
 
 def _corrected(
@@ -118,6 +134,10 @@ def _interpolate(
     return y if antialias else _corrected(input, y, mode, scales, bool(align_corners), resampled)
 
 
+def _upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    return _interpolate(input, size, scale_factor, "bilinear", align_corners=True)
+
+
 def _operator(op: Any, mode: str) -> Callable[..., Tensor]:
     def upsample(x: Tensor, size: Any, *options: Any) -> Tensor:
         *corners, scales = options
@@ -127,7 +147,12 @@ def _operator(op: Any, mode: str) -> Callable[..., Tensor]:
     return upsample
 
 
-CORRECTED: dict[Any, Callable[..., Tensor]] = {functional.interpolate: _interpolate}
+CORRECTED: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys(
+        (functional.interpolate, functional.upsample, functional.upsample_nearest), _interpolate
+    ),
+    functional.upsample_bilinear: _upsample_bilinear,
+}
 for _name in "nearest1d nearest2d nearest3d linear1d bilinear2d trilinear3d bicubic2d".split():  # noqa: SIM905
     _op = getattr(aten, f"upsample_{_name}").vec
     CORRECTED[_op] = _operator(_op, _name[:-2])

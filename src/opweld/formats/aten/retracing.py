@@ -1,5 +1,6 @@
 """Tracing an exported program again, to decompose the operators that have no translation."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from opweld.formats.aten.signature import given
 from opweld.formats.aten.sizes import linear_form
 from opweld.formats.aten.table import decompositions
 from opweld.formats.aten.translator import example_of
+
+_SMALL = 128
 
 
 def pin(program: Any, sizes: Iterator[int]) -> None:
@@ -33,15 +36,29 @@ def retraced(program: Any) -> tuple[Any, list[str]]:
         return program.run_decompositions(decompositions()), []
     _keep_only_symbols(env)
     # As the export did. Otherwise each question about strides would add a guard against size 1.
-    for symbol, limits in env.var_to_range.items():
-        if limits.lower < 2 <= min(limits.upper, env.backed_var_to_val.get(symbol, 0)):
-            env.var_to_range[symbol] = ValueRanges(2, limits.upper)
+    for symbol, span in env.var_to_range.items():
+        if span.lower < 2 <= min(span.upper, env.backed_var_to_val.get(symbol, 0)):
+            env.var_to_range[symbol] = ValueRanges(2, span.upper)
     orderings, symbols = _noting_orderings(env), set(env.backed_var_to_val)
     decomposed = program.run_decompositions(decompositions())
     # Tracing gives even a constant integer input a symbol.
     constants = {s: value for s, value in env.backed_var_to_val.items() if s not in symbols}
-    found = dict.fromkeys([*(guard.expr for guard in env.guards), *orderings])
-    return decomposed, [PythonPrinter().doprint(expr.xreplace(constants)) for expr in found]
+    guards = [expr.xreplace(constants) for expr in (*(x.expr for x in env.guards), *orderings)]
+    limits = [limit for guard in set(guards) for limit in _limits(guard, env.backed_var_to_val)]
+    return decomposed, sorted(set(map(PythonPrinter().doprint, [*guards, *limits])))
+
+
+def _limits(guard: Any, traced: dict[Any, Any]) -> Iterator[Any]:
+    """Bounds that keep out the small sizes at which a guard on floats fails.
+
+    Only a run can check such a guard, which is too late to choose a variant.
+    """
+    if any(each.is_Float for each in guard.atoms()) and guard.free_symbols <= traced.keys():
+        for symbol in guard.free_symbols:
+            alone = guard.xreplace({s: n for s, n in traced.items() if s != symbol})
+            sizes = range(min(traced[symbol], _SMALL), 0, -1)
+            failing = (size for size in sizes if not alone.subs(symbol, size))
+            yield from (symbol > size for size in itertools.islice(failing, 1))
 
 
 def _keep_only_symbols(env: Any) -> None:

@@ -153,6 +153,10 @@ def repeat(out: Out, x: Value, repeats: Sequence[Size]) -> Value:
 def constant_pad(out: Out, x: Value, widths: Sequence[Size], value: Scalar = 0) -> Value:
     none = (0,) * (x.rank - len(widths) // 2)
     before, after = (none + tuple(widths[side::2][::-1]) for side in (0, 1))
+    for size, first, last in zip(x.shape, before, after, strict=True):
+        out.assume(
+            size + least(first, 0) + least(last, 0), "padding cuts off no more than there is"
+        )
     low, high = (tuple(greatest(n, 0) for n in side) for side in (before, after))
     x = opset.pad(x, unwrapped(value, x.dtype), before=low, after=high)
     for axis, count in enumerate(out.shape):
