@@ -19,7 +19,9 @@ from opweld.opset.elementwise import (
     tanh,
     where,
 )
+from opweld.opset.rare import C_FUNCTIONS
 from opweld.opset.reductions import reduce_max, reduce_sum
+from opweld.opset.sources import literal
 
 
 @composite_with(Trait.ELEMENTWISE)
@@ -83,6 +85,34 @@ def log_softmax(x: Value, *, axes: tuple[int, ...]) -> Value:
     )
 
 
-def softplus(x: Value) -> Value:
-    """log(1 + exp(x)) as it stands would overflow from 89 on."""
-    return relu(x) + log_of_one_plus(exp(-absolute(x)))
+def softplus(x: Value, *, beta: float = 1, threshold: float | None = None) -> Value:
+    """log(1 + exp(beta * x)) / beta, or `x` itself where `beta * x` is over the threshold."""
+    steep = x if beta == 1 else x * beta
+    y = relu(steep) + log_of_one_plus(exp(-absolute(steep)))  # exp(x) overflows from 89 on
+    y = y if beta == 1 else y / beta
+    return y if threshold is None else where(less(threshold, steep), x, y)
+
+
+def mish(x: Value, *, threshold: float | None = None) -> Value:
+    return x * tanh(softplus(x, threshold=threshold))
+
+
+def softsign(x: Value) -> Value:
+    return x / (1 + absolute(x))
+
+
+def swish(x: Value, beta: float) -> Value:
+    return silu(x) if beta == 1 else x * sigmoid(x * beta)
+
+
+def leaky_relu(x: Value, slope: float) -> Value:
+    return prelu(x, literal(slope, x.dtype))
+
+
+def elu(x: Value, alpha: float, *, by_expm1: bool = False) -> Value:
+    """`expm1` is accurate near zero, but calls the C library for each element."""
+    return where(less(0, x), x, (C_FUNCTIONS["expm1"](x) if by_expm1 else exp(x) - 1) * alpha)
+
+
+def selu(x: Value, alpha: float, scale: float, *, by_expm1: bool = False) -> Value:
+    return elu(x, alpha, by_expm1=by_expm1) * scale

@@ -116,6 +116,11 @@ def as_dtype(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else cast(x, to=dtype)
 
 
+def widened(x: Value) -> Value:
+    """In the dtype that arithmetic on it is done in: float32, for a half."""
+    return as_dtype(x, x.dtype.computed)
+
+
 def wrapped_to(x: Value, dtype: DType) -> Value:
     """A cast as frameworks make it: a float passes through a wide signed integer, and so wraps."""
     if not x.dtype.is_float or not dtype.is_integer or dtype.is_narrow:
@@ -127,9 +132,24 @@ def wrapped_to(x: Value, dtype: DType) -> Value:
     return as_dtype(cast(x, to=wide), dtype)
 
 
-def clipped(x: Value, low: Operand, high: Operand) -> Value:
-    return minimum(maximum(x, low), high)
+def clipped(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 def is_within(x: Value, low: Operand, high: Operand) -> Value:
     return logical_and(less_equal(low, x), less_equal(x, high))
+
+
+def not_equal(a: Operand, b: Operand) -> Value:
+    return logical_not(equal(a, b))
+
+
+def is_nan(x: Value) -> Value:
+    return not_equal(x, x)
+
+
+def sign(x: Value, *, keeps_nan: bool = True) -> Value:
+    """Unless it is kept, a NaN gives 0."""
+    signs = as_dtype(less(0, x), x.dtype) - as_dtype(less(x, 0), x.dtype)
+    return where(equal(x, x), signs, x) if keeps_nan else signs

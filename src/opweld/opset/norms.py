@@ -2,13 +2,13 @@
 
 from opweld.ir import Value, check, composite
 from opweld.opset.channels import per_channel
-from opweld.opset.elementwise import as_dtype, sqrt
+from opweld.opset.elementwise import as_dtype, sqrt, widened
 from opweld.opset.reductions import mean
 
 
 @composite
 def layer_norm(x: Value, gain: Value, bias: Value, *, axes: tuple[int, ...], eps: float) -> Value:
-    wide = as_dtype(x, x.dtype.computed)
+    wide = widened(x)
     centred = wide - mean(wide, axes=axes)  # first, so that a large mean does not cancel
     deviation = sqrt(mean(centred * centred, axes=axes) + eps)
     return as_dtype(centred / deviation, x.dtype) * gain + bias
@@ -16,7 +16,7 @@ def layer_norm(x: Value, gain: Value, bias: Value, *, axes: tuple[int, ...], eps
 
 @composite
 def rms_norm(x: Value, gain: Value, *, axes: tuple[int, ...], eps: float) -> Value:
-    wide = as_dtype(x, x.dtype.computed)
+    wide = widened(x)
     return as_dtype(wide / sqrt(mean(wide * wide, axes=axes) + eps), x.dtype) * gain
 
 

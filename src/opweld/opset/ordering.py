@@ -6,7 +6,7 @@ import numpy as np
 
 from opweld.dtypes import NUMBERS, Array, i64
 from opweld.ir import TensorType, Value, check, composite, primitive
-from opweld.opset.elementwise import common_dtype, equal, logical_not, logical_or, where
+from opweld.opset.elementwise import common_dtype, equal, is_nan, logical_or, where
 from opweld.opset.indexing import COMBINERS, positions
 from opweld.opset.reductions import highest, reduce_max, reduce_min
 
@@ -40,6 +40,6 @@ def argsort(x: Value, *, axis: int, descending: bool = False) -> TensorType:
 def arg_extreme(x: Value, *, axis: int, largest: bool) -> Value:
     """The index of the first NaN, or else of the first extreme element. The axis stays."""
     best = (reduce_max if largest else reduce_min)(x, axes=(axis,))
-    found = logical_or(equal(x, best), logical_not(equal(x, x)))
+    found = logical_or(equal(x, best), is_nan(x))
     index = positions(x.shape, axis)
     return reduce_min(where(found, index, index * 0 + highest(i64)), axes=(axis,))

@@ -9,17 +9,7 @@ import numpy as np
 from opweld.dtypes import FLOATS, INTEGERS, NUMBERS, STORED, Array, DType
 from opweld.errors import Error, Status
 from opweld.ir import Definition, TensorType, Trait, Value, check, primitive
-from opweld.opset.elementwise import (
-    ANY_ORDER,
-    as_dtype,
-    binary,
-    common_dtype,
-    equal,
-    less,
-    logical_or,
-    unary,
-    where,
-)
+from opweld.opset.elementwise import ANY_ORDER, binary, common_dtype, unary
 
 
 def _from_math(function: Callable[[float], float]) -> Callable[[Array], Any]:
@@ -90,20 +80,9 @@ def reinterpret(x: Value, *, source: DType, to: DType) -> TensorType:
     return TensorType(to, x.shape)
 
 
+def bit_not(x: Value) -> Value:
+    return bit_xor(x, -1 if x.dtype.kind == "int" else x.dtype.limits[1])
+
+
 def bit_cast(x: Value, to: DType) -> Value:
     return x if x.dtype is to else reinterpret(x, source=x.dtype, to=to)
-
-
-def modulo(a: Value, b: Value) -> Value:
-    """The remainder with the sign of the divisor."""
-    rest = fmod(a, b)
-    if a.dtype.kind == "uint":
-        return rest
-    agrees = logical_or(equal(rest, 0), equal(less(rest, 0), less(b, 0)))
-    rest = where(agrees, rest, rest + b)
-    return copysign(rest, b) if a.dtype.is_float else rest
-
-
-def sign(x: Value) -> Value:
-    signs = as_dtype(less(0, x), x.dtype) - as_dtype(less(x, 0), x.dtype)
-    return where(equal(x, x), signs, x)

@@ -8,7 +8,7 @@ import numpy as np
 from opweld.dtypes import NUMBERS, Array, DType
 from opweld.ir import Definition, TensorType, Trait, Value, composite
 from opweld.ir.sizes import product
-from opweld.opset.elementwise import add, as_dtype, common_dtype, maximum, minimum, mul
+from opweld.opset.elementwise import add, as_dtype, common_dtype, maximum, minimum, mul, widened
 from opweld.opset.sources import tensor_of
 
 P = ParamSpec("P")
@@ -51,6 +51,6 @@ reduce_min = _reduction("reduce_min", _reduced, minimum, highest)
 
 @composite
 def mean(x: Value, *, axes: tuple[int, ...]) -> Value:
-    wide = as_dtype(x, x.dtype.computed)  # a count or a sum soon overflows float16
+    wide = widened(x)  # a count or a sum soon overflows float16
     count = tensor_of(product(x.shape[axis] for axis in axes), wide.dtype)
     return as_dtype(reduce_sum(wide, axes=axes) / count, x.dtype)

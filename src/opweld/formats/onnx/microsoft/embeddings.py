@@ -6,10 +6,11 @@ from collections.abc import Callable
 from opweld import opset
 from opweld.dtypes import f64, i32, i64
 from opweld.formats.common.size_operands import size_in, static
-from opweld.formats.onnx.microsoft.forms import checked, fits, per_tensor, together, widened
+from opweld.formats.onnx.microsoft.forms import checked, fits, per_tensor, together
 from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype, gather, less, literal, reshape, tensor_of, where
+from opweld.opset.elementwise import widened
 from opweld.opset.indexing import checked_index, filled, positions
 from opweld.opset.quantised import dequantise
 

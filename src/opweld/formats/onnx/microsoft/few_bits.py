@@ -7,7 +7,8 @@ from opweld.formats.common.size_operands import static
 from opweld.formats.onnx.microsoft.forms import checked, fits, refuse
 from opweld.formats.onnx.operators.algebra import matmul
 from opweld.formats.onnx.table import translates
-from opweld.ir import Size, Value, check, count_axis
+from opweld.ir import Value, check, count_axis
+from opweld.ir.sizes import ceil_div
 from opweld.opset import as_dtype, gather, literal, narrow, reshape, swap_last, tensor_of, where
 from opweld.opset.elementwise import is_within
 from opweld.opset.indexing import checked_index
@@ -22,10 +23,6 @@ _NF4 = [
     *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 ]
-
-
-def _covering(count: Size, each: int) -> Size:
-    return (count + each - 1) // each
 
 
 @translates("com.microsoft.MatMulNBits")
@@ -50,7 +47,7 @@ def matmul_few_bits(
     refuse(**{"g_idx with 2 bits": groups and bits == 2})
     check(min(block_size, N, K) > 0, "the block size, N and K must be positive")
     check(a.rank > 0, "cannot multiply a scalar")
-    blocks, blob = _covering(K, block_size), _covering(block_size * bits, 8)
+    blocks, blob = ceil_div(K, block_size), ceil_div(block_size * bits, 8)
     a = checked(
         a,
         A=fits(a, [*a.shape[:-1], K]),
@@ -59,7 +56,7 @@ def matmul_few_bits(
     )
     if 0 in static(codes.shape, "whether there are weights"):  # a projection that is left out
         return opset.broadcast_to(bias or literal(0, a.dtype), shape=(*a.shape[:-1], N))
-    row = _covering(blocks * bits, 8) if zeros and zeros.dtype is u8 else blocks
+    row = ceil_div(blocks * bits, 8) if zeros and zeros.dtype is u8 else blocks
     a = checked(
         a,
         scales=fits(scales, [N * blocks], [N, blocks]),
@@ -98,7 +95,7 @@ def matmul_coded(
     check(min(block_size, N, K) > 0, "the block size, N and K must be positive")
     codes, scales = flattened(codes), flattened(scales)
     a = checked(
-        a, B=fits(codes, [_covering(N * K, 2)]), absmax=fits(scales, [_covering(N * K, block_size)])
+        a, B=fits(codes, [ceil_div(N * K, 2)]), absmax=fits(scales, [ceil_div(N * K, block_size)])
     )
     pairs = flipped(unpacked(opset.unsqueeze(codes, [1]), 4), 1)
     steps = as_dtype(narrow(flattened(pairs), axis=0, start=0, count=N * K), i64)
@@ -129,13 +126,13 @@ def gather_few_bits(
     each = 8 // bits if is_packed else 1
     check(each == 1 or along < blocked == codes.rank - 1, "only a later, last axis can be packed")
     count, size = codes.shape[blocked] * each, codes.shape[along]
-    blocks = _covering(count, block_size) if block_size else 1
+    blocks = ceil_div(count, block_size) if block_size else 1
     shape = with_size(codes.shape, blocked, blocks)
     form = [(n, 1) if is_float and axis != blocked else n for axis, n in enumerate(shape)]
     indices = checked(
         as_dtype(indices, i64),
         scales=fits(scales, form),
-        zero_points=fits(zeros, with_size(shape, blocked, _covering(blocks, each))),
+        zero_points=fits(zeros, with_size(shape, blocked, ceil_div(blocks, each))),
     )
     inside = is_within(indices, tensor_of(-size), tensor_of(size - 1))
     indices = checked_index(where(inside, indices, literal(0, i64)), size=size)

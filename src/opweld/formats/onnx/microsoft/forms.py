@@ -11,7 +11,6 @@ from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import scalar
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import bounds, greatest, least
-from opweld.opset import as_dtype
 from opweld.opset.views import provided
 
 # For each axis: its size, a tuple of the sizes that it may have, or None for any.
@@ -76,8 +75,3 @@ def checked(x: Value, /, **needs: Need) -> Value:
 
 def per_tensor(x: Value, name: str = "a scale or zero point") -> Value:
     return scalar(checked(x, **{name: fits(x, [1] * x.rank)}))
-
-
-def widened(x: Value) -> Value:
-    """ONNX Runtime computes with halves in float32, and rounds only what an operator gives."""
-    return as_dtype(x, x.dtype.computed)

@@ -5,21 +5,14 @@ import math
 from opweld import opset
 from opweld.dtypes import i64
 from opweld.formats.common.size_operands import size_in
-from opweld.formats.onnx.microsoft.forms import (
-    Need,
-    among,
-    checked,
-    fits,
-    refuse,
-    together,
-    widened,
-)
+from opweld.formats.onnx.microsoft.forms import Need, among, checked, fits, refuse, together
 from opweld.formats.onnx.microsoft.heads import merge_heads, penalties, scale_for, split_heads
 from opweld.formats.onnx.microsoft.rotary import rotated
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import greatest
 from opweld.opset import as_dtype, less, less_equal, literal, reshape, tensor_of, where
+from opweld.opset.elementwise import widened
 from opweld.opset.indexing import checked_index, padded
 from opweld.opset.views import chunks, flattened, pick
 

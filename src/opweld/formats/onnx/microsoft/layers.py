@@ -5,14 +5,15 @@ from typing import Any
 
 from opweld import opset
 from opweld.errors import Unsupported
-from opweld.formats.onnx.microsoft.forms import checked, fits, refuse, widened
+from opweld.formats.onnx.microsoft.forms import checked, fits, refuse
 from opweld.formats.onnx.operators.algebra import gemm, matmul
 from opweld.formats.onnx.operators.recurrent import activation_named
 from opweld.formats.onnx.operators.windows import conv
 from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype, swap_last
-from opweld.opset.elementwise import clipped
+from opweld.opset.activations import swish
+from opweld.opset.elementwise import clipped, widened
 from opweld.opset.views import chunks, moved_axis
 
 # How many of activation_params each takes.
@@ -59,7 +60,7 @@ def bias_and_skip(x: Value, bias: Value, skip: Value) -> Value:
 
 @translates("com.microsoft.QuickGelu")
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
-    return opset.silu(x) if alpha == 1 else x * opset.sigmoid(x * alpha)
+    return swish(x, alpha)
 
 
 @translates("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")

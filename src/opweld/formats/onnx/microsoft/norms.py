@@ -2,11 +2,12 @@
 
 from opweld import opset
 from opweld.dtypes import f32
-from opweld.formats.onnx.microsoft.forms import Form, checked, fits, widened
+from opweld.formats.onnx.microsoft.forms import Form, checked, fits
 from opweld.formats.onnx.operators.norms import normalised_groups, shift_and_scale
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype, literal
+from opweld.opset.elementwise import widened
 from opweld.opset.views import moved_axis
 
 

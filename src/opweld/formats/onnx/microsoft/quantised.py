@@ -6,8 +6,9 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import DType
-from opweld.formats.onnx.microsoft.forms import SINGLE, checked, fits, per_tensor, widened
+from opweld.formats.onnx.microsoft.forms import SINGLE, checked, fits, per_tensor
 from opweld.formats.onnx.microsoft.layers import with_window
+from opweld.formats.onnx.operators.arithmetic import leaky_relu
 from opweld.formats.onnx.operators.quantised import (
     dequantise_linear,
     quantise_linear,
@@ -17,6 +18,7 @@ from opweld.formats.onnx.operators.windows import geometry_of, global_average_po
 from opweld.formats.onnx.table import TRANSLATIONS, Node, OnnxTranslation, translates
 from opweld.ir import Value, check
 from opweld.opset import literal
+from opweld.opset.elementwise import widened
 from opweld.opset.views import moved_axis
 
 
@@ -84,10 +86,6 @@ def _unary(name: str, layer: Callable[..., Value]) -> None:
         return _steps(y, scale, zero, x.dtype)
 
 
-def _leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return opset.prelu(x, literal(alpha, x.dtype))
-
-
 def _global_average_pool(x: Value, *, channels_last: int = 0) -> Value:
     return _by_channel(global_average_pool, x, channels_last)
 
@@ -125,7 +123,7 @@ _binary("Add", opset.add)
 _binary("Mul", opset.mul)
 _unary("AveragePool", _average_pool)
 _unary("GlobalAveragePool", _global_average_pool)
-_unary("LeakyRelu", _leaky_relu)
+_unary("LeakyRelu", leaky_relu)
 _unary("Sigmoid", opset.sigmoid)
 
 

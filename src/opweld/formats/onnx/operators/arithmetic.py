@@ -10,17 +10,13 @@ from opweld.formats.common.size_operands import Integers, scalar, static
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
-from opweld.opset import as_dtype, known_scalar, maximum, minimum, rare, where
-from opweld.opset.activations import softplus
-from opweld.opset.elementwise import clipped
+from opweld.opset import activations, as_dtype, known_scalar, maximum, minimum, rare, where
+from opweld.opset.division import modulo
+from opweld.opset.elementwise import clipped, is_nan, not_equal, sign, widened
 from opweld.opset.indexing import positions
 from opweld.opset.ordering import arg_extreme
 
 _IN_C = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p")
-
-
-def _widened(x: Value) -> Value:
-    return as_dtype(x, x.dtype.computed)
 
 
 def _in_floats(x: Value) -> Value:
@@ -35,14 +31,14 @@ def _log_sum_exp(x: Value, axes: tuple[int, ...]) -> Value:
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": opset.absolute,
-    "BitwiseNot": lambda x: rare.bit_xor(x, -1 if x.dtype.kind == "int" else x.dtype.limits[1]),
+    "BitwiseNot": rare.bit_not,
     "Ceil": opset.ceil,
     "Cos": opset.cos,
     "Erf": opset.erf,
     "Exp": opset.exp,
     "Floor": opset.floor,
     "HardSwish": opset.hard_swish,
-    "IsNaN": lambda x: opset.logical_not(opset.equal(_widened(x), _widened(x))),
+    "IsNaN": lambda x: is_nan(widened(x)),
     "Log": opset.log,
     "Neg": opset.neg,
     "Not": opset.logical_not,
@@ -50,12 +46,12 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Relu": opset.relu,
     "Round": rare.round_even,
     "Sigmoid": opset.sigmoid,
-    "Sign": rare.sign,
+    "Sign": sign,
     "Sin": opset.sin,
-    "Softplus": softplus,
+    "Softplus": activations.softplus,
     "Sqrt": opset.sqrt,
     "Tanh": opset.tanh,
-    "Mish": lambda x: x * opset.tanh(softplus(x)),
+    "Mish": activations.mish,
     **{name.capitalize(): rare.C_FUNCTIONS[name] for name in _IN_C},
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
@@ -74,7 +70,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Or": opset.logical_or,
     "PRelu": opset.prelu,
     "Sub": opset.sub,
-    "Xor": lambda a, b: opset.logical_not(opset.equal(a, b)),
+    "Xor": not_equal,
 }
 _VARIADIC: dict[str, Callable[[Value, Value], Value]] = {
     "Max": maximum,
@@ -148,8 +144,8 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 @translates("Mod")
-def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    return rare.fmod(a, b) if fmod else rare.modulo(a, b)
+def remainder(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return rare.fmod(a, b) if fmod else modulo(a, b)
 
 
 @translates("BitShift")
@@ -164,20 +160,17 @@ def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1)
         -math.inf if detect_negative else math.nan,
         math.inf if detect_positive else math.nan,
     )
-    return opset.logical_or(opset.equal(_widened(x), low), opset.equal(_widened(x), high))
+    return opset.logical_or(opset.equal(widened(x), low), opset.equal(widened(x), high))
 
 
 @translates("Clip")
 def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    for bound, limit in ((min, maximum), (max, minimum)):
-        if bound is not None:
-            x = limit(x, scalar(bound) if isinstance(bound, Value) else bound)
-    return x
+    return clipped(x, *(scalar(each) if isinstance(each, Value) else each for each in (min, max)))
 
 
 @translates("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return opset.prelu(x, opset.literal(alpha, x.dtype))
+    return activations.leaky_relu(x, alpha)
 
 
 @translates("HardSigmoid")
@@ -187,7 +180,7 @@ def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
 
 @translates("Swish")
 def swish(x: Value, *, alpha: float = 1) -> Value:
-    return opset.silu(x) if alpha == 1 else x * opset.sigmoid(x * alpha)
+    return activations.swish(x, alpha)
 
 
 @translates("Gelu")

@@ -13,7 +13,7 @@ from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, rare, reshape, tensor_of, where
-from opweld.opset.elementwise import clipped
+from opweld.opset.elementwise import clipped, widened
 from opweld.opset.indexing import positions
 from opweld.opset.resampling import (
     Filter,
@@ -186,9 +186,7 @@ def grid_sample(
     check(x.rank == grid.rank > 2, f"needs equal ranks over 2, not {x.rank} and {grid.rank}")
     check(padding_mode in ("zeros", "border", "reflection"), f"no padding_mode is {padding_mode}")
     filter, space = Filter(mode.removeprefix("bi")), x.shape[2:]
-    grid = reshape(
-        as_dtype(grid, grid.dtype.computed), shape=(x.shape[0], *grid.shape[1:-1], len(space))
-    )
+    grid = reshape(widened(grid), shape=(x.shape[0], *grid.shape[1:-1], len(space)))
     taps = []
     for axis, size in enumerate(space):
         unit, last = pick(grid, -1, len(space) - 1 - axis) + 1, tensor_of(size - 1, grid.dtype)
@@ -233,9 +231,7 @@ def deformable_conv(
     g, axes = geometry_of(x, window, **attributes), len(space)
     result = opset.conv(x, w, groups=group, **g).shape[2:]
     points = (batch * offset_group, *window, *result)
-    moved = reshape(
-        as_dtype(offsets, offsets.dtype.computed), shape=(*points[: 1 + axes], axes, *result)
-    )
+    moved = reshape(widened(offsets), shape=(*points[: 1 + axes], axes, *result))
     taps = []
     for i, (stride, gap, low) in enumerate(
         zip(g["strides"], g["dilations"], g["before"], strict=True)

@@ -8,6 +8,7 @@ from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Shape, Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, rare, reshape, tensor_of, where
+from opweld.opset.division import modulo
 from opweld.opset.indexing import checked_index, filled, gather_elements, positions, scatter
 from opweld.opset.recurrent import reversed_within
 from opweld.opset.views import flattened, pick, with_size
@@ -59,7 +60,7 @@ def _scattered(x: Value, indices: Value, updates: Value, axis: int, reduction: s
                 (filled(x.shape, 1, wide), filled(updates.shape, 1, wide)),
             )
         )
-        below = literal(0, wide) if x.dtype.is_float else rare.modulo(total, count)
+        below = literal(0, wide) if x.dtype.is_float else modulo(total, count)
         return as_dtype((total - below) / count, x.dtype)
     if x.dtype is boolean:
         numbers = _scattered(as_dtype(x, i64), indices, as_dtype(updates, i64), axis, reduction)

@@ -12,6 +12,7 @@ from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, mean, per_channel, reshape
+from opweld.opset.elementwise import widened
 from opweld.opset.indexing import filled, padded
 from opweld.opset.views import flattened
 
@@ -63,7 +64,7 @@ def batch_norm(
     y = x if spatial and x.rank > 1 else reshape(x, shape=(*x.shape[:1], product(x.shape[1:])))
     statistics, running = [flattened(average), flattened(variance)], []
     if training_mode or (node.opset < 14 and any(node.outputs[1:])):
-        found = moments(as_dtype(y, y.dtype.computed), (0, *range(2, y.rank)))
+        found = moments(widened(y), (0, *range(2, y.rank)))
         olds, statistics = statistics, list(map(flattened, found))
         running = [
             old * momentum + as_dtype(new, old.dtype) * (1 - momentum)
@@ -145,7 +146,7 @@ def group_norm(
 
 @translates("MeanVarianceNormalization")
 def standardised(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    wide = as_dtype(x, x.dtype.computed)
+    wide = widened(x)
     average, variance = moments(wide, tuple(axes or range(x.rank)))
     return as_dtype((wide - average) / (opset.sqrt(variance) + epsilon), x.dtype)
 
@@ -162,7 +163,7 @@ def local_response_norm(
 ) -> Value:
     check(x.rank > 1 and size > 0, "needs channels, and a positive size")
     check_unrolled(size, "channels in a window")
-    wide = as_dtype(x, x.dtype.computed)
+    wide = widened(x)
     squares = padded(wide * wide, 1, (size - 1) // 2, size // 2)
     near = (opset.narrow(squares, axis=1, start=i, count=x.shape[1]) for i in range(size))
     base = reduce(opset.add, near) * (alpha / size) + bias

@@ -11,8 +11,8 @@ from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest
-from opweld.opset import literal, rare, swap_last, where
-from opweld.opset.activations import softplus
+from opweld.opset import literal, swap_last, where
+from opweld.opset.activations import elu, leaky_relu, selu, softplus, softsign
 from opweld.opset.elementwise import clipped
 from opweld.opset.indexing import filled, stack
 from opweld.opset.recurrent import backward_in_time, recurrence
@@ -21,25 +21,21 @@ from opweld.opset.views import chunks, moved_axis, pick, provided
 Activation = Callable[[Value], Value]
 
 
-def _elu(x: Value, alpha: float) -> Value:
-    return where(opset.less(x, 0), rare.C_FUNCTIONS["expm1"](x) * alpha, x)
-
-
 # Each with the defaults of the parameters that it takes: alpha, and then beta or gamma.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "relu": (opset.relu, ()),
     "tanh": (opset.tanh, ()),
     "sigmoid": (opset.sigmoid, ()),
-    "softsign": (lambda x: x / (1 + opset.absolute(x)), ()),
+    "softsign": (softsign, ()),
     "softplus": (softplus, ()),
     "affine": (lambda x, a, b: x * a + b, (1, 0)),
     "scaledtanh": (lambda x, a, b: opset.tanh(x * b) * a, (1, 1)),
     "hardsigmoid": (lambda x, a, b: opset.hard_sigmoid(x, slope=a, offset=b), (0.2, 0.5)),
-    "leakyrelu": (lambda x, a: opset.prelu(x, literal(a, x.dtype)), (0.01,)),
+    "leakyrelu": (leaky_relu, (0.01,)),
     "thresholdedrelu": (lambda x, a: where(opset.less(a, x), x, literal(0, x.dtype)), (1,)),
-    "elu": (_elu, (1,)),
-    "celu": (lambda x, a: _elu(x / a, 1) * a, (1,)),
-    "selu": (lambda x, a, gamma: _elu(x, a) * gamma, (1.67326324, 1.05070099)),
+    "elu": (partial(elu, by_expm1=True), (1,)),
+    "celu": (lambda x, a: elu(x / a, 1, by_expm1=True) * a, (1,)),
+    "selu": (partial(selu, by_expm1=True), (1.67326324, 1.05070099)),
     "parametricsoftplus": (lambda x, a, b: softplus(x * b) * a, (1, 1)),
 }
 

@@ -13,6 +13,7 @@ from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Shape, Size, Value, check
 from opweld.ir.sizes import greatest, product
 from opweld.opset import as_dtype, mean, rare, reshape, tensor_of
+from opweld.opset.elementwise import widened
 from opweld.opset.indexing import checked_index, filled, positions, scatter
 from opweld.opset.views import flattened
 from opweld.opset.windows import max_pool_indices, padding_for_ceil, padding_for_same
@@ -144,7 +145,7 @@ def global_max_pool(x: Value) -> Value:
 
 
 def p_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
-    size = opset.absolute(as_dtype(x, x.dtype.computed))
+    size = opset.absolute(widened(x))
     if p in (1, 2):
         return as_dtype(total(size) if p == 1 else opset.sqrt(total(size * size)), x.dtype)
     check(p > 0, f"p must be positive, not {p}")

@@ -7,6 +7,7 @@ from typing import Any
 from opweld import opset
 from opweld.ir import Definition, Shape, Value
 from opweld.opset import equal, literal, rare, tensor_of, where
+from opweld.opset.division import modulo
 from opweld.opset.reductions import lowest
 from opweld.opset.windows import Ints, max_pool_indices
 
@@ -58,7 +59,7 @@ def _max_pool_indices(
     ):
         whole = tensor_of(low + size + high)
         place, rest = rare.fmod(rest, whole) - tensor_of(low), rest / whole
-        place = where(opset.less(place, 0), rare.modulo(place, tensor_of(gap)), place)
+        place = where(opset.less(place, 0), modulo(place, tensor_of(gap)), place)
         index, step = index + place * step, step * tensor_of(size)
     return index
 

@@ -9,9 +9,9 @@ from opweld.dtypes import DType, boolean
 from opweld.formats.paddle.table import Number, scalar, tensor, translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import at_most
-from opweld.opset import as_dtype, known_scalar, less, logical_not, rare, where
-from opweld.opset.activations import softplus
-from opweld.opset.elementwise import clipped, wrapped_to
+from opweld.opset import activations, as_dtype, known_scalar, less, logical_not, rare, where
+from opweld.opset.division import floor_divide, modulo
+from opweld.opset.elementwise import clipped, is_nan, not_equal, sign, wrapped_to
 from opweld.opset.sources import known_sizes
 
 
@@ -23,17 +23,6 @@ def _are_sizes(a: Value, b: Value) -> bool:
     return all(at_most(0, n) for n in above.flat) and all(at_most(1, n) for n in below.flat)
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
-    if _are_sizes(a, b):
-        return a / b
-    whole = (a - rare.modulo(a, b)) / b
-    return rare.round_even(whole) if a.dtype.is_float else whole
-
-
-def _differs(a: Value, b: Value) -> Value:
-    return logical_not(opset.equal(a, b))
-
-
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "abs": opset.absolute,
     "atan": rare.C_FUNCTIONS["atan"],
@@ -43,18 +32,18 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "erf": opset.erf,
     "exp": opset.exp,
     "floor": opset.floor,
-    "isnan": lambda x: _differs(x, x),
+    "isnan": is_nan,
     "log": opset.log,
     "logical_not": lambda x: logical_not(as_dtype(x, boolean)),
-    "logsigmoid": lambda x: -softplus(-x),
+    "logsigmoid": lambda x: -activations.softplus(-x),
     "reciprocal": lambda x: 1 / x,
     "relu": opset.relu,
     "rsqrt": lambda x: 1 / opset.sqrt(x),
     "sigmoid": opset.sigmoid,
-    "sign": rare.sign,
+    "sign": sign,
     "silu": opset.silu,
     "sin": opset.sin,
-    "softsign": lambda x: x / (1 + opset.absolute(x)),
+    "softsign": activations.softsign,
     "sqrt": opset.sqrt,
     "square": lambda x: x * x,
     "tanh": opset.tanh,
@@ -66,19 +55,19 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "divide": opset.div,
     "elementwise_pow": opset.power,
     "equal": opset.equal,
-    "floor_divide": _floor_divide,
+    "floor_divide": lambda a, b: a / b if _are_sizes(a, b) else floor_divide(a, b),
     "greater_equal": lambda a, b: opset.less_equal(b, a),
     "greater_than": lambda a, b: less(b, a),
     "less_equal": opset.less_equal,
     "less_than": less,
     "logical_and": lambda a, b: opset.logical_and(as_dtype(a, boolean), as_dtype(b, boolean)),
     "logical_or": lambda a, b: opset.logical_or(as_dtype(a, boolean), as_dtype(b, boolean)),
-    "logical_xor": lambda a, b: _differs(as_dtype(a, boolean), as_dtype(b, boolean)),
+    "logical_xor": lambda a, b: not_equal(as_dtype(a, boolean), as_dtype(b, boolean)),
     "maximum": opset.maximum,
     "minimum": opset.minimum,
     "multiply": opset.mul,
-    "not_equal": _differs,
-    "remainder": lambda a, b: a - a / b * b if _are_sizes(a, b) else rare.modulo(a, b),
+    "not_equal": not_equal,
+    "remainder": lambda a, b: a - a / b * b if _are_sizes(a, b) else modulo(a, b),
     "subtract": opset.sub,
 }
 
@@ -169,17 +158,17 @@ def relu6(x: Value, *, threshold: Literal[6] = 6) -> Value:
 
 @translates("leaky_relu")
 def leaky_relu(x: Value, *, negative_slope: float) -> Value:
-    return opset.prelu(x, tensor(negative_slope, x.dtype))
+    return activations.leaky_relu(x, negative_slope)
 
 
 @translates("elu")
 def elu(x: Value, *, alpha: float = 1) -> Value:
-    return where(less(0, x), x, (opset.exp(x) - 1) * alpha)
+    return activations.elu(x, alpha)
 
 
 @translates("selu")
 def selu(x: Value, *, scale: float, alpha: float) -> Value:
-    return elu(x, alpha=alpha) * scale
+    return activations.selu(x, alpha, scale)
 
 
 @translates("gelu")
@@ -205,11 +194,10 @@ def hard_swish(
 
 
 @translates("softplus")
-def soft_plus(x: Value, *, beta: float = 1, threshold: float = 20) -> Value:
-    steep = x * tensor(beta, x.dtype)
-    return where(less(tensor(threshold, x.dtype), steep), x, softplus(steep) / beta)
+def softplus(x: Value, *, beta: float = 1, threshold: float = 20) -> Value:
+    return activations.softplus(x, beta=beta, threshold=threshold)
 
 
 @translates("mish")
 def mish(x: Value, *, lambda_: float = 20) -> Value:
-    return x * opset.tanh(soft_plus(x, threshold=lambda_))
+    return activations.mish(x, threshold=lambda_)
