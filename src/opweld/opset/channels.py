@@ -1,8 +1,10 @@
 """Operations along the axis of channels."""
 
+from collections.abc import Callable
+
 from opweld.ir import Value, check, composite
 from opweld.opset.reductions import reduce_sum
-from opweld.opset.views import reshape
+from opweld.opset.views import moved_axis, reshape
 
 
 def per_channel(vector: Value, like: Value) -> Value:
@@ -30,3 +32,8 @@ def bias_add_grad(grad: Value, *, data_format: str = "NHWC") -> Value:
     channels = channel_axis(data_format, grad.rank)
     others = tuple(axis for axis in range(grad.rank) if axis != channels)
     return reshape(reduce_sum(grad, axes=others), shape=(grad.shape[channels],))
+
+
+def channels_first(function: Callable[[Value], Value], x: Value, *, are_last: bool) -> Value:
+    """Applies a function of [batch, channels, *space], though the channels of `x` may be last."""
+    return moved_axis(function(moved_axis(x, -1, 1)), 1, -1) if are_last else function(x)

@@ -3,10 +3,9 @@
 from opweld import opset
 from opweld.dtypes import f32
 from opweld.formats.onnx.microsoft.forms import Form, checked, fits
-from opweld.formats.onnx.operators.norms import normalised_groups, shift_and_scale
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Value, check
-from opweld.opset import as_dtype, literal
+from opweld.opset import as_dtype, literal, norms
 from opweld.opset.elementwise import widened
 from opweld.opset.views import moved_axis
 
@@ -44,7 +43,7 @@ def _skip_norm(
         y = opset.rms_norm(total, widened(gain), axes=(-1,), eps=epsilon)
     statistics: list[Value | None] = [None, None]
     if node.wants(1) or node.wants(2):
-        statistics = [*shift_and_scale(as_dtype(total, f32), (-1,), epsilon, centred=centred)]
+        statistics = [*norms.shift_and_scale(as_dtype(total, f32), (-1,), epsilon, centred=centred)]
     return [as_dtype(y, x.dtype), *statistics, as_dtype(total, x.dtype)]
 
 
@@ -89,7 +88,7 @@ def group_norm(
     check(x.rank == 4 and activation in (0, 1), "needs rank 4, and the activation 0 or 1")
     axis = -1 if channels_last else 1
     x = checked(x, gamma=fits(gain, [x.shape[axis]]), beta=fits(shift, [x.shape[axis]]))
-    y = normalised_groups(moved_axis(x, axis, 1), gain, shift, groups, epsilon)
+    y = norms.group_norm(moved_axis(x, axis, 1), gain, shift, groups, epsilon)
     return moved_axis(opset.silu(y) if activation else y, 1, axis)
 
 

@@ -18,8 +18,8 @@ from opweld.formats.onnx.operators.windows import geometry_of, global_average_po
 from opweld.formats.onnx.table import TRANSLATIONS, Node, OnnxTranslation, translates
 from opweld.ir import Value, check
 from opweld.opset import literal
+from opweld.opset.channels import channels_first
 from opweld.opset.elementwise import widened
-from opweld.opset.views import moved_axis
 
 
 def _along(x: Value, scale: Value, zero: Value | None, axis: int) -> Value:
@@ -44,10 +44,6 @@ def _floats(x: Value, scale: Value, zero: Value | None) -> Value:
 
 def _steps(y: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
     return quantise_linear(y, per_tensor(scale), per_tensor(zero) if zero else literal(0, dtype))
-
-
-def _by_channel(layer: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
-    return moved_axis(layer(moved_axis(x, -1, 1)), 1, -1) if channels_last else layer(x)
 
 
 def _binary(name: str, function: Callable[[Value, Value], Value]) -> None:
@@ -87,7 +83,7 @@ def _unary(name: str, layer: Callable[..., Value]) -> None:
 
 
 def _global_average_pool(x: Value, *, channels_last: int = 0) -> Value:
-    return _by_channel(global_average_pool, x, channels_last)
+    return channels_first(global_average_pool, x, are_last=bool(channels_last))
 
 
 def _pool(
@@ -114,8 +110,10 @@ def _average_pool(
     """Unlike AveragePool's, its `count_include_pad` counts what `ceil_mode` adds too."""
     pool = opset.padded_average_pool if count_include_pad else opset.average_pool
     geometry = {"pads": pads, "strides": strides, "ceil_mode": ceil_mode}
-    return _by_channel(
-        lambda y: _pool(pool, y, kernel_shape, auto_pad, **geometry), x, channels_last
+    return channels_first(
+        lambda y: _pool(pool, y, kernel_shape, auto_pad, **geometry),
+        x,
+        are_last=bool(channels_last),
     )
 
 
@@ -162,7 +160,9 @@ def channels_last_max_pool(
     ceil_mode: int = 0,
 ) -> Value:
     geometry = {"pads": pads, "strides": strides, "dilations": dilations, "ceil_mode": ceil_mode}
-    return _by_channel(lambda y: _pool(opset.max_pool, y, kernel_shape, auto_pad, **geometry), x, 1)
+    return channels_first(
+        lambda y: _pool(opset.max_pool, y, kernel_shape, auto_pad, **geometry), x, are_last=True
+    )
 
 
 @translates("com.microsoft.QLinearConv")
@@ -183,7 +183,9 @@ def conv(
 ) -> Value:
     operands = x_scale, x_zero, w, w_scale, w_zero, per_tensor(scale), per_tensor(zero), bias
     x = with_window(x, w, kernel_shape)
-    return _by_channel(lambda y: quantised_conv(y, *operands, **attributes), x, channels_last)
+    return channels_first(
+        lambda y: quantised_conv(y, *operands, **attributes), x, are_last=bool(channels_last)
+    )
 
 
 @translates("com.microsoft.QLinearConcat")

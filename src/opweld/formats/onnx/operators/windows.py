@@ -1,7 +1,7 @@
 """Convolution and pooling."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opweld import opset
@@ -12,9 +12,9 @@ from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Shape, Size, Value, check
 from opweld.ir.sizes import greatest, product
-from opweld.opset import as_dtype, mean, rare, reshape, tensor_of
-from opweld.opset.elementwise import widened
+from opweld.opset import mean, rare, reshape, tensor_of
 from opweld.opset.indexing import checked_index, filled, positions, scatter
+from opweld.opset.reductions import p_norm
 from opweld.opset.views import flattened
 from opweld.opset.windows import max_pool_indices, padding_for_ceil, padding_for_same
 
@@ -142,14 +142,6 @@ def global_average_pool(x: Value) -> Value:
 @translates("GlobalMaxPool")
 def global_max_pool(x: Value) -> Value:
     return opset.reduce_max(x, axes=tuple(range(2, x.rank)))
-
-
-def p_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
-    size = opset.absolute(widened(x))
-    if p in (1, 2):
-        return as_dtype(total(size) if p == 1 else opset.sqrt(total(size * size)), x.dtype)
-    check(p > 0, f"p must be positive, not {p}")
-    return as_dtype(opset.power(total(opset.power(size, p)), 1 / p), x.dtype)
 
 
 @translates("LpPool")

@@ -5,7 +5,7 @@ from typing import Literal
 
 from opweld import opset
 from opweld.dtypes import f32, f64
-from opweld.formats.paddle.operators.layers import Layout, channels_first
+from opweld.formats.paddle.operators.layers import Layout, in_layout
 from opweld.formats.paddle.table import sizes_in, tensor, translates
 from opweld.ir import Shape, Value, check
 from opweld.ir.sizes import at_most
@@ -122,7 +122,7 @@ def interpolate(
             y, space, scales, mode, "pytorch_half_pixel" if y.rank == 4 else "half_pixel"
         )
 
-    return channels_first(x, data_format, resized)
+    return in_layout(x, data_format, resized)
 
 
 @translates("pixel_shuffle")
@@ -135,7 +135,7 @@ def pixel_shuffle(x: Value, *, upscale_factor: int, data_format: Layout = "NCHW"
         y = opset.transpose(y, perm=(0, 1, 4, 2, 5, 3))
         return reshape(y, shape=(*y.shape[:2], height * n, width * n))
 
-    return channels_first(x, data_format, shuffled)
+    return in_layout(x, data_format, shuffled)
 
 
 @translates("channel_shuffle")
@@ -146,4 +146,4 @@ def channel_shuffle(x: Value, *, groups: int, data_format: Layout = "NCHW") -> V
         grouped = reshape(y, shape=(y.shape[0], groups, y.shape[1] // groups, *y.shape[2:]))
         return reshape(opset.transpose(grouped, perm=(0, 2, 1, 3, 4)), shape=y.shape)
 
-    return channels_first(x, data_format, shuffled)
+    return in_layout(x, data_format, shuffled)

@@ -7,20 +7,19 @@ from opweld import opset
 from opweld.errors import Unsupported
 from opweld.formats.paddle.operators.shapes import as_matrix
 from opweld.formats.paddle.table import Number, scalar, tensor, translates
-from opweld.ir import Shape, Value, check, count_axis
-from opweld.opset import reshape, swap_last
+from opweld.ir import Value, check, count_axis
+from opweld.opset import norms, reshape, swap_last
+from opweld.opset.channels import channels_first
 from opweld.opset.indexing import filled
 from opweld.opset.products import with_vectors
-from opweld.opset.views import moved_axis
 
 Layout = Literal["NC", "NCL", "NCHW", "NCDHW", "AnyLayout", "NLC", "NHWC", "NDHWC"]
 
 
-def channels_first(x: Value, layout: Layout, function: Callable[[Value], Value]) -> Value:
-    """Applies a function of [batch, channels, *space]. Moving the axis costs nothing."""
+def in_layout(x: Value, layout: Layout, function: Callable[[Value], Value]) -> Value:
+    """Applies a function of [batch, channels, *space]."""
     check(x.rank >= 2, f"a tensor of rank {x.rank} has no channels")
-    axis = -1 if layout.endswith("C") else 1
-    return moved_axis(function(moved_axis(x, axis, 1)), 1, axis)
+    return channels_first(function, x, are_last=layout.endswith("C"))
 
 
 def _exported_for_training() -> Unsupported:
@@ -78,7 +77,7 @@ def prelu(
 ) -> Value:
     if mode == "all":
         return opset.prelu(x, scalar(slope, x.dtype))
-    return channels_first(x, data_format, lambda y: opset.prelu(y, opset.per_channel(slope, y)))
+    return in_layout(x, data_format, lambda y: opset.prelu(y, opset.per_channel(slope, y)))
 
 
 @translates("batch_norm")
@@ -103,20 +102,11 @@ def batch_norm(
     def normalised(y: Value) -> Value:
         return opset.batch_norm(y, gain, bias, average, variance, eps=epsilon)
 
-    return opset.as_dtype(
-        channels_first(opset.as_dtype(x, dtype), data_format, normalised), x.dtype
-    )
+    return opset.as_dtype(in_layout(opset.as_dtype(x, dtype), data_format, normalised), x.dtype)
 
 
-def _normalised(
-    x: Value, first: int, gain: Value | None, bias: Value | None, each: Shape, epsilon: float
-) -> Value:
-    """Over the axes from `first` on. The gain and the bias take the shape `each`."""
-    gain, bias = (
-        opset.as_dtype(reshape(given, shape=each), x.dtype) if given else tensor(neutral, x.dtype)
-        for given, neutral in ((gain, 1), (bias, 0))
-    )
-    return opset.layer_norm(x, gain, bias, axes=tuple(range(first, x.rank)), eps=epsilon)
+def _like(x: Value, parameter: Value | None) -> Value | None:
+    return parameter and opset.as_dtype(parameter, x.dtype)
 
 
 @translates("layer_norm")
@@ -129,14 +119,14 @@ def layer_norm(
     begin_norm_axis: int = 1,
 ) -> Value:
     first = count_axis(begin_norm_axis, x.rank)
-    return _normalised(x, first, gain, bias, x.shape[first:], epsilon)
+    return norms.trailing_norm(x, _like(x, gain), _like(x, bias), first, x.shape[first:], epsilon)
 
 
 @translates("instance_norm")
 def instance_norm(
     x: Value, gain: Value | None = None, bias: Value | None = None, *, epsilon: float = 1e-5
 ) -> Value:
-    return _normalised(x, 2, gain, bias, (*x.shape[1:2], *(1 for _ in x.shape[2:])), epsilon)
+    return norms.instance_norm(x, _like(x, gain), _like(x, bias), epsilon)
 
 
 @translates("group_norm")
@@ -149,12 +139,5 @@ def group_norm(
     epsilon: float = 1e-5,
     data_format: Layout = "NCHW",
 ) -> Value:
-    check(groups > 0, "needs a group")
-
-    def by_group(y: Value) -> Value:
-        batch, channels, *space = y.shape
-        grouped = reshape(y, shape=(batch, groups, channels // groups, *space))
-        each = (*grouped.shape[1:3], *(1 for _ in space))
-        return reshape(_normalised(grouped, 2, gain, bias, each, epsilon), shape=y.shape)
-
-    return channels_first(x, data_format, by_group)
+    gain, bias = _like(x, gain), _like(x, bias)
+    return in_layout(x, data_format, lambda y: norms.group_norm(y, gain, bias, groups, epsilon))

@@ -10,6 +10,7 @@ from opweld.ir import Value, check
 from opweld.opset import as_dtype
 from opweld.opset.indexing import gather_elements
 from opweld.opset.ordering import arg_extreme, argsort, cumulative
+from opweld.opset.reductions import p_norm
 from opweld.opset.views import flattened, provided
 
 
@@ -76,7 +77,7 @@ translates("argmin")(_extreme(largest=False))
 
 
 @translates("p_norm")
-def p_norm(
+def vector_norm(
     x: Value,
     *,
     porder: Literal[1, 2],
@@ -86,8 +87,7 @@ def p_norm(
     asvector: bool = False,
 ) -> Value:
     axes = tuple(range(x.rank)) if asvector else (axis,)
-    total = opset.reduce_sum(opset.absolute(x) if porder == 1 else x * x, axes=axes)
-    length = total if porder == 1 else opset.sqrt(total)
+    length = p_norm(x, porder, lambda y: opset.reduce_sum(y, axes=axes))
     return length if keepdim else opset.squeeze(length, axes)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from opweld import opset
 from opweld.dtypes import DType
-from opweld.formats.paddle.operators.layers import Layout, channels_first
+from opweld.formats.paddle.operators.layers import Layout, in_layout
 from opweld.formats.paddle.table import Integers, sizes_in, static, tensor, translates
 from opweld.ir import Shape, Size, Value, check
 from opweld.ir.sizes import at_most, least
@@ -60,7 +60,7 @@ def conv(
         geometry = _geometry(y, w.shape[2:], strides, paddings, padding_algorithm, dilations)
         return opset.conv(y, w, groups=groups, **geometry)
 
-    return channels_first(x, data_format, convolved)
+    return in_layout(x, data_format, convolved)
 
 
 @translates("conv2d_transpose", "depthwise_conv2d_transpose")
@@ -89,7 +89,7 @@ def conv_transpose(
                 after[i] -= output_padding[i]
         return opset.conv_transpose(y, w, groups=groups, **g | {"after": tuple(after)})
 
-    return channels_first(x, data_format, convolved)
+    return in_layout(x, data_format, convolved)
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def pool(
                 result = opset.where(is_empty, kind.of_nothing(y.dtype), result)
         return result
 
-    return channels_first(x, data_format, pooled)
+    return in_layout(x, data_format, pooled)
 
 
 @translates("max_pool2d_with_index")
