@@ -1,8 +1,8 @@
-"""RNN, GRU and LSTM. The inputs of all steps go through one product, before the loop."""
+"""RNN, GRU and LSTM."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from opweld import opset
 from opweld.dtypes import i64
@@ -11,15 +11,20 @@ from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest
-from opweld.opset import literal, swap_last, where
+from opweld.opset import literal, where
 from opweld.opset.activations import elu, leaky_relu, selu, softplus, softsign
 from opweld.opset.elementwise import clipped
 from opweld.opset.indexing import filled, stack
-from opweld.opset.recurrent import backward_in_time, recurrence
+from opweld.opset.recurrent import (
+    Activation,
+    Cell,
+    Projection,
+    gru_cell,
+    lstm_cell,
+    recurrent_layer,
+    rnn_cell,
+)
 from opweld.opset.views import chunks, moved_axis, pick, provided
-
-Activation = Callable[[Value], Value]
-
 
 # Each with the defaults of the parameters that it takes: alpha, and then beta or gamma.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
@@ -48,25 +53,13 @@ def activation_named(name: str, parameters: Sequence[Iterator[float]]) -> Activa
     return lambda x: function(x, *numbers)
 
 
-class _Direction(NamedTuple):
-    """What one step of one direction works with. `weights` and `bias` are the recurrent ones."""
-
-    number: int
-    weights: Value
-    bias: Value
-    activations: Sequence[Activation]
-    clip: Activation
-
-    def recurrent(self, h: Value) -> Value:
-        return h @ swap_last(self.weights) + self.bias
-
-    def gates(self, joined: Value, count: int) -> list[Value]:
-        return chunks(joined, -1, [self.weights.shape[1]] * count)
+def _with_clip(activation: Activation, limit: float) -> Activation:
+    return lambda x: activation(clipped(x, -limit, limit))
 
 
 @takes_attributes
 def _run(
-    cell: Callable[..., list[Value]],
+    cell_for: Callable[[int, list[Activation]], Cell],
     usual: Sequence[str],
     operands: Sequence[Value | None],
     states: Sequence[Value | None],
@@ -80,7 +73,7 @@ def _run(
     activation_beta: Sequence[float] = (),
     **unknown: object,
 ) -> list[Value]:
-    """`cell(direction, projected input, *states)` gives the next states, with the output first."""
+    """`cell_for` gives the cell of a direction, from its number and its activations."""
     for name in unknown:
         raise Unsupported(f"the attribute {name} is not supported")
     x, w, r, bias, lengths = operands
@@ -107,24 +100,22 @@ def _run(
         biases = pick(bias, 0, number) if bias else filled((2 * width,), 0, x.dtype)
         input_bias, recurrent_bias = chunks(biases, 0, [width, width])
         own = functions[number * len(usual) :][: len(usual)]
-        way = _Direction(
-            number,
-            pick(r, 0, number),
-            recurrent_bias,
-            own,
-            lambda y: y if clip is None else clipped(y, -clip, clip),
+        if clip is not None:  # an LSTM's third activation is of its state, which is not clipped
+            own[:2] = [_with_clip(function, clip) for function in own[:2]]
+        projections = (
+            Projection(pick(w, 0, number), input_bias),
+            Projection(pick(r, 0, number), recurrent_bias),
         )
         initial = [
             pick(s, layout, number) if s else filled((batch, hidden), 0, x.dtype) for s in states
         ]
-        projected = (backward_in_time(x, lengths) if back else x) @ swap_last(
-            pick(w, 0, number)
-        ) + input_bias
-        y, *final = recurrence(partial(cell, way), projected, initial, lengths)
+        y, *final = recurrent_layer(
+            cell_for(number, own), x, initial, projections, lengths, backward=back
+        )
         if lengths:  # an empty sequence ends in zeros, not in its first state
             is_empty = opset.unsqueeze(opset.less_equal(lengths, 0), [1])
             final = [where(is_empty, literal(0, x.dtype), state) for state in final]
-        results.append([backward_in_time(y, lengths) if back else y, *final])
+        results.append([y, *final])
     outputs, *lasts = zip(*results, strict=True)
     return [
         moved_axis(stack(outputs, 1), 2, 2 - 2 * layout),
@@ -142,10 +133,10 @@ def rnn(
     h: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(way: _Direction, given: Value, h: Value) -> list[Value]:
-        return [way.activations[0](way.clip(given + way.recurrent(h)))]
+    def cell_for(number: int, own: list[Activation]) -> Cell:
+        return partial(rnn_cell, activation=own[0])
 
-    return _run(cell, ["Tanh"], [x, w, r, bias, lengths], [h], **attributes)
+    return _run(cell_for, ["Tanh"], [x, w, r, bias, lengths], [h], **attributes)
 
 
 @translates("GRU")
@@ -160,24 +151,10 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(way: _Direction, given: Value, h: Value) -> list[Value]:
-        (f, g), hidden, (to_update, to_reset, to_new) = (
-            way.activations,
-            h.shape[1],
-            way.gates(given, 3),
-        )
-        parts = zip(
-            *(chunks(y, 0, [2 * hidden, hidden]) for y in (way.weights, way.bias)), strict=True
-        )
-        gating, renewing = (way._replace(weights=weights, bias=bias) for weights, bias in parts)
-        from_update, from_reset = way.gates(gating.recurrent(h), 2)
-        update, reset = f(way.clip(to_update + from_update)), f(way.clip(to_reset + from_reset))
-        recalled = (
-            reset * renewing.recurrent(h) if linear_before_reset else renewing.recurrent(reset * h)
-        )
-        return [(1 - update) * g(way.clip(to_new + recalled)) + update * h]
+    def cell_for(number: int, own: list[Activation]) -> Cell:
+        return partial(gru_cell, order="zrn", activations=own, resets_first=not linear_before_reset)
 
-    return _run(cell, ["Sigmoid", "Tanh"], [x, w, r, bias, lengths], [h], **attributes)
+    return _run(cell_for, ["Sigmoid", "Tanh"], [x, w, r, bias, lengths], [h], **attributes)
 
 
 @translates("LSTM")
@@ -194,20 +171,12 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(way: _Direction, given: Value, h: Value, c: Value) -> list[Value]:
-        (f, g, squash), gates = way.activations, way.gates(given + way.recurrent(h), 4)
+    def cell_for(number: int, own: list[Activation]) -> Cell:
+        peeps = peepholes and pick(peepholes, 0, number)
+        return partial(
+            lstm_cell, order="iofc", activations=own, peepholes=peeps, coupled=bool(input_forget)
+        )
 
-        def gate(place: int, memory: Value) -> Value:
-            if peepholes is None:
-                return f(way.clip(gates[place]))
-            return f(
-                way.clip(
-                    gates[place] + way.gates(pick(peepholes, 0, way.number), 3)[place] * memory
-                )
-            )
-
-        entering = gate(0, c)
-        c = (1 - entering if input_forget else gate(2, c)) * c + entering * g(way.clip(gates[3]))
-        return [gate(1, c) * squash(c), c]
-
-    return _run(cell, ["Sigmoid", "Tanh", "Tanh"], [x, w, r, bias, lengths], [h, c], **attributes)
+    return _run(
+        cell_for, ["Sigmoid", "Tanh", "Tanh"], [x, w, r, bias, lengths], [h, c], **attributes
+    )

@@ -1,42 +1,21 @@
 """The `rnn` operator: stacked SimpleRNN, GRU and LSTM layers."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
 from opweld import opset
 from opweld.formats.paddle.table import Blank, Item, translates
 from opweld.ir import Value, check
-from opweld.opset import sigmoid, swap_last, tanh
 from opweld.opset.indexing import stack
-from opweld.opset.recurrent import backward_in_time, recurrence
-from opweld.opset.views import chunks, pick
+from opweld.opset.recurrent import Cell, Projection, gru_cell, lstm_cell, recurrent_layer, rnn_cell
+from opweld.opset.views import pick
 
-
-def _gru(given: Value, recalled: Value, h: Value) -> list[Value]:
-    ours, theirs = (chunks(y, -1, [h.shape[1]] * 3) for y in (given, recalled))
-    reset, update = sigmoid(ours[0] + theirs[0]), sigmoid(ours[1] + theirs[1])
-    new = tanh(ours[2] + reset * theirs[2])
-    return [(h - new) * update + new]
-
-
-def _lstm(given: Value, recalled: Value, h: Value, c: Value) -> list[Value]:
-    entering, kept, new, shown = chunks(given + recalled, -1, [h.shape[1]] * 4)
-    c = sigmoid(kept) * c + sigmoid(entering) * tanh(new)
-    return [sigmoid(shown) * tanh(c), c]
-
-
-# Each maps the projections of the input and of the output, and the states, to the next states.
-_CELLS: dict[str, Callable[..., list[Value]]] = {
-    "RNN_TANH": lambda given, recalled, h: [tanh(given + recalled)],
-    "RNN_RELU": lambda given, recalled, h: [opset.relu(given + recalled)],
-    "GRU": _gru,
-    "LSTM": _lstm,
+_CELLS: dict[str, Cell] = {
+    "RNN_TANH": partial(rnn_cell, activation=opset.tanh),
+    "RNN_RELU": partial(rnn_cell, activation=opset.relu),
+    "GRU": partial(gru_cell, order="rzn"),
+    "LSTM": partial(lstm_cell, order="ifco"),
 }
-
-
-def _step(mode: str, w: Value, bias: Value, given: Value, *states: Value) -> list[Value]:
-    return _CELLS[mode](given, states[0] @ swap_last(w) + bias, *states)
 
 
 @translates("rnn")
@@ -74,10 +53,12 @@ def rnn(
             check(
                 w.rank == r.rank == 2 and w_bias.rank == r_bias.rank == 1, "a weight is misshapen"
             )
-            projected = (backward_in_time(x, lengths) if way else x) @ swap_last(w) + w_bias
+            projections = Projection(w, w_bias), Projection(r, r_bias)
             initial = [pick(state, 0, number) for state in states]
-            y, *final = recurrence(partial(_step, mode, r, r_bias), projected, initial, lengths)
-            outputs.append(backward_in_time(y, lengths) if way else y)
+            y, *final = recurrent_layer(
+                _CELLS[mode], x, initial, projections, lengths, backward=bool(way)
+            )
+            outputs.append(y)
             finals.append(final)
         x = opset.concat(*outputs, axis=-1) if is_bidirec else outputs[0]
     return x, Blank.UNSET, [stack(each, 0) for each in zip(*finals, strict=True)]
