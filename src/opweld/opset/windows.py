@@ -16,8 +16,9 @@ from opweld.ir.requirements import require, require_at_most, require_equal
 from opweld.ir.sizes import ceil_div, greatest, least
 from opweld.limits import FARTHEST_STEP
 from opweld.opset.elementwise import as_dtype, common_dtype, less, minimum, where
+from opweld.opset.geometry import reach_of, window_geometry
 from opweld.opset.indexing import gather, pad, padded, positions
-from opweld.opset.reductions import lowest, reduce_sum
+from opweld.opset.reductions import lowest, reduce_max, reduce_sum
 from opweld.opset.sources import literal, tensor_of
 from opweld.opset.views import moved_axis, narrow, reshape, squeeze, transpose, unsqueeze
 
@@ -42,7 +43,7 @@ def _slide(
         require(taps - 1, "the window is empty")
         for width in (low, high):
             require(width, "the padding {} is negative", width)
-        reach, whole = (taps - 1) * dilation + 1, low + size + high
+        reach, whole = reach_of(taps, dilation), low + size + high
         require_at_most(reach, whole, "a window of {} does not fit a padded size of {}")
         positions.append((whole - reach) // stride + 1)
     return tuple(positions)
@@ -119,9 +120,8 @@ def conv_transpose(
     counts, starts, low, high = [], [], [], []
     for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
         reach = (taps[i] - 1) * gaps[i]
-        counts.append(
-            (size - 1) * stride + (window[i] - 1) * dilations[i] + 1 - before[i] - after[i]
-        )
+        whole = (size - 1) * stride + reach_of(window[i], dilations[i])
+        counts.append(whole - before[i] - after[i])
         low.append(greatest(reach - before[i] // stride, 0))
         high.append(
             greatest(ceil_div(before[i] + counts[i], stride) - size, reach + 1 - size - low[i], 0)
@@ -181,17 +181,6 @@ def max_pool_indices(
     return TensorType(i64, (*x.shape[:2], *_slide(x, window, strides, dilations, before, after)))
 
 
-def padding_for_same(size: Size, reach: Size, stride: int) -> Size:
-    """The sum of both sides' padding that gives a window for each stride, whole or not."""
-    return greatest((ceil_div(size, stride) - 1) * stride + reach - size, 0)
-
-
-def padding_for_ceil(size: Size, reach: Size, stride: int, before: Size, after: Size) -> Size:
-    """The `after` that admits a last, overhanging window, unless it would start in the padding."""
-    last = least(ceil_div(before + size + after - reach, stride), (before + size - 1) // stride)
-    return greatest(last * stride + reach - size - before, 0)
-
-
 def _average_pool(x: Array, **geometry: Ints) -> Any:
     total, count = (
         sum(under for _, under in _taps(y, 0, **geometry)) for y in (x, np.ones_like(x))
@@ -225,8 +214,7 @@ def padded_average_pool(
     none: Shape = (0,) * len(window)
     overhang = none
     if ceil:
-        reaches = ((taps - 1) * gap + 1 for taps, gap in zip(window, dilations, strict=True))
-        read = tuple(map(padding_for_ceil, x.shape[2:], reaches, strides, before, after))
+        read = window_geometry(x, window, strides, dilations, (before, after), ceil=True)["after"]
         after = tuple(map(least, after, read))
         overhang = tuple(whole - counted for whole, counted in zip(read, after, strict=True))
     x = pad(x, literal(0, x.dtype), before=(0, 0, *before), after=(0, 0, *after))
@@ -250,3 +238,9 @@ def adaptive_average(x: Value, axis: int, count: Size) -> Value:
     places, real, counts = adaptive_windows(x.shape[-1], count, x.dtype)
     terms = where(real, gather(x, places, axis=-1), literal(0, x.dtype))
     return moved_axis(squeeze(reduce_sum(terms, axes=(-1,)) / counts, [-1]), -1, axis)
+
+
+def adaptive_max(x: Value, axis: int, count: Size) -> Value:
+    places, _, _ = adaptive_windows(x.shape[axis], count, x.dtype)
+    windows = gather(x, places, axis=axis)
+    return squeeze(reduce_max(windows, axes=(axis + 1,)), [axis + 1])

@@ -10,13 +10,21 @@ from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import sizes_in
 from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import Node, translates
-from opweld.ir import Shape, Size, Value, check
+from opweld.ir import Shape, Value, check
 from opweld.ir.sizes import greatest, product
 from opweld.opset import mean, rare, reshape, tensor_of
+from opweld.opset.geometry import Geometry, Padding, spans, window_geometry
 from opweld.opset.indexing import checked_index, filled, positions, scatter
 from opweld.opset.reductions import p_norm
 from opweld.opset.views import flattened
-from opweld.opset.windows import max_pool_indices, padding_for_ceil, padding_for_same
+from opweld.opset.windows import max_pool_indices
+
+_PADDINGS: dict[str, Padding] = {
+    "NOTSET": (0, 0),
+    "VALID": (0, 0),
+    "SAME_UPPER": "same_upper",
+    "SAME_LOWER": "same_lower",
+}
 
 
 @takes_attributes
@@ -30,32 +38,14 @@ def geometry_of(
     dilations: Sequence[int] = (),
     ceil_mode: int = 0,
     **unknown: object,
-) -> dict[str, Any]:
-    """The attributes of our windowed operations. `ceil_mode` becomes more padding."""
+) -> Geometry:
+    """The attributes of our windowed operations."""
     for name in unknown:
         raise Unsupported(f"the attribute {name} is not supported")
     axes, auto_pad = x.rank - 2, auto_pad or "NOTSET"
-    strides, dilations = tuple(strides or [1] * axes), tuple(dilations or [1] * axes)
-    widths = list[Size](pads if pads and auto_pad == "NOTSET" else [0] * 2 * axes)
-    lengths = {len(window), len(strides), len(dilations), len(widths) / 2}
-    check(lengths == {axes}, f"its attributes do not fit an input of rank {x.rank}")
-    check(auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), f"no auto_pad is {auto_pad}")
-    check(all(n > 0 for n in strides + dilations), "strides and dilations must be positive")
-    before, after = widths[:axes], widths[axes:]
-    for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
-        reach = (window[i] - 1) * dilations[i] + 1
-        if auto_pad.startswith("SAME"):
-            total = padding_for_same(size, reach, stride)
-            before[i] = (total + (auto_pad == "SAME_LOWER")) // 2
-            after[i] = total - before[i]
-        elif ceil_mode:
-            after[i] = padding_for_ceil(size, reach, stride, before[i], after[i])
-    return {
-        "strides": strides,
-        "dilations": dilations,
-        "before": tuple(before),
-        "after": tuple(after),
-    }
+    check(auto_pad in _PADDINGS, f"no auto_pad is {auto_pad}")
+    padding = (pads[:axes], pads[axes:]) if pads and auto_pad == "NOTSET" else _PADDINGS[auto_pad]
+    return window_geometry(x, window, strides or 1, dilations or 1, padding, ceil=bool(ceil_mode))
 
 
 @translates("Conv")
@@ -90,10 +80,10 @@ def conv_transpose(
     extra, wanted = output_padding or [0] * axes, output_shape[-axes:]
     check(len(extra) == axes and len(wanted) in (0, axes), f"needs {axes} spatial axes throughout")
     before, after = list(geometry["before"]), list(geometry["after"])
-    for i, (size, stride) in enumerate(zip(x.shape[2:], geometry["strides"], strict=True)):
+    for i, span in enumerate(spans(x.shape[2:], w.shape[2:], geometry)):
         if wanted or auto_pad.startswith("SAME"):
-            full = (size - 1) * stride + (w.shape[i + 2] - 1) * geometry["dilations"][i] + 1
-            total = full + extra[i] - (wanted[i] if wanted else size * stride)
+            size = wanted[i] if wanted else x.shape[i + 2] * geometry["strides"][i]
+            total = span + extra[i] - size
             before[i] = greatest(total + (auto_pad != "SAME_UPPER"), 0) // 2
             after[i] = total - before[i]
         after[i] -= extra[i]

@@ -10,10 +10,11 @@ from opweld.formats.paddle.operators.layers import Layout, in_layout
 from opweld.formats.paddle.table import Integers, sizes_in, static, tensor, translates
 from opweld.ir import Shape, Size, Value, check
 from opweld.ir.sizes import at_most, least
+from opweld.opset.geometry import Geometry, ending_at, window_geometry
 from opweld.opset.indexing import positions
-from opweld.opset.windows import adaptive_average, adaptive_windows, padding_for_same
+from opweld.opset.windows import adaptive_average, adaptive_max
 
-Padding = Literal["EXPLICIT", "SAME", "VALID"]
+Algorithm = Literal["EXPLICIT", "SAME", "VALID"]
 
 
 def _geometry(
@@ -21,27 +22,19 @@ def _geometry(
     window: Shape,
     strides: Sequence[int],
     paddings: Sequence[int],
-    algorithm: Padding,
+    algorithm: Algorithm,
     dilations: Sequence[int] = (),
-) -> dict[str, Any]:
+) -> Geometry:
     """The attributes of our windowed operations. With SAME, Paddle drops the dilations."""
-    space = x.shape[2:]
-    axes = len(space)
-    dilations = dilations if dilations and algorithm != "SAME" else [1] * axes
-    fits = {len(window), len(strides), len(dilations)} == {axes} and len(paddings) in (
-        axes,
-        2 * axes,
+    axes = x.rank - 2
+    fits = axes and len(paddings) in (axes, 2 * axes)
+    check(fits, f"its attributes do not fit an input of rank {x.rank}")
+    if algorithm == "SAME":
+        return window_geometry(x, window, strides, padding="same_upper")
+    sides = (paddings, paddings) if len(paddings) == axes else (paddings[::2], paddings[1::2])
+    return window_geometry(
+        x, window, strides, dilations or 1, (0, 0) if algorithm == "VALID" else sides
     )
-    check(axes and fits, f"its attributes do not fit an input of rank {x.rank}")
-    before: Sequence[Size] = paddings if len(paddings) == axes else paddings[::2]
-    after: Sequence[Size] = paddings if len(paddings) == axes else paddings[1::2]
-    if algorithm == "VALID":
-        before = after = [0] * axes
-    elif algorithm == "SAME":
-        totals = list(map(padding_for_same, space, window, strides))
-        before, after = [n // 2 for n in totals], [n - n // 2 for n in totals]
-    each = {"strides": strides, "dilations": dilations, "before": before, "after": after}
-    return {name: tuple(values) for name, values in each.items()}
 
 
 @translates("conv2d", "conv3d", "depthwise_conv2d")
@@ -53,7 +46,7 @@ def conv(
     paddings: list[int],
     dilations: list[int],
     groups: int = 1,
-    padding_algorithm: Padding = "EXPLICIT",
+    padding_algorithm: Algorithm = "EXPLICIT",
     data_format: Layout = "NCHW",
 ) -> Value:
     def convolved(y: Value) -> Value:
@@ -74,20 +67,18 @@ def conv_transpose(
     dilations: list[int],
     output_padding: Sequence[int] = (),
     groups: int = 1,
-    padding_algorithm: Padding = "EXPLICIT",
+    padding_algorithm: Algorithm = "EXPLICIT",
     data_format: Layout = "NCHW",
 ) -> Value:
     def convolved(y: Value) -> Value:
         g = _geometry(y, w.shape[2:], strides, paddings, padding_algorithm, dilations)
-        wanted, after = sizes_in(output_size or []), list(g["after"])
-        check({len(wanted), len(output_padding)} <= {0, len(after)}, "needs a size for each axis")
-        for i, size in enumerate(y.shape[2:]):
-            if wanted:
-                whole = (size - 1) * strides[i] + (w.shape[i + 2] - 1) * g["dilations"][i] + 1
-                after[i] = whole - g["before"][i] - wanted[i]
-            elif output_padding:
-                after[i] -= output_padding[i]
-        return opset.conv_transpose(y, w, groups=groups, **g | {"after": tuple(after)})
+        wanted = sizes_in(output_size or [])
+        check({len(wanted), len(output_padding)} <= {0, y.rank - 2}, "needs a size for each axis")
+        if wanted:
+            g = ending_at(wanted, y.shape[2:], w.shape[2:], g)
+        elif output_padding:
+            g["after"] = tuple(n - more for n, more in zip(g["after"], output_padding, strict=True))
+        return opset.conv_transpose(y, w, groups=groups, **g)
 
     return in_layout(x, data_format, convolved)
 
@@ -113,17 +104,11 @@ class _Pool:
             n // k for n, k in pairs if isinstance(n, int) and isinstance(k, int) and not n % k
         ]
         if len(window) == len(space):
-            geometry = _geometry(x, tuple(window), window, [0] * len(window), "EXPLICIT")
+            geometry = window_geometry(x, tuple(window), strides=window)
             return x if set(window) == {1} else self.sliding(x, window=tuple(window), **geometry)
         for axis, count in zip(axes, counts, strict=True):
-            x = _adaptive_max(x, axis, count) if self.is_max else adaptive_average(x, axis, count)
+            x = adaptive_max(x, axis, count) if self.is_max else adaptive_average(x, axis, count)
         return x
-
-
-def _adaptive_max(x: Value, axis: int, count: Size) -> Value:
-    places, _, _ = adaptive_windows(x.shape[axis], count, x.dtype)
-    windows = opset.gather(x, places, axis=axis)
-    return opset.squeeze(opset.reduce_max(windows, axes=(axis + 1,)), [axis + 1])
 
 
 def _overhang(size: Size, taps: int, stride: int, padding: Size, ceil: bool) -> int:
@@ -146,7 +131,7 @@ def pool(
     exclusive: bool = True,
     global_pooling: bool = False,
     adaptive: bool = False,
-    padding_algorithm: Padding = "EXPLICIT",
+    padding_algorithm: Algorithm = "EXPLICIT",
     data_format: Layout = "NCHW",
 ) -> Value:
     kind = _Pool(pooling_type == "max")
