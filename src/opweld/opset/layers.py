@@ -1,16 +1,34 @@
-"""Attention, and rotary position embedding."""
+"""Attention, and rotary position embedding. Heads are [batch, heads, length, features]."""
 
 import math
 
-from opweld.ir import Value, check, composite
+from opweld.ir import Size, Value, check, composite
 from opweld.ir.requirements import require_equal
 from opweld.opset.activations import softmax
-from opweld.opset.elementwise import equal, where
-from opweld.opset.indexing import concat
+from opweld.opset.elementwise import (
+    as_dtype,
+    less,
+    less_equal,
+    logical_and,
+    minimum,
+    tanh,
+    where,
+    widened,
+)
+from opweld.opset.indexing import concat, gather, padded, stack
 from opweld.opset.products import matmul
 from opweld.opset.reductions import reduce_max, reduce_sum
-from opweld.opset.sources import literal
-from opweld.opset.views import broadcast_to, narrow, reshape, swap_last
+from opweld.opset.sources import iota, literal, tensor_of
+from opweld.opset.views import (
+    broadcast_to,
+    chunks,
+    moved_axis,
+    narrow,
+    pick,
+    reshape,
+    swap_last,
+    unsqueeze,
+)
 
 
 @composite
@@ -41,8 +59,91 @@ def attention_gradients(
             require_equal(*sizes, "sizes {} and {} differ")
     scores = matmul(q, swap_last(k)) * scale
     scores += broadcast_to(mask, shape=scores.shape)
-    is_hidden = equal(reduce_max(scores, axes=(-1,)), -math.inf)
-    weights = where(is_hidden, literal(0, q.dtype), softmax(scores, axes=(-1,)))
+    weights = unless_all_masked(softmax(scores, axes=(-1,)), scores)
     pull = matmul(grad, swap_last(v))
     pull = weights * (pull - reduce_sum(pull * weights, axes=(-1,))) * scale
     return concat(pull @ k, swap_last(pull) @ q, swap_last(weights) @ grad, axis=-2)
+
+
+def split_heads(x: Value, count: int) -> Value:
+    check(x.rank == 3 and count > 0, f"cannot split a tensor of rank {x.rank} into {count} heads")
+    return moved_axis(reshape(x, shape=(*x.shape[:2], count, x.shape[2] // count)), 2, 1)
+
+
+def merge_heads(y: Value) -> Value:
+    batch, heads, length, features = y.shape
+    return reshape(moved_axis(y, 1, 2), shape=(batch, length, heads * features))
+
+
+def in_groups(x: Value, groups: Size) -> Value:
+    """[..., heads, rows, columns] with its heads as [groups, members], unless they broadcast."""
+    if x.rank < 3:
+        return x
+    heads = (1, 1) if x.shape[-3] == 1 else (groups, x.shape[-3] // groups)
+    return reshape(x, shape=(*x.shape[:-3], *heads, *x.shape[-2:]))
+
+
+def grouped_heads(q: Value, k: Value, v: Value) -> tuple[Value, Value, Value]:
+    """For grouped-query attention: each head of keys and values broadcasts to its queries."""
+    return in_groups(q, k.shape[-3]), unsqueeze(k, [-3]), unsqueeze(v, [-3])
+
+
+def causal_mask(places: Value, keys: Size, window: int | None = None) -> Value:
+    """Which keys the queries at a column of places see: those up to their own, or the last few."""
+    key = iota(count=keys)
+    seen = less_equal(key, places)
+    return seen if window is None else logical_and(seen, less(places - window, key))
+
+
+def masked(seen: Value, scores: Value, penalty: float = -math.inf) -> Value:
+    """`penalty` for each key that is not seen. A finite one stays finite in the scores' dtype."""
+    penalty = penalty if penalty == -math.inf else max(penalty, scores.dtype.limits[0])
+    return where(seen, scores, literal(penalty, scores.dtype))
+
+
+def unless_all_masked(
+    y: Value, scores: Value, axes: tuple[int, ...] = (-1,), hidden: float = -math.inf
+) -> Value:
+    """`y`, with zeros for each row in which no score is over `hidden`."""
+    return where(less_equal(reduce_max(scores, axes=axes), hidden), literal(0, y.dtype), y)
+
+
+def capped_attention(
+    q: Value, k: Value, v: Value, mask: Value, scale: float, softcap: float, sink: Value | None
+) -> Value:
+    """A `sink` is one more score, of a key whose value is zero."""
+    if not softcap and sink is None:
+        return attention(q, k, v, mask, scale=scale)
+    scores = widened(q) @ swap_last(widened(k)) * scale
+    scores = (tanh(scores / softcap) * softcap if softcap else scores) + widened(mask)
+    if sink:
+        sink = broadcast_to(widened(sink), shape=(*scores.shape[:-1], 1))
+        scores = concat(scores, sink, axis=-1)
+    weights = narrow(softmax(scores, axes=(-1,)), axis=-1, start=0, count=k.shape[-2])
+    return as_dtype(weights @ widened(v), v.dtype)
+
+
+def updated_cache(past: Value | None, new: Value, starts: Value, capacity: Size) -> Value:
+    """A KV cache. For each sample: its past up to its start, then the new rows, then zeros."""
+    batch, heads, length, features = new.shape
+    rows = padded(concat(past, new, axis=2) if past else new, 2, 0, 1)
+    count, place, start = (
+        rows.shape[2],
+        iota(count=capacity),
+        reshape(starts, shape=(batch, 1, 1)),
+    )
+    old = tensor_of(count - 1 - length)
+    source = where(less(place, start), place, minimum(place - start + old, tensor_of(count - 1)))
+    first = reshape(iota(count=batch * heads), shape=(batch, heads, 1)) * tensor_of(count)
+    return gather(reshape(rows, shape=(batch * heads * count, features)), first + source, axis=0)
+
+
+def rotated_pairs(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Value:
+    """Rotary embedding with an angle for each pair. Features past those pairs stay as they are."""
+    half = cos.shape[-1]
+    turning, rest = chunks(x, -1, [2 * half, x.shape[-1] - 2 * half])
+    axis, pair = (-1, (half, 2)) if interleaved else (-2, (2, half))
+    pairs = reshape(turning, shape=(*x.shape[:-1], *pair))
+    a, b = (pick(pairs, axis, i) for i in (0, 1))
+    y = reshape(stack([a * cos - b * sin, b * cos + a * sin], axis), shape=turning.shape)
+    return y if rest.shape[-1] == 0 else concat(y, rest, axis=-1)

@@ -1,11 +1,12 @@
 """Attention with as many heads of keys as of queries."""
 
+import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 from opweld import opset
 from opweld.dtypes import i64
+from opweld.formats.common.size_operands import static
 from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.microsoft.forms import (
     SINGLE,
@@ -18,15 +19,19 @@ from opweld.formats.onnx.microsoft.forms import (
     refuse,
     together,
 )
-from opweld.formats.onnx.microsoft.heads import merge_heads, penalties, scale_for, split_heads
 from opweld.formats.onnx.microsoft.integer_products import matmul_to_float
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import least
-from opweld.opset import as_dtype, less, less_equal, literal, reshape, tensor_of, where
+from opweld.opset import as_dtype, less, literal, reshape, tensor_of, where
 from opweld.opset.elementwise import is_within
 from opweld.opset.indexing import checked_index, positions, stack
+from opweld.opset.layers import causal_mask, masked, merge_heads, split_heads
 from opweld.opset.views import chunks, moved_axis, pick
+
+
+def scale_for(q: Value, scale: float) -> float:
+    return scale or 1 / math.sqrt(static(q.shape[-1:], "the size of a head")[0] or 1)
 
 
 def _seen_keys(mask: Value, batch: Size, queries: Size, keys: Size) -> Value:
@@ -61,20 +66,18 @@ def _attended(
 ) -> Value:
     (batch, heads, queries, _), keys, dtype = q.shape, k.shape[2], q.dtype
     q = checked(q, attention_bias=fits(bias, [(batch, 1), (heads, 1), queries, keys]))
-    added = [penalties(_seen_keys(mask, batch, queries, keys), penalty, dtype)] if mask else []
+    total = literal(0, dtype)
+    if mask:
+        total = masked(_seen_keys(mask, batch, queries, keys), total, penalty)
     if causal:
         # As in ONNX Runtime, the last query sees every key, even if they outnumber the queries.
         query = positions((queries, 1), 0)
         latest = where(
             less(query, tensor_of(queries - 1)), query + tensor_of(past), tensor_of(keys)
         )
-        seen = less_equal(opset.iota(count=keys), latest)
-        added = [
-            where(
-                seen, reduce(opset.add, added, literal(0, dtype)), literal(dtype.limits[0], dtype)
-            )
-        ]
-    total = reduce(opset.add, [*added, *filter(None, [bias])] or [literal(0, dtype)])
+        total = masked(causal_mask(latest, keys), total, dtype.limits[0])
+    if bias:
+        total = total + bias if mask or causal else bias
     return merge_heads(opset.attention(q, k, v, total, scale=scale_for(q, scale)))
 
 

@@ -5,35 +5,26 @@ import math
 from opweld import opset
 from opweld.dtypes import i64
 from opweld.formats.common.size_operands import size_in
+from opweld.formats.onnx.microsoft.attention import scale_for
 from opweld.formats.onnx.microsoft.forms import Need, among, checked, fits, refuse, together
-from opweld.formats.onnx.microsoft.heads import merge_heads, penalties, scale_for, split_heads
 from opweld.formats.onnx.microsoft.rotary import rotated
 from opweld.formats.onnx.table import Node, translates
-from opweld.ir import Size, Value, check
+from opweld.ir import Value, check
 from opweld.ir.sizes import greatest
-from opweld.opset import as_dtype, less, less_equal, literal, reshape, tensor_of, where
-from opweld.opset.elementwise import widened
+from opweld.opset import less, literal, reshape, tensor_of, where
 from opweld.opset.indexing import checked_index, padded
+from opweld.opset.layers import (
+    capped_attention,
+    causal_mask,
+    grouped_heads,
+    in_groups,
+    masked,
+    merge_heads,
+    split_heads,
+    unless_all_masked,
+    updated_cache,
+)
 from opweld.opset.views import chunks, flattened, pick
-
-
-def _cached(past: Value | None, new: Value, starts: Value, capacity: Size) -> Value:
-    """For each sample, its past up to its start, then the new rows, then zeros."""
-    batch, heads, length, features = new.shape
-    rows = padded(opset.concat(past, new, axis=2) if past else new, 2, 0, 1)
-    count, place, start = (
-        rows.shape[2],
-        opset.iota(count=capacity),
-        reshape(starts, shape=(batch, 1, 1)),
-    )
-    old = tensor_of(count - 1 - length)
-    source = where(
-        less(place, start), place, opset.minimum(place - start + old, tensor_of(count - 1))
-    )
-    first = reshape(opset.iota(count=batch * heads), shape=(batch, heads, 1)) * tensor_of(count)
-    return opset.gather(
-        reshape(rows, shape=(batch * heads * count, features)), first + source, axis=0
-    )
 
 
 @translates("com.microsoft.GroupQueryAttention")
@@ -123,7 +114,7 @@ def group_query_attention(
         key_turns = opset.narrow(turns, axis=1, start=0, count=fresh)
         q = rotated(q, turns, cos, sin, interleaved=rotary_interleaved)
         k = rotated(k, key_turns, cos, sin, interleaved=rotary_interleaved)
-    k, v = _cached(past_k, k, kept, capacity), _cached(past_v, v, kept, capacity)
+    k, v = updated_cache(past_k, k, kept, capacity), updated_cache(past_v, v, kept, capacity)
 
     dtype, groups = q.dtype, (kv_num_heads, num_heads // kv_num_heads)
     sink = literal(0, dtype) if smooth_softmax == 1 else None
@@ -131,22 +122,18 @@ def group_query_attention(
     # ONNX Runtime has two kernels, which differ on queries that are padding or see no key.
     is_plain = softcap <= 0 and sink is None and dtype is dtype.computed
     places = places if is_plain else opset.minimum(places, ends - 1)
-    place, key = reshape(places, shape=(batch, 1, 1, length, 1)), opset.iota(count=capacity)
-    seen = less(key, reshape(ends, shape=(batch, 1, 1, 1, 1)))
-    seen = opset.logical_and(seen, less_equal(key, place)) if causal else seen
-    if local_window_size >= 0:
-        seen = opset.logical_and(seen, less(place - local_window_size, key))
-    mask = penalties(seen, -math.inf, dtype)
+    seen = less(opset.iota(count=capacity), reshape(ends, shape=(batch, 1, 1, 1, 1)))
+    if causal:
+        column = reshape(places, shape=(batch, 1, 1, length, 1))
+        window = local_window_size if local_window_size >= 0 else None
+        seen = opset.logical_and(seen, causal_mask(column, capacity, window))
     if bias:
         bias = opset.broadcast_to(bias, shape=(batch, num_heads, length, longest))
-        bias = padded(bias, 3, 0, capacity - longest)
-        mask = where(seen, reshape(bias, shape=(batch, *groups, length, capacity)), mask)
-    queries = reshape(q, shape=(batch, *groups, length, features))
-    keys, values = opset.unsqueeze(k, [2]), opset.unsqueeze(v, [2])
-    y = _capped_attention(queries, keys, values, mask, scale_for(q, scale), max(softcap, 0), sink)
+        bias = in_groups(padded(bias, 3, 0, capacity - longest), kv_num_heads)
+    mask = masked(seen, bias or literal(0, dtype))
+    y = capped_attention(*grouped_heads(q, k, v), mask, scale_for(q, scale), max(softcap, 0), sink)
     if bias or local_window_size >= 0:  # either can hide every key from a query
-        hidden = dtype.limits[0] if is_plain else -math.inf
-        y = where(less_equal(opset.reduce_max(mask, axes=(-1,)), hidden), literal(0, dtype), y)
+        y = unless_all_masked(y, mask, hidden=dtype.limits[0] if is_plain else -math.inf)
     return [merge_heads(reshape(y, shape=(batch, num_heads, length, features))), k, v]
 
 
@@ -156,18 +143,3 @@ def _given_places(position_ids: Value, places: Value, is_first: Value) -> Value:
     flat = flattened(checked(position_ids, position_ids=fits(position_ids, [batch, None])))
     given = reshape(opset.narrow(flat, axis=0, start=0, count=batch * length), shape=places.shape)
     return where(is_first, pick(flat, 0, 0) + places, given)
-
-
-def _capped_attention(
-    q: Value, k: Value, v: Value, mask: Value, scale: float, softcap: float, sink: Value | None
-) -> Value:
-    """A `sink` is one more score, of a key whose value is zero."""
-    if not softcap and sink is None:
-        return opset.attention(q, k, v, mask, scale=scale)
-    scores = widened(q) @ opset.swap_last(widened(k)) * scale
-    scores = (opset.tanh(scores / softcap) * softcap if softcap else scores) + widened(mask)
-    if sink:
-        sink = opset.broadcast_to(widened(sink), shape=(*scores.shape[:-1], 1))
-        scores = opset.concat(scores, sink, axis=-1)
-    weights = opset.narrow(opset.softmax(scores, axes=(-1,)), axis=-1, start=0, count=k.shape[-2])
-    return as_dtype(weights @ widened(v), v.dtype)

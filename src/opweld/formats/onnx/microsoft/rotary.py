@@ -3,12 +3,11 @@
 from opweld import opset
 from opweld.formats.common.size_operands import static
 from opweld.formats.onnx.microsoft.forms import SINGLE, Need, among, checked, fits, refuse
-from opweld.formats.onnx.microsoft.heads import merge_heads, split_heads
 from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype, reshape
-from opweld.opset.indexing import checked_index, stack
-from opweld.opset.views import chunks, pick
+from opweld.opset.indexing import checked_index
+from opweld.opset.layers import merge_heads, rotated_pairs, split_heads
 
 
 def rotated(x: Value, places: Value, cos: Value, sin: Value, *, interleaved: int) -> Value:
@@ -16,14 +15,8 @@ def rotated(x: Value, places: Value, cos: Value, sin: Value, *, interleaved: int
     check(cos.rank == sin.rank == places.rank == 2, "needs tables and positions of rank 2")
     places = checked(places, sin_cache=fits(sin, cos.shape))
     rows = checked_index(opset.unsqueeze(places, [1]), size=cos.shape[0], wrap=False)
-    half = cos.shape[1]
     cos, sin = (opset.gather(as_dtype(table, x.dtype), rows, axis=0) for table in (cos, sin))
-    turning, rest = chunks(x, 3, [2 * half, x.shape[3] - 2 * half])
-    axis, pair = (4, (half, 2)) if interleaved == 1 else (3, (2, half))
-    pairs = reshape(turning, shape=(*x.shape[:3], *pair))
-    a, b = (pick(pairs, axis, i) for i in (0, 1))
-    y = reshape(stack([a * cos - b * sin, b * cos + a * sin], axis), shape=turning.shape)
-    return y if rest.shape[3] == 0 else opset.concat(y, rest, axis=3)
+    return rotated_pairs(x, cos, sin, interleaved=interleaved == 1)
 
 
 @translates("com.microsoft.RotaryEmbedding")
