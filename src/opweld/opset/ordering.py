@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 
 from opweld.dtypes import NUMBERS, Array, i64
-from opweld.ir import TensorType, Value, check, composite, primitive
+from opweld.ir import Size, TensorType, Value, check, composite, count_axis, primitive
 from opweld.opset.elementwise import common_dtype, equal, is_nan, logical_or, where
-from opweld.opset.indexing import COMBINERS, positions
+from opweld.opset.indexing import COMBINERS, gather_elements, positions
 from opweld.opset.reductions import highest, reduce_max, reduce_min
+from opweld.opset.sources import tensor_of
+from opweld.opset.views import flipped, narrow, provided
 
 
 def _cumulative(x: Array, *, axis: int, combine: str) -> Any:
@@ -43,3 +45,27 @@ def arg_extreme(x: Value, *, axis: int, largest: bool) -> Value:
     found = logical_or(equal(x, best), is_nan(x))
     index = positions(x.shape, axis)
     return reduce_min(where(found, index, index * 0 + highest(i64)), axes=(axis,))
+
+
+def place_of_extreme(x: Value, axis: int, *, largest: bool, last: bool = False) -> Value:
+    """`arg_extreme` of an axis that must not be empty. With `last`, the last of equals wins."""
+    size = x.shape[count_axis(axis, x.rank)]
+    x = provided(x, margin=size - 1, otherwise="an empty axis has no extreme")
+    place = arg_extreme(flipped(x, axis) if last else x, axis=axis, largest=largest)
+    return tensor_of(size - 1) - place if last else place
+
+
+def sorted_along(
+    x: Value,
+    axis: int,
+    *,
+    descending: bool,
+    count: Size | None = None,
+    start: Size = 0,
+    keys: Value | None = None,
+) -> tuple[Value, Value]:
+    """The sorted elements and their indices: all, or as in top-k only `count` from `start` on."""
+    order = argsort(keys or x, axis=axis, descending=descending)
+    if count is not None:
+        order = narrow(order, axis=axis, start=start, count=count)
+    return gather_elements(x, order, axis=axis), order

@@ -6,6 +6,7 @@ from opweld.dtypes import f64, i64
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, ceil_div, clamp, floor_div, greatest, least, product
 from opweld.opset.elementwise import absolute, as_dtype, ceil
+from opweld.opset.indexing import pad
 from opweld.opset.sources import iota, known_scalar, shortened, size_of
 from opweld.opset.views import broadcast_to, narrow, reshape, unsqueeze
 
@@ -32,28 +33,52 @@ def reshaped(x: Value, given: Sequence[Size], for_zeros: Sequence[Size] = ()) ->
 
 
 def tiled(x: Value, counts: Sequence[Size]) -> Value:
+    """The shorter of the shape and the counts is led by ones."""
+    x, counts = unsqueeze(x, range(len(counts) - x.rank)), [*[1] * (x.rank - len(counts)), *counts]
     spread = tuple(size for pair in zip(counts, x.shape, strict=True) for size in pair)
     copies = broadcast_to(unsqueeze(x, range(0, 2 * x.rank, 2)), shape=spread)
     return reshape(copies, shape=tuple(a * b for a, b in zip(counts, x.shape, strict=True)))
 
 
-def _from_start(index: Size, size: Size) -> Size:
+def pad_or_crop(
+    x: Value, fill: Value, before: Sequence[Size], after: Sequence[Size], mode: str = "constant"
+) -> Value:
+    """A `pad` in which a negative width crops."""
+    lows, highs = list(before), list(after)
+    for axis, (size, low, high) in enumerate(zip(x.shape, before, after, strict=True)):
+        if not (at_most(0, low) and at_most(0, high)):
+            total, kept = low + size + high, greatest(size + least(low, 0) + least(high, 0), 0)
+            x = narrow(x, axis=axis, start=greatest(-low, 0), count=kept)
+            lows[axis] = least(greatest(low, 0), total)
+            highs[axis] = total - kept - lows[axis]
+    return pad(x, fill, before=tuple(lows), after=tuple(highs), mode=mode)
+
+
+def is_negative(size: Size) -> Size:
+    """1 or 0."""
+    return 0 if at_most(0, size) else 1 if at_most(size, -1) else clamp(-size, 0, 1)
+
+
+def from_start(index: Size, size: Size) -> Size:
+    """A negative index counts from the end."""
+    return index + size * is_negative(index)
+
+
+def _bound(index: Size, size: Size) -> Size:
     """A slice's bound, where a negative one counts from the end. It is not yet clamped."""
     if at_most(_ENDLESS, index):
         return size
     if at_most(index, -_ENDLESS):
         return -1
-    if at_most(0, index) or at_most(index, -1):
-        return index if at_most(0, index) else index + size
-    index = clamp(index, -size - 1, size)
-    return index + size * clamp(-index, 0, 1)
+    has_known_sign = at_most(0, index) or at_most(index, -1)
+    return from_start(index if has_known_sign else clamp(index, -size - 1, size), size)
 
 
 def slice_range(
     size: Size, start: Size, end: Size, step: int, tidy: Callable[[Size], Size] = lambda size: size
 ) -> tuple[Size, Size]:
     """The first index and the count of a slice along an axis. `tidy` sees no negative size."""
-    start, end = _from_start(start, size), _from_start(end, size)
+    start, end = _bound(start, size), _bound(end, size)
     if step > 0:
         start = tidy(clamp(start, 0, size))
         span = clamp(end, 0, size) - start
@@ -70,7 +95,7 @@ def sliced(
     step, size = max(min(step, 1 << 40), -(1 << 40)), x.shape[count_axis(axis, x.rank)]
     first, count = slice_range(size, start, end, step, shortened)
     if as_python and step < 0 and not at_most(-1, start):
-        count = shortened(count * clamp(_from_start(start, size) + 1, 0, 1))
+        count = shortened(count * clamp(_bound(start, size) + 1, 0, 1))
     return narrow(x, axis=axis, start=first, count=count, step=step)
 
 

@@ -104,6 +104,10 @@ def flattened(x: Value) -> Value:
     return reshape(x, shape=(product(x.shape),))
 
 
+def as_matrix(x: Value, axis: int) -> Value:
+    return reshape(x, shape=(product(x.shape[:axis]), product(x.shape[axis:])))
+
+
 def moved_axis(x: Value, source: int, destination: int) -> Value:
     order = list(range(x.rank))
     order.insert(count_axis(destination, x.rank), order.pop(count_axis(source, x.rank)))
@@ -124,6 +128,12 @@ def chunks(x: Value, axis: int, counts: Iterable[Size]) -> list[Value]:
     """Consecutive slices from the start of an axis."""
     counts = list(counts)
     return [narrow(x, axis=axis, start=sum(counts[:i]), count=n) for i, n in enumerate(counts)]
+
+
+def split_into(x: Value, axis: int, counts: Sequence[Size]) -> list[Value]:
+    """`chunks` that must add up to the whole axis."""
+    whole = reshape(x, shape=with_size(x.shape, count_axis(axis, x.rank), sum(counts)))
+    return chunks(whole, axis, counts)
 
 
 def swap_last(x: Value) -> Value:

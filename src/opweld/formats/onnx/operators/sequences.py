@@ -24,7 +24,7 @@ from opweld.limits import MOST_UNROLLED
 from opweld.opset.indexing import stack
 from opweld.opset.loops import scan
 from opweld.opset.ordering import cumulative
-from opweld.opset.views import chunks, moved_axis, with_size
+from opweld.opset.views import moved_axis, split_into
 
 
 def _sequence(item: Item) -> Sequence:
@@ -91,9 +91,7 @@ def split_up(x: Value, split: Value | None = None, *, axis: int = 0, keepdims: i
         return opset.squeeze(piece, [axis]) if drops else piece
 
     if isinstance(lengths.shape[0], int) and lengths.shape[0] <= MOST_UNROLLED:
-        counts = sizes_in(lengths)
-        whole = opset.reshape(x, shape=with_size(x.shape, axis, sum(counts)))
-        return Listed(tuple(map(finished, chunks(whole, axis, counts))), x.dtype)
+        return Listed(tuple(map(finished, split_into(x, axis, sizes_in(lengths)))), x.dtype)
     kind, ends = (
         Kind(False, frozenset([x.rank - drops])),
         cumulative(lengths, axis=0, combine="add"),

@@ -11,11 +11,11 @@ from opweld.formats.common.size_operands import Integers, sizes_in, static
 from opweld.formats.common.specialiser import decided
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check, count_axis
-from opweld.ir.sizes import at_most, broadcast, ceil_div, clamp, greatest, least, product
-from opweld.opset import literal, narrow, reshape, tensor_of
-from opweld.opset.shaping import arithmetic_range, reshaped, sliced, tiled
+from opweld.ir.sizes import broadcast, ceil_div, clamp, greatest, least, product
+from opweld.opset import literal, reshape, tensor_of
+from opweld.opset.shaping import arithmetic_range, pad_or_crop, reshaped, sliced, tiled
 from opweld.opset.sources import shortened
-from opweld.opset.views import chunks, with_size
+from opweld.opset.views import as_matrix, split_into
 
 
 @translates("Constant")
@@ -71,7 +71,7 @@ def reshape_to(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 @translates("Flatten")
 def flatten(x: Value, *, axis: int = 1) -> Value:
     check(abs(axis) <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
-    return reshape(x, shape=(product(x.shape[:axis]), product(x.shape[axis:])))
+    return as_matrix(x, axis)
 
 
 @translates("Squeeze")
@@ -147,8 +147,7 @@ def split_up(
         each = ceil_div(size, parts)
         counts = [each] * (parts - 1) + [size - each * (parts - 1)]
     check(len(counts) == parts, f"{len(counts)} sizes are given for {parts} outputs")
-    whole = reshape(x, shape=with_size(x.shape, axis % x.rank, sum(counts)))  # they must add up
-    return chunks(whole, axis, counts)
+    return split_into(x, axis, counts)
 
 
 @translates("Concat")
@@ -174,7 +173,6 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Value:
-    """A negative width crops."""
     widths = sizes_in(pads)
     along = range(x.rank) if axes is None else static(axes, "the axes")
     check(len(widths) == 2 * len(along), f"{len(widths)} widths are given for {len(along)} axes")
@@ -183,11 +181,5 @@ def pad(
     for axis, low, high in zip(along, widths, widths[len(along) :], strict=False):
         axis = count_axis(axis, x.rank)
         before[axis], after[axis] = low, high
-        if not (at_most(0, low) and at_most(0, high)):
-            size = x.shape[axis]
-            total, kept = low + size + high, greatest(size + least(low, 0) + least(high, 0), 0)
-            x = narrow(x, axis=axis, start=greatest(-low, 0), count=kept)
-            before[axis] = least(greatest(low, 0), total)
-            after[axis] = total - kept - before[axis]
     fill = reshape(value, shape=()) if isinstance(value, Value) else literal(value or 0, x.dtype)
-    return opset.pad(x, fill, before=tuple(before), after=tuple(after), mode=mode)
+    return pad_or_crop(x, fill, before, after, mode)

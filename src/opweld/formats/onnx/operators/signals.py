@@ -8,6 +8,7 @@ from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import least
 from opweld.opset import as_dtype, less, literal, narrow, rare, tensor_of, where
+from opweld.opset.coordinates import frames
 from opweld.opset.fourier import transformed
 from opweld.opset.indexing import positions
 from opweld.opset.views import flattened, provided
@@ -61,10 +62,9 @@ def stft(
         margin=least(step - 1, length - 1, total - length),
         otherwise="the frames do not fit the signal",
     )
-    grid = ((total - length) // step + 1, length)
-    frames = opset.gather(signal, positions(grid, 0) * tensor_of(step) + positions(grid, 1), axis=1)
-    frames = frames * opset.reshape(window, shape=(length, 1)) if window else frames
-    return transformed(frames, 2, length, onesided=bool(onesided))
+    y = frames(signal, 1, length, step)
+    y = y * opset.reshape(window, shape=(length, 1)) if window else y
+    return transformed(y, 2, length, onesided=bool(onesided))
 
 
 @translates("MelWeightMatrix")

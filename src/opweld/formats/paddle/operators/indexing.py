@@ -15,11 +15,12 @@ from opweld.formats.paddle.table import (
     translates,
 )
 from opweld.ir import Size, Value, check, count_axis
-from opweld.ir.sizes import at_most, product
+from opweld.ir.sizes import at_most
 from opweld.opset import as_dtype, reshape, tensor_of
+from opweld.opset.coordinates import gather_nd, one_hot
 from opweld.opset.indexing import checked_index, gather_elements, scatter
-from opweld.opset.shaping import sliced
-from opweld.opset.views import flattened, pick, with_size
+from opweld.opset.shaping import from_start, sliced
+from opweld.opset.views import flattened, with_size
 
 
 class _Range(NamedTuple):
@@ -34,7 +35,7 @@ class _Range(NamedTuple):
     def of(self, x: Value) -> Value:
         size, start = x.shape[self.axis], self.start
         if self.is_index and isinstance(start, int):
-            return opset.narrow(x, axis=self.axis, start=start + size * (start < 0), count=1)
+            return opset.narrow(x, axis=self.axis, start=from_start(start, size), count=1)
         if self.is_index:
             return opset.gather(x, tensor_of([start]), axis=self.axis)
         return sliced(x, self.axis, start, self.end, self.step, as_python=True)
@@ -152,14 +153,7 @@ def gather(x: Value, indices: Value, axis: Integers = 0) -> Value:
 @translates("gather_nd")
 def gather_slices(x: Value, indices: Value) -> Value:
     check(indices.rank, "the indices need an axis")
-    depth, points = indices.shape[-1], indices.shape[:-1]
-    check(isinstance(depth, int) and at_most(depth, x.rank), f"cannot index {depth} axes")
-    assert isinstance(depth, int)
-    row = opset.broadcast_to(tensor_of(0), shape=points)
-    for axis, size in enumerate(x.shape[:depth]):
-        row = row * tensor_of(size) + checked_index(pick(indices, -1, axis), size=size)
-    rows = reshape(x, shape=(product(x.shape[:depth]), *x.shape[depth:]))
-    return opset.gather(rows, row, axis=0)
+    return gather_nd(x, indices)
 
 
 @translates("take_along_axis")
@@ -178,10 +172,9 @@ def embedding(ids: Value, table: Value, *, padding_idx: int = -1) -> Value:
 
 
 @translates("one_hot")
-def one_hot(indices: Value, depth: Integers, *, dtype: DType = f32) -> Value:
+def mark_classes(indices: Value, depth: Integers, *, dtype: DType = f32) -> Value:
     count = size_in(depth)
-    column = opset.unsqueeze(checked_index(indices, size=count, wrap=False), [-1])
-    return as_dtype(opset.equal(column, opset.iota(count=count)), dtype)
+    return as_dtype(one_hot(checked_index(indices, size=count, wrap=False), count), dtype)
 
 
 @translates("sequence_mask")

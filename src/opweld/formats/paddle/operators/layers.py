@@ -5,7 +5,7 @@ from typing import Literal
 
 from opweld import opset
 from opweld.errors import Unsupported
-from opweld.formats.paddle.operators.shapes import as_matrix
+from opweld.formats.paddle.operators.shapes import flatten_at
 from opweld.formats.paddle.table import Number, scalar, tensor, translates
 from opweld.ir import Value, check, count_axis
 from opweld.opset import norms, reshape, swap_last
@@ -38,7 +38,7 @@ def matmul(
 
 @translates("matmul_with_flatten")
 def flat_matmul(a: Value, b: Value, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Value:
-    y = as_matrix(a, axis=x_num_col_dims) @ as_matrix(b, axis=y_num_col_dims)
+    y = flatten_at(a, axis=x_num_col_dims) @ flatten_at(b, axis=y_num_col_dims)
     return reshape(y, shape=(*a.shape[:x_num_col_dims], *b.shape[y_num_col_dims:]))
 
 

@@ -8,10 +8,9 @@ from opweld.dtypes import DType, boolean, i32, i64
 from opweld.formats.paddle.table import Integers, axis_in, size_in, static, translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype
-from opweld.opset.indexing import gather_elements
-from opweld.opset.ordering import arg_extreme, argsort, cumulative
+from opweld.opset.ordering import cumulative, place_of_extreme, sorted_along
 from opweld.opset.reductions import p_norm
-from opweld.opset.views import flattened, provided
+from opweld.opset.views import flattened
 
 
 def _sum(x: Value, *, axes: tuple[int, ...]) -> Value:
@@ -61,8 +60,7 @@ def _extreme(largest: bool) -> Callable[..., Value]:
     ) -> Value:
         rank = x.rank
         x, along = (flattened(x), 0) if flatten or not rank else (x, axis_in(axis, rank))
-        x = provided(x, margin=x.shape[along] - 1, otherwise="an empty axis has no extreme")
-        place = as_dtype(arg_extreme(x, axis=along, largest=largest), dtype or i64)
+        place = as_dtype(place_of_extreme(x, along, largest=largest), dtype or i64)
         if x.rank == 1:
             return opset.reshape(place, shape=(1,) * rank * keepdims)
         return place if keepdims else opset.squeeze(place, [along])
@@ -108,8 +106,7 @@ def running_sum(
 def sort(
     x: Value, *, axis: int, descending: bool = False, stable: bool = False
 ) -> tuple[Value, Value]:
-    order = argsort(x, axis=axis, descending=descending)
-    return gather_elements(x, order, axis=axis), order
+    return sorted_along(x, axis, descending=descending)
 
 
 @translates("topk")
@@ -117,6 +114,4 @@ def top(
     x: Value, k: Integers, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Value, Value]:
     check(x.rank, "needs an axis")
-    order = argsort(x, axis=axis, descending=largest)
-    indices = opset.narrow(order, axis=axis, start=0, count=size_in(k))
-    return gather_elements(x, indices, axis=axis), indices
+    return sorted_along(x, axis, descending=largest, count=size_in(k))

@@ -21,12 +21,13 @@ from opweld.formats.paddle.table import (
     translates,
 )
 from opweld.ir import Size, Value, check, count_axis
-from opweld.ir.sizes import at_most, clamp, product
+from opweld.ir.sizes import at_most, product
 from opweld.limits import MOST_UNROLLED
 from opweld.opset import as_dtype, broadcast_to, rare, reshape, tensor_of
-from opweld.opset.indexing import positions, stack
-from opweld.opset.shaping import arithmetic_range, reshaped, tiled
-from opweld.opset.views import chunks, flattened, flipped, pick, with_size
+from opweld.opset.coordinates import triangle
+from opweld.opset.indexing import stack
+from opweld.opset.shaping import arithmetic_range, is_negative, reshaped, tiled
+from opweld.opset.views import as_matrix, flattened, flipped, pick, split_into, with_size
 
 
 @translates("unset")
@@ -137,9 +138,9 @@ def flatten(x: Value, *, start_axis: int, stop_axis: int) -> Value:
 
 
 @translates("flatten2")
-def as_matrix(x: Value, *, axis: int = 1) -> Value:
+def flatten_at(x: Value, *, axis: int = 1) -> Value:
     check(0 <= axis <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
-    return reshape(x, shape=(product(x.shape[:axis]), product(x.shape[axis:])))
+    return as_matrix(x, axis)
 
 
 @translates("squeeze")
@@ -184,18 +185,13 @@ def roll(x: Value, shifts: Integers, *, axis: list[int]) -> Value:
     return reshape(y, shape=x.shape)
 
 
-def _is_negative(size: Size) -> Size:
-    """1 or 0."""
-    return 0 if at_most(0, size) else clamp(-size, 0, 1)
-
-
 @translates("expand")
 def expand(x: Value, shape: Integers) -> Value:
     """-1 keeps a size."""
     sizes = sizes_in(shape)
     check(len(sizes) >= x.rank, f"rank {x.rank} cannot expand to rank {len(sizes)}")
     pairs = zip(sizes, (-1,) * (len(sizes) - x.rank) + x.shape, strict=True)
-    return broadcast_to(x, shape=tuple(n + _is_negative(n) * (own + 1) for n, own in pairs))
+    return broadcast_to(x, shape=tuple(n + is_negative(n) * (own + 1) for n, own in pairs))
 
 
 @translates("expand_as")
@@ -205,9 +201,7 @@ def expand_as(x: Value, like: Value | None = None, *, target_shape: list[int]) -
 
 @translates("tile")
 def tile(x: Value, repeats: Integers) -> Value:
-    counts = sizes_in(repeats)
-    x = opset.unsqueeze(x, range(len(counts) - x.rank))
-    return tiled(x, [*[1] * (x.rank - len(counts)), *counts])
+    return tiled(x, sizes_in(repeats))
 
 
 @translates("meshgrid")
@@ -231,15 +225,11 @@ def stack_up(pieces: list[Value], *, axis: int = 0) -> Value:
     return stack(pieces, axis)
 
 
-def _pieces(x: Value, axis: int, counts: Sequence[Size]) -> list[Value]:
-    return chunks(reshape(x, shape=with_size(x.shape, axis, sum(counts))), axis, counts)
-
-
 @translates("split_with_num")
 def split_evenly(x: Value, axis: Integers, *, num: int) -> list[Value]:
     check(x.rank and 0 < num <= MOST_UNROLLED, f"cannot split {x.type} into {num} pieces")
     along = axis_in(axis, x.rank)
-    return _pieces(x, along, [x.shape[along] // num] * num)
+    return split_into(x, along, [x.shape[along] // num] * num)
 
 
 @translates("split")
@@ -249,7 +239,7 @@ def split(x: Value, sections: Integers, axis: Integers, *, num: int = 0) -> list
         return split_evenly(x, axis, num=num)
     along, counts = axis_in(axis, x.rank), sizes_in(sections)
     left = x.shape[along] - sum(counts)
-    return _pieces(x, along, [count + _is_negative(count) * left for count in counts])
+    return split_into(x, along, [count + is_negative(count) * left for count in counts])
 
 
 @translates("unbind", "unstack")
@@ -289,9 +279,7 @@ def pad_volume(
 
 @translates("tril")
 def lower_triangle(x: Value, *, diagonal: int = 0, lower: bool = True) -> Value:
-    above, edge = positions(x.shape, -1) - positions(x.shape, -2), tensor(diagonal, i64)
-    kept = opset.less_equal(above, edge) if lower else opset.less_equal(edge, above)
-    return opset.where(kept, x, tensor(0, x.dtype))
+    return triangle(x, tensor(diagonal, i64), upper=not lower)
 
 
 @translates("triu")

@@ -1,0 +1,84 @@
+"""Operations that are defined by each element's coordinates."""
+
+from collections.abc import Callable, Sequence
+
+from opweld.dtypes import i64
+from opweld.ir import Shape, Size, Value, check
+from opweld.ir.sizes import product
+from opweld.opset.division import floor_divide
+from opweld.opset.elementwise import equal, less_equal, maximum, where
+from opweld.opset.indexing import checked_index, filled, gather, positions, scatter
+from opweld.opset.sources import literal, tensor_of
+from opweld.opset.views import as_matrix, broadcast_to, pick, reshape, unsqueeze
+
+
+def _as_rows(x: Value, indices: Value, batch_axes: int) -> tuple[Value, Value, Shape]:
+    """`x` as a matrix, the row that each tuple of indices names, and the shape of a row."""
+    points, depth = indices.shape[:-1], indices.shape[-1]
+    check(isinstance(depth, int), f"cannot index {depth} axes")
+    assert isinstance(depth, int)
+    indexed = batch_axes + depth
+    check(indexed <= x.rank, f"{indexed} axes are indexed in a tensor of rank {x.rank}")
+    along = [positions(points, axis) for axis in range(batch_axes)]
+    along += (pick(indices, -1, i) for i in range(depth))
+    row = broadcast_to(flat_index(along, x.shape[:indexed]), shape=points)
+    return as_matrix(x, indexed), row, x.shape[indexed:]
+
+
+def flat_index(indices: Sequence[Value], shape: Shape) -> Value:
+    """The place in a flattened tensor, from an index for each axis. Each is checked."""
+    flat = literal(0, i64)
+    for axis, (index, size) in enumerate(zip(indices, shape, strict=True)):
+        place = checked_index(index, size=size)
+        flat = flat * tensor_of(size) + place if axis else place
+    return flat
+
+
+def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
+    """The slice at each tuple of indices. Tuples lie along a last axis, whose size is static."""
+    matrix, row, rest = _as_rows(x, indices, batch_axes)
+    return reshape(gather(matrix, row, axis=0), shape=(*row.shape, *rest))
+
+
+def scatter_nd(
+    x: Value, indices: Value, updates: Value, scattered: Callable[..., Value] = scatter
+) -> Value:
+    """Writes where `gather_nd` would read, with a function that is called like `scatter`."""
+    matrix, row, _ = _as_rows(x, indices, 0)
+    rows = reshape(row, shape=(product(row.shape), 1))
+    updates = reshape(updates, shape=(rows.shape[0], matrix.shape[1]))
+    return reshape(scattered(matrix, rows, updates, axis=0), shape=x.shape)
+
+
+def scatter_mean(
+    x: Value, indices: Value, updates: Value, axis: int, *, counts_x: bool = True
+) -> Value:
+    """Integers round down. Without `counts_x`, `x` must be 0 wherever there is an update."""
+    own, ones = filled(x.shape, counts_x, x.dtype), filled(updates.shape, 1, x.dtype)
+    total = scatter(x, indices, updates, axis=axis, combine="add")
+    count = maximum(scatter(own, indices, ones, axis=axis, combine="add"), 1)
+    return total / count if x.dtype.is_float else floor_divide(total, count)
+
+
+def one_hot(indices: Value, count: Size, axis: int = -1) -> Value:
+    """Booleans, with a new axis of `count`. An index that is out of range marks nothing."""
+    index = unsqueeze(indices, [axis])
+    return equal(index, positions((count,) * index.rank, axis))
+
+
+def above_diagonal(shape: Shape) -> Value:
+    """For each element of a matrix, how far it lies above the main diagonal."""
+    return positions(shape, -1) - positions(shape, -2)
+
+
+def triangle(x: Value, diagonal: Value, *, upper: bool) -> Value:
+    """Zeros on the other side of a diagonal."""
+    above = above_diagonal(x.shape)
+    kept = less_equal(diagonal, above) if upper else less_equal(above, diagonal)
+    return where(kept, x, literal(0, x.dtype))
+
+
+def frames(x: Value, axis: int, length: Size, step: Size) -> Value:
+    """An axis as two: the frames that start `step` apart, and the elements of each."""
+    grid = ((x.shape[axis] - length) // step + 1, length)
+    return gather(x, positions(grid, 0) * tensor_of(step) + positions(grid, 1), axis=axis)
