@@ -14,7 +14,6 @@ from opweld.formats.onnx.operators import (  # noqa: F401
     ngrams,
     norms,
     ordering,
-    packed_blocks,
     quantised,
     random,
     recurrent,

@@ -21,38 +21,12 @@ from opweld.opset import (
     tensor_of,
     where,
 )
+from opweld.opset.boxes import non_max_suppression
 from opweld.opset.elementwise import clipped, is_within
 from opweld.opset.indexing import checked_index, filled, positions, stack
-from opweld.opset.loops import scan, stacking_loop
-from opweld.opset.ordering import argsort
+from opweld.opset.loops import Values, scan
 from opweld.opset.resampling import Filter, corners
-from opweld.opset.views import flattened, moved_axis, pick
-
-Values = Sequence[Value]
-
-
-def _greedy(edges: Value, most: Value, threshold: Value) -> Value:
-    """The places of the boxes that no better one overlaps. `edges` is [4, boxes], best first."""
-    count = edges.shape[1]
-    place, sides = opset.iota(count=count), [pick(edges, 0, i) for i in range(4)]
-
-    def area(top: Value, left: Value, bottom: Value, right: Value) -> Value:
-        return opset.relu(bottom - top) * opset.relu(right - left)
-
-    def choose(trip: Value, best: Value, waiting: Value) -> tuple[Value, Values, Values]:
-        own = [gather(side, best, axis=0) for side in sides]
-        shared = area(*map(maximum, own[:2], sides[:2]), *map(minimum, own[2:], sides[2:]))
-        overlaps = less(threshold, shared / (area(*own) + area(*sides) - shared))
-        stays = opset.logical_and(less(best, place), opset.logical_not(overlaps))
-        waiting = where(stays, waiting, tensor_of(count))
-        following = scalar(opset.reduce_min(waiting, axes=(0,)))
-        return goes_on(trip + 1, following), [following, waiting], [best]
-
-    def goes_on(trip: Value, best: Value) -> Value:
-        return opset.logical_and(less(trip, most), less(best, tensor_of(count)))
-
-    zero = literal(0, i64)
-    return stacking_loop(goes_on(zero, zero), [zero, place], choose)[1][0]
+from opweld.opset.views import moved_axis, pick
 
 
 @translates("NonMaxSuppression")
@@ -74,27 +48,19 @@ def suppress(
     rows = reshape(scores, shape=(batch * classes, count))
 
     def one_class(trip: Value, selected: Value) -> tuple[Values, Values]:
-        image, own = trip / tensor_of(classes), gather(rows, trip, axis=0)
-        places = (
-            flattened(opset.nonzero(less(scalar(least_score), own)))
-            if least_score
-            else opset.iota(count=count)
-        )
-        places = gather(
-            places, argsort(gather(own, places, axis=0), axis=0, descending=True), axis=0
-        )
-        kept = _greedy(
-            gather(gather(edges, image, axis=0), places, axis=1),
+        image = trip / tensor_of(classes)
+        kept = non_max_suppression(
+            gather(edges, image, axis=0),
+            gather(rows, trip, axis=0),
             scalar(most) if most else literal(0, i64),
             scalar(overlap) if overlap else literal(0, boxes.dtype),
+            least_score and scalar(least_score),
         )
         labels = (
             opset.broadcast_to(x, shape=kept.shape)
             for x in (image, trip - image * tensor_of(classes))
         )
-        return [
-            opset.concat(selected, stack([*labels, gather(places, kept, axis=0)], 1), axis=0)
-        ], []
+        return [opset.concat(selected, stack([*labels, kept], 1), axis=0)], []
 
     return scan(batch * classes, [filled((0, 3), 0, i64)], one_class)[0][0]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import f32, i32, u8
+from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import scalar
 from opweld.formats.onnx.operators.casts import converted
 from opweld.formats.onnx.operators.windows import geometry_of
@@ -13,6 +14,7 @@ from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, reshape
+from opweld.opset.gguf import BLOCK_FORMATS, dequantise_blocks
 from opweld.opset.products import with_vectors
 from opweld.opset.quantised import centred, dequantise, integer_conv, integer_matmul, quantise
 from opweld.opset.views import with_size
@@ -186,3 +188,13 @@ def dynamic_quantise(x: Value) -> list[Value]:
     scale = opset.where(opset.equal(span, 0), literal(1, x.dtype), span / 255)
     zero = quantise(-low, scale, literal(0, u8))
     return [quantise(x, scale, zero), scale, zero]
+
+
+@translates("DequantizePacked")
+def dequantise_packed(
+    x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1
+) -> Value:
+    family, _, name = format.partition(":")
+    if family != "gguf" or name not in BLOCK_FORMATS:
+        raise Unsupported(f"the format {format} is not supported")
+    return as_dtype(dequantise_blocks(x, name, tuple(shape)), dtype_of(output_dtype))

@@ -1,17 +1,17 @@
-"""DequantizePacked: GGUF's blocks, each a few scales and the codes of 32 or 256 numbers."""
+"""GGUF's block formats. A block is a few scales, and the codes of 32 or 256 numbers."""
 
+import math
 from collections.abc import Callable, Sequence
-from math import prod
 
-from opweld import opset
 from opweld.dtypes import DType, f16, f32, u8, u16, u32
-from opweld.errors import Unsupported
-from opweld.formats.onnx.table import translates
-from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Value, check
-from opweld.opset import as_dtype, literal, rare, reshape
+from opweld.opset.elementwise import as_dtype, power
+from opweld.opset.indexing import concat, gather
 from opweld.opset.quantised import unpacked
-from opweld.opset.views import chunks
+from opweld.opset.rare import bit_and, bit_cast, shift_right
+from opweld.opset.reductions import reduce_sum
+from opweld.opset.sources import literal
+from opweld.opset.views import broadcast_to, chunks, narrow, reshape, swap_last, unsqueeze
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -24,29 +24,27 @@ class _Blocks:
 
     def bytes(self, count: int) -> Value:
         self.position += count
-        return opset.narrow(self.rows, axis=1, start=self.position - count, count=count)
+        return narrow(self.rows, axis=1, start=self.position - count, count=count)
 
     def signed(self, count: int) -> Value:
-        return as_dtype(rare.bit_cast(self.bytes(count), DType.i8), f32)
+        return as_dtype(bit_cast(self.bytes(count), DType.i8), f32)
 
     def number(self, dtype: DType = f16) -> Value:
         word = {2: u16, 4: u32}[dtype.bytes]
         places = literal([256**i for i in range(dtype.bytes)], word)
-        whole = opset.reduce_sum(as_dtype(self.bytes(dtype.bytes), word) * places, axes=(1,))
-        return as_dtype(rare.bit_cast(whole, dtype), f32)
+        whole = reduce_sum(as_dtype(self.bytes(dtype.bytes), word) * places, axes=(1,))
+        return as_dtype(bit_cast(whole, dtype), f32)
 
     def codes(self, count: int, bits: int, run: int) -> Value:
         """Each `run` of bytes holds that many codes in its low bits, and the next ones above."""
         size = count * bits // 8
         fields = unpacked(reshape(self.bytes(size), shape=(self.count, size // run, run, 1)), bits)
-        return as_dtype(reshape(opset.swap_last(fields), shape=(self.count, count)), f32)
+        return as_dtype(reshape(swap_last(fields), shape=(self.count, count)), f32)
 
     def repeated(self, field: Value) -> Value:
         """A number for each part of a block of 256, as one for each element."""
         parts = field.shape[1]
-        spread = opset.broadcast_to(
-            opset.unsqueeze(field, [2]), shape=(self.count, parts, 256 // parts)
-        )
+        spread = broadcast_to(unsqueeze(field, [2]), shape=(self.count, parts, 256 // parts))
         return reshape(spread, shape=(self.count, 256))
 
 
@@ -65,11 +63,11 @@ def _q8_1(b: _Blocks) -> Value:
 
 
 def _looked_up(b: _Blocks, table: Sequence[float]) -> Value:
-    return opset.gather(literal(table, f32), as_dtype(b.codes(32, 4, 16), DType.i32), axis=0)
+    return gather(literal(table, f32), as_dtype(b.codes(32, 4, 16), DType.i32), axis=0)
 
 
 def _mxfp4(b: _Blocks) -> Value:
-    halved = opset.power(literal(2, DType.f64), as_dtype(b.bytes(1), DType.f64) - 128)
+    halved = power(literal(2, DType.f64), as_dtype(b.bytes(1), DType.f64) - 128)
     doubled = (0, 1, 2, 3, 4, 6, 8, 12)
     return as_dtype(halved, f32) * _looked_up(b, [*doubled, *(-x for x in doubled)])
 
@@ -93,9 +91,9 @@ def _with_six_bit_scales(bits: int) -> Callable[[_Blocks], Value]:
         scale, least = (
             b.repeated(
                 factor
-                * opset.concat(
-                    as_dtype(rare.bit_and(first, 63), f32),
-                    as_dtype(rare.shift_right(first, 6), f32) * 16 + low,
+                * concat(
+                    as_dtype(bit_and(first, 63), f32),
+                    as_dtype(shift_right(first, 6), f32) * 16 + low,
                     axis=1,
                 )
             )
@@ -113,31 +111,28 @@ def _q6_k(b: _Blocks) -> Value:
 
 
 # The elements and the bytes of a block, and how it is read.
-_FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
-    "gguf:q4_0": (32, 18, _small(4, has_least=False)),
-    "gguf:q4_1": (32, 20, _small(4, has_least=True)),
-    "gguf:q5_0": (32, 22, _small(5, has_least=False)),
-    "gguf:q5_1": (32, 24, _small(5, has_least=True)),
-    "gguf:q8_0": (32, 34, lambda b: b.number() * b.signed(32)),
-    "gguf:q8_1": (32, 36, _q8_1),
-    "gguf:iq4_nl": (32, 18, lambda b: b.number() * _looked_up(b, _NON_LINEAR)),
-    "gguf:mxfp4": (32, 17, _mxfp4),
-    "gguf:q2_k": (256, 84, _q2_k),
-    "gguf:q3_k": (256, 110, _q3_k),
-    "gguf:q4_k": (256, 144, _with_six_bit_scales(4)),
-    "gguf:q5_k": (256, 176, _with_six_bit_scales(5)),
-    "gguf:q6_k": (256, 210, _q6_k),
-    "gguf:q8_k": (256, 292, lambda b: b.number(f32) * b.signed(256)),
+BLOCK_FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
+    "q4_0": (32, 18, _small(4, has_least=False)),
+    "q4_1": (32, 20, _small(4, has_least=True)),
+    "q5_0": (32, 22, _small(5, has_least=False)),
+    "q5_1": (32, 24, _small(5, has_least=True)),
+    "q8_0": (32, 34, lambda b: b.number() * b.signed(32)),
+    "q8_1": (32, 36, _q8_1),
+    "iq4_nl": (32, 18, lambda b: b.number() * _looked_up(b, _NON_LINEAR)),
+    "mxfp4": (32, 17, _mxfp4),
+    "q2_k": (256, 84, _q2_k),
+    "q3_k": (256, 110, _q3_k),
+    "q4_k": (256, 144, _with_six_bit_scales(4)),
+    "q5_k": (256, 176, _with_six_bit_scales(5)),
+    "q6_k": (256, 210, _q6_k),
+    "q8_k": (256, 292, lambda b: b.number(f32) * b.signed(256)),
 }
 
 
-@translates("DequantizePacked")
-def dequantise_packed(
-    x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1
-) -> Value:
-    if format not in _FORMATS:
-        raise Unsupported(f"the format {format} is not supported")
-    elements, size, decode = _FORMATS[format]
+def dequantise_blocks(x: Value, format: str, shape: tuple[int, ...]) -> Value:
+    """The float32 tensor that these bytes hold."""
+    elements, size, decode = BLOCK_FORMATS[format]
     check(x.dtype is u8 and shape and shape[-1] % elements == 0, "needs bytes, and whole blocks")
-    numbers = decode(_Blocks(reshape(x, shape=(prod(shape) // elements, size))))
-    return reshape(as_dtype(numbers, dtype_of(output_dtype)), shape=tuple(shape))
+    return reshape(
+        decode(_Blocks(reshape(x, shape=(math.prod(shape) // elements, size)))), shape=shape
+    )
