@@ -39,7 +39,7 @@ def _greedy(edges: Value, most: Value, threshold: Value) -> Value:
 def non_max_suppression(
     edges: Value, scores: Value, most: Value, overlap: Value, least_score: Value | None
 ) -> Value:
-    """The indices of at most `most` boxes, best first. None overlaps a better one by over `overlap`.
+    """The indices of at most `most` boxes, best first, no two of which exceed `overlap`.
 
     `edges` is [4, boxes]: the lower two coordinates, then the upper two. The limits are scalars.
     """

@@ -34,6 +34,6 @@ def bias_add_grad(grad: Value, *, data_format: str = "NHWC") -> Value:
     return reshape(reduce_sum(grad, axes=others), shape=(grad.shape[channels],))
 
 
-def channels_first(function: Callable[[Value], Value], x: Value, *, are_last: bool) -> Value:
+def channels_first(function: Callable[[Value], Value], x: Value, are_last: int) -> Value:
     """Applies a function of [batch, channels, *space], though the channels of `x` may be last."""
     return moved_axis(function(moved_axis(x, -1, 1)), 1, -1) if are_last else function(x)

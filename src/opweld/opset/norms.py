@@ -6,7 +6,7 @@ from functools import reduce
 from opweld.dtypes import DType
 from opweld.ir import Shape, Value, check, composite
 from opweld.opset.channels import per_channel
-from opweld.opset.elementwise import add, as_dtype, exp, log, sqrt, widened
+from opweld.opset.elementwise import absolute, add, as_dtype, exp, log, power, sqrt, widened
 from opweld.opset.indexing import filled, padded
 from opweld.opset.reductions import mean, moments
 from opweld.opset.sources import literal
@@ -58,6 +58,15 @@ def normalised(
         wide = max((dtype.computed for dtype in dtypes), key=lambda dtype: dtype.bits)
         operands = tuple(as_dtype(x, wide) for x in operands)
     return as_dtype(norm(*operands, axes=axes, eps=eps), to)
+
+
+def p_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    """`total` adds up the elements of each vector."""
+    size = absolute(widened(x))
+    if p in (1, 2):
+        return as_dtype(total(size) if p == 1 else sqrt(total(size * size)), x.dtype)
+    check(p > 0, f"p must be positive, not {p}")
+    return as_dtype(power(total(power(size, p)), 1 / p), x.dtype)
 
 
 def trailing_norm(

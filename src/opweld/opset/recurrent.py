@@ -1,7 +1,6 @@
 """RNN, GRU and LSTM cells, and running one along [time, batch, features]."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Literal, NamedTuple
 
 from opweld.dtypes import i64
@@ -112,28 +111,6 @@ def _backward_in_time(x: Value, lengths: Value | None) -> Value:
     return reversed_within(x, lengths, 0, 1) if lengths else flipped(x, 0)
 
 
-def _recurrence(
-    cell: Callable[..., list[Value]], projected: Value, initial: list[Value], lengths: Value | None
-) -> list[Value]:
-    zero = literal(0, projected.dtype)
-    length = unsqueeze(as_dtype(lengths, i64), [1]) if lengths else None
-
-    def step(trip: Value, *states: Value) -> tuple[list[Value], list[Value]]:
-        following = cell(gather(projected, trip, axis=0), *states)
-        following = [
-            reshape(new, shape=old.shape) for new, old in zip(following, states, strict=True)
-        ]
-        if length is None:
-            return following, following[:1]
-        live = less(trip, length)
-        kept = [where(live, new, old) for new, old in zip(following, states, strict=True)]
-        return kept, [where(live, following[0], zero)]
-
-    shape = (projected.shape[1], initial[0].shape[-1])
-    final, (y,) = scan(projected.shape[0], [reshape(s, shape=shape) for s in initial], step)
-    return [y, *final]
-
-
 def recurrent_layer(
     cell: Cell,
     x: Value,
@@ -149,5 +126,20 @@ def recurrent_layer(
     """
     of_input, of_output = projections
     projected = of_input(_backward_in_time(x, lengths) if backward else x)
-    y, *final = _recurrence(partial(cell, of_output), projected, initial, lengths)
+    zero = literal(0, projected.dtype)
+    length = unsqueeze(as_dtype(lengths, i64), [1]) if lengths else None
+
+    def step(trip: Value, *states: Value) -> tuple[list[Value], list[Value]]:
+        following = cell(of_output, gather(projected, trip, axis=0), *states)
+        following = [
+            reshape(new, shape=old.shape) for new, old in zip(following, states, strict=True)
+        ]
+        if length is None:
+            return following, following[:1]
+        live = less(trip, length)
+        kept = [where(live, new, old) for new, old in zip(following, states, strict=True)]
+        return kept, [where(live, following[0], zero)]
+
+    shape = (projected.shape[1], initial[0].shape[-1])
+    final, (y,) = scan(projected.shape[0], [reshape(s, shape=shape) for s in initial], step)
     return [_backward_in_time(y, lengths) if backward else y, *final]

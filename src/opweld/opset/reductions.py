@@ -6,20 +6,9 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from opweld.dtypes import NUMBERS, Array, DType
-from opweld.ir import Definition, TensorType, Trait, Value, check, composite
+from opweld.ir import Definition, TensorType, Trait, Value, composite
 from opweld.ir.sizes import product
-from opweld.opset.elementwise import (
-    absolute,
-    add,
-    as_dtype,
-    common_dtype,
-    maximum,
-    minimum,
-    mul,
-    power,
-    sqrt,
-    widened,
-)
+from opweld.opset.elementwise import add, as_dtype, common_dtype, maximum, minimum, mul, widened
 from opweld.opset.sources import tensor_of
 
 P = ParamSpec("P")
@@ -71,11 +60,3 @@ def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
     """The mean and the variance."""
     centred = x - (average := mean(x, axes=axes))
     return average, mean(centred * centred, axes=axes)
-
-
-def p_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
-    size = absolute(widened(x))
-    if p in (1, 2):
-        return as_dtype(total(size) if p == 1 else sqrt(total(size * size)), x.dtype)
-    check(p > 0, f"p must be positive, not {p}")
-    return as_dtype(power(total(power(size, p)), 1 / p), x.dtype)

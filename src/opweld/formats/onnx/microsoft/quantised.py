@@ -83,7 +83,7 @@ def _unary(name: str, layer: Callable[..., Value]) -> None:
 
 
 def _global_average_pool(x: Value, *, channels_last: int = 0) -> Value:
-    return channels_first(global_average_pool, x, are_last=bool(channels_last))
+    return channels_first(global_average_pool, x, channels_last)
 
 
 def _pool(
@@ -111,9 +111,7 @@ def _average_pool(
     pool = opset.padded_average_pool if count_include_pad else opset.average_pool
     geometry = {"pads": pads, "strides": strides, "ceil_mode": ceil_mode}
     return channels_first(
-        lambda y: _pool(pool, y, kernel_shape, auto_pad, **geometry),
-        x,
-        are_last=bool(channels_last),
+        lambda y: _pool(pool, y, kernel_shape, auto_pad, **geometry), x, channels_last
     )
 
 
@@ -161,7 +159,7 @@ def channels_last_max_pool(
 ) -> Value:
     geometry = {"pads": pads, "strides": strides, "dilations": dilations, "ceil_mode": ceil_mode}
     return channels_first(
-        lambda y: _pool(opset.max_pool, y, kernel_shape, auto_pad, **geometry), x, are_last=True
+        lambda y: _pool(opset.max_pool, y, kernel_shape, auto_pad, **geometry), x, True
     )
 
 
@@ -183,9 +181,7 @@ def conv(
 ) -> Value:
     operands = x_scale, x_zero, w, w_scale, w_zero, per_tensor(scale), per_tensor(zero), bias
     x = with_window(x, w, kernel_shape)
-    return channels_first(
-        lambda y: quantised_conv(y, *operands, **attributes), x, are_last=bool(channels_last)
-    )
+    return channels_first(lambda y: quantised_conv(y, *operands, **attributes), x, channels_last)
 
 
 @translates("com.microsoft.QLinearConcat")

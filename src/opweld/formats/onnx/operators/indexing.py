@@ -8,15 +8,7 @@ from opweld.formats.common.size_operands import scalar, size_in, static
 from opweld.formats.onnx.table import Node, translates
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Value, check, count_axis
-from opweld.opset import as_dtype, literal, rare, reshape, tensor_of, where
-from opweld.opset.coordinates import (
-    above_diagonal,
-    gather_nd,
-    one_hot,
-    scatter_mean,
-    scatter_nd,
-    triangle,
-)
+from opweld.opset import as_dtype, coordinates, literal, rare, reshape, tensor_of, where
 from opweld.opset.indexing import checked_index, gather_elements, positions, scatter
 from opweld.opset.recurrent import reversed_within
 from opweld.opset.views import flattened, pick, with_size
@@ -40,7 +32,7 @@ def _with_static_depth(indices: Value, batch_axes: int = 0) -> Value:
 
 @translates("GatherND")
 def gather_slices(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    return gather_nd(x, _with_static_depth(indices, batch_dims), batch_dims)
+    return coordinates.gather_nd(x, _with_static_depth(indices, batch_dims), batch_dims)
 
 
 def _scattered(x: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
@@ -48,9 +40,8 @@ def _scattered(x: Value, indices: Value, updates: Value, axis: int, reduction: s
         return scatter(x, indices, updates, axis=axis)
     if reduction == "mean":
         wide = f64 if x.dtype.is_float else x.dtype if x.dtype is u64 else i64
-        return as_dtype(
-            scatter_mean(as_dtype(x, wide), indices, as_dtype(updates, wide), axis), x.dtype
-        )
+        mean = coordinates.scatter_mean(as_dtype(x, wide), indices, as_dtype(updates, wide), axis)
+        return as_dtype(mean, x.dtype)
     if x.dtype is boolean:
         numbers = _scattered(as_dtype(x, i64), indices, as_dtype(updates, i64), axis, reduction)
         return as_dtype(numbers, boolean)
@@ -66,7 +57,7 @@ def scatter_each(
 
 @translates("ScatterND")
 def scatter_slices(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    return scatter_nd(
+    return coordinates.scatter_nd(
         x, _with_static_depth(indices), updates, partial(_scattered, reduction=reduction)
     )
 
@@ -103,24 +94,24 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 
 
 @translates("OneHot")
-def mark_classes(
-    indices: Value, depth: Value, values: Value, *, axis: int = -1, node: Node
-) -> Value:
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, node: Node) -> Value:
     count, index = size_in(as_dtype(depth, i64)), as_dtype(indices, i64)
     if node.opset >= 11:
         index = where(opset.less(index, 0), index + tensor_of(count), index)
     off, on = (pick(reshape(values, shape=(2,)), 0, i) for i in (0, 1))
-    return where(one_hot(index, count, axis), on, off)
+    return where(coordinates.one_hot(index, count, axis), on, off)
 
 
 @translates("EyeLike")
 def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
-    return as_dtype(opset.equal(above_diagonal(x.shape), k), dtype_of(dtype) if dtype else x.dtype)
+    return as_dtype(
+        opset.equal(coordinates.above_diagonal(x.shape), k), dtype_of(dtype) if dtype else x.dtype
+    )
 
 
 @translates("Trilu")
-def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    return triangle(x, scalar(k) if k else literal(0, i64), upper=bool(upper))
+def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    return coordinates.triangle(x, scalar(k) if k else literal(0, i64), upper=bool(upper))
 
 
 @translates("ReverseSequence")

@@ -10,7 +10,8 @@ from opweld.ir import Value, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, norms, reshape
 from opweld.opset.elementwise import widened
-from opweld.opset.reductions import moments, p_norm
+from opweld.opset.norms import p_norm
+from opweld.opset.reductions import moments
 from opweld.opset.views import flattened
 
 

@@ -15,7 +15,7 @@ from opweld.ir.sizes import greatest, product
 from opweld.opset import mean, rare, reshape, tensor_of
 from opweld.opset.geometry import Geometry, Padding, spans, window_geometry
 from opweld.opset.indexing import checked_index, filled, positions, scatter
-from opweld.opset.reductions import p_norm
+from opweld.opset.norms import p_norm
 from opweld.opset.views import flattened
 from opweld.opset.windows import max_pool_indices
 

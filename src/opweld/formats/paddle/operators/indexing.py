@@ -16,8 +16,7 @@ from opweld.formats.paddle.table import (
 )
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most
-from opweld.opset import as_dtype, reshape, tensor_of
-from opweld.opset.coordinates import gather_nd, one_hot
+from opweld.opset import as_dtype, coordinates, reshape, tensor_of
 from opweld.opset.indexing import checked_index, gather_elements, scatter
 from opweld.opset.shaping import from_start, sliced
 from opweld.opset.views import flattened, with_size
@@ -153,7 +152,7 @@ def gather(x: Value, indices: Value, axis: Integers = 0) -> Value:
 @translates("gather_nd")
 def gather_slices(x: Value, indices: Value) -> Value:
     check(indices.rank, "the indices need an axis")
-    return gather_nd(x, indices)
+    return coordinates.gather_nd(x, indices)
 
 
 @translates("take_along_axis")
@@ -172,9 +171,11 @@ def embedding(ids: Value, table: Value, *, padding_idx: int = -1) -> Value:
 
 
 @translates("one_hot")
-def mark_classes(indices: Value, depth: Integers, *, dtype: DType = f32) -> Value:
+def one_hot(indices: Value, depth: Integers, *, dtype: DType = f32) -> Value:
     count = size_in(depth)
-    return as_dtype(one_hot(checked_index(indices, size=count, wrap=False), count), dtype)
+    return as_dtype(
+        coordinates.one_hot(checked_index(indices, size=count, wrap=False), count), dtype
+    )
 
 
 @translates("sequence_mask")

@@ -8,8 +8,8 @@ from opweld.dtypes import DType, boolean, i32, i64
 from opweld.formats.paddle.table import Integers, axis_in, size_in, static, translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype
+from opweld.opset.norms import p_norm
 from opweld.opset.ordering import cumulative, place_of_extreme, sorted_along
-from opweld.opset.reductions import p_norm
 from opweld.opset.views import flattened
 
 
