@@ -46,23 +46,26 @@ def power_of_two(x: Value, *, saturate: bool, rounding: str) -> Value:
 
 
 @composite_with(Trait.ELEMENTWISE)
-def quantise(x: Value, scale: Value, zero: Value) -> Value:
-    """The nearest step, with ties to even, in the integer dtype of `zero`."""
-    return saturated(as_dtype(round_even(x / scale), f32) + as_dtype(zero, f32), zero.dtype)
-
-
-@composite_with(Trait.ELEMENTWISE)
-def dequantise(steps: Value, scale: Value, zero: Value) -> Value:
-    wide = scale.dtype.computed
-    return as_dtype(
-        (as_dtype(steps, wide) - as_dtype(zero, wide)) * as_dtype(scale, wide), scale.dtype
+def quantise(x: Value, scale: Value, zero_point: Value) -> Value:
+    """The nearest quantised value, with ties to even, in the dtype of `zero_point`."""
+    return saturated(
+        as_dtype(round_even(x / scale), f32) + as_dtype(zero_point, f32), zero_point.dtype
     )
 
 
-def centred(steps: Value, zero: Value) -> Value:
-    """Bytes less their zero, as i16s."""
-    common_dtype(steps, zero, among=BYTES)
-    return as_dtype(steps, i16) - as_dtype(zero, i16)
+@composite_with(Trait.ELEMENTWISE)
+def dequantise(quantised: Value, scale: Value, zero_point: Value) -> Value:
+    wide = scale.dtype.computed
+    return as_dtype(
+        (as_dtype(quantised, wide) - as_dtype(zero_point, wide)) * as_dtype(scale, wide),
+        scale.dtype,
+    )
+
+
+def centred(quantised: Value, zero_point: Value) -> Value:
+    """Bytes less their zero point, as i16s."""
+    common_dtype(quantised, zero_point, among=BYTES)
+    return as_dtype(quantised, i16) - as_dtype(zero_point, i16)
 
 
 def exact_matmul(a: Value, b: Value) -> Value:
@@ -74,17 +77,17 @@ def exact_conv(x: Value, w: Value, **geometry: Any) -> Value:
 
 
 @composite
-def integer_matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
-    """Of bytes less their zeros, summed in i32."""
-    return exact_matmul(centred(a, a_zero), centred(b, b_zero))
+def integer_matmul(a: Value, a_zero_point: Value, b: Value, b_zero_point: Value) -> Value:
+    """Of bytes less their zero points, summed in i32."""
+    return exact_matmul(centred(a, a_zero_point), centred(b, b_zero_point))
 
 
 @composite
 def integer_conv(
     x: Value,
-    x_zero: Value,
+    x_zero_point: Value,
     w: Value,
-    w_zero: Value,
+    w_zero_point: Value,
     *,
     strides: Ints,
     dilations: Ints,
@@ -92,9 +95,9 @@ def integer_conv(
     after: Shape,
     groups: int,
 ) -> Value:
-    """Of bytes less their zeros, summed in i32."""
+    """Of bytes less their zero points, summed in i32."""
     geometry = {"strides": strides, "dilations": dilations, "before": before, "after": after}
-    return exact_conv(centred(x, x_zero), centred(w, w_zero), groups=groups, **geometry)
+    return exact_conv(centred(x, x_zero_point), centred(w, w_zero_point), groups=groups, **geometry)
 
 
 def unpacked(x: Value, bits: int) -> Value:

@@ -167,15 +167,15 @@ def quantised_attention(
     x_scale: Value,
     weight_scale: Value,
     mask: Value | None = None,
-    x_zero: Value | None = None,
-    weight_zero: Value | None = None,
+    x_zero_point: Value | None = None,
+    weight_zero_point: Value | None = None,
     past: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
     x = _projectable(x, weights, bias)
     x = checked(x, weight_scale=fits(weight_scale, *SINGLE, weights.shape[1:]))
     x_scale = per_tensor(x_scale, "input_scale")
-    projected = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero)
+    projected = matmul_to_float(x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point)
     return _self_attention(projected + bias, mask, past, None, **attributes)
 
 

@@ -83,8 +83,8 @@ def embed_layer_norm(
     return [as_dtype(y, words.dtype), lengths, as_dtype(total, words.dtype)]
 
 
-def _quantised(steps: Value, scale: Value, zero: Value) -> Stored:
-    return steps, lambda picked: dequantise(picked, per_tensor(scale), per_tensor(zero))
+def _quantised(quantised: Value, scale: Value, zero_point: Value) -> Stored:
+    return quantised, lambda picked: dequantise(picked, per_tensor(scale), per_tensor(zero_point))
 
 
 @translates("com.microsoft.QEmbedLayerNormalization")
@@ -103,8 +103,8 @@ def quantised_embed_layer_norm(
     """`parameters` are the five tables' scales, and then their zero points."""
     check(len(parameters) == 10, "needs a scale and a zero point for each table")
     together(segment_ids=segments, segment_embedding=segment_table)
-    tables, steps = {}, (words, place_table, segment_table, gain, shift)
-    for name, *parts in zip(_TABLES, steps, parameters[:5], parameters[5:], strict=True):
+    tables, stored = {}, (words, place_table, segment_table, gain, shift)
+    for name, *parts in zip(_TABLES, stored, parameters[:5], parameters[5:], strict=True):
         together(**dict(zip((name, f"{name}_scale", f"{name}_zero_point"), parts, strict=True)))
         if all(parts):
             tables[name] = _quantised(*filter(None, parts))

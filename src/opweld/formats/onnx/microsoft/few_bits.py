@@ -30,7 +30,7 @@ def matmul_few_bits(
     a: Value,
     codes: Value,
     scales: Value,
-    zeros: Value | None = None,
+    zero_points: Value | None = None,
     groups: Value | None = None,
     bias: Value | None = None,
     *,
@@ -56,22 +56,26 @@ def matmul_few_bits(
     )
     if 0 in static(codes.shape, "whether there are weights"):  # a projection that is left out
         return opset.broadcast_to(bias or literal(0, a.dtype), shape=(*a.shape[:-1], N))
-    row = ceil_div(blocks * bits, 8) if zeros and zeros.dtype is u8 else blocks
+    row = ceil_div(blocks * bits, 8) if zero_points and zero_points.dtype is u8 else blocks
     a = checked(
         a,
         scales=fits(scales, [N * blocks], [N, blocks]),
-        zero_points=fits(zeros, [N * row], [N, row]),
+        zero_points=fits(zero_points, [N * row], [N, row]),
         g_idx=fits(groups, [(K, blocks * block_size)]),
     )
-    steps = unpacked(reshape(codes, shape=(N, blocks * blob)), bits)
-    zero, block = literal(2 ** (bits - 1), u8), opset.iota(count=K) / block_size
+    quantised = unpacked(reshape(codes, shape=(N, blocks * blob)), bits)
+    zero_point, block = literal(2 ** (bits - 1), u8), opset.iota(count=K) / block_size
     if groups:
         block = checked_index(narrow(groups, axis=0, start=0, count=K), size=blocks, wrap=False)
-    if zeros:
-        zero = reshape(zeros, shape=(N, row))
-        zero = gather(unpacked(zero, bits) if zero.dtype is u8 else zero, block, axis=1)
+    if zero_points:
+        zero_point = reshape(zero_points, shape=(N, row))
+        zero_point = gather(
+            unpacked(zero_point, bits) if zero_point.dtype is u8 else zero_point, block, axis=1
+        )
     scale = gather(reshape(scales, shape=(N, blocks)), block, axis=1)
-    y = matmul(a, swap_last(dequantise(narrow(steps, axis=1, start=0, count=K), scale, zero)))
+    y = matmul(
+        a, swap_last(dequantise(narrow(quantised, axis=1, start=0, count=K), scale, zero_point))
+    )
     return y + bias if bias else y
 
 
@@ -98,8 +102,8 @@ def matmul_coded(
         a, B=fits(codes, [ceil_div(N * K, 2)]), absmax=fits(scales, [ceil_div(N * K, block_size)])
     )
     pairs = flipped(unpacked(opset.unsqueeze(codes, [1]), 4), 1)
-    steps = as_dtype(narrow(flattened(pairs), axis=0, start=0, count=N * K), i64)
-    values = gather(literal(_NF4 if quant_type else _FP4, f32), steps, axis=0)
+    indices = as_dtype(narrow(flattened(pairs), axis=0, start=0, count=N * K), i64)
+    values = gather(literal(_NF4 if quant_type else _FP4, f32), indices, axis=0)
     scale = gather(as_dtype(scales, f32), opset.iota(count=N * K) / block_size, axis=0)
     weights = reshape(as_dtype(values * scale, a.dtype), shape=(N, K))
     return matmul(a, swap_last(weights))
@@ -110,7 +114,7 @@ def gather_few_bits(
     codes: Value,
     indices: Value,
     scales: Value,
-    zeros: Value | None = None,
+    zero_points: Value | None = None,
     *,
     bits: int = 4,
     block_size: int = 128,
@@ -121,7 +125,7 @@ def gather_few_bits(
     along, blocked = (count_axis(axis, codes.rank) for axis in (gather_axis, quantize_axis))
     is_float, is_packed = codes.dtype.is_float, codes.dtype is u8
     check(is_float or bits in (2, 4, 8), f"codes cannot have {bits} bits")
-    check(not (is_float and zeros), "floats have no zero points")
+    check(not (is_float and zero_points), "floats have no zero points")
     check(block_size > 0 or (is_float and block_size == 0), f"no block has size {block_size}")
     each = 8 // bits if is_packed else 1
     check(each == 1 or along < blocked == codes.rank - 1, "only a later, last axis can be packed")
@@ -132,7 +136,7 @@ def gather_few_bits(
     indices = checked(
         as_dtype(indices, i64),
         scales=fits(scales, form),
-        zero_points=fits(zeros, with_size(shape, blocked, ceil_div(blocks, each))),
+        zero_points=fits(zero_points, with_size(shape, blocked, ceil_div(blocks, each))),
     )
     inside = is_within(indices, tensor_of(-size), tensor_of(size - 1))
     indices = checked_index(where(inside, indices, literal(0, i64)), size=size)
@@ -150,8 +154,10 @@ def gather_few_bits(
         axis = blocked if blocked < along else blocked + indices.rank - 1
         return gather(picked(table, indices), block_of(opset.iota(count=count)), axis=axis)
 
-    zero = literal(2 ** (bits - 1) if is_packed else 0, codes.dtype)
+    zero_point = literal(2 ** (bits - 1) if is_packed else 0, codes.dtype)
     scale = for_each_code(opset.broadcast_to(scales, shape=shape))
-    y = dequantise(picked(codes, indices), scale, for_each_code(zeros) if zeros else zero)
+    y = dequantise(
+        picked(codes, indices), scale, for_each_code(zero_points) if zero_points else zero_point
+    )
     inside = reshape(inside, shape=(*indices.shape, *[1] * (codes.rank - 1 - along)))
     return where(inside, y, literal(0, y.dtype))

@@ -22,28 +22,32 @@ from opweld.opset.channels import channels_first
 from opweld.opset.elementwise import widened
 
 
-def _along(x: Value, scale: Value, zero: Value | None, axis: int) -> Value:
+def _along(x: Value, scale: Value, zero_point: Value | None, axis: int) -> Value:
     """`x`, if its parameters are for the whole of it, or for each index along the axis."""
     forms = [*SINGLE, *([[x.shape[axis]]] if -x.rank <= axis < x.rank else [])]
-    return checked(x, scale=fits(scale, *forms), zero_point=fits(zero, *forms))
+    return checked(x, scale=fits(scale, *forms), zero_point=fits(zero_point, *forms))
 
 
 @translates("com.microsoft.QuantizeLinear")
-def quantise(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
-    return quantise_linear(_along(x, scale, zero, axis), widened(scale), zero, axis=axis)
+def quantise(x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1) -> Value:
+    return quantise_linear(
+        _along(x, scale, zero_point, axis), widened(scale), zero_point, axis=axis
+    )
 
 
 @translates("com.microsoft.DequantizeLinear")
-def dequantise(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
-    return dequantise_linear(_along(x, scale, zero, axis), scale, zero, axis=axis)
+def dequantise(x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1) -> Value:
+    return dequantise_linear(_along(x, scale, zero_point, axis), scale, zero_point, axis=axis)
 
 
-def _floats(x: Value, scale: Value, zero: Value | None) -> Value:
-    return dequantise_linear(x, per_tensor(scale), zero and per_tensor(zero))
+def _floats(x: Value, scale: Value, zero_point: Value | None) -> Value:
+    return dequantise_linear(x, per_tensor(scale), zero_point and per_tensor(zero_point))
 
 
-def _steps(y: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
-    return quantise_linear(y, per_tensor(scale), per_tensor(zero) if zero else literal(0, dtype))
+def _quantised(y: Value, scale: Value, zero_point: Value | None, dtype: DType) -> Value:
+    return quantise_linear(
+        y, per_tensor(scale), per_tensor(zero_point) if zero_point else literal(0, dtype)
+    )
 
 
 def _binary(name: str, function: Callable[[Value, Value], Value]) -> None:
@@ -51,15 +55,15 @@ def _binary(name: str, function: Callable[[Value, Value], Value]) -> None:
     def translate(
         a: Value,
         a_scale: Value,
-        a_zero: Value | None,
+        a_zero_point: Value | None,
         b: Value,
         b_scale: Value,
-        b_zero: Value | None,
+        b_zero_point: Value | None,
         scale: Value,
-        zero: Value | None = None,
+        zero_point: Value | None = None,
     ) -> Value:
-        y = function(_floats(a, a_scale, a_zero), _floats(b, b_scale, b_zero))
-        return _steps(y, scale, zero, a.dtype)
+        y = function(_floats(a, a_scale, a_zero_point), _floats(b, b_scale, b_zero_point))
+        return _quantised(y, scale, zero_point, a.dtype)
 
 
 def _unary(name: str, layer: Callable[..., Value]) -> None:
@@ -70,16 +74,16 @@ def _unary(name: str, layer: Callable[..., Value]) -> None:
     def translate(
         x: Value,
         x_scale: Value,
-        x_zero: Value | None,
+        x_zero_point: Value | None,
         scale: Value,
-        zero: Value | None = None,
+        zero_point: Value | None = None,
         *,
         node: Node,
         **attributes: Any,
     ) -> Value:
-        (y,) = translation(node, [_floats(x, x_scale, x_zero)], attributes)
+        (y,) = translation(node, [_floats(x, x_scale, x_zero_point)], attributes)
         assert isinstance(y, Value)
-        return _steps(y, scale, zero, x.dtype)
+        return _quantised(y, scale, zero_point, x.dtype)
 
 
 def _global_average_pool(x: Value, *, channels_last: int = 0) -> Value:
@@ -123,8 +127,8 @@ _unary("LeakyRelu", leaky_relu)
 _unary("Sigmoid", opset.sigmoid)
 
 
-def _whole_steps(scale: Value) -> Value:
-    """ONNX Runtime's softmax divides the range from 0 to 1 into a whole number of steps."""
+def _softmax_scale(scale: Value) -> Value:
+    """ONNX Runtime's softmax divides the range from 0 to 1 into a whole number of parts."""
     return 1 / opset.floor(1 / scale)
 
 
@@ -132,18 +136,18 @@ def _whole_steps(scale: Value) -> Value:
 def softmax(
     x: Value,
     x_scale: Value,
-    x_zero: Value | None,
+    x_zero_point: Value | None,
     scale: Value,
-    zero: Value,
+    zero_point: Value,
     *,
     opset: int = 13,
     axis: int = -1,
     node: Node,
 ) -> Value:
-    scores = _floats(x, x_scale, x_zero)
+    scores = _floats(x, x_scale, x_zero_point)
     (y,) = TRANSLATIONS["Softmax"](replace(node, opset=opset), [scores], {"axis": axis})
     assert isinstance(y, Value)
-    return _steps(y, _whole_steps(scale), zero, x.dtype)
+    return _quantised(y, _softmax_scale(scale), zero_point, x.dtype)
 
 
 @translates("com.microsoft.NhwcMaxPool")
@@ -167,28 +171,37 @@ def channels_last_max_pool(
 def conv(
     x: Value,
     x_scale: Value,
-    x_zero: Value,
+    x_zero_point: Value,
     w: Value,
     w_scale: Value,
-    w_zero: Value,
+    w_zero_point: Value,
     scale: Value,
-    zero: Value,
+    zero_point: Value,
     bias: Value | None = None,
     *,
     channels_last: int = 0,
     kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
-    operands = x_scale, x_zero, w, w_scale, w_zero, per_tensor(scale), per_tensor(zero), bias
+    operands = (
+        x_scale,
+        x_zero_point,
+        w,
+        w_scale,
+        w_zero_point,
+        per_tensor(scale),
+        per_tensor(zero_point),
+        bias,
+    )
     x = with_window(x, w, kernel_shape)
     return channels_first(lambda y: quantised_conv(y, *operands, **attributes), x, channels_last)
 
 
 @translates("com.microsoft.QLinearConcat")
-def concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
-    check(triples and len(triples) % 3 == 0, "each piece needs a scale and a zero")
+def concat(scale: Value, zero_point: Value, *triples: Value, axis: int) -> Value:
+    check(triples and len(triples) % 3 == 0, "each piece needs a scale and a zero point")
     pieces = map(_floats, triples[::3], triples[1::3], triples[2::3])
-    return _steps(opset.concat(*pieces, axis=axis), scale, zero, zero.dtype)
+    return _quantised(opset.concat(*pieces, axis=axis), scale, zero_point, zero_point.dtype)
 
 
 @translates("com.microsoft.QLinearWhere")
@@ -196,12 +209,12 @@ def where(
     condition: Value,
     a: Value,
     a_scale: Value,
-    a_zero: Value,
+    a_zero_point: Value,
     b: Value,
     b_scale: Value,
-    b_zero: Value,
+    b_zero_point: Value,
     scale: Value,
-    zero: Value,
+    zero_point: Value,
 ) -> Value:
-    y = opset.where(condition, _floats(a, a_scale, a_zero), _floats(b, b_scale, b_zero))
-    return _steps(y, scale, zero, zero.dtype)
+    y = opset.where(condition, _floats(a, a_scale, a_zero_point), _floats(b, b_scale, b_zero_point))
+    return _quantised(y, scale, zero_point, zero_point.dtype)

@@ -23,7 +23,7 @@ _MOST_EXACT_TAPS = 2**24 // 255**2  # whose sum a float32 holds
 
 
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or a zero, in a shape that broadcasts to `x`."""
+    """A scale or a zero point, in a shape that broadcasts to `x`."""
     count = product(parameter.shape)
     # One number needs no axis, and the default axis is not there in a vector.
     if count == 1 or not (isinstance(count, int) or -x.rank <= axis < x.rank):
@@ -38,7 +38,7 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
 def quantise_linear(
     x: Value,
     scale: Value,
-    zero: Value | None = None,
+    zero_point: Value | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -46,21 +46,21 @@ def quantise_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else u8
+    dtype = zero_point.dtype if zero_point else dtype_of(output_dtype) if output_dtype else u8
     working = dtype_of(precision) if precision else scale.dtype if scale.dtype.is_float else f32
     working = working.computed if working.is_narrow else working
-    zero = spread(zero, x, axis, block_size) if zero else literal(0, dtype)
+    zero_point = spread(zero_point, x, axis, block_size) if zero_point else literal(0, dtype)
     x, scale = as_dtype(x, working), as_dtype(spread(scale, x, axis, block_size), working)
     if dtype.is_integer:
-        return quantise(x, scale, zero)
-    return converted(x / scale + as_dtype(zero, working), dtype, saturate=saturate)
+        return quantise(x, scale, zero_point)
+    return converted(x / scale + as_dtype(zero_point, working), dtype, saturate=saturate)
 
 
 @translates("DequantizeLinear")
 def dequantise_linear(
     x: Value,
     scale: Value,
-    zero: Value | None = None,
+    zero_point: Value | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -69,9 +69,9 @@ def dequantise_linear(
     dtype = (
         dtype_of(output_dtype) if output_dtype else f32 if scale.dtype.is_narrow else scale.dtype
     )
-    zero = spread(zero, x, axis, block_size) if zero else literal(0, x.dtype)
+    zero_point = spread(zero_point, x, axis, block_size) if zero_point else literal(0, x.dtype)
     scale = as_dtype(spread(scale, x, axis, block_size), dtype.computed)
-    return as_dtype(dequantise(x, scale, zero), dtype)
+    return as_dtype(dequantise(x, scale, zero_point), dtype)
 
 
 def _by_row(parameter: Value) -> Value:
@@ -88,33 +88,37 @@ def _by_column(parameter: Value) -> Value:
 
 @translates("MatMulInteger")
 def matmul_integer(
-    a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+    a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
 ) -> Value:
-    by_row = _by_row(a_zero or literal(0, a.dtype))
-    by_column = _by_column(b_zero or literal(0, b.dtype))
+    by_row = _by_row(a_zero_point or literal(0, a.dtype))
+    by_column = _by_column(b_zero_point or literal(0, b.dtype))
     return with_vectors(lambda left, right: integer_matmul(left, by_row, right, by_column), a, b)
 
 
 def scaled_product(
     a: Value,
     a_scale: Value,
-    a_zero: Value | None,
+    a_zero_point: Value | None,
     b: Value,
     b_scale: Value,
-    b_zero: Value | None,
+    b_zero_point: Value | None,
     bias: Value | None = None,
 ) -> Value:
-    """In float32. `bias` is in steps of the product."""
+    """In float32. `bias` is quantised with the product's scale."""
     scale = as_dtype(_by_row(a_scale), f32) * as_dtype(_by_column(b_scale), f32)
 
     def multiply(a: Value, b: Value) -> Value:
         if a.dtype.is_float:
-            parts = ((a, a_zero and _by_row(a_zero)), (b, b_zero and _by_column(b_zero)))
+            parts = (
+                (a, a_zero_point and _by_row(a_zero_point)),
+                (b, b_zero_point and _by_column(b_zero_point)),
+            )
             left, right = (
-                as_dtype(x, f32) - as_dtype(zero or literal(0, f32), f32) for x, zero in parts
+                as_dtype(x, f32) - as_dtype(zero_point or literal(0, f32), f32)
+                for x, zero_point in parts
             )
             return left @ right * scale
-        sums = matmul_integer(a, b, a_zero, b_zero)
+        sums = matmul_integer(a, b, a_zero_point, b_zero_point)
         return as_dtype(sums + bias if bias else sums, f32) * scale
 
     return with_vectors(multiply, a, b)
@@ -124,15 +128,18 @@ def scaled_product(
 def quantised_matmul(
     a: Value,
     a_scale: Value,
-    a_zero: Value,
+    a_zero_point: Value,
     b: Value,
     b_scale: Value,
-    b_zero: Value,
+    b_zero_point: Value,
     scale: Value,
-    zero: Value,
+    zero_point: Value,
 ) -> Value:
     return quantise_linear(
-        scaled_product(a, a_scale, a_zero, b, b_scale, b_zero), as_dtype(scale, f32), zero, axis=-2
+        scaled_product(a, a_scale, a_zero_point, b, b_scale, b_zero_point),
+        as_dtype(scale, f32),
+        zero_point,
+        axis=-2,
     )
 
 
@@ -140,8 +147,8 @@ def quantised_matmul(
 def conv_integer(
     x: Value,
     w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
+    x_zero_point: Value | None = None,
+    w_zero_point: Value | None = None,
     *,
     group: int = 1,
     kernel_shape: Sequence[int] = (),
@@ -149,33 +156,33 @@ def conv_integer(
 ) -> Value:
     check(w.rank > 2, f"filters of rank {w.rank} have no spatial axis")
     geometry = geometry_of(x, w.shape[2:], **attributes)
-    x_zero = scalar(x_zero) if x_zero else literal(0, x.dtype)
-    w_zero = spread(w_zero, w, 0) if w_zero else literal(0, w.dtype)
+    x_zero_point = scalar(x_zero_point) if x_zero_point else literal(0, x.dtype)
+    w_zero_point = spread(w_zero_point, w, 0) if w_zero_point else literal(0, w.dtype)
     taps = product(w.shape[2:])
     if w.shape[1] == 1 and isinstance(taps, int) and taps <= _MOST_EXACT_TAPS:
         # There are no channels to multiply in words, and floats give the same sums.
-        x, w = as_dtype(centred(x, x_zero), f32), as_dtype(centred(w, w_zero), f32)
+        x, w = as_dtype(centred(x, x_zero_point), f32), as_dtype(centred(w, w_zero_point), f32)
         return as_dtype(opset.conv(x, w, groups=group, **geometry), i32)
-    return integer_conv(x, x_zero, w, w_zero, groups=group, **geometry)
+    return integer_conv(x, x_zero_point, w, w_zero_point, groups=group, **geometry)
 
 
 @translates("QLinearConv")
 def quantised_conv(
     x: Value,
     x_scale: Value,
-    x_zero: Value,
+    x_zero_point: Value,
     w: Value,
     w_scale: Value,
-    w_zero: Value,
+    w_zero_point: Value,
     scale: Value,
-    zero: Value,
+    zero_point: Value,
     bias: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    sums = conv_integer(x, w, x_zero, w_zero, **attributes)
+    sums = conv_integer(x, w, x_zero_point, w_zero_point, **attributes)
     sums = sums + opset.per_channel(bias, sums) if bias else sums
     return quantise_linear(
-        as_dtype(sums, f32) * (scalar(x_scale) * spread(w_scale, sums, 1)), scale, zero
+        as_dtype(sums, f32) * (scalar(x_scale) * spread(w_scale, sums, 1)), scale, zero_point
     )
 
 
@@ -186,8 +193,8 @@ def dynamic_quantise(x: Value) -> list[Value]:
     low = opset.minimum(scalar(opset.reduce_min(x, axes=axes)), 0)
     span = opset.maximum(scalar(opset.reduce_max(x, axes=axes)), 0) - low
     scale = opset.where(opset.equal(span, 0), literal(1, x.dtype), span / 255)
-    zero = quantise(-low, scale, literal(0, u8))
-    return [quantise(x, scale, zero), scale, zero]
+    zero_point = quantise(-low, scale, literal(0, u8))
+    return [quantise(x, scale, zero_point), scale, zero_point]
 
 
 @translates("DequantizePacked")
