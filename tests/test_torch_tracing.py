@@ -56,9 +56,11 @@ def test_a_view_in_another_dtype():
     agree(function, lambda b: [b[2:26].view(4, 6)[:, 3:]], dynamic=True)
 
 
-def test_the_gradient_through_a_view_of_an_expanded_input():
+@in_eager
+@pytest.mark.parametrize("other", [torch.neg, torch.t])
+def test_the_gradient_through_a_view_of_an_expanded_input(other):
     x = torch.ones(3).expand(4, 3).requires_grad_()
-    compiled(lambda x: (x[x.shape[0] // 2 :], x * 2), dynamic=True)(x)[0].sum().backward()
+    compiled(lambda x: (x[x.shape[0] // 2 :], other(x)), dynamic=True)(x)[0].sum().backward()
     assert x.grad[:, 0].tolist() == [0, 0, 1, 1]
 
 
@@ -113,6 +115,10 @@ BY_ADDRESS = {
     "a view taken before": lambda x: (x.as_strided((4,), (3,), 1), x.neg_())[0] + 0,
     "a write beyond the view": lambda x: x[:2].as_strided((5,), (1,)).zero_() + x[:5],
     "foreach": lambda x: (torch._foreach_neg_([x]), torch.as_strided_copy(x, (4,), (1,)))[1],
+    "running statistics": lambda x: (
+        F.batch_norm(torch.ones(2, 12), x, torch.ones(12), training=True),
+        x.as_strided((4,), (1,)) + 0,
+    ),
     "unfold": lambda x: x.unfold(0, 2, 3).mul_(2).sum() + x,
     "expand": lambda x: x.expand(3, 12)[1].add_(1) + x,
     "other strides": transposed_in_place,
@@ -214,7 +220,9 @@ class Heads(nn.Module):
         hidden = self.trunk(x).relu()
         second = self.second(hidden)
         self.between()
-        return self.first(hidden), second.round() + hidden.sqrt()  # whose slope at 0 is infinite
+        return self.first(
+            hidden
+        ), second.round() + second**0 + hidden.sqrt()  # whose slope at 0 is infinite
 
 
 @pytest.mark.parametrize("broken", [False, True])
@@ -300,6 +308,18 @@ def test_autocast_stays_off_in_the_backward_pass():
         losses = [each(*inputs).sum() for each in (compiled(function), function)]
     assert_close(*(torch.autograd.grad(loss, inputs) for loss in losses), rtol=1e-4, atol=1e-4)
     assert torch._functorch.config.backward_pass_autocast == "same_as_forward"
+
+
+@in_eager
+def test_autocast_stays_off_in_a_branch():
+    def branch(x, w):
+        with torch.autocast("cpu", enabled=False):
+            return x @ w
+
+    x, w = torch.randn(2, 8, 8)
+    with torch.autocast("cpu"):
+        y = compiled(lambda x, w: torch.cond(x.sum() > 0, branch, branch, (x, w)))(x + 0, w + 0)
+    assert_close(y, x @ w)
 
 
 def test_retain_graph_after_an_ordinary_backward():

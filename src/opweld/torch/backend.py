@@ -1,5 +1,6 @@
 """The `torch.compile` backend: Dynamo's graph, through AOTAutograd, to native programs."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from opweld.torch.memory import (
     changed_storages,
     examples_of,
     guard_offsets,
+    name_of,
     storage_of,
     untraceable,
 )
@@ -29,7 +31,13 @@ from opweld.torch.returned import view_the_inputs
 from opweld.torch.settings import Settings
 from opweld.torch.steps import Steps
 from opweld.torch.strides import keep_strides
-from opweld.torch.unused import Backward, has_heads, keep_missing_gradients, needs_zeros
+from opweld.torch.unused import (
+    Backward,
+    has_heads,
+    keep_missing_gradients,
+    needs_zeros,
+    note_sources,
+)
 
 
 def backend(
@@ -49,12 +57,12 @@ def backend(
     settings = Settings(**options or {})
     settings = settings._replace(rules=checked_rules(settings.rules))
     _keep_distances_whole(graph)
-    if reason := untraceable(graph):
+    storages = changed_storages(graph)
+    if reason := untraceable(graph, storages) or _autocast_in_control_flow(graph):
         return _in_eager(graph, reason, settings)
     if (zeros := needs_zeros(graph)) and has_heads(graph):
         return _in_eager(graph, f"some results may go unused, and {zeros}", settings)
     guard_offsets(graph)
-    storages = changed_storages(graph)
     keep_strides(graph, storages)
     correct_composites(graph)
     compiler = _Compiler(settings)
@@ -66,13 +74,14 @@ def backend(
             raise
         reason = str(error).partition("\n")[0]
         return _in_eager(graph, f"PyTorch cannot trace its changes: {reason}", settings)
-    if compiler.refusal:
-        return _in_eager(graph, compiler.refusal, settings)
     examples = examples_of(graph.graph.find_nodes(op="placeholder"))
     if len(compiler.changes) == len(examples):
         changed = {i for i, changes in enumerate(compiler.changes) if changes}
     else:  # AOTAutograd has taken tensor subclasses apart
         changed = {i for i, x in enumerate(examples) if storage_of(x) in storages}
+    unseen = {storage_of(examples[i]) for i in changed} - storages - {None}  # as by batch_norm
+    if reason := compiler.refusal or untraceable(graph, unseen):
+        return _in_eager(graph, reason, settings)
     if compiler.learns and not zeros:
         learnt = [i for i in changed if example_inputs[i].requires_grad]
         compiled = _keeping_missing_gradients(compiled, learnt)
@@ -94,7 +103,7 @@ class _Compiler:
                 fw_compiler=partial(self.forward, Role.FORWARD),
                 bw_compiler=self.backward,
                 inference_compiler=partial(self.forward, Role.INFERENCE),
-                partition_fn=divide,
+                partition_fn=_divide,
                 decompositions=decompositions(),
                 keep_inference_input_mutations=True,
             )(graph, inputs)
@@ -111,7 +120,7 @@ class _Compiler:
             metadata.bw_donated_idxs.clear()
         if any(info.mutates_data and info.mutates_metadata for info in metadata.input_info):
             self.refusal = "it changes both the elements and the shape of an input"
-        elif not view_the_inputs(graph, metadata):
+        elif not view_the_inputs(graph, metadata, has_backward=self.learns):
             self.refusal = "it returns a view that PyTorch would not take again from its input"
 
     def backward(self, graph: GraphModule, _: Sequence[Any]) -> Backward:
@@ -121,10 +130,24 @@ class _Compiler:
         return Steps(graph, partition(graph, role, self._settings))
 
 
+def _divide(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    note_sources(joint)
+    return divide(joint, inputs, **options)
+
+
 def _backward_autocast() -> Any:
     """By default the backward pass is traced under the forward's autocast. Eager's runs outside."""
     chosen = config.backward_pass_autocast
     return "off" if chosen == "same_as_forward" else chosen
+
+
+def _autocast_in_control_flow(graph: GraphModule) -> str | None:
+    """A branch or body is traced a second time, without its own autocast regions."""
+    for name, module in graph.named_modules():
+        is_inside = re.search(r"cond_(true|false|fn)|body_fn|combine_fn|map_body", name)
+        if is_inside and "_enter_autocast" in map(name_of, module.graph.nodes):
+            return "it changes autocast inside control flow"
+    return None
 
 
 def _in_eager(graph: GraphModule, reason: str, settings: Settings) -> Callable[..., Any]:

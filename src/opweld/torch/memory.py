@@ -6,7 +6,7 @@ have other strides, no offset and nothing around it. Dynamo's own examples still
 
 import inspect
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -92,7 +92,7 @@ def _is_told_inplace(node: Node) -> bool:
     return bool((dict(zip(names, node.args, strict=False)) | node.kwargs).get("inplace"))
 
 
-def _repeats_elements(x: Any) -> bool:
+def repeats_elements(x: Any) -> bool:
     return bool(storage_of(x)) and any(
         statically_known_true(stride == 0) and not statically_known_true(size <= 1)
         for size, stride in zip(x.shape, x.stride(), strict=True)
@@ -118,12 +118,11 @@ def _may_move(graph: GraphModule) -> set[int | None]:
     return set(map(storage_of, inputs + odd))
 
 
-def untraceable(graph: GraphModule) -> str | None:
+def untraceable(graph: GraphModule, changed: Collection[int | None]) -> str | None:
     """Why the graph must run in eager, if it must."""
-    changed = changed_storages(graph)
     for node in _nodes(graph) if changed else ():
         name, x = name_of(node), _example(node)
-        is_window = name in _WINDOWS or _repeats_elements(x)
+        is_window = name in _WINDOWS or repeats_elements(x)
         if is_window and storage_of(x) in changed and _is_written_through(node, storage_of(x)):
             return f"it writes through {name or node.name}, whose elements may overlap"
         if name in _BY_ADDRESS:

@@ -9,10 +9,11 @@ from typing import Any
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch.fx import GraphModule, Node
 
+from opweld.torch.memory import repeats_elements
 from opweld.torch.segment import aten, is_view
 
 
-def view_the_inputs(graph: GraphModule, metadata: Any) -> bool:
+def view_the_inputs(graph: GraphModule, metadata: Any, *, has_backward: bool) -> bool:
     """Rewrite a forward graph so. Says whether every such result could be."""
     output, tokens = graph.graph.output_node(), len(metadata.tokens)
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
@@ -40,7 +41,7 @@ def view_the_inputs(graph: GraphModule, metadata: Any) -> bool:
             if not isinstance(result := results[place], Node):
                 continue
             if info.output_type is OutputType.alias_of_input:
-                if _loses_dtype(result, inputs[info.base_idx], info):
+                if _needs_more_than_strides(result, inputs[info.base_idx], info, has_backward):
                     return False
                 view = view_of(result, bases)
                 if not view and metadata.input_info[info.base_idx].mutates_data:
@@ -52,8 +53,11 @@ def view_the_inputs(graph: GraphModule, metadata: Any) -> bool:
     return True
 
 
-def _loses_dtype(view: Node, base: Node, info: Any) -> bool:
+def _needs_more_than_strides(view: Node, base: Node, info: Any, has_backward: bool) -> bool:
     """AOTAutograd takes a view with symbolic bounds again by its strides, in its base's dtype."""
     steps, dtypes = info.view_meta_sequence, {x.meta["val"].dtype for x in (view, base)}
-    is_replayed = steps and not any(step.has_symbolic_inputs for step in steps.sequence)
-    return len(dtypes) > 1 and not is_replayed and not any(each.is_complex for each in dtypes)
+    if steps and not any(step.has_symbolic_inputs for step in steps.sequence):
+        return False
+    if info.requires_grad and not has_backward and repeats_elements(base.meta["val"]):
+        return True  # the gradient would be spread over the repeats
+    return len(dtypes) > 1 and not any(each.is_complex for each in dtypes)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 
 from opweld.formats.aten.sizes import expression
 from opweld.formats.aten.translator import example_of
@@ -76,6 +77,36 @@ def _sources(graph: Graph, inputs: Iterable[Node]) -> list[frozenset[Node]]:
     return [found[x] for x in graph.output_node().all_input_nodes]
 
 
+def note_sources(joint: GraphModule) -> None:
+    """Note on each gradient that comes in which inputs its result is computed from."""
+    output = joint.graph.output_node()
+    results = dict(zip(output.meta["desc"], tree_leaves(output.args[0]), strict=True))
+    for gradient in filter(is_gradient, joint.graph.find_nodes(op="placeholder")):
+        if result := results.get(getattr(gradient.meta["desc"], "output", None)):
+            gradient.meta["sources"] = {x.meta["desc"] for x in _inputs_behind(result)}
+
+
+def _inputs_behind(last: Node) -> set[Node]:
+    seen, pending = {last}, [last]
+    while pending:
+        new = {x for x in pending.pop().all_input_nodes if not _is_number(x)} - seen
+        seen |= new
+        pending += new
+    return {node for node in seen if node.op == "placeholder"}
+
+
+def _unreached(graph: Graph, missing: Collection[int]) -> set[Node]:
+    """Gradients of unused results that are constants, as that of `x ** 0` is."""
+    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    given = [x for i, x in enumerate(inputs) if is_gradient(x) and i not in missing]
+    if not all("sources" in x.meta for x in given):
+        return set()
+    reached = set().union(*(x.meta["sources"] for x in given))
+    results = zip(tree_leaves(output.args[0]), output.meta["desc"], strict=True)
+    kept = {x for x, desc in results if not hasattr(desc, "grad_of") or desc.grad_of in reached}
+    return {x for x in set(output.all_input_nodes) - kept if _inputs_behind(x).isdisjoint(given)}
+
+
 class Backward:
     """A backward graph, with a variant for each set of gradients that are missing."""
 
@@ -138,7 +169,7 @@ def _absent(graph: Graph, missing: Collection[int]) -> set[Node]:
 
 def _without(module: GraphModule, missing: Collection[int]) -> GraphModule:
     absent, graph = _absent(module.graph, missing), Graph()
-    twins: dict[Node, Node] = {}
+    dropped, twins = absent | _unreached(module.graph, missing), dict[Node, Node]()
 
     def zeros_if_absent(x: Node) -> Node:
         if x not in absent or not isinstance(example_of(x), torch.Tensor):
@@ -150,7 +181,7 @@ def _without(module: GraphModule, missing: Collection[int]) -> GraphModule:
     for node in module.graph.nodes:
         if node.op == "output":
             graph.output(
-                torch.fx.map_arg(node.args[0], lambda x: None if x in absent else twins[x])
+                torch.fx.map_arg(node.args[0], lambda x: None if x in dropped else twins[x])
             )
         else:
             is_plain = node in absent or _is_number(node)
