@@ -11,7 +11,7 @@ from opweld.dsl.memory import Ptr, text
 from opweld.dsl.values import Val, Var, bind, maximum, val, where
 from opweld.dtypes import i32, i64
 from opweld.export.axes import Axes, Axis, append_axis, broadcast, size_at
-from opweld.export.failures import NUMBER, require, require_given
+from opweld.export.errors import NUMBER, require, require_non_null
 from opweld.export.tensors import Tensor
 from opweld.ir import Shape, Symbol
 from opweld.kernels.core.formats import Format
@@ -83,10 +83,12 @@ class Arranger:
         lead, lead_core = tensors[how.lead]
         axes = Axes.of(lead.sizes, lead.rank - lead_core, tensors)
 
-        def fold(is_selected: bool, count: int) -> list[Axis]:
-            return axes.folded(self._selected if is_selected else ~self._selected, count, how.lead)
+        def merge_group(is_selected: bool, count: int) -> list[Axis]:
+            return axes.merged_axes(
+                self._selected if is_selected else ~self._selected, count, how.lead
+            )
 
-        merged, arranged = how.merge(fold), []
+        merged, arranged = how.merge(merge_group), []
         for i, (tensor, core) in enumerate(tensors):
             role = self._roles[i]
             sizes, strides = merged.axes_in(i, role) if role.is_merged else ([], [])
@@ -112,7 +114,7 @@ def _axis_bits(axes: Ptr, count: Val, rank: Val) -> Val:
     bits = Var(0)
     require(count >= 0, f"the count of axes is {NUMBER}", count.to(i64))
     with loop(count.to(i64)) as i:
-        require_given(axes, "axes")
+        require_non_null(axes, "axes")
         axis = where(axes[i] < 0, axes[i] + rank, axes[i])
         message = f"there is no axis {NUMBER} in a tensor of rank {NUMBER}"
         require((axis >= 0) & (axis < rank), message, axes[i], rank)
@@ -122,7 +124,7 @@ def _axis_bits(axes: Ptr, count: Val, rank: Val) -> Val:
 
 
 def _channel_axis(format: Ptr, rank: Val) -> Val:
-    require_given(format, "data_format")
+    require_non_null(format, "data_format")
     first, last = (
         system.call("strcmp", format, text(x), result=i32) == 0 for x in ("NCHW", "NHWC")
     )

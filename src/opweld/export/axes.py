@@ -10,11 +10,11 @@ from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.values import Int, Val, Var, maximum, val, where
 from opweld.dtypes import boolean, i64
 from opweld.errors import Status
-from opweld.export.failures import NUMBER, fail, require
+from opweld.export.errors import NUMBER, fail, require
 from opweld.export.tensors import MOST_AXES, Tensor
 from opweld.runtime.native import system
 
-_ABSENT = -(2**63)  # the stride of a tensor that is broadcast along an axis
+_BROADCAST = -(2**63)  # the stride of a tensor that is broadcast along an axis
 
 
 def size_at(tensor: Tensor, axis: Val) -> Val:
@@ -53,10 +53,10 @@ class Axis(NamedTuple):
         return self.row[0]
 
     def size_in(self, tensor: int) -> Val:
-        return where(self.row[1 + tensor] == _ABSENT, 1, self.size)
+        return where(self.row[1 + tensor] == _BROADCAST, 1, self.size)
 
     def stride_in(self, tensor: int) -> Val:
-        return where(self.row[1 + tensor] == _ABSENT, 0, self.row[1 + tensor])
+        return where(self.row[1 + tensor] == _BROADCAST, 0, self.row[1 + tensor])
 
 
 class Axes:
@@ -78,19 +78,19 @@ class Axes:
             for column, (tensor, core) in enumerate(tensors, 1):
                 own = axis - rank + tensor.rank - core
                 is_present = (own >= 0) & (size_at(tensor, own) == size)
-                axes[axis][column] = where(is_present, tensor.strides[maximum(own, 0)], _ABSENT)
+                axes[axis][column] = where(is_present, tensor.strides[maximum(own, 0)], _BROADCAST)
         return axes
 
-    def folded(self, chosen: Int, count: int, lead: int) -> list[Axis]:
+    def merged_axes(self, chosen: Int, count: int, lead: int) -> list[Axis]:
         """`count` axes over the chosen ones' elements, in the memory order of tensor `lead`."""
         merged, left, is_empty = Axes(self.tensors), Var(0), Var(val(False, boolean))
         with loop(self.count) as axis, when(val(chosen) >> axis & 1 != 0):
             left.set(left | (self[axis][0] > 1).to(i64) << axis)
             is_empty.set(is_empty | (self[axis][0] == 0))
         with repeat_while(lambda: (left != 0) & ~is_empty):
-            axis = self._longest_stride(left, lead % self.tensors)
+            axis = self._axis_with_largest_stride(left, lead % self.tensors)
             left.set(left & ~(1 << axis))
-            merged._add(self[axis])
+            merged._append_or_merge(self[axis])
         with when(merged.count > count):
             message = (
                 f"the axes merge to {NUMBER}, but the kernel takes {count}; use contiguous tensors"
@@ -103,7 +103,7 @@ class Axes:
         system.copy(padded[count - merged.count], merged[0], merged.count * (8 + 8 * self.tensors))
         return [Axis(padded[axis]) for axis in range(count)]
 
-    def _longest_stride(self, among: Val, tensor: int) -> Val:
+    def _axis_with_largest_stride(self, among: Val, tensor: int) -> Val:
         best, longest = Var(0), Var(-1)
         with loop(self.count) as axis:
             stride = abs(Axis(self[axis]).stride_in(tensor))
@@ -112,13 +112,13 @@ class Axes:
                 longest.set(stride)
         return best.get()
 
-    def _add(self, row: Ptr) -> None:
+    def _append_or_merge(self, row: Ptr) -> None:
         """As part of the last axis, where every tensor's memory allows that."""
         size, merges = Var(row[0]), Var(self.count > 0)
         with when(merges):
             last = self[self.count - 1]
             for column in range(1, 1 + self.tensors):
-                following = where(row[column] == _ABSENT, _ABSENT, row[column] * row[0])
+                following = where(row[column] == _BROADCAST, _BROADCAST, row[column] * row[0])
                 merges.set(merges & (last[column] == following))
             with when(merges):
                 size.set(size * last[0])

@@ -11,7 +11,7 @@ from opweld.dsl.routine import BYTES, WORDS, Routine, routine
 from opweld.dsl.values import Int, Val, maximum, val
 from opweld.dtypes import i32, i64
 from opweld.export import process
-from opweld.export.failures import DTYPE, NUMBER, attempt, require
+from opweld.export.errors import DTYPE, NUMBER, check_status, require
 from opweld.export.tensors import Tensor, read_tensor, scatter
 from opweld.runtime import abi
 from opweld.runtime.native import system
@@ -19,12 +19,12 @@ from opweld.runtime.native import system
 # What an output's place is, if not the offset in the workspace where it is staged.
 IN_PLACE, ALLOCATED = -1, -2
 RUN = Routine("run", [WORDS, BYTES, i64], i32)
-_CONFIRM = Routine("confirm", [WORDS, i64], i32)
+_CHECK_PROBES = Routine("check_probes", [WORDS, i64], i32)
 
 
 class Output(Record):
     slot = Word()  # the frame's word for its address
-    place = Word()
+    offset = Word()
 
     @property
     def tensor(self) -> Tensor:
@@ -38,19 +38,19 @@ class Executor(Record):
     """These words, then the outputs, then the frame, then a few scalars that it points to."""
 
     owner = Word()
-    users = Word()  # the caller, and each run that is queued
+    references = Word()  # the caller, and each run that is queued
     run = Word()
     workspace_size = Word()
     outputs = Word()
     run_number = Word()  # where a program that draws random numbers reads it, or 0
-    confirm = Word()  # what repeats a variant's probes, or 0
+    check_probes = Word()  # what repeats a variant's probes, or 0
 
     @staticmethod
     def new(outputs: int, more_words: int) -> Val:
         size = Executor.size_in_words() + outputs * _OUTPUT_WORDS + more_words
         with when((address := system.call("calloc", size, 8, result=i64)) != 0):
             owner = process.state().words.address
-            Executor(Ptr.at(address, i64)).filled(owner=owner, users=1, outputs=outputs)
+            Executor(Ptr.at(address, i64)).filled(owner=owner, references=1, outputs=outputs)
         return address
 
     def output(self, index: Int) -> Output:
@@ -70,35 +70,35 @@ class Executor(Record):
         frame[abi.Word.THREADS] = process.thread_count()
         frame[abi.Word.CORES] = process.state().cores
         frame[abi.Word.POOL], frame[abi.Word.WEIGHTS] = process.pool().address, weights.address
-        attempt(Routine(abi.PLAN + suffix, [WORDS], i32)(frame), frame)
+        check_status(Routine(abi.PLAN + suffix, [WORDS], i32)(frame), frame)
         self.workspace_size = maximum(self.workspace_size, frame[abi.Word.WORKSPACE_SIZE])
 
-    def require_own(self) -> None:
+    def require_same_export(self) -> None:
         require(self.owner == process.state().words.address, "the executor is another export's")
 
-    def count_user(self, change: int) -> Val:
-        return self.pointer_to("users").atomic("add", change) + change
+    def add_references(self, change: int) -> Val:
+        return self.pointer_to("references").atomic("add", change) + change
 
 
 @routine(WORDS, WORDS, BYTES, WORDS, i64, result=i32)
-def accept_output(words: Ptr, given: Ptr, name: Ptr, inputs: Ptr, count: Val) -> None:
+def bind_output(words: Ptr, given: Ptr, name: Ptr, inputs: Ptr, count: Val) -> None:
     """Take the caller's tensor, which must be like the one that the output describes so far."""
-    output, found = Output(words), Tensor.blank()
+    output, found = Output(words), Tensor.uninitialised()
     wanted = output.tensor
-    attempt(read_tensor(given, name, found.words))
+    check_status(read_tensor(given, name, found.words))
     message = f" has dtype {DTYPE}, but the result has {DTYPE}"
-    require(found.code == wanted.code, message, found.code, wanted.code, subject=name)
+    require(found.code == wanted.code, message, found.code, wanted.code, prefix=name)
     message = f" has rank {NUMBER}, but the result has {NUMBER}"
-    require(found.rank == wanted.rank, message, found.rank, wanted.rank, subject=name)
+    require(found.rank == wanted.rank, message, found.rank, wanted.rank, prefix=name)
     with loop(found.rank) as axis:
         size, right = found.sizes[axis], wanted.sizes[axis]
         message = f" has size {NUMBER} on axis {NUMBER}, but the result has {NUMBER}"
-        require(size == right, message, size, axis, right, subject=name)
+        require(size == right, message, size, axis, right, prefix=name)
         moves = (size == 1) | (found.strides[axis] != 0) | (found.byte_count() == 0)
-        require(moves, f" repeats elements on axis {NUMBER}", axis, subject=name)
-    wanted.become(found)
+        require(moves, f" repeats elements on axis {NUMBER}", axis, prefix=name)
+    wanted.copy_from(found)
     with loop(count) as i, when(found.may_overlap(Tensor(inputs)[i])):
-        output.place = 0
+        output.offset = 0
     leave(0)
 
 
@@ -107,15 +107,15 @@ def lay_out_workspace(words: Ptr) -> None:
     executor = Executor(words)
     with loop(executor.outputs) as i:
         output = executor.output(i)
-        with when(output.place == IN_PLACE):
+        with when(output.offset == IN_PLACE):
             executor.frame[output.slot] = output.tensor.address
-        with when(output.place >= 0):
-            output.place = executor.workspace_size
+        with when(output.offset >= 0):
+            output.offset = executor.workspace_size
             executor.workspace_size += output.tensor.byte_count() + abi.ALIGNMENT
 
 
 def _free_outputs(executor: Executor) -> None:
-    with loop(executor.outputs) as i, when((output := executor.output(i)).place == ALLOCATED):
+    with loop(executor.outputs) as i, when((output := executor.output(i)).offset == ALLOCATED):
         system.free(executor.frame[output.slot])
         executor.frame[output.slot] = 0
 
@@ -125,21 +125,23 @@ def execute(words: Ptr, workspace: Val) -> None:
     executor = Executor(words)
     frame = executor.frame
     _free_outputs(executor)
-    with loop(executor.outputs) as i, when((output := executor.output(i)).place >= 0):
-        frame[output.slot] = workspace + output.place + abi.ALIGNMENT - 1 & -abi.ALIGNMENT
+    with loop(executor.outputs) as i, when((output := executor.output(i)).offset >= 0):
+        frame[output.slot] = workspace + output.offset + abi.ALIGNMENT - 1 & -abi.ALIGNMENT
     with when(executor.run_number != 0):
         runs = process.state().pointer_to("runs")
         Ptr.at(executor.run_number, i64)[0] = runs.atomic("add", 1)
-    with when(executor.confirm != 0):
-        attempt(_CONFIRM.call_at(executor.confirm, words, workspace))
-    attempt(RUN.call_at(executor.run, frame, Ptr.at(workspace), executor.workspace_size), frame)
-    with loop(executor.outputs) as i, when((output := executor.output(i)).place >= 0):
+    with when(executor.check_probes != 0):
+        check_status(_CHECK_PROBES.call_at(executor.check_probes, words, workspace))
+    check_status(
+        RUN.call_at(executor.run, frame, Ptr.at(workspace), executor.workspace_size), frame
+    )
+    with loop(executor.outputs) as i, when((output := executor.output(i)).offset >= 0):
         scatter(output.tensor.words, Ptr.at(frame[output.slot]))
     leave(0)
 
 
 @routine(WORDS)
-def let_go(words: Ptr) -> None:
-    with when(words.address != 0), when(Executor(words).count_user(-1) == 0):
+def release_executor(words: Ptr) -> None:
+    with when(words.address != 0), when(Executor(words).add_references(-1) == 0):
         _free_outputs(Executor(words))
         system.free(words.address)

@@ -31,12 +31,12 @@ def check_name(name: str) -> None:
         raise Error(f"{name} is the name of one of the C library's functions")
 
 
-def harmless(name: object) -> str:
+def sanitised(name: object) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", str(name)).strip("_")[:60]
 
 
 def camel_case(name: str) -> str:
-    joined = "".join(word[:1].upper() + word[1:] for word in harmless(name).split("_"))
+    joined = "".join(word[:1].upper() + word[1:] for word in sanitised(name).split("_"))
     return joined if joined[:1].isalpha() else f"Model{joined}"
 
 
@@ -44,7 +44,7 @@ def identifiers(prefix: str, names: Iterable[str]) -> list[str]:
     """The prefix keeps them clear of keywords and macros."""
     found: dict[str, None] = {}
     for name in names:
-        wanted = candidate = f"{prefix}_{harmless(name)}".rstrip("_")
+        wanted = candidate = f"{prefix}_{sanitised(name)}".rstrip("_")
         serial = 1
         while candidate in found:
             serial += 1

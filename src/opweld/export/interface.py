@@ -12,9 +12,9 @@ from opweld.dsl.routine import WORDS, Routine
 from opweld.dsl.values import Val, where
 from opweld.dtypes import i32, i64, u64
 from opweld.errors import Status
-from opweld.export import failures, process, streams
-from opweld.export.executors import Executor, execute, lay_out_workspace, let_go
-from opweld.export.failures import NUMBER, attempt, fail, require_given, require_memory
+from opweld.export import errors, process, streams
+from opweld.export.errors import NUMBER, check_status, fail, require_memory, require_non_null
+from opweld.export.executors import Executor, execute, lay_out_workspace, release_executor
 from opweld.export.functions import EXECUTOR, NOTHING, STREAM, Function, Parameter
 from opweld.export.tensors import write_shape
 from opweld.export.weights import Weights
@@ -38,19 +38,21 @@ class Subject(ABC):
     def plan(self, executor: Executor, arguments: Sequence[Any], binds: Val) -> None:
         """Emit what fills the executor in. Unless it `binds` the outputs, it describes them."""
 
-    def more_functions(self) -> list[Function]:
+    def extra_functions(self) -> list[Function]:
         return []
 
 
 def functions_of(subject: Subject, target: Target) -> list[Function]:
     allocates = any(program.interface.allocates for program in subject.programs)
-    start, count = process.starting(target, allocates=allocates), len(subject.parameters)
+    start, count = process.initialiser(target, allocates=allocates), len(subject.parameters)
 
     def plan(words: Ptr, binds: Val, *arguments: Any) -> None:
         subject.plan(executor := Executor(words), arguments, binds != 0)
         with when(binds == 0):
-            for i, (place, name) in enumerate(subject.outputs.items()):
-                attempt(write_shape(arguments[place], text(name), executor.output(i).tensor.words))
+            for i, (position, name) in enumerate(subject.outputs.items()):
+                check_status(
+                    write_shape(arguments[position], text(name), executor.output(i).tensor.words)
+                )
         leave(0)
 
     natives = [WORDS, i64, *(each.native for each in subject.parameters)]
@@ -59,29 +61,29 @@ def functions_of(subject: Subject, target: Target) -> list[Function]:
     def planned(arguments: Sequence[Any], *, binds: bool) -> Ptr:
         words = require_memory(Executor.new(len(subject.outputs), subject.frame_words))
         with when((status := planner(words, int(binds), *arguments)) != 0):
-            let_go(words)
+            release_executor(words)
             leave(status)
         return words
 
     def get_output_shapes(*arguments: Any) -> None:
-        attempt(start())
-        let_go(planned(arguments, binds=False))
+        check_status(start())
+        release_executor(planned(arguments, binds=False))
         leave(0)
 
     def get_workspace_size(*arguments: Any) -> None:
         size, place = arguments[count:]
-        require_given(place, "the place for the executor")
+        require_non_null(place, "the place for the executor")
         place[0] = 0
-        require_given(size, "the place for the workspace's size")
-        attempt(start())
+        require_non_null(size, "the place for the workspace's size")
+        check_status(start())
         subject.weights.require_loaded()
         lay_out_workspace(words := planned(arguments[:count], binds=True))
         size[0], place[0] = Executor(words).workspace_size, words.address
         leave(0)
 
     def run(workspace: Ptr, size: Val, words: Ptr, stream: Ptr) -> None:
-        require_given(words, "the executor")
-        Executor(words).require_own()
+        require_non_null(words, "the executor")
+        Executor(words).require_same_export()
         subject.weights.require_loaded()
         needed, given = Executor(words).workspace_size, where(workspace.address == 0, 0, size)
         with when(given.bitcast(u64) < needed.bitcast(u64)):
@@ -116,15 +118,15 @@ def functions_of(subject: Subject, target: Target) -> list[Function]:
             [each._replace(note="") for each in subject.parameters],
             get_output_shapes,
         ),
-        *subject.more_functions(),
+        *subject.extra_functions(),
         Function(
             "DestroyExecutor",
             "Free an executor, once its queued runs are done.",
             [executor],
-            let_go,
+            release_executor,
             NOTHING,
         ),
-        failures.GET_LAST_ERROR,
+        errors.GET_LAST_ERROR,
         *subject.weights.functions(start),
         process.SET_THREADS,
         *streams.FUNCTIONS,

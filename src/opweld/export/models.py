@@ -12,11 +12,11 @@ from opweld.dsl.values import Val, val
 from opweld.dtypes import DType, i64
 from opweld.errors import Error, Unsupported
 from opweld.export import header
-from opweld.export.executors import ALLOCATED, IN_PLACE, Executor, accept_output
-from opweld.export.failures import NUMBER, attempt, require, require_given
+from opweld.export.errors import NUMBER, check_status, require, require_non_null
+from opweld.export.executors import ALLOCATED, IN_PLACE, Executor, bind_output
 from opweld.export.functions import EXECUTOR, INPUT, OUTPUT, Function, Parameter
 from opweld.export.interface import Subject
-from opweld.export.probes import Probe, confirming
+from opweld.export.probes import Probe, probe_checker
 from opweld.export.tensors import (
     DATA_TYPES,
     MOST_AXES,
@@ -72,8 +72,8 @@ class Model(Subject):
             *_parameters(OUTPUT, "out", interface.outputs, interface.allocated),
         ]
         self.outputs = {
-            place: f'output "{info.name}"'
-            for place, info in enumerate(interface.outputs, len(self._inputs))
+            position: f'output "{info.name}"'
+            for position, info in enumerate(interface.outputs, len(self._inputs))
         }
         self._slots = interface.output_words
         lengths = (each.interface.frame_words for each in self.programs)
@@ -81,28 +81,28 @@ class Model(Subject):
         self.frame_words = self._random_words + 2
 
     def plan(self, executor: Executor, arguments: Sequence[Any], binds: Val) -> None:
-        inputs, frame = Tensor.blank(len(self._inputs)), executor.frame
+        inputs, frame = Tensor.uninitialised(len(self._inputs)), executor.frame
         tensors = {info.name: inputs[i] for i, info in enumerate(self._inputs)}
         for given, (name, tensor) in zip(arguments, tensors.items(), strict=False):
-            attempt(read_tensor(given, text(f'input "{name}"'), tensor.words))
+            check_status(read_tensor(given, text(f'input "{name}"'), tensor.words))
         self._plan_programs(executor, tensors)
-        for i, (place, name) in enumerate(self.outputs.items()):
+        for i, (position, name) in enumerate(self.outputs.items()):
             info, is_allocated = self._interface.outputs[i], self._interface.allocated[i]
             output = executor.output(i)
-            output.filled(slot=self._slots[i], place=ALLOCATED if is_allocated else IN_PLACE)
+            output.filled(slot=self._slots[i], offset=ALLOCATED if is_allocated else IN_PLACE)
             output.tensor.declare(DType.named(info.dtype), len(info.shape))
             for axis, size in enumerate(info.shape):
                 planned = -1 if is_allocated else frame[self._slots[i] + 1 + axis]
                 output.tensor.sizes[axis] = size if isinstance(size, int) else planned
             with when(binds):
-                given, count = arguments[place], len(self._inputs)
+                given, count = arguments[position], len(self._inputs)
                 if is_allocated:
                     message = " must be NULL, since only a run can tell its size"
-                    require(given.address == 0, message, subject=text(name))
+                    require(given.address == 0, message, prefix=text(name))
                     continue
-                attempt(accept_output(output.words, given, text(name), inputs.words, count))
+                check_status(bind_output(output.words, given, text(name), inputs.words, count))
                 with when(~output.tensor.is_dense()):
-                    output.place = 0
+                    output.offset = 0
 
     def _plan_programs(self, executor: Executor, tensors: dict[str, Tensor]) -> None:
         for program, start in zip(self.programs, self._frames, strict=True):
@@ -116,17 +116,17 @@ class Model(Subject):
             executor.plan_frame(frame, probe.suffix, self.weights.table(i))
         executor.plan("", self.weights.table())
         if self._probes:
-            executor.confirm = confirming(self._probes, self._frames[1:]).address
+            executor.check_probes = probe_checker(self._probes, self._frames[1:]).address
 
     def _random_state(self, executor: Executor) -> Tensor:
-        tensor, words = Tensor.blank(), executor.frame + self._random_words
+        tensor, words = Tensor.uninitialised(), executor.frame + self._random_words
         words[0], executor.run_number = system.nanoseconds(), (words + 1).address
         tensor.declare(i64, 1, words.address)
         tensor.sizes[0] = 2
         tensor.make_dense()
         return tensor
 
-    def more_functions(self) -> list[Function]:
+    def extra_functions(self) -> list[Function]:
         summary = (
             "After a run, describe an output whose size depends on the data. Its data and shape "
             "are the executor's, and last until that runs again or is destroyed."
@@ -141,13 +141,13 @@ class Model(Subject):
 
 
 def _get_output(words: Ptr, index: Val, given: Ptr) -> None:
-    require_given(words, "the executor")
-    require_given(given, "the output")
+    require_non_null(words, "the executor")
+    require_non_null(given, "the output")
     executor, index = Executor(words), val(index).to(i64)
-    executor.require_own()
+    executor.require_same_export()
     require((index >= 0) & (index < executor.outputs), f"there is no output {NUMBER}", index)
     output = executor.output(index)
-    require(output.place == ALLOCATED, f"output {NUMBER} is in the tensor that was given", index)
+    require(output.offset == ALLOCATED, f"output {NUMBER} is in the tensor that was given", index)
     record = executor.frame + output.slot
     require(record[0] != 0, "the executor has not run, or its last run failed")
     write_view(given, output.tensor, record[0], record + 1)
@@ -166,7 +166,7 @@ def _parameters(
 ) -> list[Parameter]:
     names, parameters = header.identifiers(prefix, (info.name for info in infos)), []
     for i, (name, info) in enumerate(zip(names, infos, strict=True)):
-        sizes = (header.harmless(size) if _is_plain(size) else "?" for size in info.shape)
+        sizes = (header.sanitised(size) if _is_number_or_name(size) else "?" for size in info.shape)
         note = (
             f"{info.dtype}[{', '.join(sizes)}]" + f": pass NULL, and get output {i}" * allocated[i]
         )
@@ -174,5 +174,5 @@ def _parameters(
     return parameters
 
 
-def _is_plain(size: int | str | None) -> bool:
+def _is_number_or_name(size: int | str | None) -> bool:
     return isinstance(size, int) or bool(size and size.isidentifier())

@@ -13,8 +13,8 @@ from opweld.dsl.values import Val, Var, val
 from opweld.dtypes import DType, boolean, f64, i8, i64
 from opweld.errors import Error, Status
 from opweld.export.arrange import Arranger, Operand
-from opweld.export.executors import IN_PLACE, Executor, accept_output
-from opweld.export.failures import DTYPE, NUMBER, attempt, fail, require
+from opweld.export.errors import DTYPE, NUMBER, check_status, fail, require
+from opweld.export.executors import IN_PLACE, Executor, bind_output
 from opweld.export.functions import INPUT, OUTPUT, TEXT, Parameter
 from opweld.export.interface import Subject
 from opweld.export.tensors import Tensor, read_tensor, write_record
@@ -26,7 +26,7 @@ from opweld.ops.graph import compilation
 from opweld.ops.specification import MATH_MODES, Specification
 from opweld.store.kernel_pack import Graph
 
-_CUSTOMARY_NAMES = {"mv": {"a": "self", "x": "vec"}}
+_C_NAMES = {"mv": {"a": "self", "x": "vec"}}
 _ATTRIBUTE_TYPES = {
     "float": "double",
     "bool": "int8_t",
@@ -94,8 +94,8 @@ class Operator(Subject):
         given = (name for name in self._spec.signature.parameters if name not in self._fixed)
         return [*(name for name in given if name not in last), *last]
 
-    def _shown(self, name: str) -> str:
-        return _CUSTOMARY_NAMES.get(self._spec.name, {}).get(name, name)
+    def _c_name(self, name: str) -> str:
+        return _C_NAMES.get(self._spec.name, {}).get(name, name)
 
     def _parameters(self, name: str) -> Iterator[Parameter]:
         if name == "out":
@@ -109,7 +109,7 @@ class Operator(Subject):
             if self._fixed:
                 shape = self._shapes[self._spec.operands.index(name)]
                 note = f"[{', '.join(str(n) if isinstance(n, int) else '?' for n in shape)}]"
-            yield Parameter(INPUT, self._shown(name), note)
+            yield Parameter(INPUT, self._c_name(name), note)
         else:
             yield Parameter(_ATTRIBUTE_TYPES[self._types[name]], name)
             if self._types[name] == "listInt":
@@ -121,36 +121,36 @@ class Operator(Subject):
         given: dict[str, Any] = {name: x if x[1:] else x[0] for name, x in taken.items()}
         scalars = {name: executor.frame + (self._scalars + i) for i, name in enumerate(given)}
         self._check_attributes(given)
-        inputs, output = Tensor.blank(len(spec.operands)), executor.output(0)
+        inputs, output = Tensor.uninitialised(len(spec.operands)), executor.output(0)
         operands = [
-            Operand(self._shown(name), inputs[i], name in spec.defaults)
+            Operand(self._c_name(name), inputs[i], name in spec.defaults)
             for i, name in enumerate(spec.operands)
         ]
         self._read_operands(operands, given, scalars, output.tensor)
         arranger = Arranger(spec.arrangement, operands, self._shapes)
         arranger.infer_shape(output.tensor, given)
         output.tensor.make_dense()
-        output.place = IN_PLACE
+        output.offset = IN_PLACE
         with when(binds):
-            attempt(
-                accept_output(output.words, given["out"], text("out"), inputs.words, len(operands))
+            check_status(
+                bind_output(output.words, given["out"], text("out"), inputs.words, len(operands))
             )
-        (result := Tensor.blank()).become(output.tensor)
-        with when(output.place != IN_PLACE):
+        (result := Tensor.uninitialised()).copy_from(output.tensor)
+        with when(output.offset != IN_PLACE):
             result.make_dense()
         arranged, orders = arranger.arrange(result)
-        for place, variant in enumerate(self._variants):
+        for index, variant in enumerate(self._variants):
             with when((executor.run == 0) & self._fits(variant.graph, operands, given, orders)):
                 record = executor.frame + variant.program.interface.first_input_word
                 for tensor, shape in zip(arranged[:-1], self._shapes, strict=False):
                     record = write_record(record, tensor, len(shape))
                 for name in variant.graph.floats:
                     scalars[name].of(f64)[0] = given[name]
-                    (bits := Tensor.blank()).declare(i64, 0, scalars[name].address)
+                    (bits := Tensor.uninitialised()).declare(i64, 0, scalars[name].address)
                     record = write_record(record, bits, 0)
                 output.slot = (record.address - executor.frame.address) // 8
                 write_record(record, arranged[-1], len(self._shapes[-1]))
-                executor.plan(variant.suffix, self.weights.table(place))
+                executor.plan(variant.suffix, self.weights.table(index))
 
     def _check_attributes(self, given: Mapping[str, Any]) -> None:
         if self._spec.has_math:
@@ -168,10 +168,10 @@ class Operator(Subject):
     ) -> None:
         """And give the result its dtype. An optional operand that is left out becomes a scalar."""
         spec, found = self._spec, Var(val(False, boolean))
-        for name, (shown, tensor, is_optional) in zip(spec.operands, operands, strict=True):
+        for name, (c_name, tensor, is_optional) in zip(spec.operands, operands, strict=True):
             tensor.code = 0
             with when((given[name].address != 0) | (not is_optional)):
-                attempt(read_tensor(given[name], text(shown), tensor.words))
+                check_status(read_tensor(given[name], text(c_name), tensor.words))
         results = {v.graph.dtypes: v.program.interface.inputs[-1].dtype for v in self._variants}
         for names, result_dtype in results.items():
             pairs = list(zip(operands, map(DType.named, names), strict=True))
@@ -184,7 +184,7 @@ class Operator(Subject):
                             scalars[name].of(dtype)[0] = spec.defaults[name]
                             operand.tensor.declare(dtype, 0, scalars[name].address)
         with when(~found):
-            first, *others = (operands[i] for i in spec.agreeing)
+            first, *others = (operands[i] for i in spec.dtype_operands)
             for name, tensor, _ in others:
                 message = f"dtypes differ: {first.name} is {DTYPE}, {name} is {DTYPE}"
                 agrees = (tensor.code == 0) | (tensor.code == first.tensor.code)

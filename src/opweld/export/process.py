@@ -9,16 +9,15 @@ from opweld.dsl.routine import Routine, routine
 from opweld.dsl.values import Val, where
 from opweld.dtypes import i32, i64
 from opweld.errors import Status
-from opweld.export.failures import NUMBER, fail, require
+from opweld.export.errors import NUMBER, fail, require
 from opweld.export.functions import Function, Parameter
 from opweld.runtime import abi
-from opweld.runtime.native import cores as limits
-from opweld.runtime.native import system
+from opweld.runtime.native import cores, system
 
 
 class State(Record):
-    usual_threads = Word()  # 0 until the CPU is known to be good enough
-    chosen_threads = Word()
+    default_threads = Word()  # 0 until the CPU is known to be good enough
+    requested_threads = Word()
     cores = Word()
     weights = Word()  # their allocation
     priming = Word()
@@ -34,29 +33,29 @@ def pool() -> Ptr:
 
 
 def thread_count() -> Val:
-    chosen = state().chosen_threads
-    return where(chosen > 0, chosen, state().usual_threads)
+    chosen = state().requested_threads
+    return where(chosen > 0, chosen, state().default_threads)
 
 
 @routine()
-def forget_workers() -> None:
+def reset_pool() -> None:
     system.clear(pool(), abi.POOL_BYTES)
 
 
-def starting(target: Target, *, allocates: bool) -> Routine:
+def initialiser(target: Target, *, allocates: bool) -> Routine:
     """Every call that may lead to the target's instructions makes this one first."""
 
     def start() -> None:
-        with when(state().usual_threads == 0):
+        with when(state().default_threads == 0):
             for name, is_lacking in features.lacking(target):
                 with when(is_lacking):
                     message = f"this CPU lacks {name}; export for an older one, with --target"
                     fail(Status.NO_KERNEL, message)
-            system.in_forked_child(forget_workers)
+            system.in_forked_child(reset_pool)
             if allocates:  # through the state, or else LLVM would drop the pair of calls
                 state().priming = system.allocate(abi.PRIMING_BLOCK)
                 system.free(state().priming)
-            state().filled(cores=limits.usable_cores(), usual_threads=limits.default_threads())
+            state().filled(cores=cores.usable_cores(), default_threads=cores.default_threads())
         leave(0)
 
     return Routine("opweld_start", [], i32, start)
@@ -65,7 +64,7 @@ def starting(target: Target, *, allocates: bool) -> Routine:
 def _set_threads(count: Val) -> None:
     message = f"the count of threads must be from 0 to {abi.MOST_THREADS}, not {NUMBER}"
     require((count >= 0) & (count <= abi.MOST_THREADS), message, count.to(i64))
-    state().chosen_threads = count.to(i64)
+    state().requested_threads = count.to(i64)
     leave(0)
 
 

@@ -6,14 +6,14 @@ from opweld.dsl.record import Record, Word
 from opweld.dsl.routine import WORDS, routine
 from opweld.dsl.values import Val, Var, val
 from opweld.dtypes import boolean, i32, i64
-from opweld.export.executors import Executor, execute, let_go
-from opweld.export.failures import TEXT_BYTES, last_text, require, require_given, require_memory
+from opweld.export.errors import ERROR_BYTES, last_error, require, require_memory, require_non_null
+from opweld.export.executors import Executor, execute, release_executor
 from opweld.export.functions import STREAM, Function, Parameter
 from opweld.runtime import abi
 from opweld.runtime.native import queue, system
 
 _LAYOUT = int.from_bytes(b"stream\x00\x01")  # exports can share a stream while this is the same
-_PATIENCE = 20  # milliseconds, before an idle thread ends
+_IDLE_TIMEOUT = 20  # milliseconds, before an idle thread ends
 _JOB_STREAM = abi.Job.ARGUMENTS + 3
 
 
@@ -24,7 +24,7 @@ class Stream(Record):
     thread = Word()
     tickets = Word()
     failure = Word()
-    spent = Word()  # the last job, which the queue still writes to when it has returned
+    last_job = Word()  # the last job, which the queue still writes to when it has returned
 
     def __init__(self, words: Ptr) -> None:
         super().__init__(words)
@@ -32,57 +32,57 @@ class Stream(Record):
         self.queue = self.lock.mutex + abi.COND_WORDS
         self.text = self.queue + abi.QUEUE_WORDS
 
-    def require_alike(self) -> None:
+    def require_same_layout(self) -> None:
         require(self.layout == _LAYOUT, "the stream is from an export of another version")
 
 
 @routine(WORDS, WORDS, i64, result=i32)
 def run_job(job: Ptr, executor: Ptr, workspace: Val) -> None:
     stream = Stream(Ptr.at(job[_JOB_STREAM], i64))
-    system.free(stream.spent)
-    stream.spent = job.address
+    system.free(stream.last_job)
+    stream.last_job = job.address
     with (
         when((status := execute(executor, workspace)) != 0),
         stream.lock,
         when(stream.failure == 0),
     ):
         stream.failure = status.to(i64)
-        system.copy(stream.text, last_text(), TEXT_BYTES)
-    let_go(executor)
+        system.copy(stream.text, last_error(), ERROR_BYTES)
+    release_executor(executor)
     leave(status)
 
 
 @routine(WORDS, result=i32)
 def serve_stream(words: Ptr) -> None:
-    queue.serve(Stream(words).queue, _PATIENCE)
+    queue.serve(Stream(words).queue, _IDLE_TIMEOUT)
     leave(0)
 
 
 @routine(WORDS, WORDS, i64, result=i32)
 def enqueue(words: Ptr, executor: Ptr, workspace: Val) -> None:
-    stream, is_unserved = Stream(words), Var(val(False, boolean))
-    stream.require_alike()
+    stream, lacks_thread = Stream(words), Var(val(False, boolean))
+    stream.require_same_layout()
     job = require_memory(system.allocate(8 * (_JOB_STREAM + 1)))
     job[abi.Job.NEXT], job[abi.Job.FUNCTION] = 0, run_job.address
     for i, word in enumerate((job.address, executor.address, workspace, words.address)):
         job[abi.Job.ARGUMENTS + i] = word
-    Executor(executor).count_user(1)
+    Executor(executor).add_references(1)
     with stream.lock:
         stream.tickets += 1
         with when(queue.submit(stream.queue, job) != 0):
             system.join_thread(stream.thread)
             stream.thread = system.start_thread(serve_stream, words)
-            is_unserved.set(stream.thread == 0)
-    with when(is_unserved):
+            lacks_thread.set(stream.thread == 0)
+    with when(lacks_thread):
         queue.serve(stream.queue, 0)
     leave(0)
 
 
 @routine(WORDS, result=i32)
 def synchronise(words: Ptr) -> None:
-    require_given(words, "the stream")
+    require_non_null(words, "the stream")
     stream = Stream(words)
-    stream.require_alike()
+    stream.require_same_layout()
     with stream.lock:
         ticket = stream.tickets
     with (
@@ -93,13 +93,13 @@ def synchronise(words: Ptr) -> None:
     with stream.lock:
         status, stream.failure = stream.failure, 0
         with when(status != 0):
-            system.copy(last_text(), stream.text, TEXT_BYTES)
+            system.copy(last_error(), stream.text, ERROR_BYTES)
     leave(status.to(i32))
 
 
 def _create(place: Ptr) -> None:
-    require_given(place, "the place for the stream")
-    count = Stream.size_in_words() + abi.COND_WORDS + abi.QUEUE_WORDS + TEXT_BYTES // 8
+    require_non_null(place, "the place for the stream")
+    count = Stream.size_in_words() + abi.COND_WORDS + abi.QUEUE_WORDS + ERROR_BYTES // 8
     stream = Stream(require_memory(system.call("calloc", count, 8, result=i64)))
     stream.layout, place[0] = _LAYOUT, stream.words.address
     stream.lock.initialise()
@@ -110,12 +110,12 @@ def _destroy(words: Ptr) -> None:
     with when(words.address == 0):
         leave(0)
     stream = Stream(words)
-    stream.require_alike()
+    stream.require_same_layout()
     status = synchronise(words)
     with when(stream.thread != 0), (cond := system.Condition(stream.queue + abi.Queue.COND)):
         cond.wake()
     system.join_thread(stream.thread)
-    system.free(stream.spent)
+    system.free(stream.last_job)
     system.free(words.address)
     leave(status)
 

@@ -9,7 +9,7 @@ from opweld.dsl.routine import BYTES, WORDS, routine
 from opweld.dsl.values import Int, Val, Var, maximum, minimum, val, where
 from opweld.dtypes import DType, boolean, f64, i32, i64, u8, u32
 from opweld.errors import Status
-from opweld.export.failures import NUMBER, fail, require, require_given
+from opweld.export.errors import NUMBER, fail, require, require_non_null
 from opweld.runtime.native import system
 
 MOST_AXES = 32
@@ -42,7 +42,7 @@ class Tensor(Record):
         self.strides = self.sizes + MOST_AXES
 
     @staticmethod
-    def blank(count: int = 1) -> "Tensor":
+    def uninitialised(count: int = 1) -> "Tensor":
         return Tensor(stack(i64, max(count, 1) * Tensor.WORDS))
 
     def __getitem__(self, index: Int) -> "Tensor":
@@ -51,11 +51,11 @@ class Tensor(Record):
     def declare(self, dtype: DType, rank: Int, address: Int = 0) -> None:
         self.filled(address=address, code=dtype.code, rank=rank, item_bytes=dtype.bytes)
 
-    def become(self, other: "Tensor") -> None:
+    def copy_from(self, other: "Tensor") -> None:
         system.copy(self.words, other.words, Tensor.WORDS * 8)
 
     def viewed(self, sizes: Sequence[Int], strides: Sequence[Int]) -> "Tensor":
-        (other := Tensor.blank()).become(self)
+        (other := Tensor.uninitialised()).copy_from(self)
         other.rank = len(sizes)
         for i, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
             other.sizes[i], other.strides[i] = size, stride
@@ -77,8 +77,8 @@ class Tensor(Record):
         return count.get()
 
     def is_dense(self) -> Val:
-        dense, same = Tensor.blank(), Var(val(True, boolean))
-        dense.become(self)
+        dense, same = Tensor.uninitialised(), Var(val(True, boolean))
+        dense.copy_from(self)
         dense.make_dense()
         with loop(self.rank) as axis:
             same.set(same & ((self.sizes[axis] == 1) | (self.strides[axis] == dense.strides[axis])))
@@ -100,35 +100,35 @@ class Tensor(Record):
 
 @routine(WORDS, BYTES, WORDS, result=i32)
 def read_tensor(given: Ptr, name: Ptr, record: Ptr) -> None:
-    require_given(given, name)
+    require_non_null(given, name)
     halves, tensor = given.of(i32), Tensor(record)
     device, rank = halves[_DEVICE_TYPE].to(i64), halves[_NDIM].to(i64)
-    require(device == _CPU, f" is on a device of type {NUMBER}, not kDLCPU", device, subject=name)
+    require(device == _CPU, f" is on a device of type {NUMBER}, not kDLCPU", device, prefix=name)
     message = f" has the rank {NUMBER}, not one from 0 to {MOST_AXES}"
-    require((rank >= 0) & (rank <= MOST_AXES), message, rank, subject=name)
+    require((rank >= 0) & (rank <= MOST_AXES), message, rank, prefix=name)
     type, tensor.code = given.of(u32)[_DTYPE].to(i64), 0
     for dtype, number in DATA_TYPES.items():
         with when(type == number):
             tensor.declare(dtype, rank, given[_DATA] + given[_BYTE_OFFSET])
     message = f" has an unknown dtype: code {NUMBER}, {NUMBER} bits, {NUMBER} lanes"
-    require(tensor.code != 0, message, type & 255, type >> 8 & 255, type >> 16, subject=name)
-    require((rank == 0) | (given[_SHAPE] != 0), " has no shape", subject=name)
-    rough = Var(tensor.item_bytes.to(f64))
+    require(tensor.code != 0, message, type & 255, type >> 8 & 255, type >> 16, prefix=name)
+    require((rank == 0) | (given[_SHAPE] != 0), " has no shape", prefix=name)
+    estimated_bytes = Var(tensor.item_bytes.to(f64))
     with loop(rank) as axis:
         tensor.sizes[axis] = size = Ptr.at(given[_SHAPE], i64)[axis]
-        require(size >= 0, f" has the size {NUMBER} on axis {NUMBER}", size, axis, subject=name)
-        rough.set(rough * maximum(size, 1).to(f64))
-    require(rough < _MOST_BYTES, " has too many elements", subject=name)
+        require(size >= 0, f" has the size {NUMBER} on axis {NUMBER}", size, axis, prefix=name)
+        estimated_bytes.set(estimated_bytes * maximum(size, 1).to(f64))
+    require(estimated_bytes < _MOST_BYTES, " has too many elements", prefix=name)
     tensor.make_dense()
     with when(given[_STRIDES] != 0), loop(rank) as axis:
         tensor.strides[axis] = Ptr.at(given[_STRIDES], i64)[axis] * tensor.item_bytes
     with when(tensor.byte_count() > 0):
         with when(given[_DATA] == 0):
-            fail(Status.MISSING_ARGUMENT, " has no data", subject=name)
+            fail(Status.MISSING_ARGUMENT, " has no data", prefix=name)
         is_complex = type & 255 == _KINDS["complex"]
         alignment = where(is_complex, tensor.item_bytes // 2, tensor.item_bytes)
         message = f" is not aligned to {NUMBER} bytes"
-        require(tensor.address % alignment == 0, message, alignment, subject=name)
+        require(tensor.address % alignment == 0, message, alignment, prefix=name)
     leave(0)
 
 
@@ -157,11 +157,11 @@ def write_view(given: Ptr, tensor: Tensor, data: Val, sizes: Ptr) -> None:
 
 @routine(WORDS, BYTES, WORDS, result=i32)
 def write_shape(given: Ptr, name: Ptr, record: Ptr) -> None:
-    require_given(given, name)
+    require_non_null(given, name)
     tensor = Tensor(record)
     room = where(given[_SHAPE] == 0, 0, given.of(i32)[_NDIM].to(i64))
     message = f" has {NUMBER} axes, but its ndim and shape give room for {NUMBER}"
-    require(room >= tensor.rank, message, tensor.rank, room, subject=name)
+    require(room >= tensor.rank, message, tensor.rank, room, prefix=name)
     write_type(given, tensor)
     with loop(tensor.rank) as axis:
         Ptr.at(given[_SHAPE], i64)[axis] = tensor.sizes[axis]

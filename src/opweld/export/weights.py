@@ -19,46 +19,46 @@ from opweld.dsl.values import Val, Var
 from opweld.dtypes import Array, i32, i64, u8
 from opweld.errors import Status
 from opweld.export import process
-from opweld.export.failures import attempt, fail, require, require_given, require_memory
+from opweld.export.errors import check_status, fail, require, require_memory, require_non_null
 from opweld.export.functions import NOTHING, TEXT, Function, Parameter
 from opweld.runtime import abi
 from opweld.runtime.native import pool, system
 
 _MAGIC = b"opweldw\x01"  # the last byte is the format's version
 _HEADER = struct.Struct("<8sQ32s16x")
-_WORDS_AT_ONCE = 1 << 20
+_CHUNK_WORDS = 1 << 20
 
 
 class Weights:
     def __init__(self, programs: Sequence[Sequence[Array]]) -> None:
         arrays = itertools.chain.from_iterable(programs)
-        self._firsts = list(itertools.accumulate(map(len, programs), initial=0))
+        self._first_indices = list(itertools.accumulate(map(len, programs), initial=0))
         self._arrays = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in arrays]
         padded = (len(x) + -len(x) % abi.ALIGNMENT for x in self._arrays)
         *self._starts, self.size = itertools.accumulate(padded, initial=0)
         digest, total, running = hashlib.sha256(), 0, 0
-        for piece in self._pieces():
-            digest.update(piece.data)
-            sums = np.cumsum(piece)
-            running += len(piece) * total + int(sums.sum())
+        for chunk in self._chunks():
+            digest.update(chunk.data)
+            sums = np.cumsum(chunk)
+            running += len(chunk) * total + int(sums.sum())
             total += int(sums[-1])
         self._header = _HEADER.pack(_MAGIC, self.size, digest.digest())
         self._checksum = [(each + 2**63) % 2**64 - 2**63 for each in (total, running)]  # Fletcher's
 
-    def _pieces(self) -> Iterator[Array]:
+    def _chunks(self) -> Iterator[Array]:
         for array in self._arrays:
-            for start in range(0, len(array), 8 * _WORDS_AT_ONCE):
-                piece = array[start : start + 8 * _WORDS_AT_ONCE]
-                yield np.pad(piece, (0, -len(piece) % abi.ALIGNMENT)).view("<u8")
+            for start in range(0, len(array), 8 * _CHUNK_WORDS):
+                chunk = array[start : start + 8 * _CHUNK_WORDS]
+                yield np.pad(chunk, (0, -len(chunk) % abi.ALIGNMENT)).view("<u8")
 
     def write(self, file: BinaryIO) -> None:
         file.write(self._header)
-        file.writelines(piece.data for piece in self._pieces())
+        file.writelines(chunk.data for chunk in self._chunks())
 
     def table(self, program: int = 0) -> Ptr:
         """The address of each weight, from that program's first, once they are loaded."""
         whole = variable("opweld_weights", 8 * (len(self._starts) + 1)).of(i64)
-        return whole + self._firsts[program]
+        return whole + self._first_indices[program]
 
     def require_loaded(self) -> None:
         if self.size:
@@ -69,8 +69,8 @@ class Weights:
         read = Routine("opweld_read_weights", [i64, BYTES, BYTES], i32, self._read)
 
         def load(path: Ptr) -> None:
-            attempt(start())
-            require_given(path, "the path")
+            check_status(start())
+            require_non_null(path, "the path")
             memory = require_memory(system.allocate(self.size + abi.ALIGNMENT)).address
             data = Ptr.at(memory + (-memory & abi.ALIGNMENT - 1))
             system.prefer_huge_pages(data, self.size)
@@ -106,20 +106,20 @@ class Weights:
         ]
 
     def _read(self, file: Val, path: Ptr, data: Ptr) -> None:
-        require(file != 0, " cannot be opened", subject=path)
+        require(file != 0, " cannot be opened", prefix=path)
         header, expected = stack(i64, _HEADER.size // 8), np.frombuffer(self._header, "<i8")
         header[0] = 0
         has_header = system.read_file(file, header.of(u8), _HEADER.size) == _HEADER.size
         is_ours = (header[0] ^ int(expected[0])) << 8 == 0  # whatever the version
-        require(is_ours, " is not a file of exported weights", subject=path)
-        require(has_header, " is cut short", subject=path)
+        require(is_ours, " is not a file of exported weights", prefix=path)
+        require(has_header, " is cut short", prefix=path)
         for i, word in enumerate(expected.tolist()):
-            require(header[i] == word, " holds the weights of another export", subject=path)
-        require(system.read_file(file, data, self.size) == self.size, " is cut short", subject=path)
+            require(header[i] == word, " holds the weights of another export", prefix=path)
+        require(system.read_file(file, data, self.size) == self.size, " is cut short", prefix=path)
         total, running = Var(0), Var(0)
-        with loop(self.size // 8) as place:
-            total.set(total + data.of(i64)[place])
+        with loop(self.size // 8) as index:
+            total.set(total + data.of(i64)[index])
             running.set(running + total)
         is_whole = (total == self._checksum[0]) & (running == self._checksum[1])
-        require(is_whole, " is damaged: its checksum is wrong", subject=path)
+        require(is_whole, " is damaged: its checksum is wrong", prefix=path)
         leave(0)

@@ -20,13 +20,13 @@ from opweld.ops.planning import Plan, Validated
 from opweld.ops.specification import MATH_MODES, Specification
 from opweld.runtime.interop import tensors
 
-Starts = list[Callable[..., Any]]  # one for each launch
+Launchers = list[Callable[..., Any]]  # one for each launch
 
 
 @dataclass(frozen=True)
 class CudaPlan(Plan):
     launches: Launches
-    loaded: dict[tuple[bool, ...], Starts] = field(default_factory=dict)  # by alignments
+    loaded: dict[tuple[bool, ...], Launchers] = field(default_factory=dict)  # by alignments
 
 
 def plan(spec: Specification, inputs: Sequence[Description], call: Validated) -> CudaPlan:
@@ -38,9 +38,11 @@ def plan(spec: Specification, inputs: Sequence[Description], call: Validated) ->
         for slot, (each, geometry) in enumerate(zip(described, call.arranged.tensors, strict=True))
     )
     launches = Launches(allows_tf32=call.math == MATH_MODES[1])
-    kernel = kernels_on(Device.CUDA, spec.definition)[call.place]
+    kernel = kernels_on(Device.CUDA, spec.definition)[call.variant_index]
     kernel.emit(launches, out, *given, **{**call.attributes, **call.arranged.attributes})
-    return CudaPlan(described, operands.maker(call.result, call.order, torch=True), launches)
+    return CudaPlan(
+        described, operands.result_allocator(call.result, call.order, torch=True), launches
+    )
 
 
 @contextlib.contextmanager
@@ -64,15 +66,15 @@ class CudaExecutor(Executor[T]):
         if alignments not in plan.loaded:
             with _on_device_of(held[-1]):
                 workspace = _new_bytes(0, held[-1].device)  # aligned, as a run's is
-                starts = [each.load([*held, workspace]) for each in plan.launches.listed]
-            plan.loaded[alignments] = starts
+                launchers = [each.load([*held, workspace]) for each in plan.launches.listed]
+            plan.loaded[alignments] = launchers
         pins = [tensors.Pin(x, written=i == len(held) - 1) for i, x in enumerate(held)]
         self._bound = held, pins, plan.loaded[alignments]  # at once, as another thread may run
         self._tensors, self.workspace_size = held, plan.launches.workspace_size
         self.math = MATH_MODES[plan.launches.uses_tf32]
 
     def _execute(self, workspace: Any, stream: Any) -> None:
-        held, pins, starts = self._bound
+        held, pins, launchers = self._bound
         if stream is not None:
             _check_stream(stream, held[-1].device)
         if workspace is not None:
@@ -84,10 +86,10 @@ class CudaExecutor(Executor[T]):
             if workspace is None and self.workspace_size:
                 workspace = _new_bytes(self.workspace_size, held[-1].device)
             used = held if workspace is None else [*held, workspace]
-            for launch, start in zip(self._plan.launches.listed, starts, strict=True):
-                start(*launch.bound(used))
+            for launch, launcher in zip(self._plan.launches.listed, launchers, strict=True):
+                launcher(*launch.bound(used))
             for tensor in used if stream is not None else ():
-                _keep_for(stream, tensor)
+                _record_stream(stream, tensor)
 
     def _check_workspace(self, workspace: Any, held: Sequence[Any]) -> None:
         device = self._plan.tensors[-1].device
@@ -111,7 +113,7 @@ def _check_stream(stream: Any, device: torch.device) -> None:
         raise Error(f"the stream is on {stream.device}, but the operands are on {device}")
 
 
-def _keep_for(stream: Any, tensor: Any) -> None:
+def _record_stream(stream: Any, tensor: Any) -> None:
     """Stop the allocator from reusing the tensor's memory before the stream is done with it."""
     if tensor.is_conj() or tensor.is_neg():  # PyTorch would record a resolved copy
         tensor = _new_bytes(0, tensor.device).set_(tensor.untyped_storage())

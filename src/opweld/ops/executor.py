@@ -95,7 +95,7 @@ class Executor(ABC, Generic[T]):
             for each, name, wanted in zip(
                 (*located, target), (*names, "out"), self._plan.tensors, strict=True
             ):
-                _check_alike(each, name, wanted)
+                _check_matches_plan(each, name, wanted)
             check_out(self._spec, self._plan, located, target)
             self._attach([*located, target])
             self._operands, self._out = operands, out
@@ -148,7 +148,7 @@ def locate_out(out: Any) -> Located:
     return locate(out, "out")
 
 
-def _check_alike(located: Located, name: str, wanted: Description) -> None:
+def _check_matches_plan(located: Located, name: str, wanted: Description) -> None:
     holder, _, kind = located
     found = (
         Description(wanted.dtype, Strided((), ())) if kind == "number" else describe(holder, name)
@@ -156,10 +156,10 @@ def _check_alike(located: Located, name: str, wanted: Description) -> None:
     if found.device != wanted.device:
         raise Error(f"{name} is on {found.device}, but the plan is for {wanted.device}")
     if found != wanted:
-        spelled = (
+        described = (
             f"{x} with strides {list(x.strided.strides)}" + ", lazily changed" * any(x.twist)
             for x in (found, wanted)
         )
         raise Error(
-            "{} is {}, but the plan is for {}".format(name, *spelled), Status.INVALID_ARGUMENT
+            "{} is {}, but the plan is for {}".format(name, *described), Status.INVALID_ARGUMENT
         )

@@ -30,8 +30,8 @@ def compilation(graph: Graph, target: Target) -> Compilation:
             symbol = Symbol(name, signed=True)
             current_builder().create(opset.read_size, [bits], defines=[symbol])
             attributes[name] = RunTimeFloat(symbol)
-        operands = map(_twisted, graph.twists[:-1], inputs)
-        return _twisted(graph.twists[-1], definition(*operands, **attributes))
+        operands = map(_apply_twist, graph.twists[:-1], inputs)
+        return _apply_twist(graph.twists[-1], definition(*operands, **attributes))
 
     operands = zip(definition.operand_names, graph.dtypes, graph.shapes, strict=True)
     inputs = {
@@ -48,7 +48,7 @@ def compilation(graph: Graph, target: Target) -> Compilation:
     return Compilation(module, target, 1, calling=CallingConvention(layouts, {0: len(inputs) - 1}))
 
 
-def _twisted(twist: Twist, x: Value) -> Value:
+def _apply_twist(twist: Twist, x: Value) -> Value:
     x = -x if twist.negated else x
     return conj(x) if twist.conjugated else x
 

@@ -33,11 +33,11 @@ def locate(x: Any, name: str) -> Located:
         if type(x) in _TORCH_TYPES:
             try:
                 address, threads = x.data_ptr(), sys.modules["torch"].get_num_threads
-                place = x.is_cpu or x.device, address > 0 and address % 16 + 1  # its alignment
+                placement = x.is_cpu or x.device, address > 0 and address % 16 + 1  # its alignment
                 return (
                     x,
                     address,
-                    (x.dtype, x.shape, x.stride(), x.is_neg(), x.is_conj(), place, threads()),
+                    (x.dtype, x.shape, x.stride(), x.is_neg(), x.is_conj(), placement, threads()),
                 )
             except RuntimeError as error:
                 raise Error(f"{name} cannot be read in place: {error}") from None
@@ -126,7 +126,9 @@ def scalar(number: float, dtype: DType, name: str) -> Located:
     raise Error(f"{name} is {number}, which {dtype.full_name} cannot hold")
 
 
-def maker(result: Description, order: Ints, *, torch: bool) -> Callable[[], tuple[Any, int]]:
+def result_allocator(
+    result: Description, order: Ints, *, torch: bool
+) -> Callable[[], tuple[Any, int]]:
     """A function that gives a new result and its address."""
     dtype, (shape, _) = result.dtype, result.strided
     stored, back = [shape[axis] for axis in order], undoing(order)
@@ -138,7 +140,7 @@ def maker(result: Description, order: Ints, *, torch: bool) -> Callable[[], tupl
 
     def new_tensor() -> tuple[Any, int]:
         try:
-            tensor = model.new_empty(stored)
+            tensor = template.new_empty(stored)
         except RuntimeError:
             raise tensors.too_large("the result", math.prod(shape) * dtype.bytes) from None
         return tensor if is_plain else tensor.permute(back), tensor.data_ptr()
@@ -147,5 +149,5 @@ def maker(result: Description, order: Ints, *, torch: bool) -> Callable[[], tupl
         return new_array
     library = sys.modules["torch"]
     device = "cpu" if result.device == SIMULATED else result.device
-    model = library.empty(0, dtype=getattr(library, dtype.full_name), device=device)
+    template = library.empty(0, dtype=getattr(library, dtype.full_name), device=device)
     return new_tensor

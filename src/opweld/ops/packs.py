@@ -17,17 +17,17 @@ from opweld.ops.specification import Specification
 from opweld.store.cache import get_or_compile
 from opweld.store.kernel_pack import Graph, KernelEntry, kernels_in
 
-Wanted = dict[Graph, dict[str, Any]]  # each with its declaration
+Graphs = dict[Graph, dict[str, Any]]  # each with its declaration
 _Samples = Sequence[tuple[Sequence[Ints], Attributes]]
 _ANY_FLOAT = 1.25
 
 
-def usual_graphs(spec: Specification, dtypes: Collection[str] = ()) -> Wanted:
+def usual_graphs(spec: Specification, dtypes: Collection[str] = ()) -> Graphs:
     """Those that serve the operator's variants, for tensors of the usual ranks."""
     return graphs_for(spec, dtypes, list(spec.arrangement.samples(len(spec.operands))))
 
 
-def graphs_for(spec: Specification, dtypes: Collection[str], samples: _Samples) -> Wanted:
+def graphs_for(spec: Specification, dtypes: Collection[str], samples: _Samples) -> Graphs:
     return {choice.graph: choice.interface for choice in _choices(spec, dtypes, samples)}
 
 
@@ -35,7 +35,7 @@ def _choices(
     spec: Specification, dtypes: Collection[str], samples: _Samples
 ) -> Iterator[planning.Choice]:
     for variant in spec.variants:
-        dtype = variant.inputs[spec.agreeing[0]].dtype
+        dtype = variant.inputs[spec.dtype_operands[0]].dtype
         assert dtype is not None
         if dtypes and dtype.full_name not in dtypes:
             continue
@@ -61,11 +61,11 @@ def _choices(
             )
 
 
-def graphs_in(path: Path) -> Wanted:
+def graphs_in(path: Path) -> Graphs:
     return {each.graph: each.interface for each in kernels_in(path)}
 
 
-def build(path: Path, wanted: Wanted, target: Target) -> Iterator[Graph]:
+def build(path: Path, wanted: Graphs, target: Target) -> Iterator[Graph]:
     """Add these graphs to a pack, and name each when it is done."""
     if not wanted:
         raise Error("no kernel fits that choice of operators and dtypes")

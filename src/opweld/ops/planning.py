@@ -31,7 +31,7 @@ from opweld.store.kernel_pack import Graph
 class Validated(NamedTuple):
     """A call that is found valid, as any device takes it."""
 
-    place: int  # of its variant, among those for the device
+    variant_index: int  # of its variant, among those for the device
     attributes: dict[str, Any]
     math: str  # the mode that was asked for
     arranged: Arranged
@@ -75,12 +75,14 @@ class CpuPlan(Plan):
 
 def common_dtype(spec: Specification, given: Sequence[Description | None]) -> DType:
     """That of the operands that must agree. Numbers, given as None, take it."""
-    named = {spec.operands[i]: x.dtype for i in spec.agreeing if (x := given[i])}
+    named = {spec.operands[i]: x.dtype for i in spec.dtype_operands if (x := given[i])}
     if len(set(named.values())) > 1:
         listed = ", ".join(f"{name} is {dtype.full_name}" for name, dtype in named.items())
         raise Error(f"dtypes differ: {listed}")
     if not named:
-        raise Error(f"{' or '.join(spec.operands[i] for i in spec.agreeing)} must be a tensor")
+        raise Error(
+            f"{' or '.join(spec.operands[i] for i in spec.dtype_operands)} must be a tensor"
+        )
     return next(iter(named.values()))
 
 
@@ -95,7 +97,7 @@ def common_device(
     return Device(next(iter(named.values())).partition(":")[0])
 
 
-def _type(
+def _infer_type(
     spec: Specification, dtypes: Sequence[DType], inputs: Sequence[Strided], given: dict[str, Any]
 ) -> tuple[dict[str, Any], TensorType]:
     values = Block(TensorType(d, x.shape) for d, x in zip(dtypes, inputs, strict=True)).arguments
@@ -126,16 +128,16 @@ def validate(
     tensors = [Tensor(x.dtype, x.strided.shape, Format.of(Layout(*x.strided))) for x in inputs]
     attributes = spec.attributes(options, [x.shape for x in geometry])
     try:
-        attributes, result = _type(spec, dtypes, geometry, attributes)
+        attributes, result = _infer_type(spec, dtypes, geometry, attributes)
     except Invalid:
-        if dtypes[spec.agreeing[0]] in spec.dtypes:
+        if dtypes[spec.dtype_operands[0]] in spec.dtypes:
             raise
     request = Request(tensors, None, attributes, device)
-    if (place := choose(variants, request)) is None:
-        dtype = dtypes[spec.agreeing[0]].full_name
+    if (variant_index := choose(variants, request)) is None:
+        dtype = dtypes[spec.dtype_operands[0]].full_name
         raise Unsupported(f"no kernel takes {dtype}\n{verdicts(variants, request)}")
     if spec.replace_inputs and (replaced := spec.replace_inputs(geometry)):
-        geometry, result = replaced, _type(spec, dtypes, replaced, attributes)[1]
+        geometry, result = replaced, _infer_type(spec, dtypes, replaced, attributes)[1]
     shape: Any = result.shape
     order = result_order(spec.arrangement, geometry, shape)
     strides: Any = Layout.dense(shape, order).strides
@@ -150,7 +152,7 @@ def validate(
         raise Error(f"out repeats elements: it is {out} with strides {list(out.strided.strides)}")
     target = out or new
     arranged = arrange(spec.arrangement, [*geometry, target.strided], attributes)
-    return Validated(place, attributes, math, arranged, target, order)
+    return Validated(variant_index, attributes, math, arranged, target, order)
 
 
 def decide(
@@ -159,26 +161,28 @@ def decide(
     out: Description | None,
     options: Mapping[str, Any],
 ) -> Choice:
-    place, attributes, _, arranged, target, order = validate(spec, inputs, out, options, Device.CPU)
-    variant, dtypes = spec.variants[place], [x.dtype for x in inputs]
+    variant_index, attributes, _, arranged, target, order = validate(
+        spec, inputs, out, options, Device.CPU
+    )
+    variant, dtypes = spec.variants[variant_index], [x.dtype for x in inputs]
     floats = [a.name for a in variant.attributes if a.type == "float" and a.value is None]
-    baked = {k: v for k, v in {**attributes, **arranged.attributes}.items() if k not in floats}
+    static = {k: v for k, v in {**attributes, **arranged.attributes}.items() if k not in floats}
     graph = Graph(
         spec.name,
         tuple(dtype.full_name for dtype in dtypes),
         tuple(arranged.shapes),
         tuple(x.twist for x in (*inputs, target)),
-        tuple(sorted(baked.items())),
+        tuple(sorted(static.items())),
         tuple(floats),
         arranged.order,
         arranged.dense,
     )
-    interface = declared(_compiled(variant, dtypes, arranged, baked))
+    interface = declared(_binary_declaration(variant, dtypes, arranged, static))
     return Choice(graph, interface, arranged, [attributes[name] for name in floats], target, order)
 
 
-def _compiled(
-    variant: Declaration, dtypes: Sequence[DType], arranged: Arranged, baked: Mapping[str, Any]
+def _binary_declaration(
+    variant: Declaration, dtypes: Sequence[DType], arranged: Arranged, static: Mapping[str, Any]
 ) -> Declaration:
     """What the binary serves. It does for itself any conversion that its kernels need."""
     ports = [
@@ -193,7 +197,7 @@ def _compiled(
     for i in (0, -1) if arranged.dense else ():
         ports[i] = replace(ports[i], format=Format.NHWC, agnostic=False)
     attributes = (
-        each if each.name in arranged.attributes else each._replace(value=baked.get(each.name))
+        each if each.name in arranged.attributes else each._replace(value=static.get(each.name))
         for each in variant.attributes
     )
     return Declaration(tuple(ports[:-1]), ports[-1], tuple(attributes))
@@ -214,6 +218,6 @@ def plan(
         slots.append(len(frame))
         in_bytes = (stride * tensor.dtype.bytes for stride in strides)
         frame.extend((0, tensor.dtype.code, len(shape), *shape, *in_bytes))
-    new_result = operands.maker(choice.result, choice.order, torch=torch)
+    new_result = operands.result_allocator(choice.result, choice.order, torch=torch)
     frame = planned(program, frame)
     return CpuPlan(tensors, new_result, program, frame, slots, floats, has_numbers)

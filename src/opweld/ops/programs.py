@@ -17,7 +17,7 @@ class Programs:
     def __init__(self) -> None:
         self._programs: dict[Graph, Program] = {}
         self._packed: dict[Graph, StoredKernel] = {}
-        self._named_by_environment = ""
+        self._environment_paths = ""
         self._lock = forks.Lock(threading.RLock)
 
     def use_pack(self, path: str | os.PathLike[str]) -> None:
@@ -27,10 +27,10 @@ class Programs:
 
     def get(self, graph: Graph, interface: dict[str, Any]) -> Program:
         with self._lock:
-            if (named := os.environ.get("OPWELD_KERNELS", "")) != self._named_by_environment:
+            if (named := os.environ.get("OPWELD_KERNELS", "")) != self._environment_paths:
                 for path in filter(None, named.split(os.pathsep)):
                     self.use_pack(path)
-                self._named_by_environment = named
+                self._environment_paths = named
             if graph not in self._programs:
                 image = get_or_compile(
                     lambda: compilation(graph, host()).image(),

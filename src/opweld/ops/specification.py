@@ -71,9 +71,9 @@ class Specification:
         declared = [kernel.declaration for kernel in kernels_on(device, self.definition)]
         if device is Device.CPU and not declared:
             declared = declare(self.definition, self.lowered_dtypes)
-        return list(map(self._amended, declared))
+        return list(map(self._with_operator_options, declared))
 
-    def _amended(self, declaration: Declaration) -> Declaration:
+    def _with_operator_options(self, declaration: Declaration) -> Declaration:
         inputs = (
             replace(port, param_type="optional") if port.name in self.defaults else port
             for port in declaration.inputs
@@ -84,7 +84,7 @@ class Specification:
         )
 
     @cached_property
-    def agreeing(self) -> list[int]:
+    def dtype_operands(self) -> list[int]:
         """The operands whose dtype picks the variant."""
         ports = zip(*(variant.inputs for variant in self.variants), strict=True)
         variety = [len({port.dtype for port in each}) for each in ports]
@@ -92,7 +92,7 @@ class Specification:
 
     @cached_property
     def dtypes(self) -> list[DType]:
-        found = {variant.inputs[self.agreeing[0]].dtype for variant in self.variants}
+        found = {variant.inputs[self.dtype_operands[0]].dtype for variant in self.variants}
         return [dtype for dtype in DType if dtype in found]
 
     @cached_property

@@ -53,11 +53,11 @@ def arrange(how: Arrangement, tensors: Sequence[Strided], attributes: Attributes
     axes = _axes(tensors, cuts, how.lead)
     selected = _selected(how.selection, attributes, len(axes))
 
-    def fold(is_selected: bool, count: int) -> list[_Axis]:
+    def merge_group(is_selected: bool, count: int) -> list[_Axis]:
         group = [axis for i, axis in enumerate(axes) if (i in selected) == is_selected]
-        return _folded(group, count, how.lead, len(tensors))
+        return _merge_axes(group, count, how.lead, len(tensors))
 
-    merged, arranged = how.merge(fold), list(tensors)
+    merged, arranged = how.merge(merge_group), list(tensors)
     for i, ((shape, strides), role, cut) in enumerate(zip(tensors, roles, cuts, strict=True)):
         if role.is_merged:
             sizes, steps = merged.axes_in(i, role)
@@ -113,7 +113,7 @@ def _axes(tensors: Sequence[Strided], cuts: Sequence[int], lead: int) -> list[_A
     return axes
 
 
-def _folded(axes: Sequence[_Axis], count: int, lead: int, tensors: int) -> list[_Axis]:
+def _merge_axes(axes: Sequence[_Axis], count: int, lead: int, tensors: int) -> list[_Axis]:
     """At least `count` axes that visit the same elements, in the memory order of tensor `lead`."""
     merged: list[_Axis] = []
     for axis in sorted(axes, key=lambda axis: -abs(axis.stride_in(lead))):

@@ -111,21 +111,21 @@ class Arrangement:
         """The tensor whose shape gives the axes to merge, and whose strides sort them."""
         return 0 if self.selection else -1
 
-    def merge(self, fold: Callable[[bool, int], Sequence[Axis]]) -> Merged:
-        """`fold(selected, count)` merges the selected axes, or else the rest, to `count` axes."""
-        rest = fold(False, self.count)
+    def merge(self, merge_group: Callable[[bool, int], Sequence[Axis]]) -> Merged:
+        """`merge_group(selected, count)` merges the selected axes, or the rest, to that count."""
+        rest = merge_group(False, self.count)
         match self.selection:
             case None:
                 return Merged(rest, (), {})
             case Selection.AXES:
-                axes = [*rest, *fold(True, 2)]
+                axes = [*rest, *merge_group(True, 2)]
                 row = tuple(range(len(rest), len(axes)))
                 return Merged(axes, row, {"axes": row}, (*row, *range(len(rest))))
             case Selection.AXIS_1:
-                axes = [rest[0], *fold(True, 1), *rest[1:]]
+                axes = [rest[0], *merge_group(True, 1), *rest[1:]]
                 return Merged(axes, (1,), {}, Format.NHWC.order(len(axes)))
             case Selection.DATA_FORMAT:
-                return Merged([*rest, *fold(True, 1)], (len(rest),), {"data_format": "NHWC"})
+                return Merged([*rest, *merge_group(True, 1)], (len(rest),), {"data_format": "NHWC"})
 
 
 def _extended(items: Sequence[T], count: int) -> list[T]:

@@ -10,42 +10,42 @@ from opweld.export.functions import TEXT, Function
 from opweld.runtime import abi
 from opweld.runtime.native.library import describe
 
-TEXT_BYTES = 2048
+ERROR_BYTES = 2048
 NUMBER, DTYPE = abi.NUMBER_MARK, abi.DTYPE_MARK
 
 
-def last_text() -> Ptr:
-    return variable("opweld_last_failure", TEXT_BYTES, per_thread=True)
+def last_error() -> Ptr:
+    return variable("opweld_last_failure", ERROR_BYTES, per_thread=True)
 
 
 @routine(BYTES, WORDS)
-def keep_failure(subject: Ptr, frame: Ptr) -> None:
-    kept, length = last_text(), Var(0)
-    with repeat_while(lambda: (subject[length] != 0) & (length < TEXT_BYTES // 2)):
-        kept[length] = subject[length]
+def set_last_error(prefix: Ptr, frame: Ptr) -> None:
+    kept, length = last_error(), Var(0)
+    with repeat_while(lambda: (prefix[length] != 0) & (length < ERROR_BYTES // 2)):
+        kept[length] = prefix[length]
         length.set(length + 1)
-    describe(frame, kept + length, TEXT_BYTES - length)
+    describe(frame, kept + length, ERROR_BYTES - length)
 
 
-def fail(status: Status, message: str, *details: Int, subject: Ptr | None = None) -> None:
+def fail(status: Status, message: str, *details: Int, prefix: Ptr | None = None) -> None:
     """Leave the routine. The text is the subject, then the message with details at its marks."""
     frame = stack(i64, abi.HEADER_WORDS)
     frame[abi.Word.MESSAGE] = text(message).address
     for i, detail in enumerate(details):
         frame[abi.Word.DETAILS + i] = detail
-    keep_failure(subject or text(""), frame)
+    set_last_error(prefix or text(""), frame)
     leave(status)
 
 
-def require(holds: Val, message: str, *details: Int, subject: Ptr | None = None) -> None:
+def require(holds: Val, message: str, *details: Int, prefix: Ptr | None = None) -> None:
     with when(~holds):
-        fail(Status.INVALID_ARGUMENT, message, *details, subject=subject)
+        fail(Status.INVALID_ARGUMENT, message, *details, prefix=prefix)
 
 
-def require_given(pointer: Ptr, name: str | Ptr) -> None:
+def require_non_null(pointer: Ptr, name: str | Ptr) -> None:
     with when(pointer.address == 0):
-        subject = text(name) if isinstance(name, str) else name
-        fail(Status.MISSING_ARGUMENT, " is missing", subject=subject)
+        prefix = text(name) if isinstance(name, str) else name
+        fail(Status.MISSING_ARGUMENT, " is missing", prefix=prefix)
 
 
 def require_memory(address: Val) -> Ptr:
@@ -54,11 +54,11 @@ def require_memory(address: Val) -> Ptr:
     return Ptr.at(address, i64)
 
 
-def attempt(status: Val, frame: Ptr | None = None) -> None:
+def check_status(status: Val, frame: Ptr | None = None) -> None:
     """Pass on another routine's failure. A program's is described in its frame."""
     with when(status != 0):
         if frame:
-            keep_failure(text(""), frame)
+            set_last_error(text(""), frame)
         leave(status)
 
 
@@ -66,6 +66,6 @@ GET_LAST_ERROR = Function(
     "GetLastError",
     "Why the last call that failed on this thread did so.",
     [],
-    lambda: leave(last_text().address),
+    lambda: leave(last_error().address),
     TEXT,
 )
