@@ -34,7 +34,7 @@ class Arranger:
         self._how, self._operands, self._shapes = how, operands, shapes
         self._inputs, self._roles = [each.tensor for each in operands], how.roles(len(operands))
         self._cores = list(map(Role.core_rank, self._roles, map(len, shapes)))
-        self._selected = val(0)  # a bit for each axis
+        self._selected = val(0)  # a bit mask of axes
 
     def infer_shape(self, result: Tensor, attributes: Mapping[str, Any]) -> None:
         """Check the operands, and append the result's axes."""

@@ -23,7 +23,7 @@ def size_at(tensor: Tensor, axis: Val) -> Val:
 
 
 def broadcast(tensors: Sequence[tuple[Tensor, int]], result: Tensor) -> None:
-    """Give the result the shape that the tensors broadcast to, each without that many last axes."""
+    """Set the result's shape by broadcasting. Each tensor comes with its count of core axes."""
     result.rank = 0
     for tensor, core in tensors:
         result.rank = maximum(result.rank, tensor.rank - core)
@@ -82,7 +82,7 @@ class Axes:
         return axes
 
     def merged_axes(self, chosen: Int, count: int, lead: int) -> list[Axis]:
-        """`count` axes over the chosen ones' elements, in the memory order of tensor `lead`."""
+        """Merge the axes in the bit mask `chosen` to `count` axes, sorted by tensor `lead`."""
         merged, left, is_empty = Axes(self.tensors), Var(0), Var(val(False, boolean))
         with loop(self.count) as axis, when(val(chosen) >> axis & 1 != 0):
             left.set(left | (self[axis][0] > 1).to(i64) << axis)
@@ -113,7 +113,7 @@ class Axes:
         return best.get()
 
     def _append_or_merge(self, row: Ptr) -> None:
-        """As part of the last axis, where every tensor's memory allows that."""
+        """Append an axis, or merge it into the last one if every tensor's strides allow that."""
         size, merges = Var(row[0]), Var(self.count > 0)
         with when(merges):
             last = self[self.count - 1]

@@ -1,4 +1,4 @@
-"""How a call from C fails: a status, and a text that its thread keeps until the next failure."""
+"""Errors in C: a call returns a status, and its thread keeps the message until the next error."""
 
 from opweld.dsl.control import leave, repeat_while, when
 from opweld.dsl.memory import Ptr, stack, text, variable
@@ -28,7 +28,7 @@ def set_last_error(prefix: Ptr, frame: Ptr) -> None:
 
 
 def fail(status: Status, message: str, *details: Int, prefix: Ptr | None = None) -> None:
-    """Leave the routine. The text is the subject, then the message with details at its marks."""
+    """Return `status` from the routine. `details` fill the message's NUMBER and DTYPE marks."""
     frame = stack(i64, abi.HEADER_WORDS)
     frame[abi.Word.MESSAGE] = text(message).address
     for i, detail in enumerate(details):
@@ -55,7 +55,7 @@ def require_memory(address: Val) -> Ptr:
 
 
 def check_status(status: Val, frame: Ptr | None = None) -> None:
-    """Pass on another routine's failure. A program's is described in its frame."""
+    """Return early if a call failed. For a compiled program, `frame` holds the message."""
     with when(status != 0):
         if frame:
             set_last_error(text(""), frame)

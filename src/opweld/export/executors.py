@@ -16,15 +16,15 @@ from opweld.export.tensors import Tensor, read_tensor, scatter
 from opweld.runtime import abi
 from opweld.runtime.native import system
 
-# What an output's place is, if not the offset in the workspace where it is staged.
+# The offsets of outputs that are not staged: the caller's tensor is used, or the run allocates one.
 IN_PLACE, ALLOCATED = -1, -2
 RUN = Routine("run", [WORDS, BYTES, i64], i32)
 _CHECK_PROBES = Routine("check_probes", [WORDS, i64], i32)
 
 
 class Output(Record):
-    slot = Word()  # the frame's word for its address
-    offset = Word()
+    slot = Word()  # the index of the frame's word that holds its address
+    offset = Word()  # in the workspace, if it is staged
 
     @property
     def tensor(self) -> Tensor:
@@ -35,15 +35,15 @@ _OUTPUT_WORDS = Output.size_in_words() + Tensor.WORDS
 
 
 class Executor(Record):
-    """These words, then the outputs, then the frame, then a few scalars that it points to."""
+    """In memory: these fields, the outputs, the frame, and scalars that the frame points to."""
 
     owner = Word()
-    references = Word()  # the caller, and each run that is queued
+    references = Word()  # one for the caller, and one for each queued run
     run = Word()
     workspace_size = Word()
     outputs = Word()
-    run_number = Word()  # where a program that draws random numbers reads it, or 0
-    check_probes = Word()  # what repeats a variant's probes, or 0
+    run_number = Word()  # the address of the random generator's run counter, or 0
+    check_probes = Word()  # the routine that checks the variant's probes, or 0
 
     @staticmethod
     def new(outputs: int, more_words: int) -> Val:
@@ -61,12 +61,12 @@ class Executor(Record):
         return self.output(self.outputs).words
 
     def plan(self, suffix: str, weights: Ptr) -> None:
-        """With the program of this suffix, once the frame has the inputs."""
+        """Plan the program with this suffix. The frame must already hold the inputs."""
         self.run = Routine(abi.RUN + suffix, RUN.parameters, i32).address
         self.plan_frame(self.frame, suffix, weights)
 
     def plan_frame(self, frame: Ptr, suffix: str, weights: Ptr) -> None:
-        """Its own, or that of another program that shares its workspace."""
+        """Plan this executor's frame, or that of a probe that shares its workspace."""
         frame[abi.Word.THREADS] = process.thread_count()
         frame[abi.Word.CORES] = process.state().cores
         frame[abi.Word.POOL], frame[abi.Word.WEIGHTS] = process.pool().address, weights.address
@@ -82,7 +82,7 @@ class Executor(Record):
 
 @routine(WORDS, WORDS, BYTES, WORDS, i64, result=i32)
 def bind_output(words: Ptr, given: Ptr, name: Ptr, inputs: Ptr, count: Val) -> None:
-    """Take the caller's tensor, which must be like the one that the output describes so far."""
+    """Use the caller's tensor as an output, if it has the result's dtype and shape."""
     output, found = Output(words), Tensor.uninitialised()
     wanted = output.tensor
     check_status(read_tensor(given, name, found.words))

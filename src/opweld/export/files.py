@@ -13,7 +13,7 @@ from opweld.store import writing
 
 
 def write(subject: Subject, target: Target, folder: Path, name: str) -> list[Path]:
-    """The interface runs on any CPU, so that it can refuse one that the kernels would crash on."""
+    """The wrapper is built for the baseline CPU, so it can report one that is too old."""
     functions, baseline = functions_of(subject, target), features.baseline(target)
     routines = [function.routine(name) for function in functions]
     kernels = dict.fromkeys(unit for program in subject.programs for unit in program.units)

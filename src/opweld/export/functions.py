@@ -30,7 +30,7 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Function:
-    """Its name is the export's, and then `suffix`. A summary has `{0}` for the export's name."""
+    """Its C name is the export's name plus `suffix`. In `summary`, `{0}` is the export's name."""
 
     suffix: str
     summary: str

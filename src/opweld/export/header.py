@@ -1,4 +1,4 @@
-"""The header's text. Of a model's names, only letters, digits and underscores reach it."""
+"""The header's text. Names from the model are reduced to letters, digits and underscores."""
 
 import ctypes
 import os
@@ -41,7 +41,7 @@ def camel_case(name: str) -> str:
 
 
 def identifiers(prefix: str, names: Iterable[str]) -> list[str]:
-    """The prefix keeps them clear of keywords and macros."""
+    """Unique C identifiers. The prefix avoids clashes with keywords and macros."""
     found: dict[str, None] = {}
     for name in names:
         wanted = candidate = f"{prefix}_{sanitised(name)}".rstrip("_")

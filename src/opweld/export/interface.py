@@ -21,22 +21,22 @@ from opweld.export.weights import Weights
 
 
 class Subject(ABC):
-    """What is exported.
+    """A model or an operator to export.
 
     Attributes:
-        parameters: those of a plan, of which `outputs` are the places of the results.
+        parameters: the C parameters of the planning functions.
         frame_words: how many words an executor needs from the start of its frame.
     """
 
     programs: Sequence[Emitted]
     weights: Weights
     parameters: Sequence[Parameter]
-    outputs: dict[int, str]  # each with what messages call it
+    outputs: dict[int, str]  # index in `parameters`, and name in error messages
     frame_words: int
 
     @abstractmethod
     def plan(self, executor: Executor, arguments: Sequence[Any], binds: Val) -> None:
-        """Emit what fills the executor in. Unless it `binds` the outputs, it describes them."""
+        """Emit code that fills in the executor. If not `binds`, outputs only get their shapes."""
 
     def extra_functions(self) -> list[Function]:
         return []

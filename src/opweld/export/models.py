@@ -1,4 +1,4 @@
-"""A model as the subject of an export."""
+"""Exporting a model."""
 
 import itertools
 from collections.abc import Callable, Sequence

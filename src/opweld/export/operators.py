@@ -1,4 +1,4 @@
-"""An operator as the subject of an export: one program for each of its usual graphs."""
+"""Exporting an operator, with one program for each of its usual graphs."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ _ATTRIBUTE_TYPES = {
 
 
 class Example(NamedTuple):
-    """A call of a convolution or a pooling, all of which is compiled in but the input's sizes."""
+    """A call of a convolution or a pooling. Everything but the input's sizes is compiled in."""
 
     shapes: Mapping[str, Ints]
     attributes: Mapping[str, Any]
@@ -49,7 +49,7 @@ class _Variant(NamedTuple):
 
 
 def _graphs(spec: Specification, dtypes: Collection[str], example: Example) -> list[Graph]:
-    """Of those that fit a call, the first wins."""
+    """The graphs to compile, in order of preference: a call uses the first one that fits."""
     if spec.arrangement is not WINDOWED:
         if any(example):
             raise Error(f"{spec.name} takes its shapes and attributes when it is called")
@@ -166,7 +166,7 @@ class Operator(Subject):
         scalars: Mapping[str, Ptr],
         result: Tensor,
     ) -> None:
-        """And give the result its dtype. An optional operand that is left out becomes a scalar."""
+        """Read the operands and set the result's dtype. An omitted operand becomes a scalar."""
         spec, found = self._spec, Var(val(False, boolean))
         for name, (c_name, tensor, is_optional) in zip(spec.operands, operands, strict=True):
             tensor.code = 0

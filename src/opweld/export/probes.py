@@ -1,4 +1,4 @@
-"""A variant's probes. Each run repeats them first, and is refused if their answers have changed."""
+"""Probes compute the values that a variant was specialised on. A run fails if one has changed."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class Probe(NamedTuple):
 
 
 def probe_checker(probes: Sequence[Probe], starts: Sequence[int]) -> Routine:
-    """`starts` are those of the probes' frames, from the executor's."""
+    """`starts` are the offsets of the probes' frames from the executor's frame."""
 
     def check_probes(executor_words: Ptr, workspace: Val) -> None:
         executor = Executor(executor_words)

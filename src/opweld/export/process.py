@@ -1,4 +1,4 @@
-"""What an export keeps for the whole process: its pool, and what it knows of the machine."""
+"""An export's global state: its thread pool, its weights and the machine's core count."""
 
 from opweld.backend.target import Target
 from opweld.dsl import features
@@ -16,12 +16,12 @@ from opweld.runtime.native import cores, system
 
 
 class State(Record):
-    default_threads = Word()  # 0 until the CPU is known to be good enough
+    default_threads = Word()  # 0 until the CPU's features have been checked
     requested_threads = Word()
     cores = Word()
-    weights = Word()  # their allocation
+    weights = Word()  # the allocation that holds them, or 0
     priming = Word()
-    runs = Word()  # of a model that draws random numbers
+    runs = Word()  # counted for a model that draws random numbers
 
 
 def state() -> State:
@@ -43,7 +43,7 @@ def reset_pool() -> None:
 
 
 def initialiser(target: Target, *, allocates: bool) -> Routine:
-    """Every call that may lead to the target's instructions makes this one first."""
+    """A routine that checks the CPU once. Call it before any code compiled for the target."""
 
     def start() -> None:
         with when(state().default_threads == 0):
@@ -52,7 +52,7 @@ def initialiser(target: Target, *, allocates: bool) -> Routine:
                     message = f"this CPU lacks {name}; export for an older one, with --target"
                     fail(Status.NO_KERNEL, message)
             system.in_forked_child(reset_pool)
-            if allocates:  # through the state, or else LLVM would drop the pair of calls
+            if allocates:  # stored in the state, or LLVM would remove the malloc and free
                 state().priming = system.allocate(abi.PRIMING_BLOCK)
                 system.free(state().priming)
             state().filled(cores=cores.usable_cores(), default_threads=cores.default_threads())

@@ -1,4 +1,4 @@
-"""Streams for C, over the queue that Python's have. A thread serves one while it has work."""
+"""Streams for C, on the same queue as Python's. A stream has a thread only while it has work."""
 
 from opweld.dsl.control import leave, repeat_while, when
 from opweld.dsl.memory import Ptr
@@ -12,19 +12,19 @@ from opweld.export.functions import STREAM, Function, Parameter
 from opweld.runtime import abi
 from opweld.runtime.native import queue, system
 
-_LAYOUT = int.from_bytes(b"stream\x00\x01")  # exports can share a stream while this is the same
+_LAYOUT = int.from_bytes(b"stream\x00\x01")  # exports can share a stream only if this matches
 _IDLE_TIMEOUT = 20  # milliseconds, before an idle thread ends
 _JOB_STREAM = abi.Job.ARGUMENTS + 3
 
 
 class Stream(Record):
-    """These words, then a lock on them, the queue, and the text of the first failure."""
+    """In memory: these fields, their lock, the queue, and the first error's message."""
 
     layout = Word()
     thread = Word()
     tickets = Word()
     failure = Word()
-    last_job = Word()  # the last job, which the queue still writes to when it has returned
+    last_job = Word()  # freed late, because the queue writes to a job after it returns
 
     def __init__(self, words: Ptr) -> None:
         super().__init__(words)

@@ -1,4 +1,4 @@
-"""Callers' DLTensors, checked and read into records like those of a frame."""
+"""Checking callers' DLTensors, and converting them to and from tensor records."""
 
 from collections.abc import Sequence
 
@@ -15,14 +15,14 @@ from opweld.runtime.native import system
 MOST_AXES = 32
 _MOST_BYTES = 2.0**60
 
-# A DLTensor: its words, and two fields that are half of one.
+# Where a DLTensor's fields are: first in 64-bit words, then in 32-bit words.
 _DATA, _SHAPE, _STRIDES, _BYTE_OFFSET = 0, 3, 4, 5
 _DEVICE_TYPE, _DEVICE_ID, _NDIM, _DTYPE = 2, 3, 4, 5
 _CPU = 1
 _KINDS = {"int": 0, "uint": 1, "float": 2, "complex": 5, "bool": 6}
 _OWN_CODES = {DType.bf16: 4, DType.f8e4m3fn: 10, DType.f8e4m3fnuz: 11, DType.f8e5m2: 12}
 _OWN_CODES |= {DType.f8e5m2fnuz: 13, DType.f8e8m0: 14}
-# Each DLDataType as one number. DLPack packs the types of under a byte, which kernels do not.
+# Each DLDataType as one number. Sub-byte types are left out: DLPack packs them, kernels do not.
 DATA_TYPES = {
     dtype: _OWN_CODES.get(dtype, _KINDS[dtype.kind]) | dtype.bits << 8 | 1 << 16
     for dtype in DType
@@ -31,7 +31,7 @@ DATA_TYPES = {
 
 
 class Tensor(Record):
-    """These words, of which a frame's input has the first three, then sizes and byte strides."""
+    """These fields, then sizes and strides in bytes. A frame's inputs omit `item_bytes`."""
 
     address, code, rank, item_bytes = (Word() for _ in range(4))
     WORDS = 4 + 2 * MOST_AXES
@@ -85,7 +85,7 @@ class Tensor(Record):
         return same | (self.byte_count() == 0)
 
     def span(self) -> tuple[Val, Val]:
-        """The addresses that it may touch, if it has elements."""
+        """The range of addresses that it may touch. Meaningless for an empty tensor."""
         low, high = Var(self.address), Var(self.address + self.item_bytes)
         with loop(self.rank) as axis:
             reach = (self.sizes[axis] - 1) * self.strides[axis]
@@ -133,7 +133,7 @@ def read_tensor(given: Ptr, name: Ptr, record: Ptr) -> None:
 
 
 def write_record(record: Ptr, tensor: Tensor, rank: int) -> Ptr:
-    """As a frame's input, whose program refuses another rank. Gives where the next one goes."""
+    """Write a frame's input, and return where the next goes. The program checks the rank."""
     system.copy(record, tensor.words, 8 * 3)
     system.copy(record + 3, tensor.sizes, 8 * rank)
     system.copy(record + (3 + rank), tensor.strides, 8 * rank)
@@ -141,7 +141,7 @@ def write_record(record: Ptr, tensor: Tensor, rank: int) -> Ptr:
 
 
 def write_type(given: Ptr, tensor: Tensor) -> None:
-    """Make a DLTensor a contiguous one of this dtype and rank."""
+    """Describe a DLTensor as contiguous, with this tensor's dtype and rank."""
     halves = given.of(i32)
     halves[_DEVICE_TYPE], halves[_DEVICE_ID], halves[_NDIM] = _CPU, 0, tensor.rank.to(i32)
     given[_STRIDES] = given[_BYTE_OFFSET] = 0
@@ -170,7 +170,7 @@ def write_shape(given: Ptr, name: Ptr, record: Ptr) -> None:
 
 @routine(WORDS, BYTES)
 def scatter(record: Ptr, source: Ptr) -> None:
-    """Fill a tensor from contiguous elements, in the longest runs that it has."""
+    """Copy contiguous elements into a strided tensor, in blocks as large as its strides allow."""
     tensor = Tensor(record)
     outer, run = Var(tensor.rank), Var(tensor.item_bytes)
 

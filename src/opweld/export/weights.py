@@ -1,7 +1,7 @@
 """The weights file, and the code that loads it.
 
 Version 1: the magic, a little-endian uint64 with the length of the data, the data's SHA-256, zeros
-to 64 bytes, and the data. The object file knows where each weight lies in that, and its checksum.
+to 64 bytes, and the data. The object file holds each weight's offset and the data's checksum.
 """
 
 import hashlib
@@ -56,7 +56,7 @@ class Weights:
         file.writelines(chunk.data for chunk in self._chunks())
 
     def table(self, program: int = 0) -> Ptr:
-        """The address of each weight, from that program's first, once they are loaded."""
+        """The table of that program's weights' addresses, which loading fills in."""
         whole = variable("opweld_weights", 8 * (len(self._starts) + 1)).of(i64)
         return whole + self._first_indices[program]
 

@@ -1,4 +1,4 @@
-"""The operators: for each, what the operation set does not already say."""
+"""The list of operators. Each entry adds an arrangement and defaults to an operation in `opset`."""
 
 from opweld import opset
 from opweld.dtypes import NUMBERS

@@ -26,7 +26,7 @@ Launchers = list[Callable[..., Any]]  # one for each launch
 @dataclass(frozen=True)
 class CudaPlan(Plan):
     launches: Launches
-    loaded: dict[tuple[bool, ...], Launchers] = field(default_factory=dict)  # by alignments
+    loaded: dict[tuple[bool, ...], Launchers] = field(default_factory=dict)  # keyed by alignment
 
 
 def plan(spec: Specification, inputs: Sequence[Description], call: Validated) -> CudaPlan:
@@ -65,11 +65,11 @@ class CudaExecutor(Executor[T]):
         alignments = tuple(address % ALIGNMENT == 0 for _, address, _ in located)
         if alignments not in plan.loaded:
             with _on_device_of(held[-1]):
-                workspace = _new_bytes(0, held[-1].device)  # aligned, as a run's is
+                workspace = _new_bytes(0, held[-1].device)  # aligned like a real workspace
                 launchers = [each.load([*held, workspace]) for each in plan.launches.listed]
             plan.loaded[alignments] = launchers
         pins = [tensors.Pin(x, written=i == len(held) - 1) for i, x in enumerate(held)]
-        self._bound = held, pins, plan.loaded[alignments]  # at once, as another thread may run
+        self._bound = held, pins, plan.loaded[alignments]  # one store, for thread safety
         self._tensors, self.workspace_size = held, plan.launches.workspace_size
         self.math = MATH_MODES[plan.launches.uses_tf32]
 
@@ -121,7 +121,7 @@ def _record_stream(stream: Any, tensor: Any) -> None:
 
 
 def _new_bytes(size: int, device: torch.device) -> Any:
-    """PyTorch's allocator orders its reuse on the current stream, and in a captured graph."""
+    """Uses PyTorch's allocator, which is safe with streams and with CUDA graph capture."""
     try:
         return torch.empty(size, dtype=torch.uint8, device=device)
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""Executors: what those of every device share, and the CPU's."""
+"""The base class of executors, and the CPU's executor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Executor(ABC, Generic[T]):
-    """A planned call of an operator. Each run reads its operands' contents anew.
+    """A planned call of an operator. Each run reads its operands' current contents.
 
     Attributes:
         workspace_size: the bytes of scratch memory that a run needs, on the operands' device.
@@ -31,7 +31,7 @@ class Executor(ABC, Generic[T]):
 
     workspace_size: int
     math = MATH_MODES[0]
-    _tensors: Sequence[Any]  # that hold the memory of the operands and the result
+    _tensors: Sequence[Any]  # keep the operands' and the result's memory alive
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Executor(ABC, Generic[T]):
 
         Args:
             workspace: a writable, contiguous buffer of at least `workspace_size` bytes. By default
-                one is lent.
+                opweld provides one.
             stream: where to queue the run. The result is ready once that is synchronised. It is an
                 `opweld.Stream`, or on a GPU a `torch.cuda.Stream`, by default the current one.
         """

@@ -1,4 +1,4 @@
-"""The module that computes one stored `Graph` of an operator."""
+"""Builds the IR module for one `Graph` of an operator."""
 
 from __future__ import annotations
 

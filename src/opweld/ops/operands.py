@@ -19,7 +19,7 @@ from opweld.runtime.interop import tensors
 from opweld.runtime.interop.tensors import address_of
 from opweld.store.kernel_pack import Twist
 
-# What holds a tensor's memory, its address, and a key that is equal for equal descriptions.
+# The object that owns a tensor's memory, its address, and a key for looking up cached plans.
 Located = tuple[Any, int, Hashable]
 _TORCH_TYPES: set[type] = set()
 # Whether PyTorch's CPU tensors stand in for CUDA ones, to try the kernels in Triton's interpreter.
@@ -28,7 +28,7 @@ SIMULATED = "cuda:simulated"
 
 
 def locate(x: Any, name: str) -> Located:
-    """This is on the path of every call, so it leaves checks to `describe`."""
+    """Runs on every call, so it leaves the checks to `describe`."""
     if type(x) is not np.ndarray:
         if type(x) in _TORCH_TYPES:
             try:
@@ -61,7 +61,7 @@ class Description(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """The bytes that it may touch, from its address."""
+        """The range of bytes that it may touch, relative to its address."""
         shape, strides = self.strided
         if 0 in shape:
             return 0, 0
@@ -70,14 +70,14 @@ class Description(NamedTuple):
         return low * self.dtype.bytes, high * self.dtype.bytes
 
     def outline(self, address: int) -> Array:
-        """An array to compare the addresses of. Its elements may be out of the host's reach."""
+        """An array for overlap checks only. Do not read it: its memory may be on a GPU."""
         shape, strides = self.strided
         in_bytes = [stride * self.dtype.bytes for stride in strides]
         return tensors.array_over(address, self.dtype, shape, in_bytes)
 
     @property
     def repeats_elements(self) -> bool:
-        """Whether two indices may lead to one element."""
+        """Whether two indices may refer to the same element."""
         covered = 1
         for stride, size in sorted(
             (abs(s), n) for n, s in zip(*self.strided, strict=True) if n > 1
@@ -95,7 +95,7 @@ def device_of(x: Any) -> str:
 
 
 def describe(holder: Any, name: str) -> Description:
-    """Strides that lead to no other element are 0, so that alike tensors are described alike."""
+    """Strides that are never used become 0, so that equivalent tensors compare equal."""
     device = device_of(holder)
     try:
         is_cuda = device.startswith("cuda")
@@ -129,7 +129,7 @@ def scalar(number: float, dtype: DType, name: str) -> Located:
 def result_allocator(
     result: Description, order: Ints, *, torch: bool
 ) -> Callable[[], tuple[Any, int]]:
-    """A function that gives a new result and its address."""
+    """A function that allocates a result, and returns it with its address."""
     dtype, (shape, _) = result.dtype, result.strided
     stored, back = [shape[axis] for axis in order], undoing(order)
     is_plain = back == tuple(range(len(back)))

@@ -21,7 +21,7 @@ from opweld.runtime.call import run_with_lent_workspace
 from opweld.runtime.interop import tensors
 
 _KEY = itemgetter(2)
-_MOST_PLANS = 256  # that an operator remembers
+_MOST_PLANS = 256  # cached for each operator
 
 
 class Operator:
@@ -51,7 +51,7 @@ class Operator:
             or located[0][0] is not operands[0]
         ):
             return self._executor(plan, operands, located, out, target).run()
-        # The commonest call needs no executor, which would take longer than a small kernel does.
+        # Fast path: making an executor would take longer than running a small kernel.
         frame, slots = plan.frame[:], plan.slots
         result, frame[slots[-1]] = plan.new_result()
         for i, each in enumerate(located):
@@ -72,7 +72,7 @@ class Operator:
         self, arguments: Sequence[Any], out: Any, options: dict[str, Any]
     ) -> tuple[Plan, Sequence[Any], list[Located], Located | None]:
         try:
-            if self._leading <= len(arguments):  # binding by name can wait for a new plan
+            if self._leading <= len(arguments):  # bind by name only if a new plan is needed
                 operands, rest = arguments[: self._leading], arguments[self._leading :]
                 settings = repr((rest, options)) if rest or options else None
             else:
@@ -136,7 +136,7 @@ class Operator:
 
 
 def _cuda() -> Any:
-    """The back end, which needs PyTorch and Triton."""
+    """The CUDA back end, imported late because it needs PyTorch and Triton."""
     try:
         return importlib.import_module("opweld.ops.cuda")
     except ImportError as error:

@@ -23,7 +23,7 @@ _ANY_FLOAT = 1.25
 
 
 def usual_graphs(spec: Specification, dtypes: Collection[str] = ()) -> Graphs:
-    """Those that serve the operator's variants, for tensors of the usual ranks."""
+    """The graphs that cover each of the operator's variants, for tensors of the usual ranks."""
     return graphs_for(spec, dtypes, list(spec.arrangement.samples(len(spec.operands))))
 
 
@@ -66,7 +66,7 @@ def graphs_in(path: Path) -> Graphs:
 
 
 def build(path: Path, wanted: Graphs, target: Target) -> Iterator[Graph]:
-    """Add these graphs to a pack, and name each when it is done."""
+    """Add these graphs to a pack, and yield each when it is saved."""
     if not wanted:
         raise Error("no kernel fits that choice of operators and dtypes")
     for graph, interface in wanted.items():

@@ -1,4 +1,4 @@
-"""From descriptions of tensors to a plan: validation, the choice of a variant, and its frame."""
+"""Planning a call: validate the tensors, choose a kernel variant, and build its frame."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ from opweld.store.kernel_pack import Graph
 
 
 class Validated(NamedTuple):
-    """A call that is found valid, as any device takes it."""
+    """A valid call, in a form that is the same for every device."""
 
-    variant_index: int  # of its variant, among those for the device
+    variant_index: int  # among the device's variants
     attributes: dict[str, Any]
     math: str  # the mode that was asked for
     arranged: Arranged
     result: Description
-    order: Ints  # of a new result's axes
+    order: Ints  # of a new result's axes in memory
 
 
 class Choice(NamedTuple):
@@ -47,12 +47,12 @@ class Choice(NamedTuple):
     arranged: Arranged
     floats: list[float]
     result: Description
-    order: Ints  # of a new result's axes
+    order: Ints  # of a new result's axes in memory
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What serves every call whose tensors have these descriptions."""
+    """Reused by every call whose tensors have these descriptions."""
 
     tensors: Sequence[Description]  # the operands and the result
     new_result: Callable[[], tuple[Any, int]]
@@ -69,12 +69,12 @@ class CpuPlan(Plan):
     program: Program
     frame: array.array[int]
     slots: Sequence[int]
-    floats: array.array[int]  # which the frame points into
-    has_numbers: bool  # in place of tensors
+    floats: array.array[int]  # kept alive, because the frame points into it
+    has_numbers: bool  # whether any operand is a Python number
 
 
 def common_dtype(spec: Specification, given: Sequence[Description | None]) -> DType:
-    """That of the operands that must agree. Numbers, given as None, take it."""
+    """The dtype that the operands share. Python numbers, given as None, take this dtype."""
     named = {spec.operands[i]: x.dtype for i in spec.dtype_operands if (x := given[i])}
     if len(set(named.values())) > 1:
         listed = ", ".join(f"{name} is {dtype.full_name}" for name, dtype in named.items())
@@ -184,7 +184,7 @@ def decide(
 def _binary_declaration(
     variant: Declaration, dtypes: Sequence[DType], arranged: Arranged, static: Mapping[str, Any]
 ) -> Declaration:
-    """What the binary serves. It does for itself any conversion that its kernels need."""
+    """What the compiled binary accepts. It converts layouts itself where its kernels need that."""
     ports = [
         replace(port, dtype=dtype, format=Format.ND, agnostic=True)
         for port, dtype in zip(

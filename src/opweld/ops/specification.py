@@ -1,4 +1,4 @@
-"""What makes an operation of the operation set an operator: its arrangement and its defaults."""
+"""An operator's specification: an operation from `opset`, its arrangement and its defaults."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ REQUIRED = inspect.Parameter.empty
 class Specification:
     """
     Attributes:
-        defaults: for attributes, and the numbers that stand in for optional operands. A function
-            gives a default from the operands' shapes, and is asked for by None.
+        defaults: of attributes and optional operands. A function computes the default from the
+            operands' shapes, when the argument is None or left out.
         positional: the parameters that need no keyword, if they are not just the operands.
-        lowered_dtypes: those of an operation that has no kernel of its own.
-        non_negative: the attributes that the type rule wants so, for a caller that has no Python.
-        replace_inputs: may give other shapes to compute with, once the given ones are found valid.
+        lowered_dtypes: the dtypes to offer if the operation has no kernel of its own.
+        non_negative: attributes that the C export checks, because it cannot run the type rule.
+        replace_inputs: may return other shapes to compute with, after the given ones are validated.
     """
 
     name: str
@@ -57,7 +57,7 @@ class Specification:
 
     @property
     def variants(self) -> list[Declaration]:
-        """Those for the CPU, which has every operator."""
+        """The CPU's variants. Every operator has some."""
         return self.variants_on(Device.CPU)
 
     def variants_on(self, device: Device) -> list[Declaration]:
@@ -117,7 +117,7 @@ class Specification:
         return typing.get_origin(self.definition.annotations.get(attribute)) is tuple
 
     def attributes(self, given: Mapping[str, Any], shapes: Sequence[Ints]) -> dict[str, Any]:
-        """With defaults filled in. One number stands for one axis, or for each spatial axis."""
+        """Fill in the defaults. A single number means one axis, or a value for all spatial axes."""
         attributes = {}
         for name, own_default in self.definition.defaults.items():
             default: Callable[..., Any] | Any = self.defaults.get(name, own_default)
@@ -143,7 +143,7 @@ def _port(port: Port) -> dict[str, Any]:
 
 
 def declared(declaration: Declaration) -> dict[str, Any]:
-    """As manifests hold it."""
+    """The declaration as the JSON that manifests store."""
     return {
         "device": str(declaration.device),
         "inputs": list(map(_port, declaration.inputs)),
