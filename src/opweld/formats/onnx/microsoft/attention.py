@@ -96,10 +96,8 @@ def _self_attention(
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
-    **unknown: object,
 ) -> list[Value]:
     """`projected` has the queries, keys and values side by side."""
-    refuse(**{f"the attribute {name}": True for name in unknown})
     refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     refuse(**{"a mask of rank 4": mask and mask.rank == 4})
     del rotary_embedding_dim  # only do_rotary reads it

@@ -1,12 +1,10 @@
 """Operators that draw random numbers. With a seed, the n-th run of a model is always the same."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from opweld import opset
 from opweld.dtypes import FLOATS, DType, boolean, f64, i64
-from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import scalar
 from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import Node, translates
@@ -48,8 +46,6 @@ def _normal(
 def _register(name: str, draw: Callable[..., Value]) -> None:
     def drawn(shape: Shape, dtype: DType, node: Node, attributes: dict[str, Any]) -> Value:
         check(dtype in FLOATS, f"cannot draw {dtype}")
-        for unknown in attributes.keys() - inspect.signature(draw).parameters.keys():
-            raise Unsupported(f"the attribute {unknown} is not supported")
         return draw(shape, dtype, node, **attributes)
 
     @translates(name)

@@ -71,11 +71,8 @@ def _run(
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
-    **unknown: object,
 ) -> list[Value]:
     """`cell_for` gives the cell of a direction, from its number and its activations."""
-    for name in unknown:
-        raise Unsupported(f"the attribute {name} is not supported")
     x, w, r, bias, lengths = operands
     assert x and w and r
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(

@@ -6,7 +6,6 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import i64
-from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import sizes_in
 from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import Node, translates
@@ -37,11 +36,8 @@ def geometry_of(
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
     ceil_mode: int = 0,
-    **unknown: object,
 ) -> Geometry:
     """The attributes of our windowed operations."""
-    for name in unknown:
-        raise Unsupported(f"the attribute {name} is not supported")
     axes, auto_pad = x.rank - 2, auto_pad or "NOTSET"
     check(auto_pad in _PADDINGS, f"no auto_pad is {auto_pad}")
     padding = (pads[:axes], pads[axes:]) if pads and auto_pad == "NOTSET" else _PADDINGS[auto_pad]
