@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from opweld import opset
 from opweld.dtypes import i64
-from opweld.errors import Error, Unsupported
+from opweld.errors import Error, Unsupported, reading_file
 from opweld.formats.aten import guards
 from opweld.formats.aten.retracing import pin, retraced
 from opweld.formats.aten.signature import Inputs
@@ -117,9 +117,8 @@ class _Reader(Translator):
 @contextmanager
 def _in_pytorch(path: Path) -> Iterator[None]:
     try:
-        yield
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+        with reading_file(path):
+            yield
     except Error:
         raise
     except Exception as error:  # PyTorch raises many kinds

@@ -1,11 +1,11 @@
-"""The table of translations, what each is given, and PyTorch's decompositions for the rest."""
+"""ATen's table of translations, what each is given, and PyTorch's decompositions for the rest."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ import torch
 from opweld import opset
 from opweld.dtypes import DType
 from opweld.errors import Unsupported
+from opweld.formats.common.table import Table, Translation
 from opweld.ir import Shape, Size, Value, count_axis
 from opweld.ir.sizes import Symbolic
 from opweld.opset import rare
@@ -21,29 +22,18 @@ from opweld.opset.views import undoing
 if TYPE_CHECKING:
     from opweld.formats.aten.translator import Translator
 
-F = TypeVar("F", bound=Callable[..., Any])
 Scalar = Value | Size | float
 
-TRANSLATIONS: dict[str, Callable[..., Any]] = {}
-
-
-def translates(*names: str) -> Callable[[F], F]:
-    """For operators such as "max", "max.dim" or "prims.iota".
-
-    The function takes an `Out`, and then the operator's arguments. Its results are then converted,
-    and reshaped or broadcast, to what PyTorch says that they are. It may give None for one that it
-    cannot compute, and raises `Unsupported` if it cannot translate the node at all.
-    """
-
-    def register(function: F) -> F:
-        TRANSLATIONS.update(dict.fromkeys(names, function))
-        return function
-
-    return register
+# For operators such as "max", "max.dim" or "prims.iota", whose schemas have checked the arguments.
+# A function takes an `Out`, and then the operator's arguments. Its results are then converted, and
+# reshaped or broadcast, to what PyTorch says that they are. It may give None for one that it cannot
+# compute, and raises `Unsupported` if it cannot translate the node at all.
+TRANSLATIONS = Table(partial(Translation, checks_types=False))
+translates = TRANSLATIONS.translates
 
 
 @cache
-def translation_of(target: Any) -> Callable[..., Any] | None:
+def translation_of(target: Any) -> Translation | None:
     if isinstance(target, torch._ops.HigherOrderOperator):
         return TRANSLATIONS.get(f"higher_order.{target.__name__}")
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from opweld import opset
 from opweld.dtypes import DType
-from opweld.errors import Unsupported
+from opweld.errors import Error, Unsupported
 from opweld.formats.aten import scalars
 from opweld.formats.aten.sizes import Sizes, expression
 from opweld.formats.aten.table import Out, dtype_of, filled, need, tensor, translation_of
@@ -21,8 +20,6 @@ from opweld.ir import Block, Location, Size, TensorType, Value, current_builder
 from opweld.ir.sizes import product, symbols_in
 from opweld.opset.folding import FoldingBuilder
 from opweld.runtime.interop.tensors import as_array
-
-_signature = cache(inspect.signature)
 
 
 def example_of(node: Node) -> Any:
@@ -114,17 +111,16 @@ class Translator:
             source, place = node.args
             assert isinstance(source, Node)
             return self.value(source)[place]
-        function: Callable[..., Any] | None = translation_of(node.target)
-        if function is None:
+        translation = translation_of(node.target)
+        if translation is None:
             raise Unsupported("there is no translation for it")
         example = example_of(node)
         examples = list(example) if isinstance(example, Sequence) else [example]
         dtypes = [checked_dtype(x) if isinstance(x, torch.Tensor) else None for x in examples]
         arguments: Any = torch.fx.map_arg((node.args, node.kwargs), self.value)
-        out = Out(node, self)
         try:
-            _signature(function).bind(out, *arguments[0], **arguments[1])
-        except TypeError:
+            bound = translation.bind([Out(node, self), *arguments[0]], arguments[1])
+        except Error:
             raise Unsupported("there is no translation for these arguments") from None
         with self._building(node):
             if (
@@ -135,7 +131,7 @@ class Translator:
             ):
                 results = [None]
             else:
-                results = function(out, *arguments[0], **arguments[1])
+                results = translation.function(*bound.args, **bound.kwargs)
                 results = results if isinstance(example, Sequence) else [results]
             results = list(map(partial(self._conformed, node), results, examples, dtypes))
         for user in node.users:
