@@ -26,7 +26,7 @@ from opweld.export.tensors import (
     write_view,
 )
 from opweld.export.weights import Weights
-from opweld.formats.imported import Imported
+from opweld.formats.common.imported import Imported
 from opweld.opset.callbacks import callback
 from opweld.rewrite import Rule
 from opweld.runtime.facts import RANDOM_STATE, Facts, Fault

@@ -9,8 +9,8 @@ import safetensors.numpy
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error, reading_file
+from opweld.formats.common.imported import Imported
 from opweld.formats.files import data_file
-from opweld.formats.imported import Imported
 from opweld.ir import Module, TensorType, parse
 from opweld.ir.printer import format_with_weights
 from opweld.store.writing import replacing

@@ -5,8 +5,8 @@ import pkgutil
 from pathlib import Path
 
 from opweld.errors import Error, Status, Unsupported, how_to_install
+from opweld.formats.common.imported import Imported, Operators
 from opweld.formats.contents import refuse_other_formats
-from opweld.formats.imported import Imported, Operators
 from opweld.formats.registry import format_of
 from opweld.ir import Module, Trait
 from opweld.ir.printer import explain

@@ -43,7 +43,7 @@ OPW = FileFormat(
 )
 EXPORTED_PROGRAM = FileFormat(
     (".pt2",),
-    "opweld.formats.aten.exported:read",
+    "opweld.formats.aten.reader:read",
     "a torch.export archive, which is read from a file whose name ends in .pt2",
     r"archive_format|serialized_exported_program\.json",
     needs="torch",

@@ -18,7 +18,7 @@ from opweld.store.snapshot import FileChanged
 
 if TYPE_CHECKING:
     from opweld.compiler.diagnostics.tracing import Tracer
-    from opweld.formats.imported import Operators
+    from opweld.formats.common.imported import Operators
     from opweld.rewrite import Rule
 
 __all__ = ["Executor", "Model", "load"]

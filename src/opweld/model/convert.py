@@ -12,8 +12,8 @@ from onnx import TensorProto
 
 from opweld.errors import Error, Unsupported
 from opweld.formats import opw
+from opweld.formats.common.imported import Imported, Operators
 from opweld.formats.common.reshape_zeros import assumes_sizes, hides_nothing
-from opweld.formats.imported import Imported, Operators
 from opweld.formats.onnx import writing
 from opweld.formats.onnx.reader import default_values, operator_counts
 from opweld.formats.reading import read_model

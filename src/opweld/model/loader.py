@@ -24,7 +24,7 @@ from opweld.store.snapshot import FileChanged, FileSnapshot
 
 if TYPE_CHECKING:
     from opweld.compiler.diagnostics.tracing import Tracer
-    from opweld.formats.imported import Operators
+    from opweld.formats.common.imported import Operators
     from opweld.ir import Module
     from opweld.rewrite import Rule
 

@@ -1,25 +1,3 @@
-"""PyTorch's ATen graphs to IR. Importing this fills the table of translations."""
+"""PyTorch's ATen graphs to IR."""
 
-from opweld.formats.aten import (
-    assertions,
-    control,
-    creation,
-    indexing,
-    layers,
-    pointwise,
-    reductions,
-    views,
-    windows,
-)
-
-__all__ = [
-    "assertions",
-    "control",
-    "creation",
-    "indexing",
-    "layers",
-    "pointwise",
-    "reductions",
-    "views",
-    "windows",
-]
+from opweld.formats.aten import operators  # noqa: F401  (it fills the table)

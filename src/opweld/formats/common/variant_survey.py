@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from opweld.dtypes import Array, boolean
 from opweld.errors import Error, Unsupported
 from opweld.formats.common.branch_coverage import Branches
-from opweld.formats.imported import Imported
+from opweld.formats.common.imported import Imported
 from opweld.ir import Malformed, Module, TensorType
 from opweld.opset.interpreter import interpret
 from opweld.runtime.facts import TENTATIVE_ANSWER, Answer, Facts, Fault

@@ -10,11 +10,11 @@ from google.protobuf.message import EncodeError
 
 from opweld.dtypes import Array
 from opweld.errors import Error, Unsupported
+from opweld.formats.common.imported import Imported, Operators
 from opweld.formats.common.specialiser import AskingBuilder, Oracle
 from opweld.formats.common.table import refuse_operators
 from opweld.formats.contents import refuse_other_formats
 from opweld.formats.files import beside
-from opweld.formats.imported import Imported, Operators
 from opweld.formats.onnx import microsoft, operators  # noqa: F401  (they fill the table)
 from opweld.formats.onnx.functions import default_opset, schema_at, standard_schema
 from opweld.formats.onnx.interface import description_of, input_item, input_types, output_tensors

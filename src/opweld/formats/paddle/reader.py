@@ -7,9 +7,9 @@ from pathlib import Path
 from opweld import opset
 from opweld.dtypes import Array
 from opweld.errors import Unsupported, reading_file
+from opweld.formats.common.imported import Imported
 from opweld.formats.common.specialiser import AskingBuilder, Oracle
 from opweld.formats.common.table import refuse_operators
-from opweld.formats.imported import Imported
 from opweld.formats.paddle import operators, pdmodel, pir  # noqa: F401  (it fills the table)
 from opweld.formats.paddle.program import Program
 from opweld.formats.paddle.table import TRANSLATIONS, Item

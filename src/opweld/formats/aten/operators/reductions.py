@@ -5,7 +5,7 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import DType, boolean, i64
-from opweld.formats.aten.pointwise import is_nan
+from opweld.formats.aten.operators.pointwise import is_nan
 from opweld.formats.aten.table import (
     Out,
     Scalar,

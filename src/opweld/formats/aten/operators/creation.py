@@ -4,7 +4,7 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import boolean, f32, f64, i64, u32
-from opweld.formats.aten.assertions import ensure_all
+from opweld.formats.aten.operators.assertions import ensure_all
 from opweld.formats.aten.table import (
     Out,
     Scalar,

@@ -23,7 +23,7 @@ from opweld.formats.aten.retracing import pin, retraced
 from opweld.formats.aten.signature import Inputs
 from opweld.formats.aten.table import need, tensor
 from opweld.formats.aten.translator import Translator, constant_of, example_of
-from opweld.formats.imported import Imported
+from opweld.formats.common.imported import Imported
 from opweld.ir import Builder, Module, Size, Symbol, Value, yield_
 from opweld.ir.sizes import at_most, symbols_in
 from opweld.opset.assertions import ensure

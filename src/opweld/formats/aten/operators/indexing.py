@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from opweld import opset
 from opweld.dtypes import DType, boolean, i64
-from opweld.formats.aten.assertions import ensure_all
+from opweld.formats.aten.operators.assertions import ensure_all
 from opweld.formats.aten.table import (
     Out,
     Scalar,
