@@ -397,7 +397,7 @@ FAULTS = [({"at": [1]}, "axis 7"), ({"at": [5]}, "out of range")]
 
 
 @pytest.mark.parametrize(("bad", "message"), FAULTS)
-def test_a_question_in_a_loop_matters_only_if_there_is_a_trip(bad, message):
+def test_a_needed_value_in_a_loop_matters_only_if_there_is_a_trip(bad, message):
     model = load_text(f"""(int64 trips, int64[2] axes, int64[1] at, float[2,2] x) => (all) {{
         all = Loop<body = b (int64 i, bool c) => (bool c, float[2] p) {{ {SUM_ALONG} }}>(trips, )
     }}""")
@@ -408,7 +408,7 @@ def test_a_question_in_a_loop_matters_only_if_there_is_a_trip(bad, message):
 
 
 @pytest.mark.parametrize(("bad", "message"), FAULTS)
-def test_a_question_in_a_branch_matters_only_if_a_trip_takes_it(bad, message):
+def test_a_needed_value_in_a_branch_matters_only_if_a_trip_takes_it(bad, message):
     graph = f"""(int64 trips, int64[2] axes, int64[1] at, float[2,2] x) => (all) {{
         all = Loop<body = b (int64 i, bool c) => (bool c, float[2] y) {{
             later = Greater(i, zero)
@@ -425,7 +425,7 @@ def test_a_question_in_a_branch_matters_only_if_a_trip_takes_it(bad, message):
         load_text(graph.replace(SUM_ALONG, "p = Neg(x)"), zero=0)
 
 
-def test_a_question_in_a_scan_of_nothing_does_not_matter():
+def test_a_needed_value_in_a_scan_of_nothing_does_not_matter():
     graph = """(float[t,2] x, int64[1] axes) => (y) {
         y = Scan<num_scan_inputs=1, body = b (float[2] item) => (float z) {
             z = ReduceSum<keepdims=0>(item, axes)

@@ -19,7 +19,7 @@ from opweld import Error, ort
 from opweld.backend.target import host, named
 from opweld.cli.commands import app
 from opweld.model import build_pack
-from opweld.runtime.facts import NO_FACTS
+from opweld.runtime.specialisation import NO_SPECIALISATION
 from opweld.store import build
 from opweld.store import model_pack as packs
 from tests.harness import onnx_model
@@ -123,7 +123,9 @@ def test_the_most_specific_target_that_fits_is_chosen(tmp_path, monkeypatch, com
             other.unlink()
         assert is_right(opweld.load(folder)) and not compiles
     monkeypatch.setattr(build, "host", lambda: named(FOREIGN))
-    assert packs.pack_at(tmp_path / "p").image(NO_FACTS).objects[0][18] == 0xB7  # ELF's AArch64
+    assert (
+        packs.pack_at(tmp_path / "p").image(NO_SPECIALISATION).objects[0][18] == 0xB7
+    )  # ELF's AArch64
     monkeypatch.setattr(build, "host", lambda: replace(host(), features="+sse2"))
     with pytest.warns(UserWarning, match="is for aarch64.*; x86-64-v2 needs cx16"):
         assert is_right(opweld.load(tmp_path / "p"))
@@ -166,7 +168,7 @@ def test_a_stored_pack_works_and_is_brought_up_to_date(tmp_path, cache, compiles
 
 def test_a_rebuild_leaves_out_a_variant_that_no_longer_means_anything(tmp_path):
     old = packs.pack_at(shutil.copytree(STORED, tmp_path / "old"))
-    odd = old._replace(variants=(*old.variants, NO_FACTS._replace(answers=((7,),))))
+    odd = old._replace(variants=(*old.variants, NO_SPECIALISATION._replace(answers=((7,),))))
     (old.folder / packs.MANIFEST).write_bytes(odd.manifest())
     assert "one variant was left out" in command("compile", old.folder, "-o", old.folder)
     assert packs.pack_at(old.folder).variants == old.variants

@@ -7,14 +7,14 @@ import onnx
 import pytest
 
 import opweld
-from opweld.formats.common.specialiser import AskingBuilder, Oracle
+from opweld.formats.common.specialiser import Specialiser, SpecialisingBuilder
 from opweld.formats.paddle.operators.shapes import reshape_to
 from opweld.formats.reading import read_model
 from opweld.ir import build_module
 from opweld.model.variants import needs_zero_sizes
 from opweld.opset import tensor_of
 from opweld.opset.interpreter import interpret
-from opweld.runtime.facts import Facts
+from opweld.runtime.specialisation import Specialisation
 from tests.harness import onnx_model, operations, type_of
 from tests.onnx_cases import by_onnx_runtime, floats
 
@@ -52,7 +52,9 @@ def standard_shape(x, sizes):
 )
 def test_any_computed_zero_copies(sizes, more, rule):
     data = reshaping(sizes, more).SerializeToString()
-    first, exact = (read_model(data, {}, Facts(zero_sizes=each)).module for each in (False, True))
+    first, exact = (
+        read_model(data, {}, Specialisation(zero_sizes=each)).module for each in (False, True)
+    )
     for *shape, n in itertools.product((0, 1, 4), repeat=4):
         feeds = {"x": floats(*shape), "z": np.ones(n, np.float32)}
         if (expected := standard_shape(feeds["x"], rule(*shape, n))) is None:
@@ -120,9 +122,9 @@ def test_a_text_that_assumes_a_size_refuses_a_zero(tmp_path):
 )
 def test_paddle_copies_a_size_unless_the_input_is_empty(shape, sizes, expected):
     types = {"x": type_of("f32[a,b]"), "z": type_of("f32[n,m]")}
-    module, _ = Oracle(Facts(), 1).module_or_probe(
+    module, _ = Specialiser(Specialisation(), 1).module_or_probe(
         lambda: build_module(
-            types, lambda x, z: reshape_to(x, tensor_of(z.shape)), ["y"], AskingBuilder
+            types, lambda x, z: reshape_to(x, tensor_of(z.shape)), ["y"], SpecialisingBuilder
         )
     )
     assert interpret(module, {"x": floats(*shape), "z": floats(*sizes)})["y"].shape == expected

@@ -8,12 +8,12 @@ import typer
 
 from opweld.backend.target import named
 from opweld.cli.cache import format_size
-from opweld.cli.inputs import facts_of_call
+from opweld.cli.inputs import specialisation_of_call
 from opweld.cli.options import Inputs, ModelPath, Shapes
 from opweld.errors import Error
 from opweld.model import load
 from opweld.model.source import as_source
-from opweld.runtime.facts import NO_FACTS, Facts
+from opweld.runtime.specialisation import NO_SPECIALISATION, Specialisation
 from opweld.store import writing
 from opweld.store.model_pack import pack_at
 
@@ -43,11 +43,16 @@ def compile_(
     chosen = {name: named(name) for name in names or ["native"]}
     source = as_source(path)
     assert isinstance(source, Path)
-    variants = [NO_FACTS, *(x for x in (old.variants[1:] if old else ()) if _applies(x, source))]
-    if inputs or shapes or (len(variants) == 1 and _question(source, NO_FACTS)):
-        facts = facts_of_call(load(source), inputs or [], shapes or [])
-        steps = range(len(facts.answers) + 1)  # its probes, and then itself
-        variants += [facts._replace(answers=facts.answers[:step]) for step in steps]
+    variants = [
+        NO_SPECIALISATION,
+        *(x for x in (old.variants[1:] if old else ()) if _applies(x, source)),
+    ]
+    if inputs or shapes or (len(variants) == 1 and _needed_value(source, NO_SPECIALISATION)):
+        specialisation = specialisation_of_call(load(source), inputs or [], shapes or [])
+        steps = range(len(specialisation.answers) + 1)  # its probes, and then itself
+        variants += [
+            specialisation._replace(answers=specialisation.answers[:step]) for step in steps
+        ]
     with writing.updating(old.parts if old and writing.is_same_file(old.folder, output) else ()):
         pack = write_model_pack(source, output.absolute(), chosen, list(dict.fromkeys(variants)))
     size = sum(each.stat().st_size for each in output.rglob("*") if each.is_file())
@@ -55,16 +60,16 @@ def compile_(
     print(f"wrote {output} ({format_size(size)}): {programs} for {', '.join(chosen)}")
 
 
-def _question(source: Path, facts: Facts) -> str:
+def _needed_value(source: Path, specialisation: Specialisation) -> str:
     from opweld.formats.reading import read_model
 
-    return read_model(source, {}, facts).question
+    return read_model(source, {}, specialisation).needed_value
 
 
-def _applies(facts: Facts, source: Path) -> bool:
+def _applies(specialisation: Specialisation, source: Path) -> bool:
     """Whether a stored model variant still applies. Another version may have probed differently."""
     try:
-        _question(source, facts)
+        _needed_value(source, specialisation)
     except (Error, IndexError, ValueError):
         print("one variant was left out: add it again with --input or --shape", file=sys.stderr)
         return False

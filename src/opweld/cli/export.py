@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from opweld.cli.inputs import facts_of_call, named_numbers
+from opweld.cli.inputs import named_numbers, specialisation_of_call
 from opweld.cli.options import Inputs, Rules, Shapes, extensions
 from opweld.dtypes import DType
 from opweld.errors import Error
-from opweld.runtime.facts import NO_FACTS
+from opweld.runtime.specialisation import NO_SPECIALISATION
 
 
 def export(
@@ -59,11 +59,11 @@ def export(
     machine = features.checkable(named(target))
     subject: Subject
     if path:
-        own, source, facts = extensions(rules), as_source(path), NO_FACTS
+        own, source, specialisation = extensions(rules), as_source(path), NO_SPECIALISATION
         if inputs or shapes:
-            facts = facts_of_call(load(source, **own), inputs or [], shapes or [])
+            specialisation = specialisation_of_call(load(source, **own), inputs or [], shapes or [])
         read = partial(read_model, source, own["operators"])
-        subject = models.Model(read, facts, machine, None, own["rules"])
+        subject = models.Model(read, specialisation, machine, None, own["rules"])
     elif operator in CATALOGUE:
         chosen = [DType.named(each).full_name for each in dtypes or []]
         numbers = named_numbers(attributes or [], "--attribute")

@@ -39,7 +39,7 @@ def _for_a_call(
 
     model = load(path, **own)
     variant, feeds = model._variants.resolve(gather_inputs(model, inputs or [], shapes or []))
-    module = read_model(as_source(path), own["operators"], variant.facts).module
+    module = read_model(as_source(path), own["operators"], variant.specialisation).module
     return module, variant.program, feeds
 
 
@@ -75,9 +75,10 @@ def show(
     own = extensions(rules)
     imported = read_model(as_source(path), own["operators"])
     module = (imported.whole() if output else imported).module
-    if imported.question:
+    if imported.needed_value:
         print(
-            f"this is one variant of a model that depends on {imported.question}", file=sys.stderr
+            f"this is one variant of a model that depends on {imported.needed_value}",
+            file=sys.stderr,
         )
         module, _, _ = _for_a_call(path, inputs, shapes, own)
     _make_legible(simplified(module))
@@ -106,7 +107,7 @@ def verify(
     from opweld.formats.common.variant_survey import Survey
     from opweld.formats.contents import refuse_other_formats
     from opweld.formats.reading import read_model
-    from opweld.runtime.facts import NO_FACTS, RANDOM_STATE
+    from opweld.runtime.specialisation import NO_SPECIALISATION, RANDOM_STATE
 
     own, source = extensions(rules), as_source(path)
     assert isinstance(source, Path)
@@ -115,18 +116,20 @@ def verify(
         opw.read(source, without_weights=True).module.verify()
         print(f"{path} is well formed")
         return
-    facts, tensors = NO_FACTS, dict[str, Any]()
-    if question := read_model(source, own["operators"]).question:
-        print(f"{path} has variants, which depend on {question}", flush=True)
+    specialisation, tensors = NO_SPECIALISATION, dict[str, Any]()
+    if needed_value := read_model(source, own["operators"]).needed_value:
+        print(f"{path} has variants, which depend on {needed_value}", flush=True)
         variants = (model := load(path, **own))._variants
-        facts, tensors = variants.marshal(gather_inputs(model, inputs or [], shapes or []))
+        specialisation, tensors = variants.marshal(gather_inputs(model, inputs or [], shapes or []))
         tensors[RANDOM_STATE] = variants.random_state(is_run=False)
-    survey = Survey(lambda facts: read_model(source, own["operators"], facts), tensors)
-    survey.run(facts)
+    survey = Survey(
+        lambda specialisation: read_model(source, own["operators"], specialisation), tensors
+    )
+    survey.run(specialisation)
     if failures := survey.failures:
         print(f"{survey.sound} of the variants checked can run, and {len(failures)} cannot:")
         print(*dict.fromkeys(map(str, failures)), sep="\n")
-    elif not question:
+    elif not needed_value:
         print(f"{path} is well formed")
     elif survey.sound == 1:
         print("the variant for these inputs is well formed; no other was checked")

@@ -13,8 +13,8 @@ from opweld.cli.input_files import no_such_input, read_input, read_inputs
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.model import Model
-from opweld.runtime.facts import Facts
 from opweld.runtime.image import TensorInfo
+from opweld.runtime.specialisation import Specialisation
 
 _LENGTH, _IMAGE_SIDE = 128, 224
 _LONGER = (1, 4, 16)  # tried in turn, for a model that needs a long input
@@ -70,9 +70,10 @@ def gather_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> 
     return given | generated
 
 
-def facts_of_call(model: Model, files: Sequence[str], shapes: Sequence[str]) -> Facts:
-    """The facts of the model variant that serves these inputs."""
-    return model._variants.resolve(gather_inputs(model, files, shapes))[0].facts
+def specialisation_of_call(
+    model: Model, files: Sequence[str], shapes: Sequence[str]
+) -> Specialisation:
+    return model._variants.resolve(gather_inputs(model, files, shapes))[0].specialisation
 
 
 def _given(model: Model, options: Sequence[str]) -> dict[str, Any]:

@@ -29,16 +29,16 @@ from opweld.export.weights import Weights
 from opweld.formats.common.imported import Imported
 from opweld.opset.callbacks import callback
 from opweld.rewrite import Rule
-from opweld.runtime.facts import RANDOM_STATE, Facts, Fault
 from opweld.runtime.image import TensorInfo
 from opweld.runtime.native import system
+from opweld.runtime.specialisation import RANDOM_STATE, Fault, Specialisation
 
 
 class Model(Subject):
     def __init__(
         self,
-        read: Callable[[Facts], Imported],
-        facts: Facts,
+        read: Callable[[Specialisation], Imported],
+        specialisation: Specialisation,
         target: Target,
         threads: int | None,
         rules: Sequence[Rule],
@@ -49,18 +49,21 @@ class Model(Subject):
                 raise Unsupported(f"the model has a {callback.name} to Python, which C cannot make")
             return program
 
-        whole = read(facts)
+        whole = read(specialisation)
         if whole.declared and any(info.is_sequence for info in whole.declared.inputs):
             raise Unsupported("the model takes a sequence, which a DLTensor is not")
-        if whole.question:
+        if whole.needed_value:
             remedy = "choose a variant with --input or --shape"
-            raise Unsupported(f"the model depends on {whole.question}; {remedy}")
+            raise Unsupported(f"the model depends on {whole.needed_value}; {remedy}")
         program, self._probes = emitted(whole.whole()), list[Probe]()
-        for i, answer in enumerate(facts.answers):
-            probe, suffix = read(facts._replace(answers=facts.answers[:i])), f"_probe_{i}"
+        for i, answer in enumerate(specialisation.answers):
+            probe, suffix = (
+                read(specialisation._replace(answers=specialisation.answers[:i])),
+                f"_probe_{i}",
+            )
             if isinstance(answer, Fault):
-                raise Error(f"these inputs do not settle {probe.question}: {answer.message}")
-            self._probes.append(Probe(emitted(probe, suffix), suffix, probe.question, answer))
+                raise Error(f"these inputs do not settle {probe.needed_value}: {answer.message}")
+            self._probes.append(Probe(emitted(probe, suffix), suffix, probe.needed_value, answer))
         self.programs = [program, *(probe.program for probe in self._probes)]
         self.weights = Weights([each.weights for each in self.programs])
         self._interface = interface = program.interface

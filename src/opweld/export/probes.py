@@ -20,7 +20,7 @@ from opweld.runtime.native import system
 class Probe(NamedTuple):
     program: Emitted
     suffix: str
-    question: str
+    needed_value: str
     answer: Sequence[float]
 
     def check(self, frame: Ptr, workspace: Ptr, size: Val) -> None:
@@ -32,7 +32,7 @@ class Probe(NamedTuple):
         run = Routine(abi.RUN + self.suffix, RUN.parameters, i32)
         check_status(run(frame, workspace, size), frame)
         is_same = system.call("memcmp", found, words(in_words), len(expected)) == 0
-        prefix = f"these inputs need another variant of the model: they change {self.question}"
+        prefix = f"these inputs need another variant of the model: they change {self.needed_value}"
         require(is_same, "", prefix=text(prefix))
 
 

@@ -10,12 +10,14 @@ from opweld.formats.contents import refuse_other_formats
 from opweld.formats.registry import format_of
 from opweld.ir import Module, Trait
 from opweld.ir.printer import explain
-from opweld.runtime.facts import NO_FACTS, RANDOM_STATE, Facts
 from opweld.runtime.interop.containers import is_piece
+from opweld.runtime.specialisation import NO_SPECIALISATION, RANDOM_STATE, Specialisation
 
 
 def read_model(
-    source: Path | bytes | Module, operators: Operators, facts: Facts = NO_FACTS
+    source: Path | bytes | Module,
+    operators: Operators,
+    specialisation: Specialisation = NO_SPECIALISATION,
 ) -> Imported:
     """A module of the caller's own is copied, so that compiling does not change it."""
     if isinstance(source, Module):
@@ -23,18 +25,18 @@ def read_model(
         return _checked(Imported(source.clone()))
     refuse_other_formats(source)
     try:
-        return _checked(_read(source, operators, facts))
+        return _checked(_read(source, operators, specialisation))
     except MemoryError:
         raise Error("there is not enough memory to read the model", Status.RUNTIME_FAULT) from None
 
 
-def _read(source: Path | bytes, operators: Operators, facts: Facts) -> Imported:
+def _read(source: Path | bytes, operators: Operators, specialisation: Specialisation) -> Imported:
     format = format_of(source)
     if format.needs and not importlib.util.find_spec(format.needs):
         raise Unsupported(
             f"reading {source!s} needs {format.needs}: {how_to_install(format.needs)}"
         )
-    imported: Imported = pkgutil.resolve_name(format.reader)(source, facts, operators)
+    imported: Imported = pkgutil.resolve_name(format.reader)(source, specialisation, operators)
     return imported
 
 

@@ -11,9 +11,9 @@ from opweld.model.loader import Loader, Options, checked_rules
 from opweld.model.source import Source, as_source, resolve
 from opweld.model.variants import VariantExecutor, needs_zero_sizes
 from opweld.runtime.executor import Executor
-from opweld.runtime.facts import RANDOM_STATE
 from opweld.runtime.image import TensorInfo
 from opweld.runtime.interop.containers import is_piece
+from opweld.runtime.specialisation import RANDOM_STATE
 from opweld.store.snapshot import FileChanged
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Model:
         self._program = program = self._variants.first
         self._overridable = frozenset(info.name for info in self._variants.description.overridable)
         self._is_direct = not (
-            program.interface.question
+            program.interface.needed_value
             or RANDOM_STATE in dict(program.inputs)
             or any(is_piece(info.name) for info in program.interface.outputs)
         )
@@ -82,9 +82,9 @@ class Model:
     def report(self) -> str:
         """What was recognised and fused, the kernels, the workspace, and anything slow."""
         interface = self._program.interface
-        waiting = f"slow:      compiled when it is called, for {interface.question}"
+        waiting = f"slow:      compiled when it is called, for {interface.needed_value}"
         lines = [
-            waiting if interface.question else interface.report,
+            waiting if interface.needed_value else interface.report,
             f"threads:   {self._program.threads}",
         ]
         if count := len(self._variants):

@@ -14,7 +14,7 @@ from opweld.formats import opw
 from opweld.formats.reading import read_model
 from opweld.formats.registry import format_of
 from opweld.model.loader import Options, compiled
-from opweld.runtime.facts import Facts
+from opweld.runtime.specialisation import Specialisation
 from opweld.store import writing
 from opweld.store.build import Build
 from opweld.store.cache import get_or_compile
@@ -24,7 +24,7 @@ _PART = re.compile(r"source-[0-9a-f]{16}|[\w-]+-[0-9a-f]{16}\.image|opweld-\w+\.
 
 
 def write_model_pack(
-    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
+    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Specialisation]
 ) -> ModelPack:
     """An existing model pack is replaced atomically, and a failure leaves it intact."""
     try:
@@ -45,7 +45,7 @@ def write_model_pack(
 
 
 def _write(
-    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Facts]
+    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Specialisation]
 ) -> ModelPack:
     with tempfile.TemporaryDirectory(prefix="opweld") as scratch:
         source, others = _self_contained(source, Path(scratch))
@@ -59,9 +59,11 @@ def _write(
                     _write_part(pack, copy, partial(shutil.copyfileobj, file))
     pack.checked()  # in case it has changed meanwhile
     for name, target in targets.items():
-        for facts in variants:
-            image = get_or_compile(partial(compiled, pack.source, facts, target, Options()))
-            place = pack.place_of(name, facts)
+        for specialisation in variants:
+            image = get_or_compile(
+                partial(compiled, pack.source, specialisation, target, Options())
+            )
+            place = pack.place_of(name, specialisation)
             _write_part(pack, place, partial(image.write, key=place.stem))
     return pack
 

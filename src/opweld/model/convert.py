@@ -25,7 +25,7 @@ from opweld.passes.pipeline import collector_paused, portable, run_passes
 from opweld.passes.portable.simplify import remove_dead_code
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log, Rewrite
-from opweld.runtime.facts import RANDOM_STATE, Facts
+from opweld.runtime.specialisation import RANDOM_STATE, Specialisation
 from opweld.store.model_pack import pack_at
 from opweld.store.writing import is_same_file, protecting_inputs, updating
 
@@ -111,7 +111,7 @@ def _with_overridable_inputs(
 ) -> Imported:
     names = _overridable(frozen)
     try:
-        return read_model(source, operators, Facts(names)).whole()
+        return read_model(source, operators, Specialisation(names)).whole()
     except Unsupported:
         integers = [
             t.name for t in frozen.original.graph.initializer if t.data_type == TensorProto.INT64
@@ -120,7 +120,7 @@ def _with_overridable_inputs(
         warnings.warn(
             f"these can no longer be overridden, as ranks depend on them: {fixed}", stacklevel=3
         )
-        return read_model(source, operators, Facts(tuple(set(names) - set(fixed)))).whole()
+        return read_model(source, operators, Specialisation(tuple(set(names) - set(fixed)))).whole()
 
 
 def _without_assumptions(
@@ -128,9 +128,11 @@ def _without_assumptions(
 ) -> Imported:
     """A file has no model variants, so it handles sizes of 0 itself, unless that hinders fusion."""
     taken = {x.name for x in assuming.module.inputs}
-    facts = Facts(tuple(name for name in _overridable(assuming) if name in taken), zero_sizes=True)
+    specialisation = Specialisation(
+        tuple(name for name in _overridable(assuming) if name in taken), zero_sizes=True
+    )
     with suppress(Error):  # its sizes may grow too complicated
-        exact = read_model(source, operators, facts).whole()
+        exact = read_model(source, operators, specialisation).whole()
         if hides_nothing(exact.module, assuming.module):
             return exact
     return assuming

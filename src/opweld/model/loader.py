@@ -13,9 +13,9 @@ from opweld.backend.target import Target, host
 from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.model.variants import Variants
-from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import Image
 from opweld.runtime.program import Program
+from opweld.runtime.specialisation import NO_SPECIALISATION, Specialisation
 from opweld.runtime.system import interrupts
 from opweld.runtime.system.threads import requested_threads
 from opweld.store.cache import ModelEntry, Stale, get_or_compile
@@ -63,34 +63,36 @@ class Loader:
         first = Program(self._first_image(), threads)
         if isinstance(self._source, FileSnapshot):
             interface = first.interface
-            most = _WORTH_KEEPING if interface.question and not self._pack else _FREE_TO_KEEP
+            most = _WORTH_KEEPING if interface.needed_value and not self._pack else _FREE_TO_KEEP
             self._source.keep(self._pack.files if self._pack else interface.files, most)
-        return Variants(first, lambda facts: Program(self._image(facts), first.threads))
+        return Variants(
+            first, lambda specialisation: Program(self._image(specialisation), first.threads)
+        )
 
     def _first_image(self) -> Image:
         try:
-            return self._image(NO_FACTS)
+            return self._image(NO_SPECIALISATION)
         except FileChanged:
             assert isinstance(self._source, FileSnapshot)
             if self._pack or not (fresh := self._source.afresh()):
                 raise
             self._source = fresh
-            return self._image(NO_FACTS)
+            return self._image(NO_SPECIALISATION)
 
-    def _image(self, facts: Facts) -> Image:
+    def _image(self, specialisation: Specialisation) -> Image:
         source, options, entry, packed = self._source, self._options, None, None
         if not (options.has_users_code or isinstance(source, _HeldModule)):
-            entry = ModelEntry(source, (options.optimise, facts))
+            entry = ModelEntry(source, (options.optimise, specialisation))
             packed = (
-                partial(self._packed, self._pack, facts)
+                partial(self._packed, self._pack, specialisation)
                 if self._pack and options.optimise
                 else None
             )
-        return get_or_compile(partial(self._compile, facts), entry, packed)
+        return get_or_compile(partial(self._compile, specialisation), entry, packed)
 
-    def _packed(self, pack: ModelPack, facts: Facts) -> Image:
+    def _packed(self, pack: ModelPack, specialisation: Specialisation) -> Image:
         try:
-            return pack.image(facts)
+            return pack.image(specialisation)
         except Stale:
             self._check_pack()
             raise
@@ -100,11 +102,11 @@ class Loader:
         if self._pack and isinstance(self._source, FileSnapshot) and not self._source.is_loaded:
             self._pack.checked()
 
-    def _compile(self, facts: Facts) -> Image:
+    def _compile(self, specialisation: Specialisation) -> Image:
         source = self._source.module if isinstance(self._source, _HeldModule) else self._source
         self._check_pack()
         try:
-            return compiled(source, facts, host(), self._options)
+            return compiled(source, specialisation, host(), self._options)
         except OSError as error:
             if error.filename is None:
                 raise
@@ -131,7 +133,10 @@ class _HeldModule:
 
 
 def compiled(
-    source: FileSnapshot | Path | bytes | Module, facts: Facts, target: Target, options: Options
+    source: FileSnapshot | Path | bytes | Module,
+    specialisation: Specialisation,
+    target: Target,
+    options: Options,
 ) -> Image:
     with interrupts.deferred():  # imported here so that a warm start loads none of this
         from opweld.compiler.driver import Compilation
@@ -139,7 +144,7 @@ def compiled(
         from opweld.ir import definition, sizes
 
     with source.as_loaded() if isinstance(source, FileSnapshot) else nullcontext(source) as pinned:
-        imported = read_model(pinned, options.operators or {}, facts)
+        imported = read_model(pinned, options.operators or {}, specialisation)
     has_users_code = not all(op.definition.is_built_in for op in imported.module.walk())
     image = Compilation(
         imported.module,
@@ -152,7 +157,7 @@ def compiled(
     interface = replace(
         image.interface,
         description=imported.described(image.interface),
-        question=imported.question,
+        needed_value=imported.needed_value,
         files=imported.files,
     )
     # These caches would otherwise grow with each model, by megabytes in all.

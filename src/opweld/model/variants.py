@@ -1,7 +1,7 @@
 """Model variants (specialisations): programs for calls that a model's first program cannot take.
 
 Where a rank or the graph itself depends on a call, the compiler gives a probe: a program that
-computes the tensor in question. Its result is the next fact, until a whole program comes.
+computes the needed value. Its result is the next answer, until a whole program comes.
 """
 
 from __future__ import annotations
@@ -16,18 +16,18 @@ import numpy as np
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.runtime.executor import Executor, as_tensor, refuse_names
-from opweld.runtime.facts import (
-    NO_FACTS,
+from opweld.runtime.image import Description, TensorInfo
+from opweld.runtime.interop import containers
+from opweld.runtime.program import Program
+from opweld.runtime.specialisation import (
+    NO_SPECIALISATION,
     RANDOM_STATE,
     TENTATIVE_ANSWER,
     ZERO_IN_SHAPE,
     Answer,
-    Facts,
     Fault,
+    Specialisation,
 )
-from opweld.runtime.image import Description, TensorInfo
-from opweld.runtime.interop import containers
-from opweld.runtime.program import Program
 from opweld.runtime.streams import Stream, wait_for_work
 from opweld.runtime.system import forks
 
@@ -37,8 +37,8 @@ _MOST_VARIANTS, _MOST_PROBES = 8, 256
 
 
 class Variant(NamedTuple):
-    facts: Facts
-    probes: Sequence[Program]  # one for each of the facts' answers
+    specialisation: Specialisation
+    probes: Sequence[Program]  # one for each of the specialisation's answers
     program: Program
 
 
@@ -61,9 +61,9 @@ def _answer(probe: Program, tensors: Mapping[str, Any]) -> Answer:
 
 
 class Variants:
-    def __init__(self, first: Program, compile_: Callable[[Facts], Program]) -> None:
+    def __init__(self, first: Program, compile_: Callable[[Specialisation], Program]) -> None:
         self._compile, self._lock, self._adding = compile_, forks.Lock(), forks.Lock()
-        self._kept = OrderedDict[Facts, Program]()  # the least recently used first
+        self._kept = OrderedDict[Specialisation, Program]()  # the least recently used first
         self.first = first
         assert self.first.interface.description is not None
         self.description: Description = self.first.interface.description
@@ -73,22 +73,24 @@ class Variants:
 
     def __len__(self) -> int:
         with self._lock:
-            return sum(not program.interface.question for program in self._kept.values())
+            return sum(not program.interface.needed_value for program in self._kept.values())
 
-    def _program(self, facts: Facts) -> Program:
-        if facts == NO_FACTS:
+    def _program(self, specialisation: Specialisation) -> Program:
+        if specialisation == NO_SPECIALISATION:
             return self.first
-        if program := self._kept.get(facts):
-            return self._keep(facts, program)
+        if program := self._kept.get(specialisation):
+            return self._keep(specialisation, program)
         with self._adding:  # a separate lock, so that compiling blocks no existing variant
-            return self._keep(facts, self._kept.get(facts) or self._compile(facts))
+            return self._keep(
+                specialisation, self._kept.get(specialisation) or self._compile(specialisation)
+            )
 
-    def _keep(self, facts: Facts, program: Program) -> Program:
+    def _keep(self, specialisation: Specialisation, program: Program) -> Program:
         with self._lock:
-            self._kept[facts] = program
-            self._kept.move_to_end(facts)
-            is_probe = bool(program.interface.question)
-            alike = [k for k, p in self._kept.items() if bool(p.interface.question) == is_probe]
+            self._kept[specialisation] = program
+            self._kept.move_to_end(specialisation)
+            is_probe = bool(program.interface.needed_value)
+            alike = [k for k, p in self._kept.items() if bool(p.interface.needed_value) == is_probe]
             if len(alike) > (_MOST_PROBES if is_probe else _MOST_VARIANTS):
                 del self._kept[alike[0]]
         return program
@@ -124,28 +126,30 @@ class Variants:
         *,
         is_run: bool,
     ) -> tuple[Variant, T]:
-        facts, tensors = self.marshal(inputs)
+        specialisation, tensors = self.marshal(inputs)
         tensors[RANDOM_STATE] = self.random_state(is_run=is_run)
 
-        def starting_from(facts: Facts) -> tuple[Variant, T]:
+        def starting_from(specialisation: Specialisation) -> tuple[Variant, T]:
             probes: list[Program] = []
-            while (program := self._program(facts)).interface.question:
+            while (program := self._program(specialisation)).interface.needed_value:
                 probes.append(program)
-                facts = facts._replace(answers=(*facts.answers, _answer(program, tensors)))
-            return Variant(facts, probes, program), plan(program, _feeds(program, tensors))
+                specialisation = specialisation._replace(
+                    answers=(*specialisation.answers, _answer(program, tensors))
+                )
+            return Variant(specialisation, probes, program), plan(program, _feeds(program, tensors))
 
         try:
-            return starting_from(facts)
+            return starting_from(specialisation)
         except Error as error:
             if not needs_zero_sizes(error):
                 raise
-        return starting_from(facts._replace(zero_sizes=True))
+        return starting_from(specialisation._replace(zero_sizes=True))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         return containers.unflatten(self.plan(inputs, is_run=True)[1]._run_once())
 
-    def marshal(self, inputs: Mapping[str, Any]) -> tuple[Facts, dict[str, Any]]:
-        """The facts that need no probe, and the inputs as tensors."""
+    def marshal(self, inputs: Mapping[str, Any]) -> tuple[Specialisation, dict[str, Any]]:
+        """The part of the specialisation that needs no probe, and the inputs as tensors."""
         tensors = {name: x for name, x in inputs.items() if x is not None}
         description = self.description
         overridden = [info for info in description.overridable if info.name in tensors]
@@ -172,7 +176,7 @@ class Variants:
         is_open |= description.assumes_sizes
         differ = description.names_are_hints and len(dict(sizes)) < len(sizes)
         replaced = tuple(info.name for info in overridden)
-        return Facts(replaced, tuple(ranks) if is_open or ranks else None, differ), tensors
+        return Specialisation(replaced, tuple(ranks) if is_open or ranks else None, differ), tensors
 
     def _stands_for_scalar(self, tensor: Array, info: TensorInfo) -> bool:
         """ONNX Runtime checks no shape for a scalar, so its callers often give [1]."""
@@ -189,7 +193,7 @@ def _items(info: TensorInfo, given: Any) -> Sequence[Any]:
 class VariantExecutor(Executor):
     """Wraps the executor of one model variant, and converts between its tensors and the caller's.
 
-    Each run draws new random numbers, and makes sure that the variant's facts still hold.
+    Each run draws new random numbers, and makes sure that the variant still suits the inputs.
     """
 
     def __init__(self, variants: Variants, inputs: Mapping[str, object]) -> None:
@@ -211,16 +215,16 @@ class VariantExecutor(Executor):
             self.outputs |= dict.fromkeys(self._containers)
 
     def _checked_feeds(self, inputs: Mapping[str, object], *, is_run: bool) -> dict[str, Any]:
-        facts, tensors = self._variants.marshal(inputs)
+        specialisation, tensors = self._variants.marshal(inputs)
         tensors[RANDOM_STATE] = self._variants.random_state(is_run=is_run)
         planned, probes, program = self._variant
-        if facts != planned._replace(answers=(), zero_sizes=False):
+        if specialisation != planned._replace(answers=(), zero_sizes=False):
             raise Error("these inputs need another variant of the model, and so a new plan")
         for probe, answer in zip(probes, planned.answers, strict=True):
             if _answer(probe, tensors) != answer:
                 raise Error(
                     "these inputs need another variant of the model, and so a new plan: they"
-                    f" change {probe.interface.question}"
+                    f" change {probe.interface.needed_value}"
                 )
         return _feeds(program, tensors)
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opweld.errors import Error, Status
-from opweld.runtime.facts import Facts, Fault
 from opweld.runtime.image import Image
+from opweld.runtime.specialisation import Fault, Specialisation
 from opweld.store import manifest, reads
 from opweld.store.build import Build
 from opweld.store.cache import Stale
@@ -34,7 +34,7 @@ class ModelPack(NamedTuple):
     model: str  # which of the files is the model
     files: dict[str, str]  # the SHA-256 of each, by its name in the source folder
     builds: dict[str, Build]  # by the name of the target, as it was asked for
-    variants: tuple[Facts, ...]  # model variants; each has a program for each target
+    variants: tuple[Specialisation, ...]  # model variants; each has a program for each target
 
     @property
     def source(self) -> Path:
@@ -43,7 +43,11 @@ class ModelPack(NamedTuple):
 
     @property
     def programs(self) -> list[Path]:
-        return [self.place_of(each, facts) for each in self.builds for facts in self.variants]
+        return [
+            self.place_of(each, specialisation)
+            for each in self.builds
+            for specialisation in self.variants
+        ]
 
     @property
     def parts(self) -> list[Path]:
@@ -59,22 +63,24 @@ class ModelPack(NamedTuple):
                 raise Error(f"the pack {self.folder} is damaged: {name} is not as it was written")
         return source
 
-    def place_of(self, target: str, facts: Facts) -> Path:
+    def place_of(self, target: str, specialisation: Specialisation) -> Path:
         compiler, *machine = self.builds[target]
-        key = manifest.checksum([self.files, compiler, [target, *machine], _to_json(facts)])
+        key = manifest.checksum(
+            [self.files, compiler, [target, *machine], _to_json(specialisation)]
+        )
         return self.folder / f"{target}-{key[:16]}.image"
 
-    def image(self, facts: Facts) -> Image:
+    def image(self, specialisation: Specialisation) -> Image:
         """The image for the most specific target that can run here."""
         mismatches = {name: build.mismatch() for name, build in self.builds.items()}
         if all(mismatches.values()):
             reason = "; ".join(f"{name} {mismatch}" for name, mismatch in mismatches.items())
-        elif facts not in self.variants:
+        elif specialisation not in self.variants:
             reason = "it lacks the variant for these inputs"
         else:
             fitting = (name for name, mismatch in mismatches.items() if not mismatch)
             target = max(fitting, key=lambda name: len(self.builds[name].features))
-            path = self.place_of(target, self.variants[self.variants.index(facts)])
+            path = self.place_of(target, self.variants[self.variants.index(specialisation)])
             try:
                 if image := Image.from_file(path):
                     return image
@@ -113,19 +119,21 @@ def pack_at(path: object) -> ModelPack | None:
     return pack
 
 
-def _to_json(facts: Facts) -> dict[str, Any]:
+def _to_json(specialisation: Specialisation) -> dict[str, Any]:
     return {
-        "overridden": facts.overridden,
-        "ranks": facts.ranks,
-        "distinct_sizes": facts.distinct_sizes,
-        "answers": [x._asdict() if isinstance(x, Fault) else x for x in facts.answers],
-        **({"zero_sizes": True} if facts.zero_sizes else {}),  # images are named after these fields
+        "overridden": specialisation.overridden,
+        "ranks": specialisation.ranks,
+        "distinct_sizes": specialisation.distinct_sizes,
+        "answers": [x._asdict() if isinstance(x, Fault) else x for x in specialisation.answers],
+        **(
+            {"zero_sizes": True} if specialisation.zero_sizes else {}
+        ),  # images are named after these fields
     }
 
 
-def _from_json(fields: dict[str, Any]) -> Facts:
+def _from_json(fields: dict[str, Any]) -> Specialisation:
     ranks = fields["ranks"]
-    return Facts(
+    return Specialisation(
         tuple(fields["overridden"]),
         None if ranks is None else tuple((name, tuple(each)) for name, each in ranks),
         fields["distinct_sizes"],

@@ -29,7 +29,7 @@ from opweld.ir.sizes import at_most, symbols_in
 from opweld.opset.assertions import ensure
 from opweld.opset.folding import FoldingBuilder
 from opweld.passes.portable.simplify import remove_dead_code
-from opweld.runtime.facts import ANSWER, Facts, Fault
+from opweld.runtime.specialisation import ANSWER, Fault, Specialisation
 
 
 class _Reader(Translator):
@@ -125,13 +125,13 @@ def _in_pytorch(path: Path) -> Iterator[None]:
         raise Error(f"PyTorch cannot load {path.name}: {error}") from None
 
 
-def read(path: Path, facts: Facts, *_: object) -> Imported:
+def read(path: Path, specialisation: Specialisation, *_: object) -> Imported:
     with _in_pytorch(path):
         with path.open("rb") as file:
             if not zipfile.is_zipfile(file):
                 raise Error(f"{path.name} is not a torch.export archive, or is cut short")
         program = torch.export.load(path)
-        for answer in facts.answers:
+        for answer in specialisation.answers:
             if not isinstance(answer, Fault) and answer[0]:
                 pin(program, map(int, answer[1:]))
         reader = _Reader(program)
@@ -144,6 +144,8 @@ def read(path: Path, facts: Facts, *_: object) -> Imported:
     for guard in added_guards:
         reader.assume_guard(guard)
     results = reader.graph(program, path.name)
-    if facts.ranks is not None and not facts.answers:  # a call that the first program refused
-        return Imported(reader.probe(), question="the sizes of its inputs")
+    if (
+        specialisation.ranks is not None and not specialisation.answers
+    ):  # a call that the first program refused
+        return Imported(reader.probe(), needed_value="the sizes of its inputs")
     return Imported(reader.module(results), assumes_sizes=bool(reader.assumptions))

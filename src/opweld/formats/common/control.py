@@ -6,7 +6,7 @@ from typing import TypeVar
 from opweld import opset
 from opweld.errors import Error
 from opweld.formats.common.branch_coverage import watched
-from opweld.formats.common.specialiser import Undecided, decided, oracle
+from opweld.formats.common.specialiser import Undecided, decided, specialiser
 from opweld.ir import Value
 
 T = TypeVar("T")
@@ -32,10 +32,10 @@ def branch_or_variant(
     """
     if_true, if_false = watched(if_true, True), watched(if_false, False)
     if opset.known_scalar(condition) is None:
-        if oracle().varies(condition):
+        if specialiser().varies(condition):
             return (by_trip or both)(condition, if_true, if_false)
         try:
-            with oracle().in_branches():
+            with specialiser().in_branches():
                 return both(condition, if_true, if_false)
         except fatal:
             raise

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from opweld.errors import Unsupported
 from opweld.ir import Module, Value
-from opweld.runtime.facts import RANDOM_STATE
 from opweld.runtime.image import Description, Interface, TensorInfo
 from opweld.runtime.interop.containers import PRESENT, TABLE, is_piece
+from opweld.runtime.specialisation import RANDOM_STATE
 
 # A user's translations of operators, by a name such as "com.example.Swish".
 Operators = Mapping[str, Callable[..., Value | Sequence[Value]]]
@@ -19,13 +19,13 @@ class Imported(NamedTuple):
     files: tuple[str, ...] = ()  # others that were read, relative to the model's folder
     declared: Description | None = None  # what the file says of itself
     original: Any = None  # the ONNX model, for its metadata and its count of operators
-    question: str = ""  # if the module is only a probe, what it finds out
+    needed_value: str = ""  # if the module is only a probe, what it finds out
     assumes_sizes: bool = False  # whether the module refuses sizes that a variant would take
 
     def whole(self) -> "Imported":
         """Itself, if the module is the model for every call."""
-        if self.question:
-            raise Unsupported(f"the model has no one graph: it depends on {self.question}")
+        if self.needed_value:
+            raise Unsupported(f"the model has no one graph: it depends on {self.needed_value}")
         if any(map(is_piece, self.module.output_names)):
             raise Unsupported("the model gives a sequence or an optional, which a graph cannot")
         return self
@@ -35,7 +35,7 @@ class Imported(NamedTuple):
         if self.declared is None:
             inputs = (info for info in compiled.inputs if info.name != RANDOM_STATE)
             return Description(tuple(inputs), compiled.outputs, assumes_sizes=self.assumes_sizes)
-        found = {info.name: info for info in compiled.outputs if not self.question}
+        found = {info.name: info for info in compiled.outputs if not self.needed_value}
 
         def improved(info: TensorInfo) -> TensorInfo:
             if info.name not in found:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opweld.errors import Error
-from opweld.formats.common.specialiser import Question
+from opweld.formats.common.specialiser import NeededValue
 from opweld.ir import Location, current_builder
 
 
@@ -16,9 +16,9 @@ def at_node(kind: str, location: Location, result: str, *, nests: bool = False) 
     builder.location, builder.result_name = location, result
     try:
         yield
-    except Question as question:
-        if " of node " not in question.subject:
-            question.subject += f" of {location}"
+    except NeededValue as needed_value:
+        if " of node " not in needed_value.subject:
+            needed_value.subject += f" of {location}"
         raise
     except Error as error:
         if "\n" not in str(error):  # or it names its place already

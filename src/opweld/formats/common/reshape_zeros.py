@@ -7,11 +7,11 @@ first program assumes that they are not 0, and a call in which one is takes anot
 
 from collections.abc import Sequence
 
-from opweld.formats.common.specialiser import oracle
+from opweld.formats.common.specialiser import specialiser
 from opweld.ir import Module, Size, Value
 from opweld.ir.sizes import at_most, greatest, least, product, symbols_in, terms
 from opweld.opset import assert_, reshape
-from opweld.runtime.facts import ZERO_IN_SHAPE
+from opweld.runtime.specialisation import ZERO_IN_SHAPE
 
 
 def copied_for_zeros(x: Value, given: Sequence[Size], *, unless_empty: bool = False) -> list[Size]:
@@ -47,8 +47,8 @@ def _never_copies(size: Size, old: Size, x: Value) -> bool:
         return True
     if not set(symbols_in(size)) <= set(symbols_in(x.shape)):
         return False
-    is_plain = set(symbols_in(old)) <= set(oracle().input_sizes)
-    return oracle().assumes_no_zero(greatest(size - 1, -old) if is_plain else size - 1)
+    is_plain = set(symbols_in(old)) <= set(specialiser().input_sizes)
+    return specialiser().assumes_no_zero(greatest(size - 1, -old) if is_plain else size - 1)
 
 
 def _vanishes_with(other: Size, size: Size) -> bool:

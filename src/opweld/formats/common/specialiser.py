@@ -1,7 +1,7 @@
 """Asking for a tensor's elements during translation, where a rank or the graph depends on them.
 
-Answers are replayed in the order of the questions. At the first one without an answer, translation
-stops, and gives a probe: the module that computes that tensor from the model's inputs.
+Answers are replayed in the order in which they are needed. At the first value without one,
+translation stops, and gives a probe: the module that computes that tensor from the model's inputs.
 
 A probe has no open loops or branches. A tensor inside one is computed outside it, where the model
 itself might not compute it at all, so such a probe is tentative: its failure is an answer too.
@@ -36,41 +36,48 @@ from opweld.opset import known_array, name_size, reshape, tensor_of
 from opweld.opset.assertions import ensure
 from opweld.opset.folding import FoldingBuilder
 from opweld.passes.portable.simplify import remove_dead_code
-from opweld.runtime.facts import ANSWER, TENTATIVE_ANSWER, ZERO_IN_SHAPE, Answer, Facts, Fault
+from opweld.runtime.specialisation import (
+    ANSWER,
+    TENTATIVE_ANSWER,
+    ZERO_IN_SHAPE,
+    Answer,
+    Fault,
+    Specialisation,
+)
 
 _MOST_ELEMENTS = 64
 _DEEPEST_KEY = 6  # operations
 
 
-class Question(Exception):
+class NeededValue(Exception):
     def __init__(self, subject: str, probe: Module) -> None:
         self.subject, self.probe = subject, probe
 
 
 class Undecided(Exception):
-    """There is a question in a branch that may not run, so its condition must be settled first."""
+    """A value is needed in a branch that may not run, so its condition must be settled first."""
 
 
-class Oracle:
-    def __init__(self, facts: Facts, nodes: int) -> None:
+class Specialiser:
+    def __init__(self, specialisation: Specialisation, nodes: int) -> None:
         """`nodes` is the size of the model, which bounds the work of translating it."""
         self._built, self._most_built = 0, most_operations(nodes)
-        self._answers = list(facts.answers)
-        self._has_zero_sizes, self._assumed = facts.zero_sizes, set[Size]()
+        self._answers = list(specialisation.answers)
+        self._has_zero_sizes, self._assumed = specialisation.zero_sizes, set[Size]()
         self._known: dict[Hashable, Answer] = {}
         self._blocks: list[Block] = []  # those being filled, outermost first
         self._open_branches = 0
         self.consulted = 0  # how many times it has answered
 
     def module_or_probe(self, build: Callable[[], Module]) -> tuple[Module, str]:
-        """What `build` makes with an `AskingBuilder`, or else a probe and what it finds out."""
-        token = _oracle.set(self)
+        """What `build` makes with a `SpecialisingBuilder`, or else a probe and what it finds."""
+        token = _specialiser.set(self)
         try:
             return build(), ""
-        except Question as question:
-            return question.probe, question.subject
+        except NeededValue as needed_value:
+            return needed_value.probe, needed_value.subject
         finally:
-            _oracle.reset(token)
+            _specialiser.reset(token)
 
     @contextmanager
     def filling(self, block: Block) -> Iterator[None]:
@@ -101,7 +108,7 @@ class Oracle:
             if self.varies(x):
                 raise Unsupported(f"{subject} must be the same on every trip of a loop")
             if not self._answers:
-                raise Question(subject, self._probe(x))
+                raise NeededValue(subject, self._probe(x))
             self._known[key] = self._answers.pop(0)
         self.consulted += 1
         if isinstance(answer := self._known[key], Fault):
@@ -166,11 +173,11 @@ class Oracle:
         return probe
 
 
-class AskingBuilder(FoldingBuilder):
-    """Tells the oracle of every operation, and of every block that is open, whoever builds it."""
+class SpecialisingBuilder(FoldingBuilder):
+    """Tells the specialiser of every operation and every open block, whoever builds it."""
 
     def infer(self, op: Operation) -> TensorType | None:
-        oracle().count_operation()
+        specialiser().count_operation()
         if type := super().infer(op):
             check_limits(type.shape)
         return type
@@ -178,15 +185,15 @@ class AskingBuilder(FoldingBuilder):
     def fill(self, block: Block, body: Callable[..., Value | Sequence[Value]]) -> Block:
         for argument in block.arguments:
             check_limits(argument.shape)
-        with oracle().filling(block):
+        with specialiser().filling(block):
             return super().fill(block, body)
 
 
-_oracle: ContextVar[Oracle] = ContextVar("oracle")
+_specialiser: ContextVar[Specialiser] = ContextVar("specialiser")
 
 
 def _structure(x: Value, depth: int) -> Hashable:
-    """Equal for values that are made alike, so that one question serves them all."""
+    """Equal for values that are made alike, so that one answer serves them all."""
     op = x.producer
     if op is None or op.regions or not depth:
         return x
@@ -195,8 +202,8 @@ def _structure(x: Value, depth: int) -> Hashable:
     return (op.definition, repr(op.attributes), *(_structure(y, depth - 1) for y in op.operands))
 
 
-def oracle() -> Oracle:
-    return _oracle.get()
+def specialiser() -> Specialiser:
+    return _specialiser.get()
 
 
 def decided(x: Value, subject: str) -> Array:
@@ -206,7 +213,7 @@ def decided(x: Value, subject: str) -> Array:
     shape = decided_sizes(x.shape, subject)
     if (count := int(np.prod(shape))) > _MOST_ELEMENTS:
         raise Unsupported(f"{subject} must be constant, or have at most {_MOST_ELEMENTS} elements")
-    elements = oracle().elements(reshape(x, shape=(product(shape),)), subject) if count else ()
+    elements = specialiser().elements(reshape(x, shape=(product(shape),)), subject) if count else ()
     return np.array(elements, x.dtype.numpy).reshape(shape)
 
 

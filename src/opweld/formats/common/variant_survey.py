@@ -1,6 +1,6 @@
 """Verifying a model through its variants, so that a fault cannot hide behind a condition.
 
-Each condition that a variant depends on is given both answers. Any other question is answered as
+Each condition that a variant depends on is given both answers. Any other needed value is as
 in the call that the survey starts from.
 """
 
@@ -14,8 +14,8 @@ from opweld.formats.common.branch_coverage import Branches
 from opweld.formats.common.imported import Imported
 from opweld.ir import Malformed, Module, TensorType
 from opweld.opset.interpreter import interpret
-from opweld.runtime.facts import TENTATIVE_ANSWER, Answer, Facts, Fault
 from opweld.runtime.image import Description
+from opweld.runtime.specialisation import TENTATIVE_ANSWER, Answer, Fault, Specialisation
 
 _MOST_READINGS = 200
 _CONDITION = TensorType(boolean, (1,))
@@ -31,16 +31,16 @@ class Survey:
         is_cut_short: whether there were too many to try.
     """
 
-    read: Callable[[Facts], Imported]
+    read: Callable[[Specialisation], Imported]
     tensors: Mapping[str, Array]
     sound: int = 0
     failures: list[Error] = field(default_factory=list)
     is_cut_short: bool = False
-    _pending: deque[Facts] = field(default_factory=deque)
+    _pending: deque[Specialisation] = field(default_factory=deque)
     _answered: set[tuple[str, Answer]] = field(default_factory=set)
     _readings: int = 0
 
-    def run(self, call: Facts) -> None:
+    def run(self, call: Specialisation) -> None:
         """Raises an error if this call's variant fails, or if a part of the model always does."""
         with Branches().watching() as branches:
             if declared := self._follow(call).declared:
@@ -57,19 +57,19 @@ class Survey:
         self.is_cut_short = bool(self._pending)
         branches.verify()
 
-    def _follow(self, facts: Facts) -> Imported:
+    def _follow(self, specialisation: Specialisation) -> Imported:
         while True:
             self._readings += 1
-            imported = self.read(facts)
-            if not imported.question:
+            imported = self.read(specialisation)
+            if not imported.needed_value:
                 imported.module.verify()
                 self.sound += 1
                 return imported
             is_condition = imported.module.outputs[0].type == _CONDITION
             answer = self._answer(imported.module, is_condition)
             if is_condition:
-                self._put_off(facts, imported.question, answer)
-            facts = facts._replace(answers=(*facts.answers, answer))
+                self._put_off(specialisation, imported.needed_value, answer)
+            specialisation = specialisation._replace(answers=(*specialisation.answers, answer))
 
     def _answer(self, probe: Module, is_condition: bool) -> Answer:
         try:
@@ -86,20 +86,20 @@ class Survey:
             return Fault(str(error), error.status)
         return tuple(answer.ravel().tolist())
 
-    def _put_off(self, facts: Facts, question: str, taken: Answer) -> None:
+    def _put_off(self, specialisation: Specialisation, needed_value: str, taken: Answer) -> None:
         """The other answers. A branch that nothing has entered goes before new combinations."""
         for answer in {(True,), (False,)} - {taken}:
-            other = facts._replace(answers=(*facts.answers, answer))
-            is_new = (question, answer) not in self._answered
+            other = specialisation._replace(answers=(*specialisation.answers, answer))
+            is_new = (needed_value, answer) not in self._answered
             (self._pending.appendleft if is_new else self._pending.append)(other)
-        self._answered |= {(question, (True,)), (question, (False,))}
+        self._answered |= {(needed_value, (True,)), (needed_value, (False,))}
 
 
 class _Unanswered(Error):
     """The call's inputs do not suit a probe of another variant."""
 
 
-def _other_inputs(declared: Description, call: Facts) -> Iterator[Facts]:
+def _other_inputs(declared: Description, call: Specialisation) -> Iterator[Specialisation]:
     """Calls that override every initializer that they may, or differ in one optional input."""
     if (every := tuple(info.name for info in declared.overridable)) != call.overridden:
         yield call._replace(overridden=every)

@@ -12,9 +12,9 @@ from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed,
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Malformed, Size, Symbol, TensorType, Value
 from opweld.opset.indexing import filled
-from opweld.runtime.facts import Facts
 from opweld.runtime.image import UNKNOWN_DTYPE, Description, TensorInfo
 from opweld.runtime.interop.containers import PRESENT, ROW, TABLE
+from opweld.runtime.specialisation import Specialisation
 
 _UNNAMED = ("", "?", "-1")
 
@@ -82,9 +82,9 @@ def description_of(model: onnx.ModelProto) -> Description:
     )
 
 
-def input_types(info: TensorInfo, facts: Facts) -> dict[str, TensorType]:
+def input_types(info: TensorInfo, specialisation: Specialisation) -> dict[str, TensorType]:
     """Sizes with one name are one symbol. Those with none, -1 or "?" are each their own."""
-    name, dtype, ranks = info.name, DType.named(info.dtype), dict(facts.ranks or ())
+    name, dtype, ranks = info.name, DType.named(info.dtype), dict(specialisation.ranks or ())
     if info.is_optional and name not in ranks:
         return {}
     if info.is_sequence:
@@ -96,7 +96,7 @@ def input_types(info: TensorInfo, facts: Facts) -> dict[str, TensorType]:
     # An input with no axes declared, whether it is unranked or a scalar, has those of the call.
     for axis, size in enumerate(info.shape or [None] * ranks.get(name, (0,))[0]):
         hint = 64 if axis else 2  # a batch is usually small
-        if size is None or (isinstance(size, str) and facts.distinct_sizes):
+        if size is None or (isinstance(size, str) and specialisation.distinct_sizes):
             shape.append(Symbol.fresh(f"{name}_{axis}", hint=hint))
         else:
             shape.append(Symbol(size, hint=hint) if isinstance(size, str) else size)
@@ -110,12 +110,14 @@ def absent(info: TensorInfo) -> Optional:
     return Optional(opset.literal(False, boolean), content)
 
 
-def input_item(info: TensorInfo, facts: Facts, tensors: Mapping[str, Value]) -> Item:
+def input_item(
+    info: TensorInfo, specialisation: Specialisation, tensors: Mapping[str, Value]
+) -> Item:
     if info.name not in tensors:
         return absent(info)
     item: Item = tensors[info.name]
     if info.is_sequence:
-        ranks = frozenset(dict(facts.ranks or ())[info.name])
+        ranks = frozenset(dict(specialisation.ranks or ())[info.name])
         item = Packed(tensors[info.name], tensors[info.name + TABLE], ranks)
     return Optional.of(item) if info.is_optional else item
 

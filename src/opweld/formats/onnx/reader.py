@@ -11,7 +11,7 @@ from google.protobuf.message import EncodeError
 from opweld.dtypes import Array
 from opweld.errors import Error, Unsupported
 from opweld.formats.common.imported import Imported, Operators
-from opweld.formats.common.specialiser import AskingBuilder, Oracle
+from opweld.formats.common.specialiser import Specialiser, SpecialisingBuilder
 from opweld.formats.common.table import refuse_operators
 from opweld.formats.contents import refuse_other_formats
 from opweld.formats.files import beside
@@ -24,13 +24,17 @@ from opweld.formats.onnx.table import TRANSLATIONS, OnnxTranslation
 from opweld.formats.onnx.tensors import TensorReader, dtype_of, external_fields
 from opweld.formats.onnx.translator import Randomness, Translator
 from opweld.ir import Module, Value, build_module, current_builder
-from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import TensorInfo
+from opweld.runtime.specialisation import NO_SPECIALISATION, Specialisation
 
 _OLDEST_OPSET = 7
 
 
-def read(source: Path | bytes, facts: Facts = NO_FACTS, own: Operators | None = None) -> Imported:
+def read(
+    source: Path | bytes,
+    specialisation: Specialisation = NO_SPECIALISATION,
+    own: Operators | None = None,
+) -> Imported:
     """Translate a model. Initializers that are not overridden become constants."""
     file = source.name if isinstance(source, Path) else ""
     model = parse(source)
@@ -42,19 +46,22 @@ def read(source: Path | bytes, facts: Facts = NO_FACTS, own: Operators | None = 
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     _refuse_unknown_operators(model, translations, file or "the model")
     declared, tensors = description_of(model), _tensor_reader(source)
-    inputs = [*declared.inputs, *(x for x in declared.overridable if x.name in facts.overridden)]
-    if facts.ranks is None and (info := next((x for x in inputs if not x.is_plain), None)):
-        module, question = build_module({}, tuple), f'what input "{info.name}" holds'
+    inputs = [
+        *declared.inputs,
+        *(x for x in declared.overridable if x.name in specialisation.overridden),
+    ]
+    if specialisation.ranks is None and (info := next((x for x in inputs if not x.is_plain), None)):
+        module, needed_value = build_module({}, tuple), f'what input "{info.name}" holds'
     else:
         opset = default_opset(model.opset_import)
         translator = Translator(opset, file, tensors, translations, functions, Randomness())
-        build = partial(_module, translator, model.graph, inputs, facts)
-        module, question = Oracle(facts, node_count(model)).module_or_probe(build)
+        build = partial(_module, translator, model.graph, inputs, specialisation)
+        module, needed_value = Specialiser(specialisation, node_count(model)).module_or_probe(build)
     # Those of every variant, whichever of them this one has read.
     files = _external_files(model) if isinstance(source, Path) else ()
     for name in files:
         tensors.located(name)
-    return Imported(module, files, declared, model, question)
+    return Imported(module, files, declared, model, needed_value)
 
 
 def _tensor_reader(source: Path | bytes) -> TensorReader:
@@ -62,22 +69,27 @@ def _tensor_reader(source: Path | bytes) -> TensorReader:
 
 
 def _module(
-    translator: Translator, graph: onnx.GraphProto, inputs: Sequence[TensorInfo], facts: Facts
+    translator: Translator,
+    graph: onnx.GraphProto,
+    inputs: Sequence[TensorInfo],
+    specialisation: Specialisation,
 ) -> Module:
-    types = {name: type for info in inputs for name, type in input_types(info, facts).items()}
+    types = {
+        name: type for info in inputs for name, type in input_types(info, specialisation).items()
+    }
     outputs: dict[str, Value] = {}
 
     def body(*arguments: Value) -> list[Value]:
         translator.randomness.block = current_builder().block
         tensors = dict(zip(types, arguments, strict=True))
-        given = {info.name: input_item(info, facts, tensors) for info in inputs}
+        given = {info.name: input_item(info, specialisation, tensors) for info in inputs}
         for info, item in zip(
             graph.output, translator.graph(graph, given, ChainMap()), strict=True
         ):
             outputs.update(output_tensors(info.name, item))
         return list(outputs.values())
 
-    return Module(build_module(types, body, builder=AskingBuilder).body, tuple(outputs))
+    return Module(build_module(types, body, builder=SpecialisingBuilder).body, tuple(outputs))
 
 
 def default_values(

@@ -30,7 +30,7 @@ from opweld.ir import Block, Location, TensorType, Value, check
 from opweld.limits import DEEPEST_NESTING
 from opweld.opset.random import derived_key
 from opweld.opset.views import pick
-from opweld.runtime.facts import RANDOM_STATE
+from opweld.runtime.specialisation import RANDOM_STATE
 
 Scope = ChainMap[str, Item | None]
 

@@ -8,7 +8,7 @@ from opweld import opset
 from opweld.dtypes import Array
 from opweld.errors import Unsupported, reading_file
 from opweld.formats.common.imported import Imported
-from opweld.formats.common.specialiser import AskingBuilder, Oracle
+from opweld.formats.common.specialiser import Specialiser, SpecialisingBuilder
 from opweld.formats.common.table import refuse_operators
 from opweld.formats.paddle import operators, pdmodel, pir  # noqa: F401  (it fills the table)
 from opweld.formats.paddle.program import Program
@@ -18,8 +18,8 @@ from opweld.formats.paddle.weights import read_weights
 from opweld.formats.paddle_paths import WEIGHTS
 from opweld.ir import Malformed, Module, Size, Symbol, TensorType, Value, build_module, check
 from opweld.limits import MOST_NODES
-from opweld.runtime.facts import NO_FACTS, Facts
 from opweld.runtime.image import UNKNOWN_DTYPE, Description, TensorInfo
+from opweld.runtime.specialisation import NO_SPECIALISATION, Specialisation
 
 
 def parse(graph: Path) -> Program:
@@ -29,19 +29,19 @@ def parse(graph: Path) -> Program:
     return parser(data, graph.name)
 
 
-def read(graph: Path, facts: Facts = NO_FACTS, *_: object) -> Imported:
+def read(graph: Path, specialisation: Specialisation = NO_SPECIALISATION, *_: object) -> Imported:
     program = parse(graph)
     nodes = sum(1 for _ in program.body.walk())
     check(nodes <= MOST_NODES, f"{graph.name} has over {MOST_NODES:,} nodes")
     _check(program, graph.name)
     weights = read_weights(graph, program.parameters) if program.parameters else {}
     build = partial(_module, program, weights, Translator(graph.name))
-    module, question = Oracle(facts, nodes).module_or_probe(build)
+    module, needed_value = Specialiser(specialisation, nodes).module_or_probe(build)
     # Paddle does not hold an old file to its declarations, but a variant's caller has only those.
-    if not question and (facts.answers or not program.sizes_are_hints):
+    if not needed_value and (specialisation.answers or not program.sizes_are_hints):
         _check_dtypes(program, module)
     files = (graph.with_suffix(WEIGHTS).name,) if weights else ()
-    return Imported(module, files, _description(program), question=question)
+    return Imported(module, files, _description(program), needed_value=needed_value)
 
 
 def _check(program: Program, file: str) -> None:
@@ -94,7 +94,7 @@ def _module(program: Program, weights: dict[str, Array], translator: Translator)
         return [output for output in outputs if isinstance(output, Value)]
 
     types = {name: _input_type(program, name) for name in program.inputs}
-    return build_module(types, body, program.output_names, AskingBuilder)
+    return build_module(types, body, program.output_names, SpecialisingBuilder)
 
 
 def _description(program: Program) -> Description:

@@ -9,7 +9,7 @@ from opweld.dtypes import DType, boolean
 from opweld.errors import Error, Unsupported
 from opweld.formats.common.control import branch_or_variant
 from opweld.formats.common.size_operands import scalar
-from opweld.formats.common.specialiser import decided, oracle
+from opweld.formats.common.specialiser import decided, specialiser
 from opweld.formats.onnx.containers import Item, Kind, NoItems, Optional, checked, pieces
 from opweld.formats.onnx.interface import type_name
 from opweld.formats.onnx.table import Node, Subgraph, translates
@@ -109,19 +109,19 @@ def _unless_idle(
     build: Build, enters: Value, initial: Sequence[Item], stacked: Sequence[TensorInfo]
 ) -> list[Item]:
     """Build a loop. A body that does not suit this call is no fault if the loop makes no trip."""
-    consulted = oracle().consulted
+    consulted = specialiser().consulted
     try:
         return list(build())
     except Malformed:
         raise
     except Error as obstacle:
         is_of_this_call = isinstance(obstacle, NoItems) or (
-            oracle().consulted > consulted and not isinstance(obstacle, Unsupported)
+            specialiser().consulted > consulted and not isinstance(obstacle, Unsupported)
         )
         if not (is_of_this_call or opset.known_scalar(enters) == 0):
             raise
         idle = [*initial, *map(_empty_stack, stacked)]
-        if oracle().varies(enters):
+        if specialiser().varies(enters):
             return _failing_if(enters, obstacle, idle)
         if decided(enters, "whether there is any trip"):
             raise
@@ -130,7 +130,7 @@ def _unless_idle(
 
 def _declared_shape(item: TensorInfo) -> Shape:
     """A name that the model's inputs give to a size stands for that size, and any other for 0."""
-    named: dict[str | None, Size] = {size.name: size for size in oracle().input_sizes}
+    named: dict[str | None, Size] = {size.name: size for size in specialiser().input_sizes}
     return tuple(size if isinstance(size, int) else named.get(size, 0) for size in item.shape)
 
 

@@ -13,7 +13,7 @@ from opweld.opset.interpreter import interpret
 from opweld.passes.pipeline import TIDYING, run_passes
 from opweld.passes.target.prepare import prepare_weights
 from opweld.rewrite.log import Log
-from opweld.runtime.facts import ZERO_IN_SHAPE
+from opweld.runtime.specialisation import ZERO_IN_SHAPE
 
 # Written out in floats, these would make a model larger and slower than it was.
 _QUANTISED = (quantised.quantise, quantised.integer_matmul, quantised.integer_conv)

@@ -15,7 +15,7 @@ ZERO_IN_SHAPE = "a size of 0 in a reshape copies the input's, which needs anothe
 
 
 class Fault(NamedTuple):
-    """Why a tentative probe failed. That matters only if the model gets as far as the question."""
+    """Why a tentative probe failed. That matters only if the model gets as far as that value."""
 
     message: str
     status: Status
@@ -24,7 +24,7 @@ class Fault(NamedTuple):
 Answer: TypeAlias = tuple[float, ...] | Fault
 
 
-class Facts(NamedTuple):
+class Specialisation(NamedTuple):
     """
     Attributes:
         overridden: the initializers that the call replaces.
@@ -42,4 +42,4 @@ class Facts(NamedTuple):
     zero_sizes: bool = False
 
 
-NO_FACTS = Facts()
+NO_SPECIALISATION = Specialisation()
