@@ -43,16 +43,12 @@ def compile_(
     chosen = {name: named(name) for name in names or ["native"]}
     source = as_source(path)
     assert isinstance(source, Path)
-    variants = [
-        NO_SPECIALISATION,
-        *(x for x in (old.variants[1:] if old else ()) if _applies(x, source)),
-    ]
+    kept = old.variants[1:] if old else ()
+    variants = [NO_SPECIALISATION, *(x for x in kept if _applies(x, source))]
     if inputs or shapes or (len(variants) == 1 and _needed_value(source, NO_SPECIALISATION)):
         specialisation = specialisation_of_call(load(source), inputs or [], shapes or [])
         steps = range(len(specialisation.answers) + 1)  # its probes, and then itself
-        variants += [
-            specialisation._replace(answers=specialisation.answers[:step]) for step in steps
-        ]
+        variants += map(specialisation.up_to, steps)
     with writing.updating(old.parts if old and writing.is_same_file(old.folder, output) else ()):
         pack = write_model_pack(source, output.absolute(), chosen, list(dict.fromkeys(variants)))
     size = sum(each.stat().st_size for each in output.rglob("*") if each.is_file())

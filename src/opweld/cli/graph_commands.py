@@ -2,6 +2,7 @@
 
 import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -76,10 +77,8 @@ def show(
     imported = read_model(as_source(path), own["operators"])
     module = (imported.whole() if output else imported).module
     if imported.needed_value:
-        print(
-            f"this is one variant of a model that depends on {imported.needed_value}",
-            file=sys.stderr,
-        )
+        note = f"this is one variant of a model that depends on {imported.needed_value}"
+        print(note, file=sys.stderr)
         module, _, _ = _for_a_call(path, inputs, shapes, own)
     _make_legible(simplified(module))
     compilation = Compilation(module, host(), None, rules=own["rules"])
@@ -122,9 +121,7 @@ def verify(
         variants = (model := load(path, **own))._variants
         specialisation, tensors = variants.marshal(gather_inputs(model, inputs or [], shapes or []))
         tensors[RANDOM_STATE] = variants.random_state(is_run=False)
-    survey = Survey(
-        lambda specialisation: read_model(source, own["operators"], specialisation), tensors
-    )
+    survey = Survey(partial(read_model, source, own["operators"]), tensors)
     survey.run(specialisation)
     if failures := survey.failures:
         print(f"{survey.sound} of the variants checked can run, and {len(failures)} cannot:")

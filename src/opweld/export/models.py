@@ -57,10 +57,7 @@ class Model(Subject):
             raise Unsupported(f"the model depends on {whole.needed_value}; {remedy}")
         program, self._probes = emitted(whole.whole()), list[Probe]()
         for i, answer in enumerate(specialisation.answers):
-            probe, suffix = (
-                read(specialisation._replace(answers=specialisation.answers[:i])),
-                f"_probe_{i}",
-            )
+            probe, suffix = read(specialisation.up_to(i)), f"_probe_{i}"
             if isinstance(answer, Fault):
                 raise Error(f"these inputs do not settle {probe.needed_value}: {answer.message}")
             self._probes.append(Probe(emitted(probe, suffix), suffix, probe.needed_value, answer))

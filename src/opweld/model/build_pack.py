@@ -59,11 +59,9 @@ def _write(
                     _write_part(pack, copy, partial(shutil.copyfileobj, file))
     pack.checked()  # in case it has changed meanwhile
     for name, target in targets.items():
-        for specialisation in variants:
-            image = get_or_compile(
-                partial(compiled, pack.source, specialisation, target, Options())
-            )
-            place = pack.place_of(name, specialisation)
+        for variant in variants:
+            image = get_or_compile(partial(compiled, pack.source, variant, target, Options()))
+            place = pack.place_of(name, variant)
             _write_part(pack, place, partial(image.write, key=place.stem))
     return pack
 

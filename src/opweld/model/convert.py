@@ -128,11 +128,9 @@ def _without_assumptions(
 ) -> Imported:
     """A file has no model variants, so it handles sizes of 0 itself, unless that hinders fusion."""
     taken = {x.name for x in assuming.module.inputs}
-    specialisation = Specialisation(
-        tuple(name for name in _overridable(assuming) if name in taken), zero_sizes=True
-    )
+    overridden = tuple(name for name in _overridable(assuming) if name in taken)
     with suppress(Error):  # its sizes may grow too complicated
-        exact = read_model(source, operators, specialisation).whole()
+        exact = read_model(source, operators, Specialisation(overridden, zero_sizes=True)).whole()
         if hides_nothing(exact.module, assuming.module):
             return exact
     return assuming

@@ -65,9 +65,7 @@ class Loader:
             interface = first.interface
             most = _WORTH_KEEPING if interface.needed_value and not self._pack else _FREE_TO_KEEP
             self._source.keep(self._pack.files if self._pack else interface.files, most)
-        return Variants(
-            first, lambda specialisation: Program(self._image(specialisation), first.threads)
-        )
+        return Variants(first, lambda variant: Program(self._image(variant), first.threads))
 
     def _first_image(self) -> Image:
         try:

@@ -81,9 +81,8 @@ class Variants:
         if program := self._kept.get(specialisation):
             return self._keep(specialisation, program)
         with self._adding:  # a separate lock, so that compiling blocks no existing variant
-            return self._keep(
-                specialisation, self._kept.get(specialisation) or self._compile(specialisation)
-            )
+            program = self._kept.get(specialisation) or self._compile(specialisation)
+            return self._keep(specialisation, program)
 
     def _keep(self, specialisation: Specialisation, program: Program) -> Program:
         with self._lock:
@@ -133,9 +132,7 @@ class Variants:
             probes: list[Program] = []
             while (program := self._program(specialisation)).interface.needed_value:
                 probes.append(program)
-                specialisation = specialisation._replace(
-                    answers=(*specialisation.answers, _answer(program, tensors))
-                )
+                specialisation = specialisation.with_answer(_answer(program, tensors))
             return Variant(specialisation, probes, program), plan(program, _feeds(program, tensors))
 
         try:

@@ -41,5 +41,12 @@ class Specialisation(NamedTuple):
     answers: tuple[Answer, ...] = ()
     zero_sizes: bool = False
 
+    def with_answer(self, answer: Answer) -> "Specialisation":
+        return self._replace(answers=(*self.answers, answer))
+
+    def up_to(self, count: int) -> "Specialisation":
+        """With only its first answers, which is what the probe for the next is compiled for."""
+        return self._replace(answers=self.answers[:count])
+
 
 NO_SPECIALISATION = Specialisation()

@@ -43,11 +43,7 @@ class ModelPack(NamedTuple):
 
     @property
     def programs(self) -> list[Path]:
-        return [
-            self.place_of(each, specialisation)
-            for each in self.builds
-            for specialisation in self.variants
-        ]
+        return [self.place_of(each, variant) for each in self.builds for variant in self.variants]
 
     @property
     def parts(self) -> list[Path]:
@@ -125,9 +121,8 @@ def _to_json(specialisation: Specialisation) -> dict[str, Any]:
         "ranks": specialisation.ranks,
         "distinct_sizes": specialisation.distinct_sizes,
         "answers": [x._asdict() if isinstance(x, Fault) else x for x in specialisation.answers],
-        **(
-            {"zero_sizes": True} if specialisation.zero_sizes else {}
-        ),  # images are named after these fields
+        # Images are named after these fields.
+        **({"zero_sizes": True} if specialisation.zero_sizes else {}),
     }
 
 

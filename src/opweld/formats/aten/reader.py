@@ -144,8 +144,7 @@ def read(path: Path, specialisation: Specialisation, *_: object) -> Imported:
     for guard in added_guards:
         reader.assume_guard(guard)
     results = reader.graph(program, path.name)
-    if (
-        specialisation.ranks is not None and not specialisation.answers
-    ):  # a call that the first program refused
+    # A call that the first program refused.
+    if specialisation.ranks is not None and not specialisation.answers:
         return Imported(reader.probe(), needed_value="the sizes of its inputs")
     return Imported(reader.module(results), assumes_sizes=bool(reader.assumptions))

@@ -69,7 +69,7 @@ class Survey:
             answer = self._answer(imported.module, is_condition)
             if is_condition:
                 self._put_off(specialisation, imported.needed_value, answer)
-            specialisation = specialisation._replace(answers=(*specialisation.answers, answer))
+            specialisation = specialisation.with_answer(answer)
 
     def _answer(self, probe: Module, is_condition: bool) -> Answer:
         try:
@@ -89,7 +89,7 @@ class Survey:
     def _put_off(self, specialisation: Specialisation, needed_value: str, taken: Answer) -> None:
         """The other answers. A branch that nothing has entered goes before new combinations."""
         for answer in {(True,), (False,)} - {taken}:
-            other = specialisation._replace(answers=(*specialisation.answers, answer))
+            other = specialisation.with_answer(answer)
             is_new = (needed_value, answer) not in self._answered
             (self._pending.appendleft if is_new else self._pending.append)(other)
         self._answered |= {(needed_value, (True,)), (needed_value, (False,))}

@@ -46,10 +46,8 @@ def read(
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     _refuse_unknown_operators(model, translations, file or "the model")
     declared, tensors = description_of(model), _tensor_reader(source)
-    inputs = [
-        *declared.inputs,
-        *(x for x in declared.overridable if x.name in specialisation.overridden),
-    ]
+    overridden = (x for x in declared.overridable if x.name in specialisation.overridden)
+    inputs = [*declared.inputs, *overridden]
     if specialisation.ranks is None and (info := next((x for x in inputs if not x.is_plain), None)):
         module, needed_value = build_module({}, tuple), f'what input "{info.name}" holds'
     else:
