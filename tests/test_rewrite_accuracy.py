@@ -1,5 +1,7 @@
 """No rewrite makes a NaN or flips a comparison that the model as written does not."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -89,3 +91,31 @@ def test_attention_at_the_ends_of_the_range(q, k, v):
     compiled = Compiled(attend, "f32[1,1]", "f32[3,1]", "f32[3,1]")
     assert "attention" in operations(compiled.module)
     compiled.check(*(np.float32(each)[:, None] for each in (q, k, v)), looser=100)
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "dilations", "crop"),
+    [
+        ((3, 3), (2, 2), (1, 1), (1, 0)),
+        ((1, 5), (2, 3), (1, 1), (0, 4)),
+        ((4, 2), (2, 3), (1, 2), (-1, 1)),
+        ((2, 3), (1, 2), (3, 2), (2, 2)),
+    ],
+)
+def test_a_transposed_convolution_keeps_a_nan_in_its_place(window, strides, dilations, crop):
+    geometry = {"strides": strides, "dilations": dilations, "before": crop, "after": (0, 1)}
+    random = np.random.default_rng(0)
+    x, w = (random.standard_normal(s, np.float32) for s in [(2, 4, 5, 6), (4, 3, *window)])
+    x[0, 1, 2, 3] = np.nan
+    exact = np.zeros((2, 6, 40, 40))  # with a margin of 1 before each axis
+    for c, i, j in np.ndindex(4, *window):
+        rows, columns = (
+            slice(1 + tap * gap, 1 + tap * gap + size * step, step)
+            for tap, gap, size, step in zip((i, j), dilations, (5, 6), strides, strict=True)
+        )
+        exact[:, c // 2 * 3 :][:, :3, rows, columns] += x[:, c, None] * w[c, :, i, j, None, None]
+    convolve = partial(opset.conv_transpose, groups=2, **geometry)
+    for taps in ("p,q", "{},{}".format(*window)):
+        (ours,) = Compiled(convolve, "f32[2,4,n,m]", f"f32[4,3,{taps}]")(x, w)
+        kept = exact[:, :, 1 + crop[0] :, 1 + crop[1] :][..., : ours.shape[2], : ours.shape[3]]
+        np.testing.assert_allclose(ours, kept, atol=1e-5)

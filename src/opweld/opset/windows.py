@@ -13,14 +13,23 @@ import numpy as np
 from opweld.dtypes import FLOATS, NUMBERS, Array, DType, i64
 from opweld.ir import Shape, Size, TensorType, Value, check, composite, primitive
 from opweld.ir.requirements import require, require_at_most, require_equal
-from opweld.ir.sizes import ceil_div, greatest, least
+from opweld.ir.sizes import ceil_div, greatest, least, product
 from opweld.limits import FARTHEST_STEP
 from opweld.opset.elementwise import as_dtype, common_dtype, less, minimum, where
 from opweld.opset.geometry import reach_of, window_geometry
-from opweld.opset.indexing import gather, pad, padded, positions
+from opweld.opset.indexing import concat, gather, pad, padded, positions
 from opweld.opset.reductions import lowest, reduce_max, reduce_sum
 from opweld.opset.sources import literal, tensor_of
-from opweld.opset.views import moved_axis, narrow, reshape, squeeze, transpose, unsqueeze
+from opweld.opset.views import (
+    broadcast_to,
+    moved_axis,
+    narrow,
+    reshape,
+    squeeze,
+    transpose,
+    unsqueeze,
+    with_size,
+)
 
 Ints = tuple[int, ...]
 
@@ -83,18 +92,6 @@ def conv(
     return TensorType(common_dtype(x, w, among=FLOATS), (x.shape[0], outputs, *space))
 
 
-def _in_phases(w: Value, axis: int, stride: int, dilation: int) -> Value:
-    """An axis of filters as two: the taps that meet one input each, reversed, and the phase."""
-    lead, rest = w.shape[:axis], w.shape[axis + 1 :]
-    if dilation > 1:
-        taps, w = w.shape[axis], padded(unsqueeze(w, [axis + 1]), axis + 1, 0, dilation - 1)
-        w = reshape(w, shape=(*lead, taps * dilation, *rest))
-    taps = ceil_div(w.shape[axis], stride)
-    w = padded(w, axis, 0, taps * stride - w.shape[axis])
-    w = reshape(w, shape=(*lead, taps, stride, *rest))
-    return narrow(w, axis=axis, start=taps - 1, count=taps, step=-1)
-
-
 @composite
 def conv_transpose(
     x: Value, w: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape, groups: int
@@ -107,46 +104,80 @@ def conv_transpose(
     lengths = {w.rank - 2, *map(len, (strides, dilations, before, after))}
     check(axes > 0 and lengths == {axes}, "needs the same spatial axes throughout")
     check(min(groups, *strides, *dilations) > 0, "groups, strides and dilations must be positive")
-    # Outputs a stride apart meet the same taps. So each such phase is a plain convolution, and
-    # they are computed as extra channels, and then interleaved.
-    channels, outputs, *window = w.shape
-    gaps = tuple(gap if stride == 1 else 1 for stride, gap in zip(strides, dilations, strict=True))
-    w = reshape(w, shape=(groups, channels // groups, outputs, *window))
-    for i in range(axes):
-        w = _in_phases(w, 3 + 2 * i, strides[i], dilations[i] // gaps[i])
-    taps = w.shape[3::2]
-    w = transpose(w, perm=(0, *range(4, w.rank, 2), 2, 1, *range(3, w.rank, 2)))
-    w = reshape(w, shape=(groups * math.prod(strides) * outputs, channels // groups, *taps))
-    counts, starts, low, high = [], [], [], []
+    counts = [
+        (size - 1) * stride + reach_of(taps, gap) - low - high
+        for size, taps, stride, gap, low, high in zip(
+            x.shape[2:], w.shape[2:], strides, dilations, before, after, strict=True
+        )
+    ]
+    for i, stride in enumerate(strides):
+        if stride > 1 and (dilations[i] > 1 or not isinstance(w.shape[i + 2], int)):
+            spread = padded(unsqueeze(x, [i + 3]), i + 3, 0, stride - 1)
+            x = reshape(spread, shape=with_size(x.shape, i + 2, x.shape[i + 2] * stride))
+            strides = (*strides[:i], 1, *strides[i + 1 :])
+    starts, low, high = [], [], []
     for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
-        reach = (taps[i] - 1) * gaps[i]
-        whole = (size - 1) * stride + reach_of(window[i], dilations[i])
-        counts.append(whole - before[i] - after[i])
-        low.append(greatest(reach - before[i] // stride, 0))
+        reach = (ceil_div(w.shape[i + 2], stride) - 1) * dilations[i]
+        is_ragged = stride > 1 and w.shape[i + 2] % stride != 0
+        low.append(greatest(reach - before[i] // stride, int(is_ragged)))
         high.append(
             greatest(ceil_div(before[i] + counts[i], stride) - size, reach + 1 - size - low[i], 0)
         )
         starts.append(before[i] - (reach - low[i]) * stride)
-    y = conv(
-        x,
-        w,
-        strides=(1,) * axes,
-        dilations=gaps,
-        before=tuple(low),
-        after=tuple(high),
-        groups=groups,
-    )
-    if max(strides) > 1:
-        batch, _, *space = y.shape
-        y = reshape(y, shape=(batch, groups, *strides, outputs, *space))
-        pairs = (axis for i in range(axes) for axis in (3 + axes + i, 2 + i))
-        y = transpose(y, perm=(0, *pairs, 1, 2 + axes))
-        spread = (size * stride for size, stride in zip(space, strides, strict=True))
-        y = reshape(y, shape=(batch, *spread, groups * outputs))
-        y = transpose(y, perm=(0, axes + 1, *range(1, axes + 1)))
+    y = _by_phases(x, w, strides, dilations, tuple(low), tuple(high), groups)
     for i, (start, count) in enumerate(zip(starts, counts, strict=True)):
         y = narrow(y, axis=i + 2, start=start, count=count)
     return y
+
+
+def _by_phases(
+    x: Value, w: Value, strides: Ints, dilations: Ints, low: Shape, high: Shape, groups: int
+) -> Value:
+    """Outputs a stride apart meet the same taps. So each such phase is a plain convolution: the
+    phases are computed as extra channels, and then interleaved.
+    """
+    (channels, outputs, *window), axes, batch = w.shape, len(strides), x.shape[0]
+    w = reshape(w, shape=(groups, channels // groups, outputs, *window))
+    for i, stride in enumerate(strides):  # each axis becomes its taps, reversed, and its phases
+        axis, taps = 3 + 2 * i, ceil_div(window[i], stride)
+        w = padded(w, axis, 0, taps * stride - window[i])
+        w = reshape(w, shape=(*w.shape[:axis], taps, stride, *w.shape[axis + 1 :]))
+        w = narrow(w, axis=axis, start=taps - 1, count=taps, step=-1)
+    ones = (1,) * axes
+    space = [
+        low[i] + x.shape[i + 2] + high[i] - (w.shape[3 + 2 * i] - 1) * dilations[i]
+        for i in range(axes)
+    ]
+
+    def convolved(w: Value, low: Shape) -> Value:
+        """[batch, groups, *phases, outputs, *space]"""
+        taps, phases = w.shape[3::2], w.shape[4::2]
+        shape = (batch, groups, *phases, outputs, *space)
+        if 0 in taps:
+            return broadcast_to(literal(0, x.dtype), shape=shape)
+        w = transpose(w, perm=(0, *range(4, w.rank, 2), 2, 1, *range(3, w.rank, 2)))
+        w = reshape(w, shape=(groups * product(phases) * outputs, channels // groups, *taps))
+        y = conv(x, w, strides=ones, dilations=dilations, before=low, after=high, groups=groups)
+        return reshape(y, shape=shape)
+
+    def interleaved(w: Value, low: Shape, i: int) -> Value:
+        """Phases with a tap fewer go apart, as a zero in its place would spread a NaN."""
+        if i == axes:
+            pairs = (axis for i in range(axes) for axis in (3 + axes + i, 2 + i))
+            return transpose(convolved(w, low), perm=(0, *pairs, 1, 2 + axes))
+        if strides[i] == 1 or (full := window[i] % strides[i]) == 0:
+            return interleaved(w, low, i + 1)
+        longer = narrow(w, axis=4 + 2 * i, start=0, count=full)
+        shorter = narrow(w, axis=4 + 2 * i, start=full, count=strides[i] - full)
+        shorter = narrow(shorter, axis=3 + 2 * i, start=1, count=w.shape[3 + 2 * i] - 1)
+        rest = interleaved(shorter, with_size(low, i, low[i] - 1), i + 1)
+        return concat(interleaved(longer, low, i + 1), rest, axis=2 + 2 * i)
+
+    if max(strides) == 1:
+        return reshape(convolved(w, low), shape=(batch, groups * outputs, *space))
+    spread = (size * stride for size, stride in zip(space, strides, strict=True))
+    y = reshape(interleaved(w, low, 0), shape=(batch, *spread, groups * outputs))
+    return transpose(y, perm=(0, axes + 1, *range(1, axes + 1)))
 
 
 def _max_pool(x: Array, **geometry: Ints) -> Any:
