@@ -110,6 +110,14 @@ def test_an_optimised_model_copies_too(tmp_path, sizes, shape, expected):
     assert y.shape == expected
 
 
+def test_a_written_model_that_assumes_a_size_refuses_a_zero(tmp_path):
+    opweld.write(opweld.read(reshaping("b, rest").SerializeToString()), tmp_path / "m.onnx")
+    written = onnx.load(tmp_path / "m.onnx")
+    assert by_onnx_runtime(written, {"x": floats(4, 3, 2), "z": floats(1)})[0].shape == (3, 8)
+    with pytest.raises(Exception, match="out of data bounds"):
+        by_onnx_runtime(written, {"x": floats(4, 0, 2), "z": floats(1)})
+
+
 def test_a_text_that_assumes_a_size_refuses_a_zero(tmp_path):
     opweld.write(opweld.read(reshaping("b, rest").SerializeToString()), tmp_path / "m.opw")
     with pytest.raises(opweld.Error, match="a size of 0 in a reshape"):

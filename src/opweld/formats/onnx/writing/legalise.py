@@ -13,7 +13,6 @@ from opweld.opset.interpreter import interpret
 from opweld.passes.pipeline import TIDYING, run_passes
 from opweld.passes.target.prepare import prepare_weights
 from opweld.rewrite.log import Log
-from opweld.runtime.specialisation import ZERO_IN_SHAPE
 
 # Written out in floats, these would make a model larger and slower than it was.
 _QUANTISED = (quantised.quantise, quantised.integer_matmul, quantised.integer_conv)
@@ -41,7 +40,6 @@ def _replace_assertions(block: Block) -> None:
         for inner in op.blocks:
             _replace_assertions(inner)
     found = [op for op in block if op.definition is opset.assert_]
-    found = [op for op in found if op.attributes["otherwise"] != ZERO_IN_SHAPE]  # not the model's
     if found and block.yielded:
         with FoldingBuilder.at(block.terminator):
             failed = opset.tensor_of([clamp(-op.attributes["margin"], 0, 1) for op in found])
