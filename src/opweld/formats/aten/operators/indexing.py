@@ -20,10 +20,12 @@ from opweld.formats.aten.table import (
 )
 from opweld.ir import Shape, Size, Value
 from opweld.ir.sizes import product
+from opweld.opset import coordinates
+from opweld.opset.elementwise import clipped
 from opweld.opset.indexing import checked_index, gather_elements, positions, scatter
 from opweld.opset.ordering import cumulative
 from opweld.opset.reductions import highest, lowest
-from opweld.opset.views import with_size
+from opweld.opset.views import flattened, with_size
 
 Indices = Sequence[Value | None]
 
@@ -31,10 +33,6 @@ Indices = Sequence[Value | None]
 def _from_zero(index: Value, size: Size) -> Value:
     """For the operators that take no negative index."""
     return checked_index(index, size=size, wrap=False)
-
-
-def _flat(x: Value) -> Value:
-    return opset.reshape(x, shape=(product(x.shape),))
 
 
 @translates("embedding")
@@ -96,7 +94,7 @@ def embedding_bag(
 @translates("index_select")
 def index_select(out: Out, x: Value, dim: int, index: Value) -> Value:
     x, axis = with_axis(x, dim)
-    return opset.gather(x, _from_zero(_flat(index), x.shape[axis]), axis=axis)
+    return opset.gather(x, _from_zero(flattened(index), x.shape[axis]), axis=axis)
 
 
 @translates("gather")
@@ -137,12 +135,10 @@ def scatter_(
     if not include_self:
         identity = {"add": 0, "mul": 1, "max": lowest(x.dtype), "min": highest(x.dtype)}[combine]
         x = scatter(x, index, filled(index.shape, identity, x.dtype), axis=axis)
-    result = scatter(x, index, updates, axis=axis, combine=combine or "replace")
     if reduce != "mean":
-        return result
+        return scatter(x, index, updates, axis=axis, combine=combine or "replace")
     need(x.dtype.is_float, "it averages integers")
-    own, ones = filled(x.shape, include_self, x.dtype), filled(index.shape, 1, x.dtype)
-    return result / opset.maximum(scatter(own, index, ones, axis=axis, combine="add"), 1)
+    return coordinates.scatter_mean(x, index, updates, axis, counts_x=include_self)
 
 
 class _Indexed(NamedTuple):
@@ -161,7 +157,7 @@ def _indexed(x: Value, indices: Indices) -> _Indexed:
             need(index.rank, "it has a mask of rank 0")
             found = opset.nonzero(index)
             expanded += (
-                _flat(opset.narrow(found, axis=0, start=i, count=1)) for i in range(index.rank)
+                flattened(opset.narrow(found, axis=0, start=i, count=1)) for i in range(index.rank)
             )
         else:
             expanded.append(index)
@@ -170,11 +166,7 @@ def _indexed(x: Value, indices: Indices) -> _Indexed:
     axis = min(by_axis) if max(by_axis) - min(by_axis) < len(by_axis) else 0
     others = [each for each in range(x.rank) if each not in by_axis]
     order = [*others[:axis], *by_axis, *others[axis:]]
-    linear: Value | None = None
-    for each, index in by_axis.items():
-        place = checked_index(index, size=x.shape[each])
-        linear = linear * tensor(x.shape[each], i64) + place if linear else place
-    assert linear is not None
+    linear = coordinates.flat_index([*by_axis.values()], tuple(x.shape[each] for each in by_axis))
     rest = [x.shape[each] for each in others]
     shape = (*rest[:axis], product(x.shape[each] for each in by_axis), *rest[axis:])
     return _Indexed(
@@ -212,46 +204,48 @@ def index_put(
 
 @translates("masked_scatter")
 def masked_scatter(out: Out, x: Value, mask: Value, source: Value) -> Value:
-    x, mask = (_flat(opset.broadcast_to(each, shape=out.shape)) for each in (x, mask))
+    x, mask = (flattened(opset.broadcast_to(each, shape=out.shape)) for each in (x, mask))
     need(product(source.shape) != 0, "its source is empty")
     taken = cumulative(tensor(mask, i64), axis=0, combine="add")
-    return opset.where(mask, opset.gather(_flat(source), opset.maximum(taken - 1, 0), axis=0), x)
+    return opset.where(
+        mask, opset.gather(flattened(source), opset.maximum(taken - 1, 0), axis=0), x
+    )
 
 
 @translates("masked_scatter_backward")
 def masked_scatter_backward(out: Out, grad: Value, mask: Value, sizes: Shape) -> Value:
     """What the mask leaves out goes to one more place, which is dropped."""
-    mask, count = _flat(opset.broadcast_to(mask, shape=grad.shape)), product(sizes)
+    mask, count = flattened(opset.broadcast_to(mask, shape=grad.shape)), product(sizes)
     taken = cumulative(tensor(mask, i64), axis=0, combine="add")
     places = opset.where(mask, taken - 1, tensor(count, i64))
-    spread = scatter(filled((count + 1,), 0, grad.dtype), places, _flat(grad), axis=0)
+    spread = scatter(filled((count + 1,), 0, grad.dtype), places, flattened(grad), axis=0)
     return opset.narrow(spread, axis=0, start=0, count=count)
 
 
 @translates("masked_select")
 def masked_select(out: Out, x: Value, mask: Value) -> Value:
     shape = opset.where(mask, x, x).shape
-    x, mask = (_flat(opset.broadcast_to(each, shape=shape)) for each in (x, mask))
-    return opset.gather(x, _flat(opset.nonzero(mask)), axis=0)
+    x, mask = (flattened(opset.broadcast_to(each, shape=shape)) for each in (x, mask))
+    return opset.gather(x, flattened(opset.nonzero(mask)), axis=0)
 
 
 @translates("take")
 def take(out: Out, x: Value, index: Value) -> Value:
-    return opset.gather(_flat(x), index, axis=0)
+    return opset.gather(flattened(x), index, axis=0)
 
 
 @translates("put")
 def put(out: Out, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
     updates = opset.reshape(source, shape=(product(index.shape),))
-    return index_put(out, _flat(x), [_flat(index)], updates, accumulate)
+    return index_put(out, flattened(x), [flattened(index)], updates, accumulate)
 
 
 @translates(*(f"replication_pad{axes}d_backward" for axes in (1, 2, 3)))
 def replication_pad_backward(out: Out, grad: Value, x: Value, widths: Sequence[Size]) -> Value:
     grad = widened(grad)
     for axis, before in zip(range(x.rank - 1, -1, -1), widths[::2], strict=False):
-        places = opset.maximum(positions(grad.shape, axis) - tensor(before, i64), 0)
-        places = opset.minimum(places, tensor(x.shape[axis] - 1, i64))
+        places = positions(grad.shape, axis) - tensor(before, i64)
+        places = clipped(places, 0, tensor(x.shape[axis] - 1, i64))
         none = filled(with_size(grad.shape, axis, x.shape[axis]), 0, grad.dtype)
         grad = scatter(none, places, grad, axis=axis, combine="add")
     return grad
@@ -264,6 +258,4 @@ def nonzero(out: Out, x: Value) -> Value:
 
 @translates("tril", "triu")
 def triangle(out: Out, x: Value, diagonal: Size = 0) -> Value:
-    edge, column = positions(x.shape, -2) + tensor(diagonal, i64), positions(x.shape, -1)
-    kept = opset.less_equal(*((column, edge) if "tril" in str(out.node.target) else (edge, column)))
-    return opset.where(kept, x, tensor(0, x.dtype))
+    return coordinates.triangle(x, tensor(diagonal, i64), upper="triu" in str(out.node.target))

@@ -1,6 +1,5 @@
 """Matrix products, normalisation, attention and distances."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +22,15 @@ from opweld.ir import Size, Value
 from opweld.ir.sizes import clamp
 from opweld.opset.fourier import transformed
 from opweld.opset.indexing import positions, scatter
-from opweld.opset.layers import attention_gradients
+from opweld.opset.layers import (
+    attention_gradients,
+    causal_mask,
+    grouped_heads,
+    in_groups,
+    masked,
+    unless_all_masked,
+)
+from opweld.opset.norms import shift_and_scale
 
 _SMALL_PRODUCT = 399  # multiplications
 
@@ -83,15 +90,10 @@ def log_softmax(out: Out, x: Value, dim: int, half_to_float: bool) -> Value:
     return opset.log_softmax(widened(x), axes=axes_of(x, dim))
 
 
-def _unless_all_masked(scores: Value, axes: tuple[int, ...], result: Value) -> Value:
-    hidden = opset.equal(opset.reduce_max(scores, axes=axes), -math.inf)
-    return opset.where(hidden, tensor(0, result.dtype), result)
-
-
 @translates("_safe_softmax")
 def safe_softmax(out: Out, x: Value, dim: int, dtype: Any = None) -> Value:
     x, axes = widened(tensor(x, out.dtype)), axes_of(x, dim)
-    return _unless_all_masked(x, axes, opset.softmax(x, axes=axes))
+    return unless_all_masked(opset.softmax(x, axes=axes), x, axes)
 
 
 @translates("native_layer_norm")
@@ -99,9 +101,7 @@ def layer_norm(
     out: Out, x: Value, shape: Sequence[Size], gain: Value | None, bias: Value | None, eps: float
 ) -> tuple[Value, ...]:
     x, axes = widened(x), tuple(range(x.rank - len(shape), x.rank))
-    average = opset.mean(x, axes=axes)
-    centred = x - average
-    scale = 1 / opset.sqrt(opset.mean(centred * centred, axes=axes) + number(eps))
+    average, scale = shift_and_scale(x, axes, number(eps))
     gain, bias = tensor(gain or 1, x.dtype), tensor(bias or 0, x.dtype)
     return opset.layer_norm(x, gain, bias, axes=axes, eps=eps), average, scale
 
@@ -141,19 +141,13 @@ def attention(
         scale = max(number(q.shape[-1]), 1) ** -0.5
     mask = tensor(attn_mask or 0, q.dtype)
     if is_causal:
-        pairs = (q.shape[2], k.shape[2])
-        seen = opset.less_equal(positions(pairs, 1), positions(pairs, 0))
-        mask = opset.where(seen, mask, tensor(-math.inf, q.dtype))
-    if q.shape[1] != k.shape[1]:  # several heads of queries share each head of keys
-        heads = (k.shape[1], q.shape[1] // k.shape[1])
-        if mask.rank > 2:
-            each = heads if mask.shape[-3] != 1 else (1, 1)
-            mask = opset.reshape(mask, shape=(*mask.shape[:-3], *each, *mask.shape[-2:]))
-        q = opset.reshape(q, shape=(q.shape[0], *heads, *q.shape[2:]))
-        k, v = (opset.unsqueeze(x, [2]) for x in (k, v))
+        mask = masked(causal_mask(positions((q.shape[2], 1), 0), k.shape[2]), mask)
+    if q.shape[1] != k.shape[1]:
+        mask = in_groups(mask, k.shape[1])
+        q, k, v = grouped_heads(q, k, v)
     result = opset.attention(q, k, v, mask, scale=number(scale))
     if attn_mask:
-        result = _unless_all_masked(mask, (mask.rank - 1,), result)
+        result = unless_all_masked(result, mask)
     return opset.reshape(result, shape=out.shape), None
 
 

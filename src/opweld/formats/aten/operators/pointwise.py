@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from opweld.formats.aten.table import (
 )
 from opweld.ir import Value
 from opweld.opset import equal, less, less_equal, logical_and, logical_not, logical_or, rare, where
+from opweld.opset.division import floor_divide, modulo
+from opweld.opset.elementwise import clipped, is_nan, not_equal, sign
 
 Formula = Callable[..., Value]
 
@@ -37,14 +40,6 @@ def _pointwise(name: str, formula: Formula, working: Callable[[Out], DType] | No
         return formula(*values, **options)
 
 
-def is_nan(x: Value) -> Value:
-    return logical_not(equal(x, x))
-
-
-def _differs(a: Value, b: Value) -> Value:
-    return logical_not(equal(a, b))
-
-
 def _scaled(b: Value, alpha: Scalar) -> Value:
     return b if isinstance(alpha, int | float) and alpha == 1 else b * unwrapped(alpha, b.dtype)
 
@@ -53,21 +48,10 @@ def _for_floats(function: Formula) -> Formula:
     return lambda x: function(x) if x.dtype.is_float else x
 
 
-def _remainder(a: Value, b: Value) -> Value:
-    rest = rare.fmod(a, b)
-    return where(_rounds_the_other_way(rest, b), rest + b, rest)
-
-
-def _rounds_the_other_way(rest: Value, b: Value) -> Value:
-    return logical_and(logical_not(equal(rest, 0)), _differs(less(rest, 0), less(b, 0)))
-
-
 def _divide(a: Value, b: Value, *, rounding_mode: str | None = None) -> Value:
-    if rounding_mode != "floor":
-        return rare.trunc(a / b) if rounding_mode and a.dtype.is_float else a / b
-    rest = rare.fmod(a, b)
-    floored = (a - rest) / b - tensor(_rounds_the_other_way(rest, b), a.dtype)
-    return where(equal(b, 0), a / b, rare.round_even(floored)) if a.dtype.is_float else floored
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    return rare.trunc(a / b) if rounding_mode and a.dtype.is_float else a / b
 
 
 def _power(a: Value, b: Value) -> Value:
@@ -83,8 +67,7 @@ def _power(a: Value, b: Value) -> Value:
 
 
 def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
-    x = x if min is None else opset.maximum(x, tensor(min, x.dtype))
-    return x if max is None else opset.minimum(x, tensor(max, x.dtype))
+    return clipped(x, *(None if each is None else tensor(each, x.dtype) for each in (min, max)))
 
 
 def _round(x: Value, *, decimals: int = 0) -> Value:
@@ -106,12 +89,12 @@ _FORMULAS: dict[str, Formula] = {
     "sub": lambda a, b, third=None, *, alpha=1: a - _scaled(b, alpha if third is None else third),
     "mul": opset.mul,
     "div": _divide,
-    "floor_divide": lambda a, b: _divide(a, b, rounding_mode="floor"),
-    "remainder": _remainder,
+    "floor_divide": floor_divide,
+    "remainder": partial(modulo, signs_zero=False),
     "pow": _power,
     "neg": opset.neg,
     "abs": opset.absolute,
-    "sign": lambda x: tensor(less(0, x), x.dtype) - tensor(less(x, 0), x.dtype),
+    "sign": partial(sign, keeps_nan=False),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / opset.sqrt(x),
     "exp2": lambda x: opset.power(2, x),
@@ -146,12 +129,12 @@ _FORMULAS: dict[str, Formula] = {
 _LOGIC: dict[str, Formula] = {
     "logical_and": logical_and,
     "logical_or": logical_or,
-    "logical_xor": _differs,
+    "logical_xor": not_equal,
     "logical_not": logical_not,
 }
 _TESTS: dict[str, Formula] = {
     "eq": equal,
-    "ne": _differs,
+    "ne": not_equal,
     "lt": less,
     "le": less_equal,
     "gt": lambda a, b: less(b, a),
@@ -177,7 +160,7 @@ for _table, _working in ((_FORMULAS, None), (_LOGIC, lambda _: boolean), (_TESTS
 
 @translates("bitwise_not")
 def bitwise_not(out: Out, x: Value) -> Value:
-    return logical_not(x) if x.dtype is boolean else rare.bit_xor(x, tensor(-1, x.dtype))
+    return logical_not(x) if x.dtype is boolean else rare.bit_not(x)
 
 
 @translates("where.self", "prims.where")

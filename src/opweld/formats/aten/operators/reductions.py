@@ -5,7 +5,6 @@ from typing import Any
 
 from opweld import opset
 from opweld.dtypes import DType, boolean, i64
-from opweld.formats.aten.operators.pointwise import is_nan
 from opweld.formats.aten.table import (
     Out,
     Scalar,
@@ -19,8 +18,10 @@ from opweld.formats.aten.table import (
 )
 from opweld.ir import Size, Trait, Value
 from opweld.ir.sizes import product
+from opweld.opset.elementwise import is_nan
 from opweld.opset.indexing import checked_index, gather_elements, positions
-from opweld.opset.ordering import arg_extreme, argsort, cumulative
+from opweld.opset.ordering import arg_extreme, cumulative, sorted_along
+from opweld.opset.views import flattened
 
 Dims = int | Sequence[int] | None
 
@@ -92,7 +93,7 @@ def _is_for_largest(out: Out) -> bool:
 
 @translates("argmax", "argmin")
 def argmax(out: Out, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    x, axis = with_axis(opset.reshape(x, shape=(product(x.shape),)) if dim is None else x, dim or 0)
+    x, axis = with_axis(flattened(x) if dim is None else x, dim or 0)
     _assume_elements(out, x, [axis])
     index = arg_extreme(widened(x), axis=axis, largest=_is_for_largest(out))
     return opset.reshape(index, shape=out.shape)
@@ -125,10 +126,7 @@ def _sorted(
     x: Value, dim: int, descending: bool, start: Size = 0, count: Size | None = None
 ) -> tuple[Value, Value]:
     x, axis = with_axis(x, dim)
-    order = argsort(widened(x), axis=axis, descending=descending)
-    if count is not None:
-        order = opset.narrow(order, axis=axis, start=start, count=count)
-    return gather_elements(x, order, axis=axis), order
+    return sorted_along(x, axis, descending=descending, start=start, count=count, keys=widened(x))
 
 
 @translates("sort.default", "sort.stable")

@@ -20,8 +20,10 @@ from opweld.formats.aten.table import (
 from opweld.ir import Shape, Size, Value, count_axis
 from opweld.ir.sizes import at_most, ceil_div, clamp, greatest, least, product
 from opweld.limits import MOST_ELEMENTS
+from opweld.opset.coordinates import frames
 from opweld.opset.indexing import positions, scatter
-from opweld.opset.views import with_size
+from opweld.opset.shaping import from_start, pad_or_crop, tiled
+from opweld.opset.views import chunks, flattened, flipped, moved_axis, pick, with_size
 from opweld.passes.target.aliases import view_root
 
 
@@ -72,14 +74,8 @@ def transpose(out: Out, x: Value, first: int = 0, second: int = -1) -> Value:
     return opset.transpose(x, perm=tuple(perm))
 
 
-def _from_start(index: Size, size: Size) -> Size:
-    if at_most(0, index) or at_most(index, -1):
-        return index if at_most(0, index) else index + size
-    return index + size * clamp(-index, 0, 1)
-
-
 def _start(start: Size | None, size: Size) -> Size:
-    return clamp(_from_start(start or 0, size), 0, size)
+    return clamp(from_start(start or 0, size), 0, size)
 
 
 def _count(start: Size | None, end: Size | None, step: Size, size: Size) -> Size:
@@ -108,19 +104,13 @@ def slice_(
 
 @translates("select.int")
 def select(out: Out, x: Value, dim: int, index: Size) -> Value:
-    one = opset.narrow(x, axis=dim, start=_from_start(index, x.shape[dim]), count=1)
-    return opset.squeeze(one, [dim])
+    return pick(x, dim, from_start(index, x.shape[dim]))
 
 
 @translates("split.Tensor", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 def split(out: Out, x: Value, _: Any, dim: int = 0) -> list[Value]:
-    start: Size = 0
-    pieces = []
-    for example in out.node.meta["val"]:
-        count = out.translator.sizes.shape(example.shape)[dim]
-        pieces.append(opset.narrow(x, axis=dim, start=start, count=count))
-        start += count
-    return pieces
+    shapes = (out.translator.sizes.shape(example.shape) for example in out.node.meta["val"])
+    return chunks(x, dim, (shape[dim] for shape in shapes))
 
 
 @translates("unbind.int")
@@ -131,7 +121,7 @@ def unbind(out: Out, x: Value, dim: int = 0) -> list[Value]:
 @translates("flip", "prims.rev")
 def flip(out: Out, x: Value, dims: Sequence[int]) -> Value:
     for axis in axes_of(x, dims) if dims else ():
-        x = opset.narrow(x, axis=axis, start=x.shape[axis] - 1, count=x.shape[axis], step=-1)
+        x = flipped(x, axis)
     return x
 
 
@@ -143,10 +133,7 @@ def cat(out: Out, pieces: Sequence[Value], dim: int = 0) -> Value:
 
 @translates("repeat")
 def repeat(out: Out, x: Value, repeats: Sequence[Size]) -> Value:
-    shape = (1,) * (len(repeats) - x.rank) + x.shape
-    x = opset.reshape(x, shape=tuple(n for size in shape for n in (1, size)))
-    spread = tuple(n for pair in zip(repeats, shape, strict=True) for n in pair)
-    return opset.reshape(opset.broadcast_to(x, shape=spread), shape=out.shape)
+    return opset.reshape(tiled(x, repeats), shape=out.shape)
 
 
 @translates("constant_pad_nd")
@@ -157,11 +144,7 @@ def constant_pad(out: Out, x: Value, widths: Sequence[Size], value: Scalar = 0) 
         out.assume(
             size + least(first, 0) + least(last, 0), "padding cuts off no more than there is"
         )
-    low, high = (tuple(greatest(n, 0) for n in side) for side in (before, after))
-    x = opset.pad(x, unwrapped(value, x.dtype), before=low, after=high)
-    for axis, count in enumerate(out.shape):
-        x = opset.narrow(x, axis=axis, start=greatest(-before[axis], 0), count=count)
-    return x
+    return opset.reshape(pad_or_crop(x, unwrapped(value, x.dtype), before, after), shape=out.shape)
 
 
 @translates("slice_scatter")
@@ -190,7 +173,7 @@ def slice_scatter(
 @translates("select_scatter")
 def select_scatter(out: Out, x: Value, source: Value, dim: int, index: Size) -> Value:
     one = opset.reshape(source, shape=with_size(x.shape, count_axis(dim, x.rank), 1))
-    return slice_scatter(out, x, one, dim, _from_start(index, x.shape[dim]))
+    return slice_scatter(out, x, one, dim, from_start(index, x.shape[dim]))
 
 
 def _places(sizes: Sequence[Size], strides: Sequence[Size], offset: Size) -> Value:
@@ -215,7 +198,7 @@ def _memory_order(out: Out, x: Value, offset: Size | None) -> tuple[list[int], S
 
 
 def _flat(x: Value, order: Sequence[int]) -> Value:
-    return opset.reshape(opset.transpose(x, perm=tuple(order)), shape=(product(x.shape),))
+    return flattened(opset.transpose(x, perm=tuple(order)))
 
 
 @translates("as_strided", "prims.as_strided")
@@ -267,7 +250,4 @@ def diagonal_scatter(
 @translates("unfold")
 def unfold(out: Out, x: Value, dim: int, size: Size, step: Size) -> Value:
     x, axis = with_axis(x, dim)
-    windows = opset.gather(
-        x, _places(((x.shape[axis] - size) // step + 1, size), (step, 1), 0), axis=axis
-    )
-    return opset.transpose(windows, perm=(*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1))
+    return moved_axis(frames(x, axis, size, step), axis + 1, -1)

@@ -8,6 +8,7 @@ from opweld.dtypes import DType, i64
 from opweld.formats.aten.table import Out, filled, need, number, tensor, translates, widened
 from opweld.ir import Shape, Size, Value
 from opweld.ir.sizes import greatest, product
+from opweld.opset.geometry import Geometry, ending_at, per_axis, window_geometry
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.views import with_size
 from opweld.opset.windows import adaptive_average, adaptive_windows, max_pool_indices
@@ -15,31 +16,29 @@ from opweld.opset.windows import adaptive_average, adaptive_windows, max_pool_in
 Sizes = Sequence[Size]
 
 
-def _each(values: Sizes | int, axes: int) -> tuple[int, ...]:
-    listed = [values] if isinstance(values, int) else values
-    return tuple(int(number(n)) for n in listed) * (axes if len(listed) == 1 else 1)
+def _numbers(values: Sizes | int) -> int | tuple[int, ...]:
+    """A list of one stands for every axis too."""
+    numbers = tuple(int(number(n)) for n in ([values] if isinstance(values, int) else values))
+    return numbers[0] if len(numbers) == 1 else numbers
 
 
 def _geometry(
-    axes: int, stride: Sizes, padding: Sizes, dilation: Sizes, groups: Size
-) -> dict[str, Any]:
-    per_axis = {"strides": stride, "dilations": dilation, "before": padding}
-    return {name: _each(values, axes) for name, values in per_axis.items()} | {
-        "groups": int(number(groups))
-    }
-
-
-def _transposed(x: Value, w: Value, space: Shape, geometry: dict[str, Any]) -> Value:
-    """`conv_transpose`, cropped or extended at its end to `space`."""
-    per_axis = zip(
-        x.shape[2:],
-        w.shape[2:],
-        *(geometry[k] for k in ("strides", "dilations", "before")),
-        space,
-        strict=True,
+    x: Value, window: Shape, stride: Sizes, padding: Sizes | int, dilation: Sizes | int
+) -> Geometry:
+    return window_geometry(
+        x, window, _numbers(stride), _numbers(dilation), (_numbers(padding), _numbers(padding))
     )
-    after = tuple((n - 1) * s + (k - 1) * d + 1 - low - size for n, k, s, d, low, size in per_axis)
-    return opset.conv_transpose(x, w, after=after, **geometry)
+
+
+def _padded_for(space: Shape, counts: Shape, window: Shape, geometry: Geometry) -> Geometry:
+    """With the least padding at the end that gives so many windows."""
+    after = ending_at(space, counts, window, geometry)["after"]
+    return geometry | {"after": tuple(greatest(n, 0) for n in after)}
+
+
+def _transposed(x: Value, w: Value, space: Shape, geometry: Geometry) -> Value:
+    """`conv_transpose`, cropped or extended at its end to `space`."""
+    return opset.conv_transpose(x, w, **ending_at(space, x.shape[2:], w.shape[2:], geometry))
 
 
 @translates("convolution")
@@ -55,11 +54,12 @@ def convolution(
     output_padding: Sizes,
     groups: Size,
 ) -> Value:
-    geometry = _geometry(x.rank - 2, stride, padding, dilation, groups)
+    geometry = _geometry(x, w.shape[2:], stride, padding, dilation)
+    geometry["groups"] = int(number(groups))
     if transposed:
         y = _transposed(x, w, out.shape[2:], geometry)
     else:
-        y = opset.conv(x, w, after=geometry["before"], **geometry)
+        y = opset.conv(x, w, **geometry)
     return opset.bias_add(y, bias) if bias else y
 
 
@@ -67,26 +67,15 @@ def _swap_first(x: Value) -> Value:
     return opset.transpose(x, perm=(1, 0, *range(2, x.rank)))
 
 
-def _filter_gradient(x: Value, grad: Value, window: Shape, geometry: dict[str, Any]) -> Value:
+def _filter_gradient(x: Value, grad: Value, window: Shape, geometry: Geometry) -> Value:
     """A convolution too: the batch is its channels, and `grad` its filters."""
     (batch, channels, *space), groups = x.shape, geometry["groups"]
-    strides, dilations, before = (geometry[name] for name in ("strides", "dilations", "before"))
     x = opset.reshape(x, shape=(batch, groups, channels // groups, *space))
     x = opset.transpose(x, perm=(2, 1, 0, *range(3, x.rank)))
     x = opset.reshape(x, shape=(channels // groups, groups * batch, *space))
-    per_axis = zip(space, grad.shape[2:], window, strides, dilations, before, strict=True)
-    after = tuple(
-        greatest((m - 1) * s + (k - 1) * d + 1 - n - low, 0) for n, m, k, s, d, low in per_axis
-    )
-    result = opset.conv(
-        x,
-        _swap_first(grad),
-        strides=dilations,
-        dilations=strides,
-        before=before,
-        after=after,
-        groups=groups,
-    )
+    swapped = {"strides": geometry["dilations"], "dilations": geometry["strides"]}
+    geometry = _padded_for(x.shape[2:], grad.shape[2:], window, geometry) | swapped
+    result = opset.conv(x, _swap_first(grad), **geometry)
     for axis, count in enumerate(window, 2):
         result = opset.narrow(result, axis=axis, start=0, count=count)
     return _swap_first(result)
@@ -107,10 +96,11 @@ def convolution_backward(
     groups: Size,
     wanted: Sequence[bool],
 ) -> list[Value | None]:
-    geometry = _geometry(x.rank - 2, stride, padding, dilation, groups)
+    geometry = _geometry(x, w.shape[2:], stride, padding, dilation)
+    geometry["groups"] = int(number(groups))
     for_x = for_w = None
     if wanted[0] and transposed:
-        for_x = opset.conv(grad, w, after=geometry["before"], **geometry)
+        for_x = opset.conv(grad, w, **geometry)
         for axis, count in enumerate(x.shape):
             for_x = opset.narrow(for_x, axis=axis, start=0, count=count)
     elif wanted[0]:
@@ -129,23 +119,17 @@ def _batched(x: Value, axes: int) -> Value:
 
 
 def _pooling(
-    space: Shape,
+    x: Value,
     result: Shape,
     window: Sizes,
     stride: Sizes,
     padding: Sizes | int,
     dilation: Sizes | int = 1,
-) -> dict[str, Any]:
-    """The geometry that takes `space` to `result`, whichever way PyTorch rounded."""
-    given = (window, stride or window, dilation, padding)
-    per_axis = [_each(values, len(space)) for values in given]
-    after = tuple(
-        greatest((m - 1) * s + (k - 1) * d + 1 - n - low, 0)
-        for n, m, k, s, d, low in zip(space, result, *per_axis, strict=True)
-    )
-    return dict(
-        zip(("window", "strides", "dilations", "before"), per_axis, strict=True), after=after
-    )
+) -> Geometry:
+    """The geometry that takes `x` to `result`, whichever way PyTorch rounded."""
+    taps = per_axis(_numbers(window), len(result))
+    geometry = _geometry(x, taps, stride or window, padding, dilation)
+    return _padded_for(x.shape[2:], result, taps, geometry) | {"window": taps}
 
 
 @translates("max_pool2d_with_indices", "max_pool3d_with_indices")
@@ -160,7 +144,7 @@ def max_pool(
 ) -> tuple[Value, Value]:
     axes = _spatial_axes(out)
     x = _batched(x, axes)
-    geometry = _pooling(x.shape[2:], out.shape[-axes:], window, stride, padding, dilation)
+    geometry = _pooling(x, out.shape[-axes:], window, stride, padding, dilation)
     return opset.max_pool(x, **geometry), max_pool_indices(x, **geometry)
 
 
@@ -184,7 +168,7 @@ def max_pool_backward(out: Out, grad: Value, x: Value, *others: Any) -> Value:
 
 
 def _window_sizes(
-    space: Shape, result: Shape, geometry: dict[str, Any], padded: bool, dtype: DType
+    space: Shape, result: Shape, geometry: Geometry, padded: bool, dtype: DType
 ) -> Value:
     """How many elements each window covers, with or without the padding that the user asked for."""
     total = tensor(1, i64)
@@ -199,7 +183,7 @@ def _window_sizes(
 def _divisor(
     space: Shape,
     result: Shape,
-    geometry: dict[str, Any],
+    geometry: Geometry,
     padded: bool,
     override: int | None,
     dtype: DType,
@@ -226,7 +210,7 @@ def average_pool(
     axes = _spatial_axes(out)
     x = widened(_batched(x, axes))
     sizes = (x.shape[2:], out.shape[-axes:])
-    geometry = _pooling(*sizes, window, stride, padding)
+    geometry = _pooling(x, sizes[1], window, stride, padding)
     mean = opset.average_pool(x, **geometry)
     if not override and not (padded and any(geometry["before"])):
         return mean
@@ -248,12 +232,11 @@ def average_pool_backward(
 ) -> Value:
     axes = _spatial_axes(out)
     grad, sizes = widened(_batched(grad, axes)), (x.shape[-axes:], grad.shape[-axes:])
-    geometry = _pooling(*sizes, window, stride, padding)
+    geometry = _pooling(_batched(x, axes), sizes[1], window, stride, padding)
     shares = grad / _divisor(*sizes, geometry, padded, override, grad.dtype)
     channels = int(number(grad.shape[1]))
-    ones = filled((channels, 1, *geometry["window"]), 1, grad.dtype)
-    spreading = _geometry(axes, geometry["strides"], geometry["before"], [1], channels)
-    return _transposed(shares, ones, sizes[0], spreading)
+    ones = filled((channels, 1, *geometry.pop("window")), 1, grad.dtype)
+    return _transposed(shares, ones, sizes[0], geometry | {"groups": channels})
 
 
 def _move_last(x: Value, axis: int) -> Value:
