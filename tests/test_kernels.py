@@ -19,13 +19,13 @@ from opweld.kernels.core.declaration import Device
 from opweld.kernels.core.registry import KERNELS, Form, kernel, kernels_on
 from opweld.opset import (
     indexing,
-    layers,
     loops,
     ordering,
     packed,
     quantised,
     random,
     rare,
+    transformer,
     views,
     windows,
     winograd,
@@ -165,13 +165,13 @@ CASES = {
     "attention f16": (attention, "f16[n,16]", "f16[m,16]", "f16[m,16]", "f16[]"),
     "attention f64": (attention, "f64[n,5]", "f64[m,5]", "f64[m,3]", "f64[m]"),
     "attention gradients": (
-        partial(layers.attention_gradients, scale=0.3),
+        partial(transformer.attention_gradients, scale=0.3),
         *["f32[2,n,9]"] * 2,
         *["f32[2,m,9]"] * 2,
         "f32[n,m]",
     ),
     "attention gradients f64": (
-        partial(layers.attention_gradients, scale=0.3),
+        partial(transformer.attention_gradients, scale=0.3),
         *["f64[50,n]"] * 2,
         *["f64[m,n]"] * 2,
         "f64[]",

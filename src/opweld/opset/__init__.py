@@ -46,7 +46,6 @@ from opweld.opset.elementwise import (
     where,
 )
 from opweld.opset.indexing import concat, gather, nonzero, pad, true_indices
-from opweld.opset.layers import attention, rotary
 from opweld.opset.norms import batch_norm, layer_norm, rms_norm
 from opweld.opset.products import linear, matmul, mv
 from opweld.opset.reductions import mean, reduce_max, reduce_min, reduce_prod, reduce_sum
@@ -63,6 +62,7 @@ from opweld.opset.sources import (
     size_of,
     tensor_of,
 )
+from opweld.opset.transformer import attention, rotary
 from opweld.opset.views import (
     broadcast_to,
     narrow,

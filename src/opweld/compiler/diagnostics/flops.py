@@ -5,7 +5,7 @@ from opweld.dsl.layout import Layout
 from opweld.ir import Operation, Size, Value
 from opweld.ir.sizes import greatest, least, product
 from opweld.kernels.core.group import Group
-from opweld.opset import layers, packed, winograd
+from opweld.opset import packed, transformer, winograd
 
 
 def multiply_adds(op: Operation) -> Size:
@@ -26,7 +26,7 @@ def _depth(op: Operation) -> Size:
     if definition is opset.attention:
         (keys, depth), features = shapes[1][-2:], shapes[2][-1]
         return keys * (depth + features) // features
-    if definition is layers.attention_gradients:
+    if definition is transformer.attention_gradients:
         return 5 * shapes[1][-2] * shapes[2][-2] // greatest(op.result.shape[-2], 1)
     return 0
 

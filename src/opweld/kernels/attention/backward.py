@@ -22,12 +22,12 @@ from opweld.kernels.gemm.blocking import MicroPanel
 from opweld.kernels.gemm.matmul import micro_panels_of, pack_panels
 from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
 from opweld.kernels.loops.nest import count_of
-from opweld.opset import layers
+from opweld.opset import transformer
 
 _BLOCK = 48  # queries: a multiple of any tile's rows
 
 
-@kernel(layers.attention_gradients, Form.ANCHOR, dtypes=FLOATS)
+@kernel(transformer.attention_gradients, Form.ANCHOR, dtypes=FLOATS)
 def attention_gradients(
     out: Epilogue, grad: View, q: View, k: View, v: View, mask: View, *, scale: float
 ) -> None:

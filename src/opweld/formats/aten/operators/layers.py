@@ -22,7 +22,8 @@ from opweld.ir import Size, Value
 from opweld.ir.sizes import clamp
 from opweld.opset.fourier import transformed
 from opweld.opset.indexing import positions, scatter
-from opweld.opset.layers import (
+from opweld.opset.norms import shift_and_scale
+from opweld.opset.transformer import (
     attention_gradients,
     causal_mask,
     grouped_heads,
@@ -30,7 +31,6 @@ from opweld.opset.layers import (
     masked,
     unless_all_masked,
 )
-from opweld.opset.norms import shift_and_scale
 
 _SMALL_PRODUCT = 399  # multiplications
 

@@ -26,7 +26,7 @@ from opweld.ir.sizes import least
 from opweld.opset import as_dtype, less, literal, reshape, tensor_of, where
 from opweld.opset.elementwise import is_within
 from opweld.opset.indexing import checked_index, positions, stack
-from opweld.opset.layers import causal_mask, masked, merge_heads, split_heads
+from opweld.opset.transformer import causal_mask, masked, merge_heads, split_heads
 from opweld.opset.views import chunks, moved_axis, pick
 
 

@@ -13,7 +13,7 @@ from opweld.ir import Value, check
 from opweld.ir.sizes import greatest
 from opweld.opset import less, literal, reshape, tensor_of, where
 from opweld.opset.indexing import checked_index, padded
-from opweld.opset.layers import (
+from opweld.opset.transformer import (
     capped_attention,
     causal_mask,
     grouped_heads,

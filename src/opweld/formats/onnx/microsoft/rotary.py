@@ -7,7 +7,7 @@ from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check
 from opweld.opset import as_dtype, reshape
 from opweld.opset.indexing import checked_index
-from opweld.opset.layers import merge_heads, rotated_pairs, split_heads
+from opweld.opset.transformer import merge_heads, rotated_pairs, split_heads
 
 
 def rotated(x: Value, places: Value, cos: Value, sin: Value, *, interleaved: int) -> Value:
