@@ -18,13 +18,13 @@ from opweld.kernels.core import task
 from opweld.kernels.core.declaration import Device
 from opweld.kernels.core.registry import KERNELS, Form, kernel, kernels_on
 from opweld.opset import (
+    bitwise,
     indexing,
     loops,
     ordering,
     packed,
     quantised,
     random,
-    rare,
     transformer,
     views,
     windows,
@@ -39,7 +39,8 @@ REALS = [dtype for dtype in DType if dtype in REAL]
 ELEMENTWISE = [
     d
     for d in KERNELS
-    if d.has(Trait.ELEMENTWISE) and d not in (opset.cast, indexing.checked_index, rare.reinterpret)
+    if d.has(Trait.ELEMENTWISE)
+    and d not in (opset.cast, indexing.checked_index, bitwise.reinterpret)
 ]
 REDUCTIONS = [d for d in KERNELS if d.has(Trait.REDUCTION)]
 
@@ -270,7 +271,7 @@ CASES = {
     "bounded": (partial(views.bounded, axis=0, least=2, most=99), "f32[n]"),
     "provided": (lambda x: views.provided(x, margin=x.shape[0] - 1, otherwise="empty"), "u4[n]"),
     "reinterpret": (
-        lambda x, y: [rare.bit_cast(x, DType.i32), rare.bit_cast(y, DType.u16)],
+        lambda x, y: [bitwise.bit_cast(x, DType.i32), bitwise.bit_cast(y, DType.u16)],
         "f32[n]",
         "f16[m]",
     ),

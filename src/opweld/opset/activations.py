@@ -19,7 +19,7 @@ from opweld.opset.elementwise import (
     tanh,
     where,
 )
-from opweld.opset.rare import C_FUNCTIONS
+from opweld.opset.libm import C_FUNCTIONS
 from opweld.opset.reductions import reduce_max, reduce_sum
 from opweld.opset.sources import literal
 

@@ -2,7 +2,7 @@
 
 from opweld.ir import Value
 from opweld.opset.elementwise import as_dtype, equal, less, logical_and, not_equal, where
-from opweld.opset.rare import copysign, fmod, round_even
+from opweld.opset.libm import copysign, fmod, round_even
 
 
 def _rounds_up(rest: Value, b: Value) -> Value:

@@ -10,9 +10,10 @@ from opweld.dtypes import DType, f64, i64
 from opweld.ir import Shape, Size, Value
 from opweld.ir.sizes import least, product
 from opweld.opset import elementwise as e
+from opweld.opset.bitwise import shift_left
 from opweld.opset.control import loop
 from opweld.opset.indexing import concat, gather, padded, positions, stack
-from opweld.opset.rare import C_FUNCTIONS, fmod, shift_left
+from opweld.opset.libm import C_FUNCTIONS, fmod
 from opweld.opset.sources import iota, literal, size_of, tensor_of
 from opweld.opset.views import chunks, moved_axis, narrow, pick, reshape, swap_last
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from opweld.dtypes import DType, f16, f32, u8, u16, u32
 from opweld.ir import Value, check
+from opweld.opset.bitwise import bit_and, bit_cast, shift_right
 from opweld.opset.elementwise import as_dtype, power
 from opweld.opset.indexing import concat, gather
 from opweld.opset.quantised import unpacked
-from opweld.opset.rare import bit_and, bit_cast, shift_right
 from opweld.opset.reductions import reduce_sum
 from opweld.opset.sources import literal
 from opweld.opset.views import broadcast_to, chunks, narrow, reshape, swap_last, unsqueeze

@@ -6,11 +6,11 @@ from opweld.dtypes import DType, i16, i32, u8
 from opweld.ir import Invalid, Shape, Size, Trait, Value, check
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import ceil_div, product
+from opweld.opset.bitwise import bit_and, shift_left, shift_right
 from opweld.opset.elementwise import add, as_dtype
 from opweld.opset.indexing import pad, stack
 from opweld.opset.products import matmul
 from opweld.opset.quantised import exact_conv, exact_matmul
-from opweld.opset.rare import bit_and, shift_left, shift_right
 from opweld.opset.sources import literal
 from opweld.opset.views import moved_axis, narrow, reshape, swap_last, transpose, with_size
 from opweld.opset.windows import Ints, conv

@@ -5,6 +5,7 @@ from typing import Any
 from opweld.dtypes import DType, f32, f64, i16, i32, u8, u32
 from opweld.ir import Shape, Trait, Value, check, composite
 from opweld.ir.composite import composite_with
+from opweld.opset.bitwise import bit_and, bit_cast, shift_right
 from opweld.opset.elementwise import (
     absolute,
     as_dtype,
@@ -15,8 +16,8 @@ from opweld.opset.elementwise import (
     less,
     where,
 )
+from opweld.opset.libm import round_even
 from opweld.opset.products import matmul
-from opweld.opset.rare import bit_and, bit_cast, round_even, shift_right
 from opweld.opset.sources import literal
 from opweld.opset.views import reshape, unsqueeze
 from opweld.opset.windows import Ints, conv

@@ -7,8 +7,8 @@ import numpy as np
 
 from opweld.dtypes import Array, DType, f32, f64, i64, u32
 from opweld.ir import Shape, TensorType, Value, check, primitive
+from opweld.opset.bitwise import bit_xor, shift_right
 from opweld.opset.elementwise import as_dtype, cast, cos, log, sqrt
-from opweld.opset.rare import bit_xor, shift_right
 from opweld.opset.views import require_natural
 
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)

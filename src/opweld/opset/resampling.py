@@ -11,7 +11,7 @@ from opweld.ir import Shape, Size, Value, check, composite
 from opweld.ir.sizes import product
 from opweld.opset import elementwise as e
 from opweld.opset.indexing import gather
-from opweld.opset.rare import round_even
+from opweld.opset.libm import round_even
 from opweld.opset.reductions import reduce_sum
 from opweld.opset.sources import iota, known_scalar, literal, size_of, tensor_of
 from opweld.opset.views import moved_axis, reshape, squeeze, unsqueeze

@@ -17,7 +17,7 @@ from opweld.errors import Unsupported
 from opweld.formats.aten.table import Scalar, need, tensor
 from opweld.ir import Size, Value
 from opweld.ir.sizes import Symbolic, at_most, clamp, greatest, least, product
-from opweld.opset import rare
+from opweld.opset import libm
 from opweld.opset.assertions import ensure, truth_of
 
 _VAST = 1 << 61  # guards compare sizes with the largest int64, which a difference would overflow
@@ -104,11 +104,11 @@ FUNCTIONS: dict[Any, tuple[Callable[..., Any] | None, Callable[..., Any] | None]
     torch.sym_max: (lambda *xs: greatest(*map(_capped, xs)), lambda *xs: reduce(opset.maximum, xs)),
     torch.sym_float: (None, _same),
     **dict.fromkeys((torch.sym_sqrt, math.sqrt), (None, opset.sqrt)),
-    **dict.fromkeys((torch.sym_int, math.trunc), (_same, _whole(rare.trunc))),
+    **dict.fromkeys((torch.sym_int, math.trunc), (_same, _whole(libm.trunc))),
     math.floor: (_same, _whole(opset.floor)),
     math.ceil: (_same, _whole(opset.ceil)),
-    round: (_same, _whole(rare.round_even)),
-    math.log2: (None, rare.C_FUNCTIONS["log2"]),
+    round: (_same, _whole(libm.round_even)),
+    math.log2: (None, libm.C_FUNCTIONS["log2"]),
 }
 
 

@@ -16,7 +16,7 @@ from opweld.errors import Unsupported
 from opweld.formats.common.table import Table, Translation
 from opweld.ir import Shape, Size, Value, count_axis
 from opweld.ir.sizes import Symbolic
-from opweld.opset import rare
+from opweld.opset import libm
 from opweld.opset.views import undoing
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ _UNSIGNED = {
 
 def _wrapped(x: Value, dtype: DType) -> Value:
     """The low bits of a float's whole part. Each step is exact, and needs no wide integers."""
-    whole = rare.trunc(opset.as_dtype(x, DType.f64) if dtype.bits > 16 else widened(x))
+    whole = libm.trunc(opset.as_dtype(x, DType.f64) if dtype.bits > 16 else widened(x))
     span = 2.0**dtype.bits
     return opset.as_dtype(whole - opset.floor(whole * (1 / span)) * span, dtype)
 

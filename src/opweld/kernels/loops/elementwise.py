@@ -14,7 +14,7 @@ from opweld.dtypes import COMPLEX, FLOATS, INTEGERS, NUMBERS, REAL, STORED, DTyp
 from opweld.ir import Definition
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.task import fault_if
-from opweld.opset import rare
+from opweld.opset import bitwise, libm
 from opweld.opset.elementwise import conj
 from opweld.opset.reductions import MONOIDS
 
@@ -50,15 +50,15 @@ ELEMENTS: dict[Definition[...], _Element] = {
     opset.log: _Element(maths.log, FLOATS, 14),
     opset.erf: _Element(maths.erf, FLOATS, 12),
     opset.tanh: _Element(maths.tanh, FLOATS, 12),
-    rare.round_even: _Element(partial(intrinsic, "rint"), FLOATS),
-    rare.trunc: _Element(partial(intrinsic, "trunc"), FLOATS),
-    rare.copysign: _Element(partial(intrinsic, "copysign"), FLOATS),
-    rare.bit_and: _Element(operator.and_, INTEGERS),
-    rare.bit_or: _Element(operator.or_, INTEGERS),
-    rare.bit_xor: _Element(operator.xor, INTEGERS),
+    libm.round_even: _Element(partial(intrinsic, "rint"), FLOATS),
+    libm.trunc: _Element(partial(intrinsic, "trunc"), FLOATS),
+    libm.copysign: _Element(partial(intrinsic, "copysign"), FLOATS),
+    bitwise.bit_and: _Element(operator.and_, INTEGERS),
+    bitwise.bit_or: _Element(operator.or_, INTEGERS),
+    bitwise.bit_xor: _Element(operator.xor, INTEGERS),
     **{
         definition: _Element(partial(maths.libm, name), FLOATS, 200)
-        for name, definition in (rare.C_FUNCTIONS | {"fmod": rare.fmod}).items()
+        for name, definition in (libm.C_FUNCTIONS | {"fmod": libm.fmod}).items()
     },
     # LLVM turns these into a call to the C library for each lane.
     opset.sin: _Element(partial(intrinsic, "sin"), FLOATS, 150),
@@ -78,7 +78,7 @@ def cast(x: Val, *, to: DType) -> Val:
     return convert(x, to)
 
 
-@kernel(rare.reinterpret, Form.ELEMENT, dtypes=STORED, inputs=[ANY_DTYPE])
+@kernel(bitwise.reinterpret, Form.ELEMENT, dtypes=STORED, inputs=[ANY_DTYPE])
 def reinterpret(x: Val, *, source: DType, to: DType) -> Val:
     return from_stored(to_stored(x, source).bitcast(stored_type(to)), to)
 
@@ -97,7 +97,7 @@ def divide_integers(a: Val, b: Val) -> Val:
     return where(b == -1, -a, a / where((b == 0) | (b == -1), 1, b))
 
 
-@kernel(rare.fmod, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+@kernel(libm.fmod, Form.ELEMENT, dtypes=INTEGERS, cost=100)
 def integer_remainder(a: Val, b: Val) -> Val:
     return a - divide_integers(a, b) * b
 
@@ -106,17 +106,17 @@ def _is_a_count(places: Val) -> Val:
     return (places >= 0) & (places < places.dtype.bits)
 
 
-@kernel(rare.shift_left, Form.ELEMENT, dtypes=INTEGERS)
+@kernel(bitwise.shift_left, Form.ELEMENT, dtypes=INTEGERS)
 def shift_left(a: Val, places: Val) -> Val:
     return where(_is_a_count(places), a << places, 0)
 
 
-@kernel(rare.shift_right, Form.ELEMENT, dtypes=INTEGERS)
+@kernel(bitwise.shift_right, Form.ELEMENT, dtypes=INTEGERS)
 def shift_right(a: Val, places: Val) -> Val:
     return where(_is_a_count(places), a >> places, where(a < 0, val(-1, a.dtype), 0))
 
 
-@kernel(rare.integer_power, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+@kernel(libm.integer_power, Form.ELEMENT, dtypes=INTEGERS, cost=100)
 def integer_power(a: Val, b: Val) -> Val:
     a, b = unify(a, b)
     result, square = Var(a * 0 + 1), Var(a)

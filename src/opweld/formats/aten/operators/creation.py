@@ -18,9 +18,10 @@ from opweld.formats.aten.table import (
 from opweld.ir import Size, Value
 from opweld.ir.sizes import at_most, product
 from opweld.opset import random
+from opweld.opset.bitwise import shift_left
 from opweld.opset.elementwise import is_within
+from opweld.opset.libm import fmod
 from opweld.opset.ordering import argsort
-from opweld.opset.rare import fmod, shift_left
 
 
 @translates(

@@ -20,7 +20,17 @@ from opweld.formats.aten.table import (
     unwrapped,
 )
 from opweld.ir import Value
-from opweld.opset import equal, less, less_equal, logical_and, logical_not, logical_or, rare, where
+from opweld.opset import (
+    bitwise,
+    equal,
+    less,
+    less_equal,
+    libm,
+    logical_and,
+    logical_not,
+    logical_or,
+    where,
+)
 from opweld.opset.division import floor_divide, modulo
 from opweld.opset.elementwise import clipped, is_nan, not_equal, sign
 
@@ -51,7 +61,7 @@ def _for_floats(function: Formula) -> Formula:
 def _divide(a: Value, b: Value, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    return rare.trunc(a / b) if rounding_mode and a.dtype.is_float else a / b
+    return libm.trunc(a / b) if rounding_mode and a.dtype.is_float else a / b
 
 
 def _power(a: Value, b: Value) -> Value:
@@ -59,7 +69,7 @@ def _power(a: Value, b: Value) -> Value:
     if exponent in (1, 2, 3):
         return a if exponent == 1 else a * a if exponent == 2 else a * a * a
     if not a.dtype.is_float:
-        return rare.integer_power(a, b)
+        return libm.integer_power(a, b)
     if exponent in (0.5, -0.5, -1, -2):
         positive = opset.sqrt(a) if abs(exponent) == 0.5 else _power(a, tensor(-exponent, a.dtype))
         return positive if exponent > 0 else 1 / positive
@@ -72,11 +82,11 @@ def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Valu
 
 def _round(x: Value, *, decimals: int = 0) -> Value:
     if decimals == 0:
-        return rare.round_even(x) if x.dtype.is_float else x
+        return libm.round_even(x) if x.dtype.is_float else x
     need(x.dtype.is_float, "it rounds integers to a power of ten")
     scale = 10.0 ** abs(decimals)
     return (
-        rare.round_even(x * scale) / scale if decimals > 0 else rare.round_even(x / scale) * scale
+        libm.round_even(x * scale) / scale if decimals > 0 else libm.round_even(x / scale) * scale
     )
 
 
@@ -100,7 +110,7 @@ _FORMULAS: dict[str, Formula] = {
     "exp2": lambda x: opset.power(2, x),
     "floor": _for_floats(opset.floor),
     "ceil": _for_floats(opset.ceil),
-    "trunc": _for_floats(rare.trunc),
+    "trunc": _for_floats(libm.trunc),
     "round": _round,
     "clamp": _clamp,
     "clamp_min": opset.maximum,
@@ -112,15 +122,15 @@ _FORMULAS: dict[str, Formula] = {
     "threshold_backward": lambda grad, x, threshold: where(
         less_equal(x, threshold), tensor(0, x.dtype), grad
     ),
-    "bitwise_and": rare.bit_and,
-    "bitwise_or": rare.bit_or,
-    "bitwise_xor": rare.bit_xor,
-    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), rare.shift_left),
-    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), rare.shift_right),
+    "bitwise_and": bitwise.bit_and,
+    "bitwise_or": bitwise.bit_or,
+    "bitwise_xor": bitwise.bit_xor,
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), bitwise.shift_left),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), bitwise.shift_right),
     "fma": lambda a, b, c: a * b + c,
-    "fmod": rare.fmod,
-    "copysign": rare.copysign,
-    **rare.C_FUNCTIONS,
+    "fmod": libm.fmod,
+    "copysign": libm.copysign,
+    **libm.C_FUNCTIONS,
     **{
         name: getattr(opset, name)
         for name in "maximum minimum sqrt exp log sin cos tanh erf relu sigmoid silu".split()  # noqa: SIM905
@@ -142,7 +152,7 @@ _TESTS: dict[str, Formula] = {
     "isnan": is_nan,
     "isinf": lambda x: equal(opset.absolute(tensor(x, DType.f64)), math.inf),
     "isfinite": lambda x: less(opset.absolute(tensor(x, DType.f64)), math.inf),
-    "signbit": lambda x: less(rare.copysign(1, x) if x.dtype.is_float else x, 0),
+    "signbit": lambda x: less(libm.copysign(1, x) if x.dtype.is_float else x, 0),
 }
 
 
@@ -160,7 +170,7 @@ for _table, _working in ((_FORMULAS, None), (_LOGIC, lambda _: boolean), (_TESTS
 
 @translates("bitwise_not")
 def bitwise_not(out: Out, x: Value) -> Value:
-    return logical_not(x) if x.dtype is boolean else rare.bit_not(x)
+    return logical_not(x) if x.dtype is boolean else bitwise.bit_not(x)
 
 
 @translates("where.self", "prims.where")

@@ -10,7 +10,7 @@ from opweld.formats.common.size_operands import Integers, scalar, static
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
-from opweld.opset import activations, as_dtype, known_scalar, maximum, minimum, rare, where
+from opweld.opset import activations, as_dtype, bitwise, known_scalar, libm, maximum, minimum, where
 from opweld.opset.division import modulo
 from opweld.opset.elementwise import clipped, is_nan, not_equal, sign, widened
 from opweld.opset.indexing import positions
@@ -31,7 +31,7 @@ def _log_sum_exp(x: Value, axes: tuple[int, ...]) -> Value:
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": opset.absolute,
-    "BitwiseNot": rare.bit_not,
+    "BitwiseNot": bitwise.bit_not,
     "Ceil": opset.ceil,
     "Cos": opset.cos,
     "Erf": opset.erf,
@@ -44,7 +44,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Not": opset.logical_not,
     "Reciprocal": lambda x: 1 / x,
     "Relu": opset.relu,
-    "Round": rare.round_even,
+    "Round": libm.round_even,
     "Sigmoid": opset.sigmoid,
     "Sign": sign,
     "Sin": opset.sin,
@@ -52,14 +52,14 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Sqrt": opset.sqrt,
     "Tanh": opset.tanh,
     "Mish": activations.mish,
-    **{name.capitalize(): rare.C_FUNCTIONS[name] for name in _IN_C},
+    **{name.capitalize(): libm.C_FUNCTIONS[name] for name in _IN_C},
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Add": opset.add,
     "And": opset.logical_and,
-    "BitwiseAnd": rare.bit_and,
-    "BitwiseOr": rare.bit_or,
-    "BitwiseXor": rare.bit_xor,
+    "BitwiseAnd": bitwise.bit_and,
+    "BitwiseOr": bitwise.bit_or,
+    "BitwiseXor": bitwise.bit_xor,
     "Div": opset.div,
     "Equal": opset.equal,
     "Greater": lambda a, b: opset.less(b, a),
@@ -140,18 +140,18 @@ def power(base: Value, exponent: Value) -> Value:
         return reduce(opset.mul, [base] * int(times or 0))
     if exponent.dtype.is_float:
         return as_dtype(opset.power(as_dtype(base, f64), as_dtype(exponent, f64)), base.dtype)
-    return as_dtype(rare.integer_power(as_dtype(base, i64), as_dtype(exponent, i64)), base.dtype)
+    return as_dtype(libm.integer_power(as_dtype(base, i64), as_dtype(exponent, i64)), base.dtype)
 
 
 @translates("Mod")
 def remainder(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    return rare.fmod(a, b) if fmod else modulo(a, b)
+    return libm.fmod(a, b) if fmod else modulo(a, b)
 
 
 @translates("BitShift")
 def shift(x: Value, places: Value, *, direction: str) -> Value:
     check(direction in ("LEFT", "RIGHT"), f"there is no direction {direction!r}")
-    return (rare.shift_left if direction == "LEFT" else rare.shift_right)(x, places)
+    return (bitwise.shift_left if direction == "LEFT" else bitwise.shift_right)(x, places)
 
 
 @translates("IsInf")

@@ -4,7 +4,7 @@ from opweld.dtypes import DType, f32
 from opweld.formats.onnx.table import translates
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Value
-from opweld.opset import as_dtype, rare
+from opweld.opset import as_dtype, bitwise
 from opweld.opset.elementwise import wrapped_to
 from opweld.opset.quantised import power_of_two, saturated
 
@@ -29,4 +29,4 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 
 @translates("BitCast")
 def bit_cast(x: Value, *, to: int) -> Value:
-    return rare.bit_cast(x, dtype_of(to))
+    return bitwise.bit_cast(x, dtype_of(to))

@@ -13,10 +13,10 @@ from opweld.opset import (
     as_dtype,
     gather,
     less,
+    libm,
     literal,
     maximum,
     minimum,
-    rare,
     reshape,
     tensor_of,
     where,
@@ -129,7 +129,7 @@ def max_roi_pool(
 
     def one_box(trip: Value) -> Value:
         row = as_dtype(gather(rois, trip, axis=0), f32)
-        box = rare.trunc(row * spatial_scale + rare.copysign(0.5, row))
+        box = libm.trunc(row * spatial_scale + libm.copysign(0.5, row))
         y = gather(
             x, checked_index(as_dtype(pick(row, 0, 0), i64), size=x.shape[0], wrap=False), axis=0
         )

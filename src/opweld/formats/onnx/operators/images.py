@@ -12,7 +12,7 @@ from opweld.formats.onnx.operators.windows import geometry_of
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import product
-from opweld.opset import as_dtype, literal, rare, reshape, tensor_of, where
+from opweld.opset import as_dtype, libm, literal, reshape, tensor_of, where
 from opweld.opset.elementwise import clipped, widened
 from opweld.opset.indexing import positions
 from opweld.opset.resampling import (
@@ -170,7 +170,7 @@ def resize_image(
 
 def _reflected(place: Value, low: Value, high: Value) -> Value:
     span = high - low
-    phase = rare.fmod(opset.absolute(place - low), opset.maximum(2 * span, 1))
+    phase = libm.fmod(opset.absolute(place - low), opset.maximum(2 * span, 1))
     return low + opset.minimum(phase, opset.maximum(2 * span - phase, 0))
 
 

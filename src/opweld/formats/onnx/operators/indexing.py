@@ -8,7 +8,7 @@ from opweld.formats.common.size_operands import scalar, size_in, static
 from opweld.formats.onnx.table import Node, translates
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Value, check, count_axis
-from opweld.opset import as_dtype, coordinates, literal, rare, reshape, tensor_of, where
+from opweld.opset import as_dtype, coordinates, libm, literal, reshape, tensor_of, where
 from opweld.opset.indexing import checked_index, gather_elements, positions, scatter
 from opweld.opset.recurrent import reversed_within
 from opweld.opset.views import flattened, pick, with_size
@@ -78,7 +78,7 @@ def update_cache(
     place, size = positions(update.shape, axis), cache.shape[axis]
     if starts:
         place += reshape(starts, shape=with_size((1,) * cache.rank, 0, cache.shape[0]))
-    place = rare.fmod(place, tensor_of(size)) if mode == "circular" else place
+    place = libm.fmod(place, tensor_of(size)) if mode == "circular" else place
     return scatter(cache, checked_index(place, size=size, wrap=False), update, axis=axis)
 
 

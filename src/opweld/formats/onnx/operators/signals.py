@@ -7,7 +7,7 @@ from opweld.formats.onnx.table import Node, translates
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Size, Value, check
 from opweld.ir.sizes import least
-from opweld.opset import as_dtype, less, literal, narrow, rare, tensor_of, where
+from opweld.opset import as_dtype, less, libm, literal, narrow, tensor_of, where
 from opweld.opset.coordinates import frames
 from opweld.opset.fourier import transformed
 from opweld.opset.indexing import positions
@@ -78,11 +78,11 @@ def mel_weights(
     output_datatype: int = 1,
 ) -> Value:
     count, points = size_in(bands), size_in(length)
-    low, high = (rare.C_FUNCTIONS["log1p"](scalar(hertz, f64) / 700) for hertz in (lowest, highest))
+    low, high = (libm.C_FUNCTIONS["log1p"](scalar(hertz, f64) / 700) for hertz in (lowest, highest))
     mels = (
         as_dtype(opset.iota(count=count + 2), f64) * (high - low) / tensor_of(count + 2, f64) + low
     )
-    hertz = 700 * rare.C_FUNCTIONS["expm1"](mels)
+    hertz = 700 * libm.C_FUNCTIONS["expm1"](mels)
     edges = opset.floor(tensor_of(points + 1, f64) * hertz / scalar(rate, f64))
     left, peak, right = (narrow(edges, axis=0, start=i, count=count) for i in range(3))
     place = as_dtype(positions((points // 2 + 1, 1), 0), f64)

@@ -11,7 +11,7 @@ from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Shape, Value, check
 from opweld.ir.sizes import greatest, product
-from opweld.opset import mean, rare, reshape, tensor_of
+from opweld.opset import libm, mean, reshape, tensor_of
 from opweld.opset.geometry import Geometry, Padding, spans, window_geometry
 from opweld.opset.indexing import checked_index, filled, positions, scatter
 from opweld.opset.norms import p_norm
@@ -100,7 +100,7 @@ def max_pool(
     if storage_order:  # column-major
         rest, place = place, place * 0
         for size in map(tensor_of, reversed(space)):
-            rest, place = rest / size, place * size + rare.fmod(rest, size)
+            rest, place = rest / size, place * size + libm.fmod(rest, size)
     plane = reshape(
         opset.iota(count=batch * channels), shape=(batch, channels, *(1 for _ in space))
     )

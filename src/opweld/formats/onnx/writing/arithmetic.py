@@ -9,7 +9,7 @@ from opweld.dtypes import DType, f32, i32, i64
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import element_type, need_opset, sole_use_of, spells
 from opweld.ir import Definition, Operation, Shape, Size, Value
-from opweld.opset import rare
+from opweld.opset import libm
 from opweld.opset.indexing import checked_index, gather_elements, scatter
 from opweld.opset.ordering import argsort, cumulative
 from opweld.opset.quantised import power_of_two
@@ -31,11 +31,11 @@ _PLAIN |= {
         *(opset.add, opset.sub, opset.mul, opset.div, opset.power, opset.maximum, opset.neg),
         *(opset.floor, opset.ceil, opset.sqrt, opset.exp, opset.log, opset.sin, opset.cos),
         *(opset.tanh, opset.erf, opset.relu, opset.sigmoid, opset.equal, opset.less, opset.where),
-        *(opset.concat, opset.gather, opset.transpose, rare.round_even),
+        *(opset.concat, opset.gather, opset.transpose, libm.round_even),
     )
 }
 _PLAIN |= {
-    rare.C_FUNCTIONS[name]: name.title()
+    libm.C_FUNCTIONS[name]: name.title()
     for name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 }
 
@@ -47,7 +47,7 @@ def plain(w: GraphWriter, op: Operation, *operands: Value, **attributes: Any) ->
     return w.node(_PLAIN[op.definition], *operands, **attributes)
 
 
-@spells(rare.C_FUNCTIONS["log1p"], rare.C_FUNCTIONS["expm1"], since=29)
+@spells(libm.C_FUNCTIONS["log1p"], libm.C_FUNCTIONS["expm1"], since=29)
 def near_zero(w: GraphWriter, op: Operation, x: Value) -> str:
     return w.node(op.name.capitalize(), x)
 
@@ -61,12 +61,12 @@ def minimum(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
     return w.node("Clip", x, low[0] if low else w.array(np.zeros((), a.dtype.numpy)), b)
 
 
-@spells(rare.fmod)
+@spells(libm.fmod)
 def remainder(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
     return w.node("Mod", a, b, fmod=1)
 
 
-@spells(rare.copysign)
+@spells(libm.copysign)
 def with_sign(w: GraphWriter, op: Operation, x: Value, sign: Value) -> str:
     """The reciprocal shows the sign of a zero."""
     size, zero = w.node("Abs", x), w.array(np.zeros((), x.dtype.numpy))

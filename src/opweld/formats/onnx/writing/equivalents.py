@@ -6,7 +6,7 @@ from typing import Any
 
 from opweld import opset
 from opweld.ir import Definition, Shape, Value
-from opweld.opset import equal, literal, rare, tensor_of, where
+from opweld.opset import equal, libm, literal, tensor_of, where
 from opweld.opset.division import modulo
 from opweld.opset.reductions import lowest
 from opweld.opset.windows import Ints, max_pool_indices
@@ -58,18 +58,18 @@ def _max_pool_indices(
         list(zip(x.shape[2:], before, after, dilations, strict=True))
     ):
         whole = tensor_of(low + size + high)
-        place, rest = rare.fmod(rest, whole) - tensor_of(low), rest / whole
+        place, rest = libm.fmod(rest, whole) - tensor_of(low), rest / whole
         place = where(opset.less(place, 0), modulo(place, tensor_of(gap)), place)
         index, step = index + place * step, step * tensor_of(size)
     return index
 
 
 EQUIVALENTS: dict[Definition[...], Callable[..., Value]] = {
-    rare.C_FUNCTIONS["log1p"]: _log1p,
-    rare.C_FUNCTIONS["expm1"]: _expm1,
-    rare.C_FUNCTIONS["log2"]: lambda x: opset.log(x) / math.log(2),
-    rare.C_FUNCTIONS["log10"]: lambda x: opset.log(x) / math.log(10),
-    rare.trunc: lambda x: where(opset.less(x, 0), opset.ceil(x), opset.floor(x)),
+    libm.C_FUNCTIONS["log1p"]: _log1p,
+    libm.C_FUNCTIONS["expm1"]: _expm1,
+    libm.C_FUNCTIONS["log2"]: lambda x: opset.log(x) / math.log(2),
+    libm.C_FUNCTIONS["log10"]: lambda x: opset.log(x) / math.log(10),
+    libm.trunc: lambda x: where(opset.less(x, 0), opset.ceil(x), opset.floor(x)),
     opset.conv: _with_padding_apart(opset.conv),
     opset.max_pool: _with_padding_apart(opset.max_pool),
     opset.average_pool: _average_pool,

@@ -4,9 +4,13 @@ from opweld.dtypes import DType, i32, i64
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import element_type, need_opset, spells
 from opweld.ir import Operation, Value
-from opweld.opset import rare
+from opweld.opset import bitwise, libm
 
-_BITWISE = {rare.bit_and: "BitwiseAnd", rare.bit_or: "BitwiseOr", rare.bit_xor: "BitwiseXor"}
+_BITWISE = {
+    bitwise.bit_and: "BitwiseAnd",
+    bitwise.bit_or: "BitwiseOr",
+    bitwise.bit_xor: "BitwiseXor",
+}
 _SIGNED_SHIFTS = 28  # the first opset that has them
 
 
@@ -20,29 +24,29 @@ def _computed_in(
 
 
 @spells(*_BITWISE)
-def bitwise(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
+def bit_logic(w: GraphWriter, op: Operation, a: Value, b: Value) -> str:
     need_opset(w, op, 18)
     return w.node(_BITWISE[op.definition], a, b)
 
 
-@spells(rare.shift_left)
+@spells(bitwise.shift_left)
 def shift_left(w: GraphWriter, op: Operation, x: Value, places: Value) -> str:
     dtype = x.dtype if w.opset >= _SIGNED_SHIFTS else DType[f"u{x.dtype.bits}"]
     return _computed_in(dtype, w, "BitShift", x, places, direction="LEFT")
 
 
-@spells(rare.shift_right)
+@spells(bitwise.shift_right)
 def shift_right(w: GraphWriter, op: Operation, x: Value, places: Value) -> str:
     need_opset(w, op, _SIGNED_SHIFTS if x.dtype.kind == "int" else 0)
     return w.node("BitShift", x, places, direction="RIGHT")
 
 
-@spells(rare.integer_power)
+@spells(libm.integer_power)
 def power(w: GraphWriter, op: Operation, base: Value, exponent: Value) -> str:
     return _computed_in(i32 if base.dtype is i32 else i64, w, "Pow", base, exponent)
 
 
-@spells(rare.reinterpret)
+@spells(bitwise.reinterpret)
 def bit_cast(w: GraphWriter, op: Operation, x: Value, *, source: DType, to: DType) -> str:
     need_opset(w, op, 26)
     return w.node("BitCast", x, to=element_type(to))

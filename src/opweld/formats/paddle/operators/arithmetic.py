@@ -9,7 +9,7 @@ from opweld.dtypes import DType, boolean
 from opweld.formats.paddle.table import Number, scalar, tensor, translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import at_most
-from opweld.opset import activations, as_dtype, known_scalar, less, logical_not, rare, where
+from opweld.opset import activations, as_dtype, known_scalar, less, libm, logical_not, where
 from opweld.opset.division import floor_divide, modulo
 from opweld.opset.elementwise import clipped, is_nan, not_equal, sign, wrapped_to
 from opweld.opset.sources import known_sizes
@@ -25,7 +25,7 @@ def _are_sizes(a: Value, b: Value) -> bool:
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "abs": opset.absolute,
-    "atan": rare.C_FUNCTIONS["atan"],
+    "atan": libm.C_FUNCTIONS["atan"],
     "bitwise_not": logical_not,
     "ceil": opset.ceil,
     "cos": opset.cos,
@@ -138,7 +138,7 @@ def increment(x: Value, *, value: float = 1) -> Value:
 
 @translates("pow")
 def power(x: Value, *, y: float) -> Value:
-    return (opset.power if x.dtype.is_float else rare.integer_power)(x, tensor(y, x.dtype))
+    return (opset.power if x.dtype.is_float else libm.integer_power)(x, tensor(y, x.dtype))
 
 
 @translates("clip")

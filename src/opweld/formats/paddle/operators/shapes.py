@@ -23,7 +23,7 @@ from opweld.formats.paddle.table import (
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, product
 from opweld.limits import MOST_UNROLLED
-from opweld.opset import as_dtype, broadcast_to, rare, reshape, tensor_of
+from opweld.opset import as_dtype, broadcast_to, libm, reshape, tensor_of
 from opweld.opset.coordinates import triangle
 from opweld.opset.indexing import stack
 from opweld.opset.shaping import arithmetic_range, is_negative, reshaped, tiled
@@ -180,7 +180,7 @@ def roll(x: Value, shifts: Integers, *, axis: list[int]) -> Value:
     check(len(amounts) == len(axes), "needs a shift for each axis")
     for each, shift in zip(axes, amounts, strict=True):
         size = y.shape[count_axis(each, y.rank)]
-        places = rare.fmod(opset.iota(count=size) - tensor_of(shift), tensor_of(size))
+        places = libm.fmod(opset.iota(count=size) - tensor_of(shift), tensor_of(size))
         y = opset.gather(y, places, axis=each)
     return reshape(y, shape=x.shape)
 
