@@ -20,17 +20,10 @@ from opweld.formats.aten.table import (
 )
 from opweld.ir import Size, Value
 from opweld.ir.sizes import clamp
+from opweld.opset import transformer
 from opweld.opset.fourier import transformed
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.norms import shift_and_scale
-from opweld.opset.transformer import (
-    attention_gradients,
-    causal_mask,
-    grouped_heads,
-    in_groups,
-    masked,
-    unless_all_masked,
-)
 
 _SMALL_PRODUCT = 399  # multiplications
 
@@ -93,7 +86,7 @@ def log_softmax(out: Out, x: Value, dim: int, half_to_float: bool) -> Value:
 @translates("_safe_softmax")
 def safe_softmax(out: Out, x: Value, dim: int, dtype: Any = None) -> Value:
     x, axes = widened(tensor(x, out.dtype)), axes_of(x, dim)
-    return unless_all_masked(opset.softmax(x, axes=axes), x, axes)
+    return transformer.unless_all_masked(opset.softmax(x, axes=axes), x, axes)
 
 
 @translates("native_layer_norm")
@@ -141,13 +134,15 @@ def attention(
         scale = max(number(q.shape[-1]), 1) ** -0.5
     mask = tensor(attn_mask or 0, q.dtype)
     if is_causal:
-        mask = masked(causal_mask(positions((q.shape[2], 1), 0), k.shape[2]), mask)
+        mask = transformer.masked(
+            transformer.causal_mask(positions((q.shape[2], 1), 0), k.shape[2]), mask
+        )
     if q.shape[1] != k.shape[1]:
-        mask = in_groups(mask, k.shape[1])
-        q, k, v = grouped_heads(q, k, v)
+        mask = transformer.in_groups(mask, k.shape[1])
+        q, k, v = transformer.grouped_heads(q, k, v)
     result = opset.attention(q, k, v, mask, scale=number(scale))
     if attn_mask:
-        result = unless_all_masked(result, mask)
+        result = transformer.unless_all_masked(result, mask)
     return opset.reshape(result, shape=out.shape), None
 
 
@@ -155,7 +150,7 @@ def attention(
 def attention_backward(
     out: Out, grad: Value, q: Value, k: Value, v: Value, mask: Value, scale: float
 ) -> Value:
-    return attention_gradients(grad, q, k, v, mask, scale=scale)
+    return transformer.attention_gradients(grad, q, k, v, mask, scale=scale)
 
 
 @translates("_cdist_forward")

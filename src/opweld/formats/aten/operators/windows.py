@@ -25,9 +25,8 @@ def _numbers(values: Sizes | int) -> int | tuple[int, ...]:
 def _geometry(
     x: Value, window: Shape, stride: Sizes, padding: Sizes | int, dilation: Sizes | int
 ) -> Geometry:
-    return window_geometry(
-        x, window, _numbers(stride), _numbers(dilation), (_numbers(padding), _numbers(padding))
-    )
+    widths = _numbers(padding)
+    return window_geometry(x, window, _numbers(stride), _numbers(dilation), (widths, widths))
 
 
 def _padded_for(space: Shape, counts: Shape, window: Shape, geometry: Geometry) -> Geometry:
@@ -56,10 +55,7 @@ def convolution(
 ) -> Value:
     geometry = _geometry(x, w.shape[2:], stride, padding, dilation)
     geometry["groups"] = int(number(groups))
-    if transposed:
-        y = _transposed(x, w, out.shape[2:], geometry)
-    else:
-        y = opset.conv(x, w, **geometry)
+    y = _transposed(x, w, out.shape[2:], geometry) if transposed else opset.conv(x, w, **geometry)
     return opset.bias_add(y, bias) if bias else y
 
 

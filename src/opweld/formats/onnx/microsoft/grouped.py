@@ -11,19 +11,8 @@ from opweld.formats.onnx.microsoft.rotary import rotated
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import greatest
-from opweld.opset import less, literal, reshape, tensor_of, where
+from opweld.opset import less, literal, reshape, tensor_of, transformer, where
 from opweld.opset.indexing import checked_index, padded
-from opweld.opset.transformer import (
-    capped_attention,
-    causal_mask,
-    grouped_heads,
-    in_groups,
-    masked,
-    merge_heads,
-    split_heads,
-    unless_all_masked,
-    updated_cache,
-)
 from opweld.opset.views import chunks, flattened, pick
 
 
@@ -80,10 +69,10 @@ def group_query_attention(
     check(causal in (0, 1), f"causal cannot be {causal}")
     check(causal or local_window_size == -1, "a local window must be causal")
     if k and v:
-        q, k, v = map(split_heads, (q, k, v), (num_heads, kv_num_heads, kv_num_heads))
+        q, k, v = map(transformer.split_heads, (q, k, v), (num_heads, kv_num_heads, kv_num_heads))
     else:
         counts = [num_heads, kv_num_heads, kv_num_heads]
-        q, k, v = chunks(split_heads(q, sum(counts)), 1, counts)
+        q, k, v = chunks(transformer.split_heads(q, sum(counts)), 1, counts)
     (batch, _, length, features), fresh, longest = q.shape, k.shape[2], size_in(total)
     past = past_k.shape[2] if past_k and past_k.rank == 4 else 0
     # Without these outputs, ONNX Runtime has nowhere to join the past and the new keys.
@@ -114,7 +103,10 @@ def group_query_attention(
         key_turns = opset.narrow(turns, axis=1, start=0, count=fresh)
         q = rotated(q, turns, cos, sin, interleaved=rotary_interleaved)
         k = rotated(k, key_turns, cos, sin, interleaved=rotary_interleaved)
-    k, v = updated_cache(past_k, k, kept, capacity), updated_cache(past_v, v, kept, capacity)
+    k, v = (
+        transformer.updated_cache(past_k, k, kept, capacity),
+        transformer.updated_cache(past_v, v, kept, capacity),
+    )
 
     dtype, groups = q.dtype, (kv_num_heads, num_heads // kv_num_heads)
     sink = literal(0, dtype) if smooth_softmax == 1 else None
@@ -126,15 +118,19 @@ def group_query_attention(
     if causal:
         column = reshape(places, shape=(batch, 1, 1, length, 1))
         window = local_window_size if local_window_size >= 0 else None
-        seen = opset.logical_and(seen, causal_mask(column, capacity, window))
+        seen = opset.logical_and(seen, transformer.causal_mask(column, capacity, window))
     if bias:
         bias = opset.broadcast_to(bias, shape=(batch, num_heads, length, longest))
-        bias = in_groups(padded(bias, 3, 0, capacity - longest), kv_num_heads)
-    mask = masked(seen, bias or literal(0, dtype))
-    y = capped_attention(*grouped_heads(q, k, v), mask, scale_for(q, scale), max(softcap, 0), sink)
+        bias = transformer.in_groups(padded(bias, 3, 0, capacity - longest), kv_num_heads)
+    mask = transformer.masked(seen, bias or literal(0, dtype))
+    y = transformer.capped_attention(
+        *transformer.grouped_heads(q, k, v), mask, scale_for(q, scale), max(softcap, 0), sink
+    )
     if bias or local_window_size >= 0:  # either can hide every key from a query
-        y = unless_all_masked(y, mask, hidden=dtype.limits[0] if is_plain else -math.inf)
-    return [merge_heads(reshape(y, shape=(batch, num_heads, length, features))), k, v]
+        y = transformer.unless_all_masked(
+            y, mask, hidden=dtype.limits[0] if is_plain else -math.inf
+        )
+    return [transformer.merge_heads(reshape(y, shape=(batch, num_heads, length, features))), k, v]
 
 
 def _given_places(position_ids: Value, places: Value, is_first: Value) -> Value:
