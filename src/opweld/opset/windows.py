@@ -16,7 +16,7 @@ from opweld.ir.requirements import require, require_at_most, require_equal
 from opweld.ir.sizes import ceil_div, greatest, least, product
 from opweld.limits import FARTHEST_STEP
 from opweld.opset.elementwise import as_dtype, common_dtype, less, minimum, where
-from opweld.opset.geometry import reach_of, window_geometry
+from opweld.opset.geometry import reach_of, spans, window_geometry
 from opweld.opset.indexing import concat, gather, pad, padded, positions
 from opweld.opset.reductions import lowest, reduce_max, reduce_sum
 from opweld.opset.sources import literal, tensor_of
@@ -104,12 +104,8 @@ def conv_transpose(
     lengths = {w.rank - 2, *map(len, (strides, dilations, before, after))}
     check(axes > 0 and lengths == {axes}, "needs the same spatial axes throughout")
     check(min(groups, *strides, *dilations) > 0, "groups, strides and dilations must be positive")
-    counts = [
-        (size - 1) * stride + reach_of(taps, gap) - low - high
-        for size, taps, stride, gap, low, high in zip(
-            x.shape[2:], w.shape[2:], strides, dilations, before, after, strict=True
-        )
-    ]
+    whole = spans(x.shape[2:], w.shape[2:], {"strides": strides, "dilations": dilations})
+    counts = [span - low - high for span, low, high in zip(whole, before, after, strict=True)]
     for i, stride in enumerate(strides):
         if stride > 1 and (dilations[i] > 1 or not isinstance(w.shape[i + 2], int)):
             spread = padded(unsqueeze(x, [i + 3]), i + 3, 0, stride - 1)
@@ -117,8 +113,8 @@ def conv_transpose(
             strides = (*strides[:i], 1, *strides[i + 1 :])
     starts, low, high = [], [], []
     for i, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
-        reach = (ceil_div(w.shape[i + 2], stride) - 1) * dilations[i]
-        is_ragged = stride > 1 and w.shape[i + 2] % stride != 0
+        taps = ceil_div(w.shape[i + 2], stride)
+        reach, is_ragged = (taps - 1) * dilations[i], taps * stride != w.shape[i + 2]
         low.append(greatest(reach - before[i] // stride, int(is_ragged)))
         high.append(
             greatest(ceil_div(before[i] + counts[i], stride) - size, reach + 1 - size - low[i], 0)
@@ -165,7 +161,7 @@ def _by_phases(
         if i == axes:
             pairs = (axis for i in range(axes) for axis in (3 + axes + i, 2 + i))
             return transpose(convolved(w, low), perm=(0, *pairs, 1, 2 + axes))
-        if strides[i] == 1 or (full := window[i] % strides[i]) == 0:
+        if (full := window[i] - window[i] // strides[i] * strides[i]) == 0:
             return interleaved(w, low, i + 1)
         longer = narrow(w, axis=4 + 2 * i, start=0, count=full)
         shorter = narrow(w, axis=4 + 2 * i, start=full, count=strides[i] - full)
