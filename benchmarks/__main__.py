@@ -60,8 +60,9 @@ def models(workloads, threads, rounds):
         print(f"{workload.name:21}{times['opweld']!s:>16}", *columns, figures, flush=True)
         ratios.append(min(ratio.values()))
         right &= error <= limit
-    mean = statistics.geometric_mean(ratios)
-    print(f"against the faster peer: geometric mean {mean:.2f}x, least {min(ratios):.2f}x")
+    median, mean = statistics.median(ratios), statistics.geometric_mean(ratios)
+    print(f"against the faster peer: median {median:.2f}x, least {min(ratios):.2f}x,", end=" ")
+    print(f"geometric mean {mean:.2f}x")
     return right
 
 

@@ -45,7 +45,7 @@ def _need_below(weight: Value, limit: float, otherwise: str) -> Array:
     array = evaluate(weight)
     if array is None:
         raise Declined("a weight is not known")
-    need(-limit < array.min(initial=0) and array.max(initial=0) < limit, otherwise)
+    need(-limit < float(array.min(initial=0)) and float(array.max(initial=0)) < limit, otherwise)
     return array
 
 
