@@ -116,7 +116,7 @@ def main():
     if not torch.cuda.is_available() or triton.knobs.runtime.interpret:
         sys.exit("this needs an NVIDIA GPU, a CUDA build of PyTorch, and TRITON_INTERPRET unset")
     if not options.only:
-        tests = [sys.executable, "-m", "pytest", "tests/cuda_cases.py"]
+        tests = [sys.executable, "-m", "pytest", "tests/kernels/cuda_cases.py"]
         if status := subprocess.call(tests, cwd=Path(__file__).parents[1]):
             sys.exit(status)
     torch.manual_seed(0)

@@ -1,16 +1,15 @@
 """The manual's examples run, and its lists are the real ones."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from opweld.formats.onnx.table import TRANSLATIONS
 from opweld.ir import parse
-from tests.harness import onnx_model
+from tests.support import ROOT
+from tests.support.harness import onnx_model
 from tools import draw_chart, generate_operator_files
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

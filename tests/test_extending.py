@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,9 +11,8 @@ import pytest
 import opweld
 from opweld import extend, opset
 from opweld.ir import Invalid, Trait
-from tests.harness import module_of, onnx_model
-
-ROOT = Path(__file__).parents[1]
+from tests.support import ROOT
+from tests.support.harness import module_of, onnx_model
 
 
 def python(*arguments, status=0):

@@ -3,13 +3,11 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks import workloads
-
-ROOT = Path(__file__).parents[1]
+from tests.support import ROOT
 
 
 def run(*command, **options):

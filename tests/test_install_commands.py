@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import opweld
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[1]
 BY_NAME = re.compile(r"\bopweld\[|\b(install|add|uvx)( +-\S+)* +['\"]?opweld\b", re.IGNORECASE)
 FROM_CLONE = re.compile(r"""['"]\.\[([\w,]+)\]""")
 TEXTS = {

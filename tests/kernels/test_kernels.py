@@ -1,0 +1,508 @@
+"""Every registered kernel against the reference, in every tiling, at sizes around a vector."""
+
+import faulthandler
+import itertools
+import os
+import signal
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from opweld import Error, extend, opset
+from opweld.backend.target import TILINGS, host
+from opweld.dtypes import NARROW, REAL, DType, f32
+from opweld.ir import Invalid, Trait
+from opweld.kernels.core import task
+from opweld.kernels.core.declaration import Device
+from opweld.kernels.core.registry import KERNELS, Form, kernel, kernels_on
+from opweld.opset import (
+    bitwise,
+    indexing,
+    loops,
+    ordering,
+    packed,
+    quantised,
+    random,
+    transformer,
+    views,
+    windows,
+    winograd,
+)
+from opweld.opset.interpreter import interpret
+from tests.support.fences import Fences
+from tests.support.harness import Compiled, assert_all_close, module_of, operations
+
+SIZES = (0, 1, 15, 16, 17, 67)
+REALS = [dtype for dtype in DType if dtype in REAL]
+ELEMENTWISE = [
+    d
+    for d in KERNELS
+    if d.has(Trait.ELEMENTWISE)
+    and d not in (opset.cast, indexing.checked_index, bitwise.reinterpret)
+]
+REDUCTIONS = [d for d in KERNELS if d.has(Trait.REDUCTION)]
+
+
+def fenced(*case, **options):
+    return Compiled(*case, tracer=Fences(), **options)
+
+
+@pytest.fixture(params=TILINGS)
+def compile_(request):
+    return partial(fenced, target=host().tiled_as(request.param))
+
+
+def geometry(axes=2, stride=1, dilation=1, before=0, after=None):
+    values = (stride, dilation, before, before if after is None else after)
+    names = ("strides", "dilations", "before", "after")
+    return {name: (value,) * axes for name, value in zip(names, values, strict=True)}
+
+
+def conv(groups=1, **options):
+    return lambda x, w: opset.conv(x, w, groups=groups, **geometry(x.rank - 2, **options))
+
+
+def by_winograd(points, dilations):
+    def function(x, w):
+        panels = packed.pack(packed.filter_matrices(w, 1), width=32)
+        padding = {"before": (1, 2, 3)[-len(points) :], "after": (9, 1, 0)[: len(points)]}
+        return winograd.convolve(
+            x, panels, points, w.shape[2:], outputs=w.shape[0], dilations=dilations, **padding
+        )
+
+    return function
+
+
+def pad(mode):
+    return lambda x, fill: opset.pad(x, fill, before=(2, 21), after=(0, 3), mode=mode)
+
+
+@extend.python_operation(partial(np.cumsum, axis=1))
+def running_sum(x):
+    return x.type
+
+
+def attention(q, k, v, mask):
+    return opset.attention(q, k, v, mask, scale=0.3)
+
+
+def cdist_gradient(p):
+    return lambda g, x1, x2: opset.cdist_backward(g, x1, x2, opset.cdist(x1, x2, p=p), p=p)
+
+
+# Each is a function and its operands' types. n and m take every pair of SIZES that is valid.
+CASES = {
+    "matmul": (opset.matmul, "f32[n,m]", "f32[m,n]"),
+    "matmul static": (opset.matmul, "f32[13,67]", "f32[67,35]"),
+    "matmul deep and wide": (opset.matmul, "f32[n,1500]", "f32[1500,300]"),
+    "matmul broad panels": (lambda a, b, c: a @ b + c, "f32[n,700]", "f32[700,477]", "f32[n,477]"),
+    "matmul broad integers": (
+        lambda a, b, c: a @ b / (c * c + 1),
+        "i64[n,m]",
+        "i64[m,239]",
+        "i64[239]",
+    ),
+    "matmul tall": (opset.matmul, "f32[7,n,700]", "f32[700,9]"),
+    "matmul batches broadcast": (opset.matmul, "f32[2,1,n,5]", "f32[3,5,m]"),
+    "matmul left transposed": (lambda a, b: opset.swap_last(a) @ b, "f32[m,n]", "f32[m,20]"),
+    "matmul right transposed": (lambda a, b: a @ opset.swap_last(b), "f32[9,m]", "f32[n,m]"),
+    "matmul epilogue": (
+        lambda a, b, bias, skip: opset.gelu(a @ b + bias) + skip,
+        *("f32[2,n,24]", "f32[24,m]", "f32[m]", "f32[2,n,m]"),
+    ),
+    **{
+        f"matmul {t}": (opset.matmul, f"{t}[n,m]", f"{t}[m,19]")
+        for t in ("f16", "bf16", "f64", "i32", "i64", "u8")
+    },
+    "conv 3x3": (conv(before=1), "f32[2,5,n,m]", "f32[19,5,3,3]"),
+    "conv 1x1": (conv(), "f32[n,20,3,m]", "f32[33,20,1,1]"),
+    "conv 1x1 strided": (conv(stride=2), "f32[1,20,n,m]", "f32[8,20,1,1]"),
+    "conv first layer": (conv(stride=2, before=3), "f32[1,3,n,m]", "f32[16,3,7,7]"),
+    "conv deep": (conv(before=1, after=2), "f32[1,170,4,n]", "f32[18,170,3,3]"),
+    "conv dilated": (conv(dilation=2, before=5), "f32[1,4,n,m]", "f32[6,4,3,2]"),
+    "conv grouped": (conv(groups=3, before=1), "f32[2,6,n,5]", "f32[15,2,3,3]"),
+    "conv multiplier": (conv(groups=4), "f32[1,4,n]", "f32[8,1,1]"),
+    "conv 1-d": (conv(stride=3), "f32[m,1,n]", "f32[10,1,12]"),
+    "conv 3-d": (conv(before=1), "f32[1,2,3,n,4]", "f32[5,2,2,3,3]"),
+    "conv any channels": (conv(before=1), "f32[1,m,6]", "f32[n,m,3]"),
+    "conv bf16": (conv(before=1), "bf16[1,9,n,5]", "bf16[7,9,3,3]"),
+    "conv transposed": (
+        partial(opset.conv_transpose, groups=2, **geometry(stride=2, before=1, after=-1)),
+        "f32[1,4,n,3]",
+        "f32[4,5,3,2]",
+    ),
+    "depthwise": (conv(groups=19, stride=2, before=2), "f32[2,19,n,m]", "f32[19,1,3,5]"),
+    "depthwise dilated": (
+        conv(groups=8, dilation=3, before=4, after=9),
+        "f32[1,8,n,m]",
+        "f32[8,1,2,3]",
+    ),
+    "depthwise 1-d": (conv(groups=9, before=1), "f32[2,9,n]", "f32[9,1,3]"),
+    "conv narrow": (conv(stride=2, before=2), "f32[m,3,n,2]", "f32[3,3,3,3]"),
+    "conv broad": (conv(dilation=3, before=3), "f32[m,400,n]", "f32[24,400,3]"),
+    "winograd small": (by_winograd((4, 4), (1, 1)), "f32[2,19,n,m]", "f32[70,19,3,2]"),
+    "winograd": (by_winograd((6, 6), (1, 1)), "f32[2,19,n,m]", "f32[70,19,3,3]"),
+    "winograd dilated": (by_winograd((4, 8), (2, 3)), "f32[1,5,n,m]", "f32[3,5,3,5]"),
+    "winograd 1-d": (by_winograd((8,), (1,)), "f32[m,33,n]", "f32[20,33,7]"),
+    "winograd down columns": (by_winograd((8, 1), (1, 2)), "f32[2,7,n,m]", "f32[9,7,3,1]"),
+    "winograd 3-d": (by_winograd((4, 1, 6), (1, 1, 1)), "f32[1,3,n,2,m]", "f32[4,3,2,1,4]"),
+    "channel shares": (
+        lambda w: winograd.channel_shares(packed.pack(w * w, width=32), taps=2),
+        "f32[1,38,n]",
+    ),
+    "max pool": (
+        partial(opset.max_pool, window=(3, 2), **geometry(stride=2, before=1)),
+        "f32[2,m,n,7]",
+    ),
+    "max pool i8": (partial(opset.max_pool, window=(2,), **geometry(1, dilation=3)), "i8[2,1,n]"),
+    "average pool": (
+        partial(opset.average_pool, window=(3, 3), **geometry(before=1)),
+        "f32[1,m,5,n]",
+    ),
+    "attention": (attention, "f32[2,3,n,8]", "f32[2,3,m,8]", "f32[2,3,m,21]", "f32[2,1,1,m]"),
+    "attention shared keys": (attention, "f32[3,n,m]", "f32[1,n,m]", "f32[n,m]", "f32[n,n]"),
+    "attention f16": (attention, "f16[n,16]", "f16[m,16]", "f16[m,16]", "f16[]"),
+    "attention f64": (attention, "f64[n,5]", "f64[m,5]", "f64[m,3]", "f64[m]"),
+    "attention gradients": (
+        partial(transformer.attention_gradients, scale=0.3),
+        *["f32[2,n,9]"] * 2,
+        *["f32[2,m,9]"] * 2,
+        "f32[n,m]",
+    ),
+    "attention gradients f64": (
+        partial(transformer.attention_gradients, scale=0.3),
+        *["f64[50,n]"] * 2,
+        *["f64[m,n]"] * 2,
+        "f64[]",
+    ),
+    "softmax": (partial(opset.softmax, axes=(1,)), "f32[n,m]"),
+    "softmax across rows": (partial(opset.softmax, axes=(0,)), "f32[n,m]"),
+    "layer norm": (
+        partial(opset.layer_norm, axes=(1, 2), eps=1e-5),
+        "f32[n,3,m]",
+        "f32[3,m]",
+        "f32[m]",
+    ),
+    "mean of apart axes": (partial(opset.mean, axes=(0, 2)), "f32[3,n,m]"),
+    "concat": (lambda a, b: opset.concat(a, b, a, axis=1), "f32[3,n]", "f32[3,m]"),
+    "gather rows": (lambda x, i: opset.gather(x, i, axis=0), "f32[10,n]", "i64[2,m]"),
+    "gather columns": (lambda x, i: opset.gather(x, i, axis=1), "u8[n,10]", "i32[m]"),
+    **{
+        f"pad {mode}": (pad(mode), "f32[m,n]", "f32[]")
+        for mode in ("constant", "reflect", "edge", "wrap")
+    },
+    "copy": (lambda x: views.copy(x, order=(1, 0)) + 1, "bf16[n,m]"),
+    "transpose": (lambda x: opset.transpose(x, perm=(2, 0, 1)), "f64[n,2,m]"),
+    "reshape": (
+        lambda x: opset.reshape(opset.swap_last(x), shape=(x.shape[0] * x.shape[1],)),
+        "i16[n,m]",
+    ),
+    "reversed": (
+        lambda x: opset.narrow(x, axis=0, start=x.shape[0] - 1, count=x.shape[0], step=-1),
+        "f32[n]",
+    ),
+    "broadcast": (lambda x, y: opset.broadcast_to(x, shape=y.shape), "bool[n,1]", "f32[2,n,m]"),
+    "iota": (lambda x: opset.iota(count=x.shape[0]) * x, "i64[n]"),
+    "sizes": (lambda x: opset.tensor_of([[1, x.shape[0]], [2 * x.shape[1], 4]]), "f32[n,m]"),
+    **{f"mv {t}": (opset.mv, f"{t}[n,m]", f"{t}[m]") for t in ("f32", "bf16", "c64", "c128")},
+    **{
+        f"mv transposed {t}": (
+            lambda a, x: opset.mv(opset.swap_last(a + a), x),
+            f"{t}[m,n]",
+            f"{t}[m]",
+        )
+        for t in ("f16", "f64")
+    },
+    "mv long": (opset.mv, "f32[n,40000]", "f32[40000]"),
+    "bias gradient": (opset.bias_add_grad, "f32[70,n,m]"),
+    "bias gradient static": (lambda x: opset.bias_add_grad(x + x), "i32[n,40,19]"),
+    "bias gradient NCHW": (partial(opset.bias_add_grad, data_format="NCHW"), "f64[3,n,2,m]"),
+    **{
+        f"cdist {p}": (partial(opset.cdist, p=p), "f32[2,1,n,m]", "f32[3,37,m]")
+        for p in (0, 0.5, 1, 1.5, 2, 3, np.inf)
+    },
+    "cdist wide": (opset.cdist, "f64[m,300]", "f64[n,300]"),
+    **{
+        f"cdist gradient {p}": (cdist_gradient(p), "f32[2,n,130]", "f32[n,m]", "f32[2,130,m]")
+        for p in (0, 0.5, 1, 1.5, 2, 3, np.inf)
+    },
+    "cdist gradient f16": (cdist_gradient(np.inf), "f32[n,m]", "f16[n,19]", "f16[m,19]"),
+    "conv transposed dilated": (
+        partial(
+            opset.conv_transpose, groups=1, **geometry(1, stride=3, dilation=2, before=-2, after=4)
+        ),
+        "f32[2,3,n]",
+        "f32[3,m,4]",
+    ),
+    "max pool indices": (
+        partial(windows.max_pool_indices, window=(3, 2), **geometry(stride=2, before=1)),
+        "i8[2,m,n,7]",
+    ),
+    "matmul of one row": (opset.matmul, "f32[1,1,m]", "f32[m,n]"),
+    "transpose in blocks": (lambda x: opset.transpose(x + x, perm=(2, 0, 1)), "f32[n,3,m]"),
+    "transpose of short rows": (
+        lambda x: opset.transpose(
+            opset.narrow(x + x, axis=2, start=2, count=3, step=-1), perm=(1, 2, 0)
+        ),
+        "f32[n,m,3]",
+    ),
+    "tall sum": (lambda x, y: opset.mean(x * y, axes=(0, 2)) + 1, "f32[9,n,40,m]", "f32[m]"),
+    "tall and wide": (partial(opset.reduce_max, axes=(0,)), "i32[300,n,20]"),
+    "long sum": (lambda x: opset.reduce_sum(x * x, axes=(1, 2)), "f32[n,m,1100]"),
+    "checked index": (lambda i: indexing.checked_index(i, size=10), "i32[n]"),
+    "gather elements": (partial(indexing.gather_elements, axis=0), "f16[10,n]", "i64[m,n]"),
+    "scatter": (partial(indexing.scatter, axis=1), "bool[n,10]", "i32[n,m]", "bool[n,m]"),
+    "scatter rows": (
+        partial(indexing.scatter, axis=0, combine="add"),
+        *("f32[10,n]", "i64[m,1]", "f32[m,n]"),
+    ),
+    "scatter lanes": (
+        partial(indexing.scatter, axis=0, combine="max"),
+        *("i16[10,n]", "i64[m,n]", "i16[m,n]"),
+    ),
+    "cumulative": (partial(ordering.cumulative, axis=1, combine="add"), "f32[n,m]"),
+    "cumulative across": (partial(ordering.cumulative, axis=0, combine="min"), "i32[n,m]"),
+    "argsort": (lambda x: ordering.argsort(opset.sqrt(opset.floor(x)), axis=1), "f32[n,m]"),
+    "argsort descending": (partial(ordering.argsort, axis=0, descending=True), "u8[n,m]"),
+    "argmax": (partial(ordering.arg_extreme, axis=1, largest=True), "i32[n,19]"),
+    "random": (lambda key, x: random.uniform(key, x.shape, f32), "i64[]", "f32[n,m]"),
+    "bounded": (partial(views.bounded, axis=0, least=2, most=99), "f32[n]"),
+    "provided": (lambda x: views.provided(x, margin=x.shape[0] - 1, otherwise="empty"), "u4[n]"),
+    "reinterpret": (
+        lambda x, y: [bitwise.bit_cast(x, DType.i32), bitwise.bit_cast(y, DType.u16)],
+        "f32[n]",
+        "f16[m]",
+    ),
+    "append": (
+        lambda x: loops.scan(x.shape[0], [], lambda i: ([], [opset.gather(x, i, axis=0)]))[1],
+        "f32[n,m]",
+    ),
+    "integer matmul": (quantised.integer_matmul, "u8[2,n,m]", "u8[n,1]", "i8[m,35]", "i8[35]"),
+    "integer conv": (
+        partial(quantised.integer_conv, groups=1, **geometry(before=1)),
+        *("u8[2,6,n,5]", "u8[]", "i8[19,6,3,3]", "i8[19,1,1,1]"),
+    ),
+    "callback": (running_sum, "f32[n,m]"),
+    "nonzero": (opset.nonzero, "bool[n,m]"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, compile_):
+    compiled, checked = compile_(*CASES[name]), 0
+    symbols = [str(symbol) for symbol in compiled.reference.body.defines]
+    for sizes in itertools.product(SIZES, repeat=len(symbols)):
+        try:
+            compiled.check(**dict(zip(symbols, sizes, strict=True)))
+            checked += 1
+        except Error:
+            assert min(sizes) <= 1, "only an input smaller than the window may be refused"
+    assert checked and compiled.tracer.rehearsals
+
+
+@pytest.mark.parametrize("has_int8_dot", [False, True])
+@pytest.mark.parametrize("tiling", TILINGS)
+@pytest.mark.parametrize(("left", "right"), [("u8", "i8"), ("i8", "u8"), ("u8", "i4")])
+def test_integer_products_are_exact(left, right, tiling, has_int8_dot):
+    def products(a, a_zero, b, b_zero, x, w):
+        middle = opset.literal(128 * (right == "u8"), b.dtype)
+        convolve = partial(quantised.integer_conv, groups=2, **geometry(1, stride=2, before=1))
+        return [
+            *(quantised.integer_matmul(a, a_zero, b, zero) for zero in (b_zero, middle)),
+            convolve(x, a_zero, w, middle),
+        ]
+
+    shapes = ("n,1999", "", "1999,50", "50", "2,10,n", "6,5,3")
+    dtypes = (left, left, right, right, left, right)
+    # The generic CPU has no dot product, so its portable spelling is tested too.
+    machine = BASELINE if tiling == "sse" else host()
+    target = replace(machine, tiling=replace(TILINGS[tiling], has_int8_dot=has_int8_dot))
+    compiled = fenced(products, *map("{}[{}]".format, dtypes, shapes), target=target)
+    bits = np.random.default_rng(0)
+    arrays = [bits.integers(-128, 128, x.shape).astype(x.dtype) for x in compiled.inputs(n=19)]
+    compiled.check(*arrays)
+
+
+@pytest.mark.parametrize("buffer", ["operand", "result", "scratch", "common"])
+@pytest.mark.parametrize("place", [-1, 0, 15, 16])
+def test_the_fences_stop_a_kernel_that_strays(buffer, place):
+    """Both its operand and its result are intermediates, which have neighbours in the workspace."""
+
+    @extend.primitive(lambda x: x)
+    def stray(x):
+        return x.type
+
+    @kernel(stray, Form.WHOLE)
+    def stray_kernel(out, x):
+        views = {"operand": x, "result": out.view}
+        pointer = views[buffer].pointer({}) if buffer in views else getattr(task, buffer)(f32, 16)
+        pointer[place] = 0
+
+    compiled = fenced(lambda x: opset.exp(stray(opset.exp(x))), "f32[16]", threads=1)
+    if not (child := os.fork()):
+        faulthandler.disable()
+        try:
+            compiled(*compiled.inputs())
+        finally:
+            os._exit(0)
+    ending = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert ending in ([0] if 0 <= place < 16 else [-signal.SIGSEGV, -signal.SIGBUS])
+
+
+def test_every_kernel_has_a_case():
+    covered = {*ELEMENTWISE, *REDUCTIONS, opset.cast, opset.constant}
+    seen = set()
+    for case in CASES.values():
+        seen |= operations(Compiled(*case, optimise=False).module).keys()
+    on_cpu = [d for d in KERNELS if kernels_on(Device.CPU, d)]
+    assert {d.name for d in on_cpu if d.is_built_in and d not in covered} <= seen
+
+
+def _applications(definitions, dtype, apply):
+    """Those of the definitions that take this dtype."""
+    valid = []
+    for definition in definitions:
+        try:
+            module_of(partial(apply, definition), f"{dtype}[n]", f"{dtype}[n]", "bool[n]")
+            valid.append(definition)
+        except Invalid:
+            pass
+    return lambda *operands: [apply(definition, *operands) for definition in valid]
+
+
+def _elementwise(definition, a, b, condition):
+    return definition(*{1: [a], 2: [a, b], 3: [condition, a, b]}[len(definition.operand_names)])
+
+
+@pytest.mark.parametrize("dtype", [each for each in DType if each not in NARROW], ids=str)
+def test_elementwise(dtype, compile_):
+    function = _applications(ELEMENTWISE, dtype, _elementwise)
+    compiled = compile_(function, f"{dtype}[n]", f"{dtype}[n]", "bool[n]")
+    for n in SIZES:
+        a, b, condition = compiled.inputs(n=n)
+        compiled.check(a, np.where(b == 0, np.ones_like(b), b), condition)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "f16"])
+def test_elementwise_on_special_values(dtype):
+    function = _applications(ELEMENTWISE, DType[dtype], _elementwise)
+    compiled = Compiled(function, f"{dtype}[n]", f"{dtype}[n]", "bool[n]")
+    special = np.array([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 2], DType[dtype].numpy)
+    a, b = (grid.ravel() for grid in np.meshgrid(special, special))
+    compiled.check(a, b, a > 0)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16", "i32", "u8"])
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1), ()])
+def test_reductions(dtype, axes, compile_):
+    compiled = compile_(lambda x: [each(x, axes=axes) for each in REDUCTIONS], f"{dtype}[n,m]")
+    for n, m in itertools.product(SIZES, repeat=2):
+        (x,) = compiled.inputs(n=n, m=m)
+        compiled.check((1 + x / 64).astype(x.dtype) if DType[dtype].is_float else x)
+
+
+BASELINE = replace(host(), cpu="generic", features="", tiling=TILINGS["sse"])
+
+
+@pytest.mark.parametrize("target", [host(), BASELINE], ids=["host", "baseline"])
+@pytest.mark.parametrize("source", REALS, ids=str)
+def test_casts(source, target):
+    compiled = fenced(
+        lambda x: [opset.cast(x, to=to) for to in REALS], f"{source}[n]", target=target
+    )
+    edges = [0, 1, -1, 2.5, -2.5, 127, 128, 255, 256, 65504, 65520, 3e9, -3e9, 1e19, 1e-7, 6e-8]
+    with np.errstate(all="ignore"):
+        floats = np.array([*edges, np.inf, -np.inf, np.nan, 1e300]).astype(source.numpy)
+        x = floats if source.is_float else np.array(edges[:13], np.int64).astype(source.numpy)
+    compiled.check(x, looser=0)
+
+
+@pytest.mark.parametrize("target", [host(), BASELINE], ids=["host", "baseline"])
+@pytest.mark.parametrize("half", [DType.f16, DType.bf16], ids=str)
+def test_every_half_converts_exactly(half, target):
+    def both_ways(narrow, wide):
+        return opset.cast(narrow, to=f32), opset.cast(wide, to=half)
+
+    every = np.arange(1 << 16, dtype=np.uint16).view(half.numpy)
+    bits = np.random.default_rng(0).integers(0, 1 << 32, 1 << 16, np.uint32)
+    bits[::2] &= 0xFFFFF000  # many ties
+    with np.errstate(all="ignore"):
+        compiled = Compiled(both_ways, f"{half}[n]", "f32[n]", target=target)
+        compiled.check(every, bits.view(np.float32), looser=0)
+
+
+def test_float64_rounds_to_float16_once():
+    just_over_a_tie = np.array([1 + 2.0**-11 + 2.0**-40])
+    (result,) = Compiled(lambda x: opset.cast(x, to=DType.f16), "f64[1]")(just_over_a_tie)
+    assert result[0] == 1 + 2.0**-10
+
+
+@pytest.mark.parametrize("dtype", [each for each in DType if each in NARROW], ids=str)
+def test_narrow_casts(dtype):
+    """Every code is read, and every float16 and its neighbours are rounded, as ml_dtypes does."""
+    codes = np.arange(2**dtype.bits, dtype=np.uint8).view(dtype.numpy)
+    fenced(lambda x: opset.cast(x, to=f32), f"{dtype}[n]").check(codes, looser=0)
+    if dtype is not DType.f8e8m0:
+        halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+        with np.errstate(all="ignore"):
+            x = np.concatenate(
+                [halves * np.float32(factor) for factor in (1, 1.0001, 0.9999, 1e20)]
+            )
+        rounding = fenced(lambda x: opset.cast(x, to=dtype), "f32[n]")
+        (ours,), (theirs,) = rounding(x), interpret(rounding.reference, {"x0": x}).values()
+        assert ours.tobytes() == theirs.tobytes()
+
+
+def test_log_softmax_keeps_the_digits_of_a_near_certainty():
+    (result,) = Compiled(partial(opset.log_softmax, axes=(0,)), "f32[n]")(np.float32([0, -30, -30]))
+    np.testing.assert_allclose(result, [-2 * np.exp(-30), -30, -30], rtol=1e-6)
+
+
+def test_integer_division_is_exact_and_never_traps():
+    divide, lowest = Compiled(opset.div, "i64[n]", "i64[n]"), -(2**63)
+    (result,) = divide([2**62 + 1, -7, 7, lowest], [1, 2, -2, -1])
+    assert result.tolist() == [2**62 + 1, -3, -3, lowest]
+    with pytest.raises(Error, match="div: integer division by zero"):
+        divide([1, 2], [1, 0])
+
+
+def test_variance_of_large_values_does_not_cancel():
+    norm = Compiled(lambda x: opset.layer_norm(x, 1, 0, axes=(1,), eps=0), "f32[1,n]")
+    (result,) = norm(np.float32([[9999, 10001] * 20]))
+    np.testing.assert_allclose(result, [[-1, 1] * 20], atol=1e-6)
+
+
+def test_a_long_sum_keeps_its_accuracy():
+    x = np.full(10_000_000, 0.1, np.float32)
+    (total,) = Compiled(lambda x: opset.reduce_sum(x, axes=(0,)), "f32[n]")(x)
+    assert total[0] == np.float32(x.sum(dtype=np.float64))
+
+
+def test_fully_masked_attention_rows_follow_the_formula():
+    compiled = Compiled(attention, "f32[3,4]", "f32[20,4]", "f32[20,4]", "f32[3,20]")
+    q, k, v, mask = compiled.inputs()
+    mask[0], mask[1], mask[2, 5:] = np.finfo(np.float32).min, -np.inf, -np.inf
+    (result,) = compiled.check(q, k, v, mask)
+    np.testing.assert_allclose(result[0], v.mean(0), atol=1e-6)
+    assert np.isnan(result[1]).all()
+
+
+def test_nan_survives_relu_pooling_and_reduction():
+    def keepers(x):
+        pooled = opset.max_pool(x, window=(2,), **geometry(1))
+        return opset.relu(x), pooled, opset.reduce_max(x, axes=(2,)), opset.reduce_min(x, axes=(1,))
+
+    compiled = Compiled(keepers, "f32[1,9,40]")
+    (x,) = compiled.inputs()
+    x[0, 3, 17] = np.nan
+    assert [np.isnan(y).sum() for y in compiled.check(x)] == [1, 2, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["matmul deep and wide", "conv deep", "attention", "layer norm"])
+def test_results_do_not_depend_on_the_thread_count(name):
+    one, *others = (fenced(*CASES[name], threads=threads) for threads in (1, 2, 7))
+    arrays = one.inputs(n=203, m=150)
+    for compiled in others:
+        assert_all_close(compiled.check(*arrays), one(*arrays), looser=0)
