@@ -60,6 +60,7 @@ def test_random_function(seed, monkeypatch):
     ours = torch.compile(case.function(), backend="opweld", dynamic=case.dynamic)
     # Windows that are changed run in eager. After a graph break, so may views that then overlap.
     reasons = "as_strided|unfold|expand|storage_offset|out="
+    reasons += "|detach" if case.calls[0].learns else ""
     may_be_eager, eager = re.search(reasons, f"{case.source}{case.calls}"), set()
     for call in case.calls:
         runs.clear()

@@ -156,6 +156,13 @@ def test_a_changed_input_that_learns_keeps_its_gaps():
     assert x.tolist() == [0, 1, 2, 3, 4, 5, 6, 1]
 
 
+@in_eager
+def test_a_detached_input_that_is_written_passes_gradients_on():
+    x, w = (torch.ones(3, requires_grad=True) for _ in range(2))
+    compiled(lambda x, w: x.detach().add_(w * 2))(x * 1, w).sum().backward()
+    assert (x.grad, w.grad.tolist()) == (None, [2, 2, 2])
+
+
 def test_a_piece_of_a_changed_input_that_learns_is_a_view_of_it():
     leaf = torch.ones(8, requires_grad=True)
     x = leaf.clone()[::2]

@@ -125,6 +125,8 @@ def untraceable(graph: GraphModule, changed: Collection[int | None]) -> str | No
         is_window = name in _WINDOWS or repeats_elements(x)
         if is_window and storage_of(x) in changed and _is_written_through(node, storage_of(x)):
             return f"it writes through {name or node.name}, whose elements may overlap"
+        if name in ("detach", "_get_data_attr") and storage_of(x) in changed and x.grad_fn:
+            return "it writes values that need a gradient into a detached tensor"
         if name in _BY_ADDRESS:
             storage = storage_of(_example(node.all_input_nodes[0]))
             if storage in changed and storage in _may_move(graph):
