@@ -1,10 +1,13 @@
 """Each rule fires where it holds and nowhere else, and values stay as they were."""
 
+import importlib
 import math
+import pkgutil
 
 import numpy as np
 import pytest
 
+import opweld.passes.portable
 from opweld import opset
 from opweld.dtypes import f16, f32, i8, i64
 from opweld.opset import absolute, exp, less, less_equal, maximum, mean, minimum, relu, sqrt, where
@@ -442,6 +445,12 @@ def test_rule(name):
     type, firing, declining = CASES[name]
     fired = [name in run_portable(network, type)[1] for network in firing + declining]
     assert fired == [True] * len(firing) + [False] * len(declining)
+
+
+def test_the_pipeline_has_every_rule():
+    for found in pkgutil.iter_modules(opweld.passes.portable.__path__, "opweld.passes.portable."):
+        members = vars(importlib.import_module(found.name)).values()
+        assert {x.name for x in members if isinstance(x, opweld.Rule)} <= {x.name for x in RULES}
 
 
 def test_spelled_out_layers_become_one_operation():
