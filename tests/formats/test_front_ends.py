@@ -74,3 +74,17 @@ def test_an_unknown_attribute_that_a_translation_passes_on_is_named():
 )
 def test_what_fits_an_annotation(annotation, good, bad):
     assert fits(good, annotation) and not fits(bad, annotation)
+
+
+@pytest.mark.parametrize(
+    ("node", "words"),
+    [
+        ("MaxPool(x)", "missing a required .*kernel_shape"),
+        ('Conv<group="two">(x, x)', "its group cannot be of type str"),
+        ("Conv<w=1>(x, x)", "do not fit the operator"),
+        ('RandomNormalLike<seed="one">(x)', "its seed cannot be of type str"),
+    ],
+)
+def test_attributes_that_a_translation_passes_on_are_checked(node, words):
+    with pytest.raises(opweld.Error, match=words):
+        read(node)

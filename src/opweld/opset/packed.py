@@ -12,12 +12,16 @@ from opweld.opset.indexing import pad, stack
 from opweld.opset.products import matmul
 from opweld.opset.quantised import exact_conv, exact_matmul
 from opweld.opset.sources import literal
-from opweld.opset.views import moved_axis, narrow, reshape, swap_last, transpose, with_size
+from opweld.opset.views import (
+    moved_axis,
+    narrow,
+    reshape,
+    swap_axes,
+    swap_last,
+    transpose,
+    with_size,
+)
 from opweld.opset.windows import Ints, conv
-
-
-def _swap_panels_and_depth(x: Value) -> Value:
-    return transpose(x, perm=(*range(x.rank - 3), x.rank - 2, x.rank - 3, x.rank - 1))
 
 
 @composite_with(Trait.INTERNAL)
@@ -28,14 +32,14 @@ def pack(b: Value, *, width: int) -> Value:
     panels, none = ceil_div(columns, width), (0,) * len(outer)
     extra = panels * width - columns
     padded = pad(b, literal(0, b.dtype), before=(*none, 0), after=(*none, extra))
-    cut = _swap_panels_and_depth(reshape(padded, shape=(*outer, panels, width)))
+    cut = swap_axes(reshape(padded, shape=(*outer, panels, width)), -3, -2)
     return as_dtype(cut, b.dtype.computed)
 
 
 def _unpack(panels: Value, columns: Size, like: Value) -> Value:
     check(panels.rank >= 3, "panels have at least three axes")
     *batch, count, depth, width = panels.shape
-    whole = reshape(_swap_panels_and_depth(panels), shape=(*batch, depth, count * width))
+    whole = reshape(swap_axes(panels, -3, -2), shape=(*batch, depth, count * width))
     return as_dtype(narrow(whole, axis=-1, start=0, count=columns), like.dtype)
 
 

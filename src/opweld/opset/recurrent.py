@@ -41,9 +41,9 @@ def _gates(joined: Value, order: str, hidden: Size) -> dict[str, Value]:
 
 
 def rnn_cell(
-    recurrent: Projection, given: Value, h: Value, *, activation: Activation
+    recurrent: Projection, given: Value, h: Value, *, activations: Sequence[Activation]
 ) -> list[Value]:
-    return [activation(given + recurrent(h))]
+    return [activations[0](given + recurrent(h))]
 
 
 def gru_cell(

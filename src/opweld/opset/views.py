@@ -136,7 +136,13 @@ def split_into(x: Value, axis: int, counts: Sequence[Size]) -> list[Value]:
     return chunks(whole, axis, counts)
 
 
+def swap_axes(x: Value, first: int, second: int) -> Value:
+    perm = list(range(x.rank))
+    perm[first], perm[second] = perm[second], perm[first]
+    return transpose(x, perm=tuple(perm))
+
+
 def swap_last(x: Value) -> Value:
     """The transpose of each matrix in a batch."""
     check(x.rank >= 2, f"a tensor of rank {x.rank} is not a matrix")
-    return transpose(x, perm=(*range(x.rank - 2), x.rank - 1, x.rank - 2))
+    return swap_axes(x, -2, -1)

@@ -60,14 +60,12 @@ def _gradients_type(grad: Tensor, q: Tensor, k: Tensor, *_: Any) -> Tensor:
     return q.new_empty(*q.shape[:2], q.shape[2] + 2 * k.shape[2], q.shape[3])
 
 
+@torch.library.register_fake("opweld::fourier", lib=_LIBRARY)  # type: ignore[untyped-decorator]
 def _fourier_type(parts: Tensor, axis: int, length: int, inverse: bool, onesided: bool) -> Tensor:
     """A transform of [..., real and imaginary], so that no complex tensor enters a program."""
     shape = [*parts.shape[:-1], 1 if inverse and onesided else 2]
     shape[axis] = length // 2 + 1 if onesided and not inverse else length
     return parts.new_empty(shape)
-
-
-torch.library.register_fake("opweld::fourier", _fourier_type, lib=_LIBRARY)
 
 
 def _transformed(

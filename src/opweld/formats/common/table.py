@@ -1,7 +1,9 @@
 """A front end's table of translations. A translation's signature says what its node may give it."""
 
+import importlib
 import inspect
 import keyword
+import pkgutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, wraps
@@ -104,6 +106,12 @@ class Table(dict[str, T]):
         return register
 
 
+def import_families(package: str, path: Iterable[str]) -> None:
+    """Import each module of a package of translations, which adds them to their table."""
+    for module in pkgutil.iter_modules(path, f"{package}."):
+        importlib.import_module(module.name)
+
+
 def refuse_operators(unknown: Iterable[str], file: str) -> None:
     """`unknown` has the operator of each node that has no translation, so one error lists all."""
     if counts := sorted(Counter(unknown).items()):
@@ -117,10 +125,10 @@ def takes_attributes(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def checked(*arguments: P.args, **attributes: P.kwargs) -> R:
-        signature = translation.signature
-        for name in attributes.keys() & list(signature.parameters)[: len(arguments)]:
+        for name in attributes.keys() & list(translation.signature.parameters)[: len(arguments)]:
             raise Invalid(f"has no attribute {name}")
-        translation.admit(signature.bind_partial(**translation.keywords(attributes)).arguments)
+        bound = translation.bind(arguments, attributes).arguments
+        translation.admit({name: bound[name] for name in attributes if name in bound})
         return function(*arguments, **attributes)
 
     return checked

@@ -12,8 +12,9 @@ from opweld.dtypes import DType, boolean, i64
 from opweld.errors import Unsupported
 from opweld.formats.common.specialiser import decided
 from opweld.ir import Invalid, Malformed, Size, Value, check
-from opweld.ir.sizes import clamp, least, product
+from opweld.ir.sizes import least, product
 from opweld.opset.indexing import filled
+from opweld.opset.shaping import from_start
 from opweld.opset.views import chunks, flattened, pick, provided
 from opweld.runtime.interop.containers import MOST_AXES, RANK, ROW, SIZES, START
 
@@ -26,10 +27,6 @@ class NoItems(Invalid):
 
     def __init__(self) -> None:
         super().__init__("the sequence is empty")
-
-
-def _from_start(position: Size, count: Size) -> Size:
-    return position + count * clamp(-position, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Packed:
 
     def _cut(self, position: Size, taken: int) -> list[Value]:
         """The rows before a position, the `taken` rows at it, and the rest."""
-        at = _from_start(position, self.count)
+        at = from_start(position, self.count)
         after = self.count - at - taken
         table = provided(self.table, margin=least(at, after), otherwise=_OUTSIDE)
         return chunks(table, 0, [at, taken, after])

@@ -45,7 +45,7 @@ def read(
     }
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     _refuse_unknown_operators(model, translations, file or "the model")
-    declared, tensors = description_of(model), _tensor_reader(source)
+    declared, tensors = description_of(model), TensorReader(source)
     overridden = (x for x in declared.overridable if x.name in specialisation.overridden)
     inputs = [*declared.inputs, *overridden]
     if specialisation.ranks is None and (info := next((x for x in inputs if not x.is_plain), None)):
@@ -60,10 +60,6 @@ def read(
     for name in files:
         tensors.located(name)
     return Imported(module, files, declared, model, needed_value)
-
-
-def _tensor_reader(source: Path | bytes) -> TensorReader:
-    return TensorReader(source if isinstance(source, Path) else None)
 
 
 def _module(
@@ -101,7 +97,7 @@ def with_initializers(
     source: Path | bytes, arrays: Mapping[str, Array], required: Collection[str]
 ) -> bytes:
     """The model in one piece, with these values for its initializers of the same names."""
-    model, reader = parse(source), _tensor_reader(source)
+    model, reader = parse(source), TensorReader(source)
     tensors = _every_tensor(model)
     for name in sorted(set(required) - {tensor.name for tensor in tensors}):
         raise Error(f'the model has no initializer "{name}"')

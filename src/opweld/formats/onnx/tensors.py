@@ -31,7 +31,7 @@ def external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
 class TensorReader:
     """External data lies beside the `model`'s file. A model that was given as bytes has none."""
 
-    def __init__(self, model: Path | None) -> None:
+    def __init__(self, model: Path | bytes | None) -> None:
         self.model, self._files = model, dict[str, Path]()
         self._dense_bytes = self._sparse_bytes = 0
 
@@ -47,7 +47,7 @@ class TensorReader:
             raise Error(f"{what} is damaged: {error}") from None
 
     def located(self, name: str) -> Path:
-        if self.model is None:
+        if not isinstance(self.model, Path):
             raise Error(
                 f'the model keeps data in "{name}", so it must be loaded from its path, not bytes'
             )

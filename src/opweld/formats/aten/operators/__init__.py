@@ -1,13 +1,5 @@
 """Translations of ATen's operators. Importing fills the table."""
 
-from opweld.formats.aten.operators import (  # noqa: F401
-    assertions,
-    control,
-    creation,
-    indexing,
-    layers,
-    pointwise,
-    reductions,
-    views,
-    windows,
-)
+from opweld.formats.common.table import import_families
+
+import_families(__name__, __path__)

@@ -23,7 +23,7 @@ from opweld.limits import MOST_ELEMENTS
 from opweld.opset.coordinates import frames
 from opweld.opset.indexing import positions, scatter
 from opweld.opset.shaping import from_start, pad_or_crop, tiled
-from opweld.opset.views import chunks, flattened, flipped, moved_axis, pick, with_size
+from opweld.opset.views import chunks, flattened, flipped, moved_axis, pick, swap_axes, with_size
 from opweld.passes.target.aliases import view_root
 
 
@@ -68,10 +68,7 @@ def permute(out: Out, x: Value, dims: Sequence[int]) -> Value:
 
 @translates("transpose.int", "t")
 def transpose(out: Out, x: Value, first: int = 0, second: int = -1) -> Value:
-    perm = list(range(x.rank))
-    if perm:
-        perm[first], perm[second] = perm[second], perm[first]
-    return opset.transpose(x, perm=tuple(perm))
+    return swap_axes(x, first, second) if x.rank else x
 
 
 def _start(start: Size | None, size: Size) -> Size:

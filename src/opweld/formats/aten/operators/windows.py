@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld import opset
-from opweld.dtypes import DType, i64
+from opweld.dtypes import i64
 from opweld.formats.aten.table import Out, filled, need, number, tensor, translates, widened
 from opweld.ir import Shape, Size, Value
 from opweld.ir.sizes import greatest, product
 from opweld.opset.geometry import Geometry, ending_at, per_axis, window_geometry
 from opweld.opset.indexing import positions, scatter
-from opweld.opset.views import with_size
+from opweld.opset.views import swap_axes, with_size
 from opweld.opset.windows import adaptive_average, adaptive_windows, max_pool_indices
 
 Sizes = Sequence[Size]
@@ -59,10 +59,6 @@ def convolution(
     return opset.bias_add(y, bias) if bias else y
 
 
-def _swap_first(x: Value) -> Value:
-    return opset.transpose(x, perm=(1, 0, *range(2, x.rank)))
-
-
 def _filter_gradient(x: Value, grad: Value, window: Shape, geometry: Geometry) -> Value:
     """A convolution too: the batch is its channels, and `grad` its filters."""
     (batch, channels, *space), groups = x.shape, geometry["groups"]
@@ -71,10 +67,10 @@ def _filter_gradient(x: Value, grad: Value, window: Shape, geometry: Geometry) -
     x = opset.reshape(x, shape=(channels // groups, groups * batch, *space))
     swapped = {"strides": geometry["dilations"], "dilations": geometry["strides"]}
     geometry = _padded_for(x.shape[2:], grad.shape[2:], window, geometry) | swapped
-    result = opset.conv(x, _swap_first(grad), **geometry)
+    result = opset.conv(x, swap_axes(grad, 0, 1), **geometry)
     for axis, count in enumerate(window, 2):
         result = opset.narrow(result, axis=axis, start=0, count=count)
-    return _swap_first(result)
+    return swap_axes(result, 0, 1)
 
 
 @translates("convolution_backward")
@@ -163,9 +159,7 @@ def max_pool_backward(out: Out, grad: Value, x: Value, *others: Any) -> Value:
     )
 
 
-def _window_sizes(
-    space: Shape, result: Shape, geometry: Geometry, padded: bool, dtype: DType
-) -> Value:
+def _window_sizes(space: Shape, result: Shape, geometry: Geometry, padded: bool) -> Value:
     """How many elements each window covers, with or without the padding that the user asked for."""
     total = tensor(1, i64)
     for axis, size in enumerate(space):
@@ -173,22 +167,7 @@ def _window_sizes(
         start, margin = positions(result, axis) * stride - low, low if padded else 0
         stop = opset.minimum(start + taps, tensor(size + margin, i64))
         total = total * (stop - opset.maximum(start, -margin))
-    return tensor(total, dtype)
-
-
-def _divisor(
-    space: Shape,
-    result: Shape,
-    geometry: Geometry,
-    padded: bool,
-    override: int | None,
-    dtype: DType,
-) -> Value:
-    return (
-        tensor(override, dtype)
-        if override
-        else _window_sizes(space, result, geometry, padded, dtype)
-    )
+    return total
 
 
 @translates("avg_pool2d", "avg_pool3d")
@@ -210,8 +189,8 @@ def average_pool(
     mean = opset.average_pool(x, **geometry)
     if not override and not (padded and any(geometry["before"])):
         return mean
-    counts = _window_sizes(*sizes, geometry, False, x.dtype)
-    return mean * (counts / _divisor(*sizes, geometry, padded, override, x.dtype))
+    counts = tensor(_window_sizes(*sizes, geometry, padded=False), x.dtype)
+    return mean * (counts / tensor(override or _window_sizes(*sizes, geometry, padded), x.dtype))
 
 
 @translates("avg_pool2d_backward", "avg_pool3d_backward")
@@ -229,17 +208,10 @@ def average_pool_backward(
     axes = _spatial_axes(out)
     grad, sizes = widened(_batched(grad, axes)), (x.shape[-axes:], grad.shape[-axes:])
     geometry = _pooling(_batched(x, axes), sizes[1], window, stride, padding)
-    shares = grad / _divisor(*sizes, geometry, padded, override, grad.dtype)
+    shares = grad / tensor(override or _window_sizes(*sizes, geometry, padded), grad.dtype)
     channels = int(number(grad.shape[1]))
     ones = filled((channels, 1, *geometry.pop("window")), 1, grad.dtype)
     return _transposed(shares, ones, sizes[0], geometry | {"groups": channels})
-
-
-def _move_last(x: Value, axis: int) -> Value:
-    """Its own inverse."""
-    perm = list(range(x.rank))
-    perm[axis], perm[-1] = perm[-1], perm[axis]
-    return opset.transpose(x, perm=tuple(perm))
 
 
 @translates("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
@@ -254,7 +226,7 @@ def adaptive_average_pool(out: Out, x: Value, result: Sizes) -> Value:
 def adaptive_average_pool_backward(out: Out, grad: Value, x: Value) -> Value:
     grad = widened(grad)
     for axis in range(-_spatial_axes(out), 0):
-        *others, count = (grad := _move_last(grad, axis)).shape
+        *others, count = (grad := swap_axes(grad, axis, -1)).shape
         places, real, counts = adaptive_windows(x.shape[axis], count, grad.dtype)
         shares = opset.where(real, opset.unsqueeze(grad, [-1]) / counts, tensor(0, grad.dtype))
         total = product(places.shape)
@@ -263,5 +235,5 @@ def adaptive_average_pool_backward(out: Out, grad: Value, x: Value) -> Value:
             filled((*others, x.shape[axis]), 0, grad.dtype),
             opset.reshape(shares, shape=(*others, total)),
         )
-        grad = _move_last(scatter(none, places, shares, axis=-1, combine="add"), axis)
+        grad = swap_axes(scatter(none, places, shares, axis=-1, combine="add"), axis, -1)
     return grad

@@ -1,13 +1,5 @@
 """ONNX Runtime's own operators, which its optimisers leave in published models."""
 
-from opweld.formats.onnx.microsoft import (  # noqa: F401
-    attention,
-    embeddings,
-    few_bits,
-    grouped,
-    integer_products,
-    layers,
-    norms,
-    quantised,
-    rotary,
-)
+from opweld.formats.common.table import import_families
+
+import_families(__name__, __path__)

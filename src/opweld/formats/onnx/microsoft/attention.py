@@ -52,23 +52,24 @@ def _seen_keys(mask: Value, batch: Size, queries: Size, keys: Size) -> Value:
     return is_within(opset.iota(count=keys), first, ends - 1)
 
 
+@takes_attributes
 def _attended(
     q: Value,
     k: Value,
     v: Value,
     mask: Value | None,
     bias: Value | None,
-    *,
-    causal: bool,
     past: Size,
-    scale: float,
-    penalty: float,
+    *,
+    unidirectional: int = 0,
+    scale: float = 0,
+    mask_filter_value: float = -10000,
 ) -> Value:
     (batch, heads, queries, _), keys, dtype = q.shape, k.shape[2], q.dtype
     q = checked(q, attention_bias=fits(bias, [(batch, 1), (heads, 1), queries, keys]))
-    total = literal(0, dtype)
+    total, causal = literal(0, dtype), unidirectional == 1
     if mask:
-        total = masked(_seen_keys(mask, batch, queries, keys), total, penalty)
+        total = masked(_seen_keys(mask, batch, queries, keys), total, mask_filter_value)
     if causal:
         # As in ONNX Runtime, the last query sees every key, even if they outnumber the queries.
         query = positions((queries, 1), 0)
@@ -89,13 +90,11 @@ def _self_attention(
     bias: Value | None,
     *,
     num_heads: int = 0,
-    unidirectional: int = 0,
-    scale: float = 0,
-    mask_filter_value: float = -10000,
     qkv_hidden_sizes: Sequence[int] = (),
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     """`projected` has the queries, keys and values side by side."""
     refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
@@ -121,17 +120,7 @@ def _self_attention(
             ends, rest = chunks(as_dtype(mask, i64), 0, [batch, mask.shape[0] - batch])
             ends = checked_index(opset.minimum(ends, tensor_of(keys)), size=keys + 1, wrap=False)
             mask = opset.concat(ends, rest, axis=0)
-    y = _attended(
-        q,
-        k,
-        v,
-        mask,
-        bias,
-        causal=unidirectional == 1,
-        past=k.shape[2] - q.shape[2],
-        scale=scale,
-        penalty=mask_filter_value,
-    )
+    y = _attended(q, k, v, mask, bias, k.shape[2] - q.shape[2], **attributes)
     return [y, stack([k, v], 0)] if k.shape[-1] == v.shape[-1] else [y]
 
 
@@ -204,10 +193,8 @@ def multi_head_attention(
     beams: Value | None = None,
     *,
     num_heads: int,
-    unidirectional: int = 0,
-    scale: float = 0,
-    mask_filter_value: float = -10000,
     node: Node,
+    **attributes: Any,
 ) -> list[Value]:
     refuse(past_sequence_length=past_length, cache_indirection=beams)
     together(past_key=past_k, past_value=past_v)
@@ -238,15 +225,4 @@ def multi_head_attention(
     q, k, v = parts
     if past_k and past_v:
         k, v = opset.concat(past_k, k, axis=2), opset.concat(past_v, v, axis=2)
-    y = _attended(
-        q,
-        k,
-        v,
-        mask,
-        attention_bias,
-        causal=unidirectional == 1,
-        past=past,
-        scale=scale,
-        penalty=mask_filter_value,
-    )
-    return [y, k, v]
+    return [_attended(q, k, v, mask, attention_bias, past, **attributes), k, v]

@@ -1,23 +1,22 @@
 """Layers between quantised tensors, each of which has one scale and one zero point."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from opweld import opset
 from opweld.dtypes import DType
-from opweld.formats.onnx.microsoft.forms import SINGLE, checked, fits, per_tensor
+from opweld.formats.onnx.microsoft.forms import SINGLE, checked, fits, per_tensor, refuse
 from opweld.formats.onnx.microsoft.layers import with_window
-from opweld.formats.onnx.operators.arithmetic import leaky_relu
+from opweld.formats.onnx.operators.arithmetic import leaky_relu, softmax_axes
 from opweld.formats.onnx.operators.quantised import (
     dequantise_linear,
     quantise_linear,
     quantised_conv,
 )
-from opweld.formats.onnx.operators.windows import geometry_of, global_average_pool
-from opweld.formats.onnx.table import TRANSLATIONS, Node, OnnxTranslation, translates
+from opweld.formats.onnx.operators.windows import global_average_pool, pool_geometry
+from opweld.formats.onnx.table import Node, OnnxTranslation, translates
 from opweld.ir import Value, check
-from opweld.opset import literal
+from opweld.opset import floor, literal, softmax
 from opweld.opset.channels import channels_first
 from opweld.opset.elementwise import widened
 
@@ -90,33 +89,20 @@ def _global_average_pool(x: Value, *, channels_last: int = 0) -> Value:
     return channels_first(global_average_pool, x, channels_last)
 
 
-def _pool(
-    pool: Callable[..., Value], x: Value, window: Sequence[int], auto_pad: str, **attributes: Any
-) -> Value:
+def _pool(pool: Callable[..., Value], x: Value, channels_last: int, /, **attributes: Any) -> Value:
     """ONNX Runtime rounds the size up for `ceil_mode` even if the padding is VALID."""
-    if auto_pad == "VALID":
-        auto_pad, attributes = "NOTSET", attributes | {"pads": ()}
-    geometry = geometry_of(x, tuple(window), auto_pad=auto_pad, **attributes)
-    return pool(x, window=tuple(window), **geometry)
+    if attributes.get("auto_pad") == "VALID":
+        attributes |= {"auto_pad": "NOTSET", "pads": ()}
+    return channels_first(lambda y: pool(y, **pool_geometry(y, **attributes)), x, channels_last)
 
 
 def _average_pool(
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    channels_last: int = 0,
+    x: Value, *, count_include_pad: int = 0, channels_last: int = 0, **attributes: Any
 ) -> Value:
     """Unlike AveragePool's, its `count_include_pad` counts what `ceil_mode` adds too."""
+    refuse(**{"the attribute dilations": "dilations" in attributes})
     pool = opset.padded_average_pool if count_include_pad else opset.average_pool
-    geometry = {"pads": pads, "strides": strides, "ceil_mode": ceil_mode}
-    return channels_first(
-        lambda y: _pool(pool, y, kernel_shape, auto_pad, **geometry), x, channels_last
-    )
+    return _pool(pool, x, channels_last, **attributes)
 
 
 _binary("Add", opset.add)
@@ -127,13 +113,8 @@ _unary("LeakyRelu", leaky_relu)
 _unary("Sigmoid", opset.sigmoid)
 
 
-def _softmax_scale(scale: Value) -> Value:
-    """ONNX Runtime's softmax divides the range from 0 to 1 into a whole number of parts."""
-    return 1 / opset.floor(1 / scale)
-
-
 @translates("com.microsoft.QLinearSoftmax")
-def softmax(
+def quantised_softmax(
     x: Value,
     x_scale: Value,
     x_zero_point: Value | None,
@@ -142,29 +123,15 @@ def softmax(
     *,
     opset: int = 13,
     axis: int = -1,
-    node: Node,
 ) -> Value:
-    scores = _floats(x, x_scale, x_zero_point)
-    (y,) = TRANSLATIONS["Softmax"](replace(node, opset=opset), [scores], {"axis": axis})
-    assert isinstance(y, Value)
-    return _quantised(y, _softmax_scale(scale), zero_point, x.dtype)
+    """ONNX Runtime divides the range from 0 to 1 into a whole number of parts."""
+    y = softmax(_floats(x, x_scale, x_zero_point), axes=softmax_axes(x, axis, opset))
+    return _quantised(y, 1 / floor(1 / scale), zero_point, x.dtype)
 
 
 @translates("com.microsoft.NhwcMaxPool")
-def channels_last_max_pool(
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    ceil_mode: int = 0,
-) -> Value:
-    geometry = {"pads": pads, "strides": strides, "dilations": dilations, "ceil_mode": ceil_mode}
-    return channels_first(
-        lambda y: _pool(opset.max_pool, y, kernel_shape, auto_pad, **geometry), x, True
-    )
+def channels_last_max_pool(x: Value, **attributes: Any) -> Value:
+    return _pool(opset.max_pool, x, True, **attributes)
 
 
 @translates("com.microsoft.QLinearConv")

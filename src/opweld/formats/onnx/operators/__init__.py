@@ -3,22 +3,6 @@
 An operator that none of them has is translated as the function body in its schema.
 """
 
-from opweld.formats.onnx.operators import (  # noqa: F401
-    algebra,
-    arithmetic,
-    casts,
-    control,
-    detection,
-    images,
-    indexing,
-    ngrams,
-    norms,
-    ordering,
-    quantised,
-    random,
-    recurrent,
-    sequences,
-    shapes,
-    signals,
-    windows,
-)
+from opweld.formats.common.table import import_families
+
+import_families(__name__, __path__)

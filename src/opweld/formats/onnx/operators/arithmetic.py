@@ -7,16 +7,15 @@ from functools import reduce
 from opweld import opset
 from opweld.dtypes import boolean, f64, i64, u8
 from opweld.formats.common.size_operands import Integers, scalar, static
+from opweld.formats.onnx.counterparts import COUNTERPARTS
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import product
-from opweld.opset import activations, as_dtype, bitwise, known_scalar, libm, maximum, minimum, where
+from opweld.opset import activations, as_dtype, bitwise, known_scalar, libm, maximum, minimum
 from opweld.opset.division import modulo
 from opweld.opset.elementwise import clipped, is_nan, not_equal, sign, widened
 from opweld.opset.indexing import positions
 from opweld.opset.ordering import arg_extreme
-
-_IN_C = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p")
 
 
 def _in_floats(x: Value) -> Value:
@@ -30,46 +29,22 @@ def _log_sum_exp(x: Value, axes: tuple[int, ...]) -> Value:
 
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
-    "Abs": opset.absolute,
     "BitwiseNot": bitwise.bit_not,
-    "Ceil": opset.ceil,
-    "Cos": opset.cos,
-    "Erf": opset.erf,
-    "Exp": opset.exp,
-    "Floor": opset.floor,
     "HardSwish": opset.hard_swish,
     "IsNaN": lambda x: is_nan(widened(x)),
-    "Log": opset.log,
-    "Neg": opset.neg,
-    "Not": opset.logical_not,
     "Reciprocal": lambda x: 1 / x,
-    "Relu": opset.relu,
-    "Round": libm.round_even,
-    "Sigmoid": opset.sigmoid,
     "Sign": sign,
-    "Sin": opset.sin,
     "Softplus": activations.softplus,
-    "Sqrt": opset.sqrt,
-    "Tanh": opset.tanh,
     "Mish": activations.mish,
-    **{name.capitalize(): libm.C_FUNCTIONS[name] for name in _IN_C},
+    **{name.capitalize(): libm.C_FUNCTIONS[name] for name in ("expm1", "log1p")},
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "Add": opset.add,
-    "And": opset.logical_and,
     "BitwiseAnd": bitwise.bit_and,
     "BitwiseOr": bitwise.bit_or,
     "BitwiseXor": bitwise.bit_xor,
-    "Div": opset.div,
-    "Equal": opset.equal,
     "Greater": lambda a, b: opset.less(b, a),
     "GreaterOrEqual": lambda a, b: opset.less_equal(b, a),
-    "Less": opset.less,
-    "LessOrEqual": opset.less_equal,
-    "Mul": opset.mul,
-    "Or": opset.logical_or,
     "PRelu": opset.prelu,
-    "Sub": opset.sub,
     "Xor": not_equal,
 }
 _VARIADIC: dict[str, Callable[[Value, Value], Value]] = {
@@ -117,16 +92,13 @@ _FAMILIES: list[tuple[dict[str, Callable[..., Value]], Callable[..., Callable[..
 for _family, _wrap in _FAMILIES:
     for _name, _function in _family.items():
         translates(_name)(_wrap(_function))
+for _definition, _name in COUNTERPARTS.items():
+    translates(_name)(_definition)
 
 
 @translates("Mean")
 def average(first: Value, *others: Value) -> Value:
     return reduce(opset.add, others, first) / (1 + len(others))
-
-
-@translates("Where")
-def choose(condition: Value, a: Value, b: Value) -> Value:
-    return where(condition, a, b)
 
 
 @translates("Pow")
@@ -189,8 +161,8 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
     return opset.gelu(x, approximate=approximate == "tanh")
 
 
-def _softmax_axes(x: Value, axis: int | None, node: Node) -> tuple[int, ...]:
-    if node.opset >= 13:
+def softmax_axes(x: Value, axis: int | None, version: int) -> tuple[int, ...]:
+    if version >= 13:
         return (-1 if axis is None else axis,)
     # Before opset 13, the input is flattened into a matrix at the axis.
     return tuple(range(count_axis(1 if axis is None else axis, x.rank), x.rank))
@@ -198,17 +170,17 @@ def _softmax_axes(x: Value, axis: int | None, node: Node) -> tuple[int, ...]:
 
 @translates("Softmax")
 def softmax(x: Value, *, axis: int | None = None, node: Node) -> Value:
-    return opset.softmax(x, axes=_softmax_axes(x, axis, node))
+    return opset.softmax(x, axes=softmax_axes(x, axis, node.opset))
 
 
 @translates("LogSoftmax")
 def log_softmax(x: Value, *, axis: int | None = None, node: Node) -> Value:
-    return opset.log_softmax(x, axes=_softmax_axes(x, axis, node))
+    return opset.log_softmax(x, axes=softmax_axes(x, axis, node.opset))
 
 
 @translates("Hardmax")
 def hardmax(x: Value, *, axis: int | None = None, node: Node) -> Value:
-    first, *_, last = 2 * [count_axis(each, x.rank) for each in _softmax_axes(x, axis, node)]
+    first, *_, last = 2 * [count_axis(each, x.rank) for each in softmax_axes(x, axis, node.opset)]
     shape = (*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :])
     place = arg_extreme(opset.reshape(x, shape=shape), axis=first, largest=True)
     return opset.reshape(

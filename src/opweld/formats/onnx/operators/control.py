@@ -39,11 +39,11 @@ def _both_branches(condition: Value, *graphs: Build) -> list[Item]:
     def build(graph: Build) -> list[Value]:
         results = graph()
         kinds.append(list(map(Kind.of, results)))
-        sequences = ([kind.ranks is None for kind in each] for each in (kinds[0], kinds[-1]))
-        if next(sequences) != next(sequences):
+        first, last = kinds[0], kinds[-1]
+        if [kind.ranks is None for kind in first] != [kind.ranks is None for kind in last]:
             raise Malformed("the branches' results differ in count, or in which are sequences")
-        optional = ([kind.is_optional for kind in each] for each in (kinds[0], kinds[-1]))
-        check(next(optional) == next(optional), "only one branch gives an optional")
+        alike = [kind.is_optional for kind in first] == [kind.is_optional for kind in last]
+        check(alike, "only one branch gives an optional")
         return [piece for result in results for piece in pieces(result)]
 
     tensors = opset.branch(condition, *(partial(build, graph) for graph in graphs))
@@ -195,7 +195,7 @@ def loop(
 
 
 class _KindsGrew(Exception):
-    pass
+    """A trip changed the `Kind` of a carried value, so the loop must be traced again."""
 
 
 def _scan(

@@ -8,7 +8,7 @@ from typing import Any
 from opweld import opset
 from opweld.dtypes import f32, f64, i64
 from opweld.formats.common.size_operands import check_unrolled, sizes_in, static
-from opweld.formats.onnx.operators.windows import geometry_of
+from opweld.formats.onnx.operators.windows import conv_geometry, geometry_of
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import product
@@ -219,17 +219,15 @@ def deformable_conv(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    group: int = 1,
     offset_group: int = 1,
-    kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
     """Samples each tap at its own offset, and convolves the samples with a window of one."""
     check(x.rank > 2 and offset_group > 0, "needs a spatial axis, and a group of offsets")
     check_unrolled(2 ** (x.rank - 2), "corners")
     (batch, channels, *space), window = x.shape, w.shape[2:]
-    g, axes = geometry_of(x, window, **attributes), len(space)
-    result = opset.conv(x, w, groups=group, **g).shape[2:]
+    g, axes = conv_geometry(x, w, **attributes), len(space)
+    result = opset.conv(x, w, **g).shape[2:]
     points = (batch * offset_group, *window, *result)
     moved = reshape(widened(offsets), shape=(*points[: 1 + axes], axes, *result))
     taps = []
@@ -253,5 +251,5 @@ def deformable_conv(
     )
     ones = (1,) * axes
     w = reshape(w, shape=(w.shape[0], product(w.shape[1:]), *ones))
-    y = opset.conv(columns, w, groups=group, **geometry_of(columns, ones))
+    y = opset.conv(columns, w, groups=g["groups"], **geometry_of(columns, ones))
     return opset.bias_add(y, bias) if bias else y

@@ -82,9 +82,7 @@ def update_cache(
     return scatter(cache, checked_index(place, size=size, wrap=False), update, axis=axis)
 
 
-@translates("NonZero")
-def nonzero(x: Value) -> Value:
-    return opset.nonzero(x)
+translates("NonZero")(opset.nonzero)
 
 
 @translates("Compress")

@@ -8,7 +8,7 @@ from opweld.dtypes import f32, i32, u8
 from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import scalar
 from opweld.formats.onnx.operators.casts import converted
-from opweld.formats.onnx.operators.windows import geometry_of
+from opweld.formats.onnx.operators.windows import conv_geometry
 from opweld.formats.onnx.table import translates
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Value, check, count_axis
@@ -149,21 +149,18 @@ def conv_integer(
     w: Value,
     x_zero_point: Value | None = None,
     w_zero_point: Value | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
     check(w.rank > 2, f"filters of rank {w.rank} have no spatial axis")
-    geometry = geometry_of(x, w.shape[2:], **attributes)
+    geometry = conv_geometry(x, w, **attributes)
     x_zero_point = scalar(x_zero_point) if x_zero_point else literal(0, x.dtype)
     w_zero_point = spread(w_zero_point, w, 0) if w_zero_point else literal(0, w.dtype)
     taps = product(w.shape[2:])
     if w.shape[1] == 1 and isinstance(taps, int) and taps <= _MOST_EXACT_TAPS:
         # There are no channels to multiply in words, and floats give the same sums.
         x, w = as_dtype(centred(x, x_zero_point), f32), as_dtype(centred(w, w_zero_point), f32)
-        return as_dtype(opset.conv(x, w, groups=group, **geometry), i32)
-    return integer_conv(x, x_zero_point, w, w_zero_point, groups=group, **geometry)
+        return as_dtype(opset.conv(x, w, **geometry), i32)
+    return integer_conv(x, x_zero_point, w, w_zero_point, **geometry)
 
 
 @translates("QLinearConv")

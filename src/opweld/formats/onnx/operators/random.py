@@ -16,45 +16,31 @@ from opweld.opset.ordering import cumulative
 
 
 @takes_attributes
-def _uniform(
-    shape: Shape,
-    dtype: DType,
-    node: Node,
-    *,
-    seed: float | None = None,
-    low: float = 0,
-    high: float = 1,
-) -> Value:
-    return random.uniform(node.random_key(seed), shape, dtype) * (high - low) + low
+def _uniform(key: Value, shape: Shape, dtype: DType, *, low: float = 0, high: float = 1) -> Value:
+    return random.uniform(key, shape, dtype) * (high - low) + low
 
 
 @takes_attributes
-def _normal(
-    shape: Shape,
-    dtype: DType,
-    node: Node,
-    *,
-    seed: float | None = None,
-    mean: float = 0,
-    scale: float = 1,
-) -> Value:
-    key = node.random_key(seed)
+def _normal(key: Value, shape: Shape, dtype: DType, *, mean: float = 0, scale: float = 1) -> Value:
     keys = (key, random.derived_key(key, literal(0, i64)))
     return random.normal(keys, shape, dtype) * scale + mean
 
 
 def _register(name: str, draw: Callable[..., Value]) -> None:
-    def drawn(shape: Shape, dtype: DType, node: Node, attributes: dict[str, Any]) -> Value:
+    @takes_attributes
+    def drawn(
+        shape: Shape, dtype: DType, node: Node, *, seed: float | None = None, **attributes: Any
+    ) -> Value:
         check(dtype in FLOATS, f"cannot draw {dtype}")
-        return draw(shape, dtype, node, **attributes)
+        return draw(node.random_key(seed), shape, dtype, **attributes)
 
     @translates(name)
     def of_shape(*, shape: Sequence[int], dtype: int = 1, node: Node, **attributes: Any) -> Value:
-        return drawn(tuple(shape), dtype_of(dtype), node, attributes)
+        return drawn(tuple(shape), dtype_of(dtype), node, **attributes)
 
     @translates(f"{name}Like")
     def like(x: Value, *, dtype: int = 0, node: Node, **attributes: Any) -> Value:
-        return drawn(x.shape, dtype_of(dtype) if dtype else x.dtype, node, attributes)
+        return drawn(x.shape, dtype_of(dtype) if dtype else x.dtype, node, **attributes)
 
 
 _register("RandomUniform", _uniform)

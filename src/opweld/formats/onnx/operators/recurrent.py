@@ -59,7 +59,7 @@ def _with_clip(activation: Activation, limit: float) -> Activation:
 
 @takes_attributes
 def _run(
-    cell_for: Callable[[int, list[Activation]], Cell],
+    cell_for: Callable[[int], Cell],
     usual: Sequence[str],
     operands: Sequence[Value | None],
     states: Sequence[Value | None],
@@ -72,7 +72,7 @@ def _run(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
 ) -> list[Value]:
-    """`cell_for` gives the cell of a direction, from its number and its activations."""
+    """`cell_for` gives the cell of a direction, from its number. `usual` are its activations."""
     x, w, r, bias, lengths = operands
     assert x and w and r
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(
@@ -106,9 +106,8 @@ def _run(
         initial = [
             pick(s, layout, number) if s else filled((batch, hidden), 0, x.dtype) for s in states
         ]
-        y, *final = recurrent_layer(
-            cell_for(number, own), x, initial, projections, lengths, backward=back
-        )
+        cell = partial(cell_for(number), activations=own)
+        y, *final = recurrent_layer(cell, x, initial, projections, lengths, backward=back)
         if lengths:  # an empty sequence ends in zeros, not in its first state
             is_empty = opset.unsqueeze(opset.less_equal(lengths, 0), [1])
             final = [where(is_empty, literal(0, x.dtype), state) for state in final]
@@ -130,10 +129,7 @@ def rnn(
     h: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    def cell_for(number: int, own: list[Activation]) -> Cell:
-        return partial(rnn_cell, activation=own[0])
-
-    return _run(cell_for, ["Tanh"], [x, w, r, bias, lengths], [h], **attributes)
+    return _run(lambda _: rnn_cell, ["Tanh"], [x, w, r, bias, lengths], [h], **attributes)
 
 
 @translates("GRU")
@@ -148,10 +144,8 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    def cell_for(number: int, own: list[Activation]) -> Cell:
-        return partial(gru_cell, order="zrn", activations=own, resets_first=not linear_before_reset)
-
-    return _run(cell_for, ["Sigmoid", "Tanh"], [x, w, r, bias, lengths], [h], **attributes)
+    cell = partial(gru_cell, order="zrn", resets_first=not linear_before_reset)
+    return _run(lambda _: cell, ["Sigmoid", "Tanh"], [x, w, r, bias, lengths], [h], **attributes)
 
 
 @translates("LSTM")
@@ -168,11 +162,9 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    def cell_for(number: int, own: list[Activation]) -> Cell:
+    def cell_for(number: int) -> Cell:
         peeps = peepholes and pick(peepholes, 0, number)
-        return partial(
-            lstm_cell, order="iofc", activations=own, peepholes=peeps, coupled=bool(input_forget)
-        )
+        return partial(lstm_cell, order="iofc", peepholes=peeps, coupled=bool(input_forget))
 
     return _run(
         cell_for, ["Sigmoid", "Tanh", "Tanh"], [x, w, r, bias, lengths], [h, c], **attributes

@@ -44,17 +44,23 @@ def geometry_of(
     return window_geometry(x, window, strides or 1, dilations or 1, padding, ceil=bool(ceil_mode))
 
 
+@takes_attributes
+def conv_geometry(
+    x: Value, w: Value, *, group: int = 1, kernel_shape: Sequence[int] = (), **attributes: Any
+) -> Geometry:
+    """With "groups". The filters give the window, which `kernel_shape` only repeats."""
+    return geometry_of(x, w.shape[2:], **attributes) | {"groups": group}
+
+
+@takes_attributes
+def pool_geometry(x: Value, *, kernel_shape: Sequence[int], **attributes: Any) -> Geometry:
+    """With "window"."""
+    return geometry_of(x, tuple(kernel_shape), **attributes) | {"window": tuple(kernel_shape)}
+
+
 @translates("Conv")
-def conv(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
-    *,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    **attributes: Any,
-) -> Value:
-    y = opset.conv(x, w, groups=group, **geometry_of(x, w.shape[2:], **attributes))
+def conv(x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Value:
+    y = opset.conv(x, w, **conv_geometry(x, w, **attributes))
     return y if bias is None else opset.bias_add(y, bias)
 
 
@@ -64,14 +70,12 @@ def conv_transpose(
     w: Value,
     bias: Value | None = None,
     *,
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
     auto_pad: str = "NOTSET",
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
-    geometry = geometry_of(x, w.shape[2:], **attributes)
+    geometry = conv_geometry(x, w, **attributes)
     axes = x.rank - 2
     extra, wanted = output_padding or [0] * axes, output_shape[-axes:]
     check(len(extra) == axes and len(wanted) in (0, axes), f"needs {axes} spatial axes throughout")
@@ -84,19 +88,17 @@ def conv_transpose(
             after[i] = total - before[i]
         after[i] -= extra[i]
     geometry |= {"before": tuple(before), "after": tuple(after)}
-    y = opset.conv_transpose(x, w, groups=group, **geometry)
+    y = opset.conv_transpose(x, w, **geometry)
     return y if bias is None else opset.bias_add(y, bias)
 
 
 @translates("MaxPool")
-def max_pool(
-    x: Value, *, kernel_shape: Sequence[int], storage_order: int = 0, node: Node, **attributes: Any
-) -> list[Value]:
-    geometry = geometry_of(x, window := tuple(kernel_shape), **attributes)
-    y = opset.max_pool(x, window=window, **geometry)
+def max_pool(x: Value, *, storage_order: int = 0, node: Node, **attributes: Any) -> list[Value]:
+    geometry = pool_geometry(x, **attributes)
+    y = opset.max_pool(x, **geometry)
     if not node.wants(1):
         return [y]
-    place, (batch, channels, *space) = max_pool_indices(x, window=window, **geometry), x.shape
+    place, (batch, channels, *space) = max_pool_indices(x, **geometry), x.shape
     if storage_order:  # column-major
         rest, place = place, place * 0
         for size in map(tensor_of, reversed(space)):
@@ -108,16 +110,13 @@ def max_pool(
 
 
 @translates("AveragePool")
-def average_pool(
-    x: Value, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any
-) -> Value:
-    window = tuple(kernel_shape)
+def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
     if not count_include_pad:
-        return opset.average_pool(x, window=window, **geometry_of(x, window, **attributes))
+        return opset.average_pool(x, **pool_geometry(x, **attributes))
     ceil = bool(attributes.pop("ceil_mode", 0))
-    geometry = geometry_of(x, window, **attributes)
+    geometry = pool_geometry(x, **attributes)
     is_same = attributes.get("auto_pad", "").startswith("SAME")
-    return opset.padded_average_pool(x, window=window, ceil=ceil and not is_same, **geometry)
+    return opset.padded_average_pool(x, ceil=ceil and not is_same, **geometry)
 
 
 @translates("GlobalAveragePool")
@@ -131,12 +130,9 @@ def global_max_pool(x: Value) -> Value:
 
 
 @translates("LpPool")
-def lp_pool(x: Value, *, kernel_shape: Sequence[int], p: int = 2, **attributes: Any) -> Value:
-    window = tuple(kernel_shape)
-    geometry = geometry_of(x, window, **attributes)
-    return p_norm(
-        x, p, lambda y: opset.padded_average_pool(y, window=window, **geometry) * math.prod(window)
-    )
+def lp_pool(x: Value, *, p: int = 2, **attributes: Any) -> Value:
+    g = pool_geometry(x, **attributes)
+    return p_norm(x, p, lambda y: opset.padded_average_pool(y, **g) * math.prod(g["window"]))
 
 
 @translates("GlobalLpPool")
@@ -146,15 +142,10 @@ def global_lp_pool(x: Value, *, p: int = 2) -> Value:
 
 @translates("MaxUnpool")
 def max_unpool(
-    x: Value,
-    indices: Value,
-    output_shape: Value | None = None,
-    *,
-    kernel_shape: Sequence[int],
-    **attributes: Any,
+    x: Value, indices: Value, output_shape: Value | None = None, **attributes: Any
 ) -> Value:
-    g = geometry_of(x, tuple(kernel_shape), **attributes)
-    axes = zip(x.shape[2:], g["strides"], kernel_shape, g["before"], g["after"], strict=True)
+    g = pool_geometry(x, **attributes)
+    axes = zip(x.shape[2:], g["strides"], g["window"], g["before"], g["after"], strict=True)
     space = ((size - 1) * stride + taps - low - high for size, stride, taps, low, high in axes)
     shape = tuple(sizes_in(output_shape)) if output_shape else (*x.shape[:2], *space)
     places = checked_index(

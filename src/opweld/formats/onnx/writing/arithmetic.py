@@ -6,6 +6,7 @@ import numpy as np
 
 from opweld import opset
 from opweld.dtypes import DType, f32, i32, i64
+from opweld.formats.onnx.counterparts import COUNTERPARTS
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import element_type, need_opset, sole_use_of, spells
 from opweld.ir import Definition, Operation, Shape, Size, Value
@@ -17,26 +18,12 @@ from opweld.opset.views import bounded, provided
 from opweld.opset.windows import Ints
 
 _PLAIN: dict[Definition[...], str] = {
-    opset.absolute: "Abs",
-    opset.logical_and: "And",
-    opset.logical_not: "Not",
-    opset.logical_or: "Or",
-    opset.less_equal: "LessOrEqual",
+    **COUNTERPARTS,
+    **{op: op.name.title() for op in (opset.concat, opset.gather, opset.transpose)},
+    opset.power: "Pow",
+    opset.maximum: "Max",
     opset.matmul: "MatMul",
     gather_elements: "GatherElements",
-}
-_PLAIN |= {
-    definition: definition.name.title()
-    for definition in (
-        *(opset.add, opset.sub, opset.mul, opset.div, opset.power, opset.maximum, opset.neg),
-        *(opset.floor, opset.ceil, opset.sqrt, opset.exp, opset.log, opset.sin, opset.cos),
-        *(opset.tanh, opset.erf, opset.relu, opset.sigmoid, opset.equal, opset.less, opset.where),
-        *(opset.concat, opset.gather, opset.transpose, libm.round_even),
-    )
-}
-_PLAIN |= {
-    libm.C_FUNCTIONS[name]: name.title()
-    for name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 }
 
 

@@ -26,16 +26,13 @@ def _expm1(x: Value) -> Value:
     return where(opset.less(opset.absolute(x), 1), corrected, power - 1)
 
 
-def _padded(x: Value, fill: float, before: Shape, after: Shape) -> Value:
-    return opset.pad(x, literal(fill, x.dtype), before=(0, 0, *before), after=(0, 0, *after))
-
-
 def _with_padding_apart(definition: Definition[...]) -> Callable[..., Value]:
     """For padding that is more than an attribute can say, and so becomes a node of its own."""
 
     def applied(x: Value, *others: Value, before: Shape, after: Shape, **rest: Any) -> Value:
         is_max, none = definition in (opset.max_pool, max_pool_indices), (0,) * len(before)
-        wide = _padded(x, lowest(x.dtype) if is_max else 0, before, after)
+        fill = literal(lowest(x.dtype) if is_max else 0, x.dtype)
+        wide = opset.pad(x, fill, before=(0, 0, *before), after=(0, 0, *after))
         return definition(wide, *others, before=none, after=none, **rest)
 
     return applied

@@ -106,27 +106,15 @@ def _has_static_padding(op: Operation) -> bool:
     return not symbols_in((op.attributes["before"], op.attributes["after"]))
 
 
-@spells(opset.conv, fits=_has_static_padding)
-def conv(
-    w: GraphWriter,
-    op: Operation,
-    *operands: Value,
-    groups: int,
-    before: Shape,
-    after: Shape,
-    **steps: Ints,
-) -> str:
-    return w.node("Conv", *operands, group=groups, pads=before + after, **steps)
-
-
 def _crops_as_onnx_can(op: Operation) -> bool:
     before, after, strides = (op.attributes[name] for name in ("before", "after", "strides"))
     extends = (-n >= stride for n, stride in zip(after, strides, strict=True))
     return _has_static_padding(op) and min(before) >= 0 and not any(extends)
 
 
+@spells(opset.conv, fits=_has_static_padding)
 @spells(opset.conv_transpose, fits=_crops_as_onnx_can)
-def conv_transpose(
+def convolution(
     w: GraphWriter,
     op: Operation,
     *operands: Value,
@@ -135,6 +123,8 @@ def conv_transpose(
     after: Ints,
     **steps: Ints,
 ) -> str:
+    if op.definition is opset.conv:
+        return w.node("Conv", *operands, group=groups, pads=before + after, **steps)
     pads, extra = before + tuple(max(n, 0) for n in after), [max(-n, 0) for n in after]
     return w.node(
         "ConvTranspose", *operands, group=groups, pads=pads, output_padding=extra, **steps

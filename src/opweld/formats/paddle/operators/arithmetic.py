@@ -9,7 +9,7 @@ from opweld.dtypes import DType, boolean
 from opweld.formats.paddle.table import Number, scalar, tensor, translates
 from opweld.ir import Value, check
 from opweld.ir.sizes import at_most
-from opweld.opset import activations, as_dtype, known_scalar, less, libm, logical_not, where
+from opweld.opset import activations, as_dtype, known_scalar, less, libm, logical_not
 from opweld.opset.division import floor_divide, modulo
 from opweld.opset.elementwise import clipped, is_nan, not_equal, sign, wrapped_to
 from opweld.opset.sources import known_sizes
@@ -23,30 +23,22 @@ def _are_sizes(a: Value, b: Value) -> bool:
     return all(at_most(0, n) for n in above.flat) and all(at_most(1, n) for n in below.flat)
 
 
+# Paddle's name for each of these is the operation's own.
+_NAMED_ALIKE = (
+    *(opset.absolute, opset.ceil, opset.floor, opset.sqrt, opset.exp, opset.log, opset.erf),
+    *(opset.sin, opset.cos, opset.tanh, libm.C_FUNCTIONS["atan"]),
+    *(opset.relu, opset.sigmoid, opset.silu, opset.gelu, opset.where),
+)
 _UNARY: dict[str, Callable[[Value], Value]] = {
-    "abs": opset.absolute,
-    "atan": libm.C_FUNCTIONS["atan"],
     "bitwise_not": logical_not,
-    "ceil": opset.ceil,
-    "cos": opset.cos,
-    "erf": opset.erf,
-    "exp": opset.exp,
-    "floor": opset.floor,
     "isnan": is_nan,
-    "log": opset.log,
     "logical_not": lambda x: logical_not(as_dtype(x, boolean)),
     "logsigmoid": lambda x: -activations.softplus(-x),
     "reciprocal": lambda x: 1 / x,
-    "relu": opset.relu,
     "rsqrt": lambda x: 1 / opset.sqrt(x),
-    "sigmoid": opset.sigmoid,
     "sign": sign,
-    "silu": opset.silu,
-    "sin": opset.sin,
     "softsign": activations.softsign,
-    "sqrt": opset.sqrt,
     "square": lambda x: x * x,
-    "tanh": opset.tanh,
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "add": opset.add,
@@ -95,6 +87,9 @@ def _binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     return translate
 
 
+translates("hardsigmoid")(opset.hard_sigmoid)
+for _definition in _NAMED_ALIKE:
+    translates(_definition.name)(_definition)
 for _kind, _of_one in _UNARY.items():
     translates(_kind)(_unary(_of_one))
 for _kind, _of_two in _BINARY.items():
@@ -105,11 +100,6 @@ for _kind, _of_two in _BINARY.items():
 def add_all(terms: list[Value]) -> Value:
     check(terms, "has nothing to add")
     return reduce(opset.add, terms)
-
-
-@translates("where")
-def choose(condition: Value, a: Value, b: Value) -> Value:
-    return where(condition, a, b)
 
 
 @translates("cast")
@@ -171,19 +161,9 @@ def selu(x: Value, *, scale: float, alpha: float) -> Value:
     return activations.selu(x, alpha, scale)
 
 
-@translates("gelu")
-def gelu(x: Value, *, approximate: bool = False) -> Value:
-    return opset.gelu(x, approximate=approximate)
-
-
 @translates("swish")
 def swish(x: Value, *, beta: Literal[1] = 1) -> Value:
     return opset.silu(x)
-
-
-@translates("hardsigmoid")
-def hard_sigmoid(x: Value, *, slope: float, offset: float) -> Value:
-    return opset.hard_sigmoid(x, slope=slope, offset=offset)
 
 
 @translates("hardswish")

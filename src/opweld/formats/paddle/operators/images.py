@@ -5,7 +5,7 @@ from typing import Literal
 
 from opweld import opset
 from opweld.dtypes import f32, f64
-from opweld.formats.paddle.operators.layers import Layout, in_layout
+from opweld.formats.paddle.operators.layers import in_any_layout
 from opweld.formats.paddle.table import sizes_in, tensor, translates
 from opweld.ir import Shape, Value, check
 from opweld.ir.sizes import at_most
@@ -85,6 +85,7 @@ def _blended(x: Value, space: Shape, scales: Sequence[Value], mode: str, coordin
 @translates(
     *(f"{mode}_interp" for mode in ("nearest", "linear", "bilinear", "trilinear", "bicubic"))
 )
+@in_any_layout
 def interpolate(
     x: Value,
     out_size: Value | None = None,
@@ -98,52 +99,38 @@ def interpolate(
     out_w: int = -1,
     align_corners: bool = True,
     align_mode: Literal[0, 1] = 1,
-    data_format: Layout = "NCHW",
 ) -> Value:
-    def resized(y: Value) -> Value:
-        old = y.shape[2:]
-        scales = [] if size_list else _scales(scale_tensor or scale, len(old))
-        if given := size_list or out_size:
-            space = tuple(sizes_in(given))
-        elif scales:
-            space = tuple(scaled_size(*each, f64) for each in zip(old, scales, strict=True))
-        else:
-            space = (out_d, out_h, out_w)[-len(old) :]
-        check(old and len(space) == len(old), f"needs a size for each of {len(old)} axes")
-        scales = [] if align_corners or old == space else unless_same_size(old, space, scales)
-        if interp_method == "nearest":
-            return _nearest(y, space, scales, align_corners)
-        mode = "cubic" if interp_method == "bicubic" else "linear"
-        if align_corners or (align_mode and mode == "linear"):
-            return _blended(
-                y, space, scales, mode, "align_corners" if align_corners else "asymmetric"
-            )
-        return _blended(
-            y, space, scales, mode, "pytorch_half_pixel" if y.rank == 4 else "half_pixel"
-        )
-
-    return in_layout(x, data_format, resized)
+    old = x.shape[2:]
+    scales = [] if size_list else _scales(scale_tensor or scale, len(old))
+    if given := size_list or out_size:
+        space = tuple(sizes_in(given))
+    elif scales:
+        space = tuple(scaled_size(*each, f64) for each in zip(old, scales, strict=True))
+    else:
+        space = (out_d, out_h, out_w)[-len(old) :]
+    check(old and len(space) == len(old), f"needs a size for each of {len(old)} axes")
+    scales = [] if align_corners or old == space else unless_same_size(old, space, scales)
+    if interp_method == "nearest":
+        return _nearest(x, space, scales, align_corners)
+    mode = "cubic" if interp_method == "bicubic" else "linear"
+    if align_corners or (align_mode and mode == "linear"):
+        return _blended(x, space, scales, mode, "align_corners" if align_corners else "asymmetric")
+    return _blended(x, space, scales, mode, "pytorch_half_pixel" if x.rank == 4 else "half_pixel")
 
 
 @translates("pixel_shuffle")
-def pixel_shuffle(x: Value, *, upscale_factor: int, data_format: Layout = "NCHW") -> Value:
+@in_any_layout
+def pixel_shuffle(x: Value, *, upscale_factor: int) -> Value:
     check(x.rank == 4 and upscale_factor > 0, "needs rank 4, and a positive factor")
-
-    def shuffled(y: Value) -> Value:
-        (batch, channels, height, width), n = y.shape, upscale_factor
-        y = reshape(y, shape=(batch, channels // (n * n), n, n, height, width))
-        y = opset.transpose(y, perm=(0, 1, 4, 2, 5, 3))
-        return reshape(y, shape=(*y.shape[:2], height * n, width * n))
-
-    return in_layout(x, data_format, shuffled)
+    (batch, channels, height, width), n = x.shape, upscale_factor
+    x = reshape(x, shape=(batch, channels // (n * n), n, n, height, width))
+    x = opset.transpose(x, perm=(0, 1, 4, 2, 5, 3))
+    return reshape(x, shape=(*x.shape[:2], height * n, width * n))
 
 
 @translates("channel_shuffle")
-def channel_shuffle(x: Value, *, groups: int, data_format: Layout = "NCHW") -> Value:
+@in_any_layout
+def channel_shuffle(x: Value, *, groups: int) -> Value:
     check(x.rank == 4 and groups > 0, "needs rank 4, and a group")
-
-    def shuffled(y: Value) -> Value:
-        grouped = reshape(y, shape=(y.shape[0], groups, y.shape[1] // groups, *y.shape[2:]))
-        return reshape(opset.transpose(grouped, perm=(0, 2, 1, 3, 4)), shape=y.shape)
-
-    return in_layout(x, data_format, shuffled)
+    grouped = reshape(x, shape=(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    return reshape(opset.transpose(grouped, perm=(0, 2, 1, 3, 4)), shape=x.shape)

@@ -1,11 +1,12 @@
 """Operators that read or write slices, and at indices."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opweld import opset
 from opweld.dtypes import DType, f32, i64
 from opweld.formats.paddle.table import (
+    TRANSLATIONS,
     Integers,
     axis_in,
     size_in,
@@ -80,15 +81,9 @@ def strided_slice(
 
 
 @translates("slice")
-def slice_of(
-    x: Value,
-    starts: Integers,
-    ends: Integers,
-    *,
-    axes: list[int],
-    decrease_axis: Sequence[int] = (),
-) -> Value:
-    return strided_slice(x, starts, ends, [1] * len(axes), axes=axes, decrease_axis=decrease_axis)
+def slice_of(x: Value, starts: Integers, ends: Integers, *, axes: list[int], **rest: Any) -> Any:
+    inputs = [x, starts, ends, [1] * len(axes)]
+    return TRANSLATIONS["strided_slice"].call(inputs, rest | {"axes": axes})
 
 
 @translates("set_value_with_tensor")
@@ -124,22 +119,10 @@ def set_slice(
 
 @translates("set_value")
 def set_slice_to_numbers(
-    x: Value,
-    starts: Integers,
-    ends: Integers,
-    steps: Integers,
-    *,
-    axes: list[int],
-    shape: list[int],
-    values: list[float],
-    decrease_axes: Sequence[int] = (),
-    none_axes: Sequence[int] = (),
-    dtype: DType | None = None,
-) -> Value:
+    x: Value, *bounds: Integers, shape: list[int], values: list[float], **rest: Any
+) -> Any:
     given = reshape(tensor(values, x.dtype), shape=tuple(shape))
-    return set_slice(
-        x, given, starts, ends, steps, axes=axes, decrease_axes=decrease_axes, none_axes=none_axes
-    )
+    return TRANSLATIONS["set_value_with_tensor"].call([x, given, *bounds], rest)
 
 
 @translates("gather", "index_select")
@@ -155,9 +138,7 @@ def gather_slices(x: Value, indices: Value) -> Value:
     return coordinates.gather_nd(x, indices)
 
 
-@translates("take_along_axis")
-def take_along_axis(x: Value, indices: Value, *, axis: int) -> Value:
-    return gather_elements(x, indices, axis=axis)
+translates("take_along_axis")(gather_elements)
 
 
 @translates("embedding")

@@ -1,12 +1,12 @@
 """Matrix products, normalisation and dropout."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from opweld import opset
 from opweld.errors import Unsupported
 from opweld.formats.paddle.operators.shapes import flatten_at
-from opweld.formats.paddle.table import Number, scalar, tensor, translates
+from opweld.formats.paddle.table import Number, PaddleTranslation, scalar, tensor, translates
 from opweld.ir import Value, check, count_axis
 from opweld.opset import norms, reshape, swap_last
 from opweld.opset.channels import channels_first
@@ -14,6 +14,7 @@ from opweld.opset.indexing import filled
 from opweld.opset.products import with_vectors
 
 Layout = Literal["NC", "NCL", "NCHW", "NCDHW", "AnyLayout", "NLC", "NHWC", "NDHWC"]
+_IN_TRAINING = "it is in training mode: call eval() on the model before exporting it"
 
 
 def in_layout(x: Value, layout: Layout, function: Callable[[Value], Value]) -> Value:
@@ -22,8 +23,14 @@ def in_layout(x: Value, layout: Layout, function: Callable[[Value], Value]) -> V
     return channels_first(function, x, are_last=layout.endswith("C"))
 
 
-def _exported_for_training() -> Unsupported:
-    return Unsupported("it is in training mode: call eval() on the model before exporting it")
+def in_any_layout(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Gives a translation for [batch, channels, *space] the attribute `data_format`."""
+    translation = PaddleTranslation(function)
+
+    def translate(x: Value, *inputs: Any, data_format: Layout = "NCHW", **attributes: Any) -> Value:
+        return in_layout(x, data_format, lambda y: translation.call([y, *inputs], attributes))
+
+    return translate
 
 
 @translates("matmul", "bmm")
@@ -67,7 +74,7 @@ def dropout(
     mode: Literal["upscale_in_train", "downgrade_in_infer"] = "downgrade_in_infer",
 ) -> Value:
     if not is_test:
-        raise _exported_for_training()
+        raise Unsupported(_IN_TRAINING)
     return x if mode == "upscale_in_train" else x * (1 - scalar(p, x.dtype))
 
 
@@ -95,7 +102,7 @@ def batch_norm(
     trainable_statistics: bool = False,
 ) -> Value:
     if not use_global_stats and (trainable_statistics or not is_test):
-        raise _exported_for_training()
+        raise Unsupported(_IN_TRAINING)
     dtype = average.dtype  # a model in a half type keeps its statistics wider
     gain, bias = gain or filled(average.shape, 1, dtype), bias or filled(average.shape, 0, dtype)
 
@@ -130,6 +137,7 @@ def instance_norm(
 
 
 @translates("group_norm")
+@in_any_layout
 def group_norm(
     x: Value,
     gain: Value | None = None,
@@ -137,7 +145,5 @@ def group_norm(
     *,
     groups: int,
     epsilon: float = 1e-5,
-    data_format: Layout = "NCHW",
 ) -> Value:
-    gain, bias = _like(x, gain), _like(x, bias)
-    return in_layout(x, data_format, lambda y: norms.group_norm(y, gain, bias, groups, epsilon))
+    return norms.group_norm(x, _like(x, gain), _like(x, bias), groups, epsilon)

@@ -11,8 +11,8 @@ from opweld.opset.recurrent import Cell, Projection, gru_cell, lstm_cell, recurr
 from opweld.opset.views import pick
 
 _CELLS: dict[str, Cell] = {
-    "RNN_TANH": partial(rnn_cell, activation=opset.tanh),
-    "RNN_RELU": partial(rnn_cell, activation=opset.relu),
+    "RNN_TANH": partial(rnn_cell, activations=[opset.tanh]),
+    "RNN_RELU": partial(rnn_cell, activations=[opset.relu]),
     "GRU": partial(gru_cell, order="rzn"),
     "LSTM": partial(lstm_cell, order="ifco"),
 }

@@ -1,13 +1,18 @@
 """Convolution and pooling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from opweld import opset
-from opweld.dtypes import DType
-from opweld.formats.paddle.operators.layers import Layout, in_layout
-from opweld.formats.paddle.table import Integers, sizes_in, static, tensor, translates
+from opweld.formats.paddle.operators.layers import in_any_layout
+from opweld.formats.paddle.table import (
+    Integers,
+    PaddleTranslation,
+    sizes_in,
+    static,
+    tensor,
+    translates,
+)
 from opweld.ir import Shape, Size, Value, check
 from opweld.ir.sizes import at_most, least
 from opweld.opset.geometry import Geometry, ending_at, window_geometry
@@ -20,95 +25,68 @@ Algorithm = Literal["EXPLICIT", "SAME", "VALID"]
 def _geometry(
     x: Value,
     window: Shape,
-    strides: Sequence[int],
-    paddings: Sequence[int],
-    algorithm: Algorithm,
-    dilations: Sequence[int] = (),
+    strides: list[int],
+    paddings: list[int],
+    dilations: list[int],
+    padding_algorithm: Algorithm = "EXPLICIT",
 ) -> Geometry:
     """The attributes of our windowed operations. With SAME, Paddle drops the dilations."""
     axes = x.rank - 2
     fits = axes and len(paddings) in (axes, 2 * axes)
     check(fits, f"its attributes do not fit an input of rank {x.rank}")
-    if algorithm == "SAME":
+    if padding_algorithm == "SAME":
         return window_geometry(x, window, strides, padding="same_upper")
     sides = (paddings, paddings) if len(paddings) == axes else (paddings[::2], paddings[1::2])
     return window_geometry(
-        x, window, strides, dilations or 1, (0, 0) if algorithm == "VALID" else sides
+        x, window, strides, dilations or 1, (0, 0) if padding_algorithm == "VALID" else sides
     )
 
 
-@translates("conv2d", "conv3d", "depthwise_conv2d")
-def conv(
-    x: Value,
-    w: Value,
-    *,
-    strides: list[int],
-    paddings: list[int],
-    dilations: list[int],
-    groups: int = 1,
-    padding_algorithm: Algorithm = "EXPLICIT",
-    data_format: Layout = "NCHW",
-) -> Value:
-    def convolved(y: Value) -> Value:
-        geometry = _geometry(y, w.shape[2:], strides, paddings, padding_algorithm, dilations)
-        return opset.conv(y, w, groups=groups, **geometry)
+_GEOMETRY = PaddleTranslation(_geometry)  # which checks the attributes that are passed on to it
 
-    return in_layout(x, data_format, convolved)
+
+@translates("conv2d", "conv3d", "depthwise_conv2d")
+@in_any_layout
+def conv(x: Value, w: Value, *, groups: int = 1, **attributes: Any) -> Value:
+    return opset.conv(x, w, groups=groups, **_GEOMETRY.call([x, w.shape[2:]], attributes))
 
 
 @translates("conv2d_transpose", "depthwise_conv2d_transpose")
+@in_any_layout
 def conv_transpose(
     x: Value,
     w: Value,
     output_size: Integers | None = None,
     *,
-    strides: list[int],
-    paddings: list[int],
-    dilations: list[int],
     output_padding: Sequence[int] = (),
     groups: int = 1,
-    padding_algorithm: Algorithm = "EXPLICIT",
-    data_format: Layout = "NCHW",
+    **attributes: Any,
 ) -> Value:
-    def convolved(y: Value) -> Value:
-        g = _geometry(y, w.shape[2:], strides, paddings, padding_algorithm, dilations)
-        wanted = sizes_in(output_size or [])
-        check({len(wanted), len(output_padding)} <= {0, y.rank - 2}, "needs a size for each axis")
-        if wanted:
-            g = ending_at(wanted, y.shape[2:], w.shape[2:], g)
-        elif output_padding:
-            g["after"] = tuple(n - more for n, more in zip(g["after"], output_padding, strict=True))
-        return opset.conv_transpose(y, w, groups=groups, **g)
-
-    return in_layout(x, data_format, convolved)
+    g = _GEOMETRY.call([x, w.shape[2:]], attributes)
+    wanted = sizes_in(output_size or [])
+    check({len(wanted), len(output_padding)} <= {0, x.rank - 2}, "needs a size for each axis")
+    if wanted:
+        g = ending_at(wanted, x.shape[2:], w.shape[2:], g)
+    elif output_padding:
+        g["after"] = tuple(n - more for n, more in zip(g["after"], output_padding, strict=True))
+    return opset.conv_transpose(x, w, groups=groups, **g)
 
 
-@dataclass(frozen=True)
-class _Pool:
-    is_max: bool
-
-    def sliding(self, x: Value, **geometry: Any) -> Value:
-        return (opset.max_pool if self.is_max else opset.average_pool)(x, **geometry)
-
-    def of_nothing(self, dtype: DType) -> Value:
-        return tensor(dtype.limits[0] if self.is_max else 0, dtype)
-
-    def adaptive(self, x: Value, counts: Sequence[Size]) -> Value:
-        space, axes = x.shape[2:], tuple(range(2, x.rank))
-        check(len(counts) == len(space), f"needs a size for each of {len(space)} axes")
-        check(all(not isinstance(n, int) or n > 0 for n in counts), "a size is not positive")
-        if set(counts) == {1}:
-            return (opset.reduce_max if self.is_max else opset.mean)(x, axes=axes)
-        pairs = list(zip(space, counts, strict=True))
-        window = [
-            n // k for n, k in pairs if isinstance(n, int) and isinstance(k, int) and not n % k
-        ]
-        if len(window) == len(space):
-            geometry = window_geometry(x, tuple(window), strides=window)
-            return x if set(window) == {1} else self.sliding(x, window=tuple(window), **geometry)
-        for axis, count in zip(axes, counts, strict=True):
-            x = adaptive_max(x, axis, count) if self.is_max else adaptive_average(x, axis, count)
-        return x
+def _adaptive_pool(x: Value, counts: Sequence[Size], is_max: bool) -> Value:
+    space, axes = x.shape[2:], tuple(range(2, x.rank))
+    check(len(counts) == len(space), f"needs a size for each of {len(space)} axes")
+    check(all(not isinstance(n, int) or n > 0 for n in counts), "a size is not positive")
+    if set(counts) == {1}:
+        return (opset.reduce_max if is_max else opset.mean)(x, axes=axes)
+    pairs = list(zip(space, counts, strict=True))
+    window = [n // k for n, k in pairs if isinstance(n, int) and isinstance(k, int) and not n % k]
+    if len(window) == len(space):
+        geometry = window_geometry(x, tuple(window), strides=window)
+        sliding = opset.max_pool if is_max else opset.average_pool
+        return x if set(window) == {1} else sliding(x, window=tuple(window), **geometry)
+    for axis, count in zip(axes, counts, strict=True):
+        x = adaptive_max(x, axis, count) if is_max else adaptive_average(x, axis, count)
+    return x
 
 
 def _overhang(size: Size, taps: int, stride: int, padding: Size, ceil: bool) -> int:
@@ -120,6 +98,7 @@ def _overhang(size: Size, taps: int, stride: int, padding: Size, ceil: bool) -> 
 
 
 @translates("pool2d", "pool3d")
+@in_any_layout
 def pool(
     x: Value,
     kernel_size: Integers,
@@ -132,34 +111,29 @@ def pool(
     global_pooling: bool = False,
     adaptive: bool = False,
     padding_algorithm: Algorithm = "EXPLICIT",
-    data_format: Layout = "NCHW",
 ) -> Value:
-    kind = _Pool(pooling_type == "max")
-
-    def pooled(y: Value) -> Value:
-        if global_pooling or adaptive:
-            return kind.adaptive(y, [1] * (y.rank - 2) if global_pooling else sizes_in(kernel_size))
-        window = static(kernel_size, "the window")
-        g = _geometry(y, window, strides, paddings, padding_algorithm)
-        before = g["before"]
-        axes = zip(y.shape[2:], window, strides, before, g["after"], strict=True)
-        after = [b + _overhang(n, taps, step, a + b, ceil_mode) for n, taps, step, a, b in axes]
-        if not (kind.is_max or exclusive) and set(before) != {0}:
-            # What counts as zeros, at both ends, is as wide as the padding in front.
-            counted = tuple(map(least, before, after))
-            y = opset.pad(y, tensor(0, y.dtype), before=(0, 0, *before), after=(0, 0, *counted))
-            before, after = [0] * len(after), [a - b for a, b in zip(after, counted, strict=True)]
-        result = kind.sliding(
-            y, window=window, **g | {"before": tuple(before), "after": tuple(after)}
-        )
-        for i, (size, taps, stride) in enumerate(zip(y.shape[2:], window, strides, strict=True)):
-            if ceil_mode and not at_most(after[i] + 1, taps):  # a window may start past the end
-                starts = positions(result.shape, i + 2) * stride
-                is_empty = opset.less_equal(opset.tensor_of(before[i] + size), starts)
-                result = opset.where(is_empty, kind.of_nothing(y.dtype), result)
-        return result
-
-    return in_layout(x, data_format, pooled)
+    is_max = pooling_type == "max"
+    if global_pooling or adaptive:
+        counts = [1] * (x.rank - 2) if global_pooling else sizes_in(kernel_size)
+        return _adaptive_pool(x, counts, is_max)
+    window = static(kernel_size, "the window")
+    g = _geometry(x, window, strides, paddings, [], padding_algorithm)
+    before = g["before"]
+    axes = zip(x.shape[2:], window, strides, before, g["after"], strict=True)
+    after = [b + _overhang(n, taps, step, a + b, ceil_mode) for n, taps, step, a, b in axes]
+    if not (is_max or exclusive) and set(before) != {0}:
+        # What counts as zeros, at both ends, is as wide as the padding in front.
+        counted = tuple(map(least, before, after))
+        x = opset.pad(x, tensor(0, x.dtype), before=(0, 0, *before), after=(0, 0, *counted))
+        before, after = [0] * len(after), [a - b for a, b in zip(after, counted, strict=True)]
+    g |= {"before": tuple(before), "after": tuple(after)}
+    y = (opset.max_pool if is_max else opset.average_pool)(x, window=window, **g)
+    for i, (size, taps, stride) in enumerate(zip(x.shape[2:], window, strides, strict=True)):
+        if ceil_mode and not at_most(after[i] + 1, taps):  # a window may start past the end
+            starts = positions(y.shape, i + 2) * stride
+            is_empty = opset.less_equal(opset.tensor_of(before[i] + size), starts)
+            y = opset.where(is_empty, tensor(x.dtype.limits[0] if is_max else 0, x.dtype), y)
+    return y
 
 
 @translates("max_pool2d_with_index")
