@@ -10,7 +10,7 @@ from opweld.store import reads
 
 
 def beside(folder: Path, name: str) -> Path:
-    """Judged by its spelling alone, since the file may not be there yet."""
+    """A path inside the folder. Only the name is checked, since the file may not exist yet."""
     if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts or "\0" in name:
         raise Error(f'"{name}" is outside the model\'s folder')
     return folder / name

@@ -41,7 +41,7 @@ def _read(source: Path | bytes, operators: Operators, specialisation: Specialisa
 
 
 def _checked(imported: Imported) -> Imported:
-    """It must not pass for something that opweld makes itself."""
+    """Refuse the names and the operations that are reserved for opweld's own use."""
     module, declared = imported.module, imported.declared
     if declared:
         names = [x.name for x in (*declared.inputs, *declared.overridable, *declared.outputs)]

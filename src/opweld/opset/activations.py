@@ -69,7 +69,7 @@ def softmax(x: Value, *, axes: tuple[int, ...]) -> Value:
 
 
 def log_of_one_plus(x: Value) -> Value:
-    """For a finite `x`, in vectors. The quotient makes up for what adding 1 has rounded away."""
+    """A vectorised log1p for finite `x`. The quotient corrects the rounding of 1 + x."""
     whole = 1 + x
     return where(equal(whole, 1), x, log(whole) * (x / (whole - 1)))
 

@@ -9,7 +9,7 @@ from opweld.opset.elementwise import as_dtype
 from opweld.opset.sources import size_of
 from opweld.opset.views import reshape
 
-_MOST_SIZES = 4  # that a failure has room for
+_MOST_SIZES = 4  # in one error message
 
 
 def _gives_nothing(op: Operation) -> None:

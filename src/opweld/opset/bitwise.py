@@ -16,7 +16,7 @@ shift_right = binary("shift_right", np.right_shift, INTEGERS)
 
 @primitive(lambda x, *, source, to: x.astype(source.numpy).view(to.numpy), Trait.ELEMENTWISE)
 def reinterpret(x: Value, *, source: DType, to: DType) -> TensorType:
-    """The same bits in another dtype. `source` is that of `x`, which kernels see only widened."""
+    """The same bits in another dtype. Kernels see `x` widened, so `source` names its dtype."""
     check(common_dtype(x, among=STORED) is source, f"the operand is {x.dtype}, not {source}")
     check(to in STORED and to.bytes == source.bytes, f"{source} and {to} differ in width")
     return TensorType(to, x.shape)

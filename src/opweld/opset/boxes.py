@@ -13,7 +13,7 @@ from opweld.opset.views import flattened, pick, reshape
 
 
 def _greedy(edges: Value, most: Value, threshold: Value) -> Value:
-    """The places of the boxes that no better one overlaps. `edges` is [4, boxes], best first."""
+    """The indices of the boxes that no better box overlaps. `edges` is [4, boxes], best first."""
     count = edges.shape[1]
     place, sides = iota(count=count), [pick(edges, 0, i) for i in range(4)]
 

@@ -68,7 +68,7 @@ def _by_radices(z: Complex, radices: list[int]) -> Complex:
 
 
 def _by_halves(z: Complex) -> Complex:
-    """For a power of two that only the run knows. Each trip doubles the length that is done."""
+    """A radix-2 FFT, for a length that is a power of two and known only at run time."""
     rows, length = shape = z.real.shape
 
     def trip(done: Value, *parts: Value) -> list[Value]:
@@ -108,7 +108,7 @@ def _by_convolution(z: Complex) -> Complex:
 
 
 def fourier(z: Complex, *, inverse: bool = False) -> Complex:
-    """Of each row of a matrix. The inverse is not divided by the length."""
+    """Transforms each row of a matrix. The inverse is not divided by the length."""
     if inverse:
         return fourier(z.conjugate()).conjugate()
     length = z.real.shape[1]
@@ -123,7 +123,7 @@ def fourier(z: Complex, *, inverse: bool = False) -> Complex:
 def transformed(
     x: Value, axis: int, length: Size, *, inverse: bool = False, onesided: bool = False
 ) -> Value:
-    """Along an axis of [..., parts], which is first cut or padded to suit `length`.
+    """The DFT along an axis, first cut or padded to `length`. The last axis is real, imaginary.
 
     With `onesided`, a real signal has only the first half of its spectrum.
     """

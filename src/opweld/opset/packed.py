@@ -101,7 +101,7 @@ def per_word(dtype: DType) -> int:
 
 
 def in_words(x: Value, axis: int) -> Value:
-    """Each few integers along an axis as one i32, which the tile multiplies at once."""
+    """Packs neighbouring integers along an axis into i32s, for dot-product instructions."""
     count, bits = per_word(x.dtype), x.dtype.bits
     parts = (
         as_dtype(narrow(x, axis=axis, start=i, count=x.shape[axis] // count, step=count), i32)
@@ -111,7 +111,7 @@ def in_words(x: Value, axis: int) -> Value:
 
 
 def _from_words(words: Value, axis: int, other: Value) -> Value:
-    """They hold signed integers, as wide as those of the other operand."""
+    """Undoes `in_words`. The integers are signed, and as wide as those of the other operand."""
     check(other.dtype in (i16, u8), f"multiplies i16s or u8s, not {other.dtype}s")
     count, dtype = per_word(other.dtype), i16 if other.dtype is i16 else DType.i8
     parts = [as_dtype(shift_right(words, dtype.bits * i), dtype) for i in range(count)]
@@ -121,7 +121,7 @@ def _from_words(words: Value, axis: int, other: Value) -> Value:
 
 @composite_with(Trait.INTERNAL)
 def dot_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
-    """Of i16s by i16s, or u8s by i8s, given as `pack(in_words(b))`."""
+    """Multiplies i16s by i16s, or u8s by i8s. `panels` is `pack(in_words(b))`."""
     b = _unpack(panels, columns, panels)
     return exact_matmul(a, _from_words(b, b.rank - 2, a))
 
@@ -138,7 +138,7 @@ def dot_conv(
     after: Shape,
     groups: int,
 ) -> Value:
-    """The same, with filters that are `in_words` along their channels, and then packed."""
+    """Convolves integers, with filters that are `in_words` along their channels, then packed."""
     w = _from_words(_filters(panels, filters, groups, panels), 1, x)
     return exact_conv(
         x, w, strides=strides, dilations=dilations, before=before, after=after, groups=groups

@@ -34,7 +34,7 @@ def saturated(x: Value, dtype: DType) -> Value:
 
 @composite
 def power_of_two(x: Value, *, saturate: bool, rounding: str) -> Value:
-    """Its size as an f8e8m0, rounded "up", "down" or to the "nearest"."""
+    """Its magnitude as an f8e8m0, rounded "up", "down" or to the "nearest"."""
     check(rounding in _CARRIES, f"there is no rounding {rounding!r}")
     size, (low, high) = absolute(as_dtype(x, f32)), DType.f8e8m0.limits
     inside = clipped(size, low, high)
@@ -79,7 +79,7 @@ def exact_conv(x: Value, w: Value, **geometry: Any) -> Value:
 
 @composite
 def integer_matmul(a: Value, a_zero_point: Value, b: Value, b_zero_point: Value) -> Value:
-    """Of bytes less their zero points, summed in i32."""
+    """Subtracts the zero points, multiplies, and sums in i32."""
     return exact_matmul(centred(a, a_zero_point), centred(b, b_zero_point))
 
 
@@ -96,7 +96,7 @@ def integer_conv(
     after: Shape,
     groups: int,
 ) -> Value:
-    """Of bytes less their zero points, summed in i32."""
+    """Subtracts the zero points, convolves, and sums in i32."""
     geometry = {"strides": strides, "dilations": dilations, "before": before, "after": after}
     return exact_conv(centred(x, x_zero_point), centred(w, w_zero_point), groups=groups, **geometry)
 

@@ -22,7 +22,7 @@ def _mixed(x: Any) -> Any:
 
 
 def hashed(place_low: Any, place_high: Any, key_low: Any, key_high: Any) -> Any:
-    """Of unsigned 32-bit halves, in NumPy or in a kernel."""
+    """Hashes an index and a key, each as two u32 halves. It runs in NumPy and in kernels."""
     return _mixed(_mixed(place_low ^ key_low) + key_high + place_high * 0x9E3779B9)
 
 

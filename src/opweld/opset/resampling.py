@@ -145,7 +145,7 @@ def resampled(x: Value, axis: int, positions: Value, filter: Filter, stretch: St
         if weight is None:
             return picked
         weight = e.as_dtype(reshape(weight, shape=(*weight.shape, *rest)), x.dtype)
-        if idle:  # as a batch usually is: a NaN in one sample must not reach the next
+        if idle:  # an axis that is not scaled, such as the batch, must not spread a NaN
             picked = e.where(e.logical_and(idle, e.equal(weight, 0)), weight, picked)
         return picked * weight
 

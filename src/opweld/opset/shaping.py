@@ -14,7 +14,7 @@ _ENDLESS = 1 << 60  # exporters write "to the end" as a number past this
 
 
 def _is(size: Size, number: int) -> Size:
-    """1 or 0."""
+    """1 if the size equals the number, and otherwise 0."""
     if at_most(number, size):
         return 1 - least(size - number, 1)
     return 1 - least(greatest(size - number, number - size), 1)

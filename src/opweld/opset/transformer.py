@@ -51,7 +51,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value, *, scale: float) -> Val
 def attention_gradients(
     grad: Value, q: Value, k: Value, v: Value, mask: Value, *, scale: float
 ) -> Value:
-    """Those for `q`, `k` and `v`, one below the other. A row that is all masked has no weights."""
+    """The gradients of `q`, `k` and `v`, joined on axis -2. A fully masked row adds nothing."""
     alike = grad.rank == q.rank == k.rank == v.rank >= 2
     check(alike, "needs operands of one rank")
     for ours, theirs in ((grad.shape, q.shape), (v.shape, k.shape), (k.shape[:-2], q.shape[:-2])):

@@ -157,7 +157,7 @@ def _by_phases(
         return reshape(y, shape=shape)
 
     def interleaved(w: Value, low: Shape, i: int) -> Value:
-        """Phases with a tap fewer go apart, as a zero in its place would spread a NaN."""
+        """Phases with one tap fewer are convolved separately: a zero tap would spread a NaN."""
         if i == axes:
             pairs = (axis for i in range(axes) for axis in (3 + axes + i, 2 + i))
             return transpose(convolved(w, low), perm=(0, *pairs, 1, 2 + axes))
@@ -251,7 +251,7 @@ def padded_average_pool(
 
 
 def adaptive_windows(size: Size, count: Size, dtype: DType) -> tuple[Value, Value, Value]:
-    """For `count` windows over `size`, a row each: the places, which are real, and how many are."""
+    """A row for each of `count` windows: its indices, a mask of the valid ones, and their count."""
     shape = (count, ceil_div(size, count) + 1)
     number, size_, count_ = positions(shape, 0), tensor_of(size), tensor_of(count)
     start, stop = number * size_ / count_, ((number + 1) * size_ + count_ - 1) / count_

@@ -23,7 +23,7 @@ from opweld.opset.sources import literal
 from opweld.opset.views import moved_axis, reshape
 from opweld.opset.windows import Ints
 
-# By their number. Each stands for itself and its negative; 0 and infinity are the others. These
+# Evaluation points, by their count. Each is used with its negative, beside 0 and infinity. These
 # round least. An axis with one tap has one point, and no transform.
 POINTS = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
 

@@ -15,7 +15,7 @@ Integers = Value | Sequence[Size]
 
 
 def check_unrolled(count: int, pieces: str) -> None:
-    """Before a node is written out with some operations for each of so many pieces."""
+    """Refuse to unroll a node into more pieces than the limit allows."""
     check(count <= MOST_UNROLLED, f"{count:,} {pieces} are over the limit of {MOST_UNROLLED:,}")
 
 

@@ -19,7 +19,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """Those of their subgraphs too."""
+    """The nodes, and all the nodes in their subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -37,7 +37,7 @@ def _reads(node: onnx.NodeProto) -> set[str]:
 
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """Each after those whose outputs it reads, and otherwise as they are listed."""
+    """A topological order, which keeps the listed order where it can."""
     maker = {name: i for i, node in reversed(list(enumerate(nodes))) for name in node.output}
     waits = [{maker[name] for name in _reads(node) if name in maker} for node in nodes]
     followers: list[list[int]] = [[] for _ in nodes]

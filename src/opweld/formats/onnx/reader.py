@@ -55,7 +55,7 @@ def read(
         translator = Translator(opset, file, tensors, translations, functions, Randomness())
         build = partial(_module, translator, model.graph, inputs, specialisation)
         module, needed_value = Specialiser(specialisation, node_count(model)).module_or_probe(build)
-    # Those of every variant, whichever of them this one has read.
+    # List every external file, even those that this variant did not read.
     files = _external_files(model) if isinstance(source, Path) else ()
     for name in files:
         tensors.located(name)
@@ -89,7 +89,7 @@ def _module(
 def default_values(
     model: onnx.ModelProto, names: Collection[str], file: Path | None
 ) -> dict[str, Array]:
-    """Of those of the named inputs that have an initializer."""
+    """The initializer of each named input that has one."""
     return {t.name: TensorReader(file).read(t) for t in model.graph.initializer if t.name in names}
 
 
@@ -151,7 +151,7 @@ def operator_counts(graph: onnx.GraphProto) -> Counter[str]:
 
 
 def _every_node(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """Of the graph, and of the model's functions that it reaches."""
+    """The nodes of the graph, and of the model's functions that it calls."""
     bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
     nodes = list(all_nodes(model.graph.node))
     for node in nodes:

@@ -1,4 +1,4 @@
-"""Reading `.pdiparams`: tensors without names, which follow each other in the order of those."""
+"""Reading `.pdiparams`: unnamed tensors, stored in the order of the parameters' sorted names."""
 
 import math
 import os

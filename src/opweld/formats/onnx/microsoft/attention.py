@@ -35,7 +35,7 @@ def scale_for(q: Value, scale: float) -> float:
 
 
 def _seen_keys(mask: Value, batch: Size, queries: Size, keys: Size) -> Value:
-    """From ones and zeros, or from a vector that starts with each sample's end."""
+    """Which keys are visible. The mask is ones and zeros, or begins with each sample's length."""
     if mask.rank == 3:
         return less(0, reshape(mask, shape=(batch, 1, queries, keys)))
     if mask.rank == 2:
@@ -198,7 +198,7 @@ def multi_head_attention(
 ) -> list[Value]:
     refuse(past_sequence_length=past_length, cache_indirection=beams)
     together(past_key=past_k, past_value=past_v)
-    is_projected = k is not None and k.rank == 4  # those of an encoder, which have their bias
+    is_projected = k is not None and k.rank == 4  # an encoder's keys, with their bias already added
     q, k, v = parts = _unpacked_heads(q, k, v, num_heads)
     batch, _, length, features = q.shape
     widths = [num_heads * x.shape[-1] for x in parts]

@@ -1,6 +1,6 @@
-"""Holding a node to the forms that its operator has, so that no input is broadcast or cut by luck.
+"""Checking the shapes of a node's inputs, so that none is broadcast or cut by accident.
 
-What the sizes already decide fails at load. The compiled program checks the rest.
+Static sizes are checked when the model is loaded. The compiled program checks the rest.
 """
 
 import re

@@ -57,7 +57,7 @@ def _failing_if(condition: Value, obstacle: Error, items: Sequence[Item]) -> lis
 
 
 def _branch_by_trip(condition: Value, then_branch: Build, else_branch: Build) -> list[Item]:
-    """No variant can settle its condition, so the run does."""
+    """An `If` whose condition changes within a loop, so that it must be tested at run time."""
     unfit: list[Build] = []
 
     def build(graph: Build) -> Sequence[Item]:
@@ -82,7 +82,7 @@ def _branch_by_trip(condition: Value, then_branch: Build, else_branch: Build) ->
 
 
 def _check_declarations(first: Sequence[TensorInfo], second: Sequence[TensorInfo]) -> None:
-    """They hold even for a branch that this variant never builds."""
+    """The branches' declared outputs must agree, even if this variant builds only one branch."""
     if len(first) != len(second):
         raise Malformed(f"the branches' results differ in count, {len(first)} and {len(second)}")
     for a, b in zip(first, second, strict=True):

@@ -117,7 +117,7 @@ def upsample(x: Value, scales: Value | Sequence[float], *, mode: str = "nearest"
 
 
 def _resize_of_opset_10(x: Value, scales: Value, mode: str) -> Value:
-    """Its text does not say which pixel is nearest. ONNX Runtime rounds up on axes that shrink."""
+    """Opset 10 does not say which pixel is nearest. ONNX Runtime rounds up on axes that shrink."""
     known = opset.known_array(scales)
     if mode == "nearest" and (known is None or (known < 1).any()):
         x = _by_scales(x, opset.minimum(scales, 1), Filter(mode, "ceil"))

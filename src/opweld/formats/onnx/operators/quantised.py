@@ -19,7 +19,7 @@ from opweld.opset.products import with_vectors
 from opweld.opset.quantised import centred, dequantise, integer_conv, integer_matmul, quantise
 from opweld.opset.views import with_size
 
-_MOST_EXACT_TAPS = 2**24 // 255**2  # whose sum a float32 holds
+_MOST_EXACT_TAPS = 2**24 // 255**2  # so that float32 holds their sum exactly
 
 
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:

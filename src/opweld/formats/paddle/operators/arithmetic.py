@@ -16,7 +16,7 @@ from opweld.opset.sources import known_sizes
 
 
 def _are_sizes(a: Value, b: Value) -> bool:
-    """Then plain division does, and it folds into the size algebra."""
+    """Whether both are sizes, the divisor positive. Then plain division rounds down, and folds."""
     above, below = known_sizes(a), known_sizes(b)
     if above is None or below is None:
         return False
