@@ -41,11 +41,10 @@ def extensions(path: Path | None) -> dict[str, Any]:
     """What a user's Python file adds, as the keyword arguments of `load`."""
     if path is None:
         return {"rules": [], "operators": {}}
-    from opweld.rewrite import Rule
+    from opweld.rewrite.rules import rules_in
 
     if not path.is_file():
         raise Error(f"cannot read {path}: No such file")
     reads.note(path)
     names = runpy.run_path(str(path))
-    rules = [value for value in names.values() if isinstance(value, Rule)]
-    return {"rules": rules, "operators": names.get("OPERATORS", {})}
+    return {"rules": rules_in(names), "operators": names.get("OPERATORS", {})}

@@ -76,10 +76,6 @@ class _State(NamedTuple):
     def covering(self, *operations: Operation) -> _State:
         return _State(self.values, self.pairs, self.captures, self.covered + operations, self.flaw)
 
-    def flawed(self, flaw: str) -> Iterator[_State]:
-        if self.flaw == "":
-            yield self._replace(flaw=flaw)
-
 
 class Matcher:
     def __init__(self, pattern: Pattern, kind: Kind) -> None:
@@ -114,8 +110,8 @@ class Matcher:
         if wanted in state.values:
             if state.values[wanted] is value:
                 yield state
-            elif source is None:
-                yield from state.flawed(f"{wanted.name} would stand for two different values")
+            elif source is None and state.flaw == "":
+                yield state._replace(flaw=f"{wanted.name} would stand for two different values")
         elif source is None:
             yield state.binding({wanted: value})
         elif op and op.definition is source.definition:
@@ -128,7 +124,7 @@ class Matcher:
             return
         results = dict(zip(wanted.results, op.results, strict=True))
         state = _State(state.values | results, state.pairs | {wanted: op}, *state[2:])
-        for agreed in _attributes(list(wanted.attributes.items()), op, state):
+        if agreed := _attributes(wanted, op, state):
             if definition is constant:
                 yield agreed
             else:
@@ -197,23 +193,20 @@ class Matcher:
         )
 
 
-def _attributes(wanted: list[tuple[str, Any]], op: Operation, state: _State) -> Iterator[_State]:
-    if not wanted:
-        yield state
-        return
-    (name, expected), *rest = wanted
-    actual, states = op.attributes[name], iter([state])
-    if isinstance(expected, Capture) and expected.name not in state.captures:
-        states = iter([state._replace(captures=state.captures | {expected.name: actual})])
-    else:
+def _attributes(wanted: Operation, op: Operation, state: _State) -> _State | None:
+    """The state with the attributes' captures and any flaw added, or None if they do not match."""
+    for name, expected in wanted.attributes.items():
+        actual = op.attributes[name]
+        if isinstance(expected, Capture) and expected.name not in state.captures:
+            state = state._replace(captures=state.captures | {expected.name: actual})
+            continue
         expected = state.captures[expected.name] if isinstance(expected, Capture) else expected
         if not _agrees(name, expected, op):
             if state.flaw != "" or np.size(actual) > 8:
-                return
+                return None
             subject = "a constant" if op.definition is constant else f"the {name} of {op.name}"
-            states = state.flawed(f"{subject} is {actual!s}, not {expected!s}")
-    for each in states:
-        yield from _attributes(rest, op, each)
+            state = state._replace(flaw=f"{subject} is {actual!s}, not {expected!s}")
+    return state
 
 
 def _agrees(name: str, expected: Any, op: Operation) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opweld.errors import Error
@@ -71,3 +71,8 @@ def rule(
         return Rule(build.__name__, matchers, build, shared)
 
     return decorate
+
+
+def rules_in(namespace: Mapping[str, object]) -> list[Rule]:
+    """The rules among a file's globals. They are tried in the order in which it defines them."""
+    return [value for value in namespace.values() if isinstance(value, Rule)]

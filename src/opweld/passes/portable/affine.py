@@ -24,8 +24,7 @@ from opweld.opset import (
 )
 from opweld.opset.folding import evaluate
 from opweld.opset.products import are_coarse
-from opweld.rewrite import need, rule
-from opweld.rewrite.rules import Declined
+from opweld.rewrite.rules import Declined, need, rule, rules_in
 
 _LARGEST_WEIGHT = 1e9  # for weights and scales that are multiplied together
 _LARGEST_SHIFT = 1e3  # a larger one may be a rounding trick, or could cancel
@@ -180,4 +179,4 @@ def find_batch_norm(x: Value, **weights: Value) -> Value:
     return batch_norm(x, given["gain"], bias, average, one, eps=0)
 
 
-RULES = [fold_bias, fold_shift, fold_scale, fold_batch_norm, find_batch_norm]
+RULES = rules_in(globals())

@@ -27,7 +27,7 @@ from opweld.opset import (
     transpose,
 )
 from opweld.opset.elementwise import conj
-from opweld.rewrite import need, need_scalar, rule
+from opweld.rewrite.rules import need, need_scalar, rule, rules_in
 
 _SUMS = (matmul, linear, conv, bias_add, reduce_sum)  # which start from 0, so never give -0
 
@@ -127,18 +127,4 @@ def conjugate_the_vector(a: Value, x: Value) -> Value:
     return conj(mv(a, conj(x)))
 
 
-RULES = [
-    same_type_same_value,
-    add_zero,
-    whole_slice,
-    merge_reshapes,
-    unflatten_product,
-    merge_transposes,
-    idle_transpose,
-    gather_one,
-    implicit_broadcast,
-    square,
-    cube,
-    divide_by_constant,
-    conjugate_the_vector,
-]
+RULES = rules_in(globals())

@@ -20,7 +20,7 @@ from opweld.opset import (
     where,
 )
 from opweld.opset.indexing import padded
-from opweld.rewrite import need, need_scalar, rule
+from opweld.rewrite.rules import need, need_scalar, rule, rules_in
 
 
 def _counts_up(classes: Value) -> bool:
@@ -54,4 +54,4 @@ def look_up_row(
     return gather(padded(table, 0, 0, 1), where(is_class, place, literal(len(rows), i64)), axis=0)
 
 
-RULES = [look_up_row]
+RULES = rules_in(globals())

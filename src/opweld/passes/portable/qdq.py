@@ -7,7 +7,7 @@ from opweld.ir import Value
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, conv, matmul, reshape, swap_last, transpose
 from opweld.opset.quantised import BYTES, dequantise, integer_conv, integer_matmul
-from opweld.rewrite import need, rule
+from opweld.rewrite.rules import need, rule, rules_in
 
 _MAX_DEPTH = 2**31 // 255**2  # products that an i32 can sum
 
@@ -72,4 +72,4 @@ def convolve_steps(
     return as_dtype(sums, f32) * (x_scale * by_channel)
 
 
-RULES = [multiply_steps, convolve_steps]
+RULES = rules_in(globals())

@@ -32,7 +32,7 @@ from opweld.opset import (
     transpose,
     where,
 )
-from opweld.rewrite import need, need_scalar, rule
+from opweld.rewrite.rules import need, need_scalar, rule, rules_in
 
 Axes = tuple[int, ...]
 
@@ -268,23 +268,4 @@ def find_rotary(x: Value, cos: Value, sin: Value, *, half: Size) -> Value:
     return opset.rotary(x, cos, sin)
 
 
-RULES = [
-    find_rms_norm,
-    find_layer_norm,
-    find_expanded_layer_norm,
-    fold_rms_norm_gain,
-    fold_layer_norm_parameters,
-    find_gelu,
-    find_tanh_gelu,
-    find_relu,
-    find_sigmoid,
-    find_silu,
-    find_hard_swish,
-    find_prelu,
-    find_negated_prelu,
-    find_softmax,
-    find_log_softmax,
-    find_attention,
-    fold_attention_scale,
-    find_rotary,
-]
+RULES = rules_in(globals())
