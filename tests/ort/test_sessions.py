@@ -208,7 +208,7 @@ def test_the_lesser_names(module, path):
 
 
 def test_a_seed_makes_sessions_repeatable(monkeypatch):
-    monkeypatch.setattr(ort.environment, "seed", None)
+    monkeypatch.setattr(ort.options, "seed", None)
     model = onnx_model("() => (float[4] y) { y = RandomUniform<shape=[4]>() }").SerializeToString()
 
     def drawn(seed=None):

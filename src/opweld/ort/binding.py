@@ -1,10 +1,8 @@
 """IOBinding: inputs and outputs that are named once, for many runs."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +10,6 @@ from opweld.dtypes import Array, DType
 from opweld.ort.exceptions import InvalidArgument
 from opweld.ort.values import OrtValue, check_device, numpy_type
 from opweld.runtime.interop.tensors import array_over
-
-if TYPE_CHECKING:
-    from opweld.ort.session import InferenceSession
 
 
 def _at_address(address: int, element_type: Any, shape: Sequence[int]) -> OrtValue:
@@ -26,7 +21,7 @@ def _at_address(address: int, element_type: Any, shape: Sequence[int]) -> OrtVal
 
 
 class IOBinding:
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: object) -> None:
         self._inputs: dict[str, OrtValue] = {}
         self._places: dict[str, OrtValue | None] = {}  # None leaves the memory to the run
         self._results: list[OrtValue] = []
@@ -97,8 +92,7 @@ class IOBinding:
     def synchronize_inputs(self) -> None:
         """The CPU has nothing to wait for."""
 
-    def synchronize_outputs(self) -> None:
-        """The CPU has nothing to wait for."""
+    synchronize_outputs = synchronize_inputs
 
 
 SessionIOBinding = IOBinding  # onnxruntime's IOBinding wraps one of these

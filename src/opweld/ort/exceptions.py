@@ -61,11 +61,5 @@ def while_loading(source: object) -> Iterator[None]:
         raise NotImplemented(str(error)) from None  # noqa: F901
     except Error as error:
         is_lost = isinstance(source, str | os.PathLike) and not Path(source).exists()
-        kind = (
-            NoSuchFile
-            if is_lost
-            else InvalidProtobuf
-            if isinstance(error, NotAModel)
-            else InvalidGraph
-        )
-        raise kind(str(error), error.status) from None
+        kind = InvalidProtobuf if isinstance(error, NotAModel) else InvalidGraph
+        raise (NoSuchFile if is_lost else kind)(str(error), error.status) from None

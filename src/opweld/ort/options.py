@@ -1,4 +1,4 @@
-"""Options of a session, and of a run."""
+"""Options of the process, of a session, and of a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,10 @@ from opweld.dtypes import Array
 from opweld.ort import exceptions
 from opweld.ort.exceptions import InvalidArgument
 from opweld.ort.values import OrtValue
+
+CPU = "CPUExecutionProvider"
+
+seed: int | None = None  # from `set_seed`
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -29,14 +33,24 @@ class ExecutionOrder(IntEnum):
     MEMORY_EFFICIENT = 2
 
 
-def _entry(entries: dict[str, str], key: str) -> str:
-    if key not in entries:
-        raise InvalidArgument(f"there is no entry {key!r}")
-    return entries[key]
+@dataclass(kw_only=True)
+class _Options:
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def _add_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def _get_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InvalidArgument(f"there is no entry {key!r}")
+        return self._entries[key]
 
 
 @dataclass(kw_only=True)
-class SessionOptions:
+class SessionOptions(_Options):
     """The first three fields and initializers have an effect. The rest tune what opweld lacks."""
 
     intra_op_num_threads: int = 0
@@ -52,10 +66,6 @@ class SessionOptions:
     profile_file_prefix: str = "onnxruntime_profile_"
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    logid: str = ""
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
     _required: set[str] = field(default_factory=set, init=False, repr=False)
 
@@ -76,11 +86,8 @@ class SessionOptions:
             f"opweld cannot use the operators of {path}; give opweld.load translations of them"
         )
 
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
-
-    def get_session_config_entry(self, key: str) -> str:
-        return _entry(self._entries, key)
+    add_session_config_entry = _Options._add_entry
+    get_session_config_entry = _Options._get_entry
 
     def add_free_dimension_override_by_name(self, name: str, value: int) -> None:
         """One compile serves every size."""
@@ -90,18 +97,11 @@ class SessionOptions:
 
 
 @dataclass(kw_only=True)
-class RunOptions:
+class RunOptions(_Options):
     """A run with `terminate` set does not start. The rest have no effect."""
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False
-    logid: str = ""
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
-    def add_run_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
-
-    def get_run_config_entry(self, key: str) -> str:
-        return _entry(self._entries, key)
+    add_run_config_entry = _Options._add_entry
+    get_run_config_entry = _Options._get_entry

@@ -16,10 +16,9 @@ from opweld.dtypes import DType
 from opweld.errors import Error, Status
 from opweld.model import load
 from opweld.model.source import Source, as_source
-from opweld.ort import environment, exceptions
+from opweld.ort import exceptions, options
 from opweld.ort.binding import IOBinding
-from opweld.ort.environment import CPU
-from opweld.ort.options import GraphOptimizationLevel, RunOptions, SessionOptions
+from opweld.ort.options import CPU, GraphOptimizationLevel, RunOptions, SessionOptions
 from opweld.ort.values import OrtValue, type_name
 from opweld.runtime.abi import MOST_THREADS
 from opweld.runtime.image import TensorInfo
@@ -96,22 +95,21 @@ class InferenceSession:
         self._model_path = (
             os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         )
-        self._sess_options = options = sess_options or SessionOptions()
-        optimise = int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._sess_options = chosen = sess_options or SessionOptions()
+        optimise = int(chosen.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL
         with protecting_inputs():
             with exceptions.while_loading(path_or_bytes):
-                source = _with_initializers(path_or_bytes, options)
-                self._opweld = load(source, _thread_count(options), optimise=optimise)
-            if options.optimized_model_filepath:
-                _write_optimised(source, options.optimized_model_filepath)
+                source = _with_initializers(path_or_bytes, chosen)
+                self._opweld = load(source, _thread_count(chosen), optimise=optimise)
+            if chosen.optimized_model_filepath:
+                _write_optimised(source, chosen.optimized_model_filepath)
         self._output_names = [info.name for info in self._opweld.outputs]
         self._known_outputs = frozenset(self._output_names)
         self._opweld._variants.scalars_take_any_shape = True
         infos = (*self._opweld.inputs, *self._opweld._variants.description.overridable)
         self._dtypes = {info.name: info.dtype for info in infos if not info.is_sequence}
-        if environment.seed is not None:
-            self._opweld._variants.seed = environment.seed
-        self._wants_profile = options.enable_profiling
+        self._opweld._variants.seed = options.seed
+        self._wants_profile = chosen.enable_profiling
         if self._wants_profile:
             warnings.warn(_NO_PROFILE, stacklevel=2)
 
