@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from opweld.dsl.maths import erf, exp, tanh
-from opweld.dsl.values import Val, fma, intrinsic, maximum, minimum, where
+from opweld.dsl.maths import erf, exp, sqrt, tanh
+from opweld.dsl.values import Val, fma, maximum, minimum, where
 from opweld.ir import Definition, TensorType, Trait, check, composite, primitive, structural
 from opweld.kernels.core.registry import ANY_DTYPE, Form, kernel
 
@@ -45,7 +45,3 @@ def python_operation(
 ) -> Callable[[Callable[P, TensorType]], Definition[P]]:
     """Define an operation by its type rule, and the pure function of arrays that computes it."""
     return primitive(function, Trait.PYTHON | Trait.MAY_FAULT)
-
-
-def sqrt(x: Val) -> Val:
-    return intrinsic("sqrt", x)

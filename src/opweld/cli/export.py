@@ -63,7 +63,7 @@ def export(
         if inputs or shapes:
             specialisation = specialisation_of_call(load(source, **own), inputs or [], shapes or [])
         read = partial(read_model, source, own["operators"])
-        subject = models.Model(read, specialisation, machine, None, own["rules"])
+        subject = models.Model(read, specialisation, machine, own["rules"])
     elif operator in CATALOGUE:
         chosen = [DType.named(each).full_name for each in dtypes or []]
         numbers = named_numbers(attributes or [], "--attribute")

@@ -106,7 +106,7 @@ def verify(
     from opweld.formats.common.variant_survey import Survey
     from opweld.formats.contents import refuse_other_formats
     from opweld.formats.reading import read_model
-    from opweld.runtime.specialisation import NO_SPECIALISATION, RANDOM_STATE
+    from opweld.runtime.specialisation import NO_SPECIALISATION
 
     own, source = extensions(rules), as_source(path)
     assert isinstance(source, Path)
@@ -120,7 +120,6 @@ def verify(
         print(f"{path} has variants, which depend on {needed_value}", flush=True)
         variants = (model := load(path, **own))._variants
         specialisation, tensors = variants.marshal(gather_inputs(model, inputs or [], shapes or []))
-        tensors[RANDOM_STATE] = variants.random_state(is_run=False)
     survey = Survey(partial(read_model, source, own["operators"]), tensors)
     survey.run(specialisation)
     if failures := survey.failures:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from opweld.dtypes import Array, DType
-from opweld.errors import Error
+from opweld.errors import Error, reading_file
 from opweld.formats.contents import refuse_stand_in
 from opweld.limits import MOST_AXES
 from opweld.runtime.image import TensorInfo
@@ -76,10 +76,8 @@ def _blaming(subject: str) -> Iterator[None]:
 def _contents(path: Path) -> Any:
     """An array, arrays by name, or any value of JSON's."""
     reads.note(path.expanduser())
-    try:
+    with reading_file(path):
         data = path.expanduser().read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
     if not data:
         raise Error(f"{path} is empty")
     refuse_stand_in(data, path.name)

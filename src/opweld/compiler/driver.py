@@ -9,7 +9,7 @@ import numpy as np
 
 from opweld.backend.target import Target, host
 from opweld.compiler.diagnostics.progress import Progress
-from opweld.compiler.diagnostics.report import count_layers, report
+from opweld.compiler.diagnostics.report import count_layers, report_lines
 from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.host.program import host_routines
 from opweld.compiler.memory import MemoryPlan
@@ -144,7 +144,7 @@ class Compilation:
             allocated=tuple(map(memory.is_allocated, module.outputs)),
             allocates=bool(memory.on_heap),
             planned_sizes=len(schedule.plan_definitions),
-            report=report(schedule, memory, self._layers),
+            report="\n".join(report_lines(schedule, memory, self._layers)),
             listens=any(op.definition in (while_, callback) for op in schedule.ops),
         )
         weights = [op.attributes["value"] for op in schedule.constants]

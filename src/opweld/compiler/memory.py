@@ -62,11 +62,13 @@ class MemoryPlan:
                     self._assign_heap(value)
         self._find_last_uses(block)
         for op in block:
-            if op.definition is while_:
-                self._loop(op)
-            elif op.definition is if_:
+            if op.definition in (if_, while_):
                 for result in op.results:
                     self._assign(result)
+            if op.definition is while_:
+                (body,) = op.blocks
+                self._block(body, body.yielded[1:], body.arguments)
+            elif op.definition is if_:
                 for branch in op.blocks:
                     self._block(branch, branch.yielded, op.results)
             elif op in self.schedule.kernel_ops:
@@ -97,12 +99,6 @@ class MemoryPlan:
             self.scratch.buffers[scratch] = None
         else:
             self._assign_heap(op)
-
-    def _loop(self, op: Operation) -> None:
-        (body,) = op.blocks
-        for result in op.results:
-            self._assign(result)
-        self._block(body, body.yielded[1:], body.arguments)
 
     def _assign(self, value: Value) -> None:
         if value in self._borrowed or value in self.on_heap:

@@ -1,4 +1,4 @@
-"""Vector exp, log, powers, erf and tanh. docs/accuracy.md has their measured error.
+"""Vector sqrt, exp, log, powers, erf and tanh. docs/accuracy.md has their measured error.
 
 The float32 coefficients come from tools/fit_approximations.py. float64 calls the C library.
 """
@@ -45,6 +45,10 @@ def libm(name: str, x: Val, *others: Val) -> Val:
     with loop(result.lanes) as lane:
         result.set(result.with_lane(lane, function(*(each[lane] for each in operands))))
     return result.to(x.dtype)
+
+
+def sqrt(x: Val) -> Val:
+    return intrinsic("sqrt", x)
 
 
 def _split_exp(x: Val) -> tuple[Val, Val]:

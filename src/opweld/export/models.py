@@ -40,11 +40,10 @@ class Model(Subject):
         read: Callable[[Specialisation], Imported],
         specialisation: Specialisation,
         target: Target,
-        threads: int | None,
         rules: Sequence[Rule],
     ) -> None:
         def emitted(imported: Imported, suffix: str = "") -> Emitted:
-            program = Compilation(imported.module, target, threads, rules=rules).emitted(suffix)
+            program = Compilation(imported.module, target, None, rules=rules).emitted(suffix)
             if program.functions:
                 raise Unsupported(f"the model has a {callback.name} to Python, which C cannot make")
             return program

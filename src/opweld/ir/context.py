@@ -17,10 +17,6 @@ USERS_OWN: dict[str, Definition[...]] = {}
 active_builder: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
-def definition_named(name: str) -> Definition[...] | None:
-    return BUILT_IN.get(name) or USERS_OWN.get(name)
-
-
 def current_builder() -> Builder:
     builder = active_builder.get()
     if builder is None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opweld.dtypes import DType
 from opweld.ir.context import BUILT_IN
-from opweld.ir.printer import format_module
+from opweld.ir.printer import format_with_weights
 from opweld.ir.requirements import Requirement
 from opweld.ir.sizes import Shape, Symbol, symbols_in
 from opweld.ir.types import Location, TensorType
@@ -278,7 +278,7 @@ class Module:
         return self.body.yielded
 
     def __str__(self) -> str:
-        return format_module(self)
+        return format_with_weights(self)[0]
 
     def walk(self) -> Iterator[Operation]:
         return self.body.walk()

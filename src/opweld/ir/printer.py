@@ -103,10 +103,6 @@ class _Printer:
         yield line
 
 
-def format_module(module: Module) -> str:
-    return format_with_weights(module)[0]
-
-
 def format_with_weights(
     module: Module, weights_file: str = "", *, locations: bool = False
 ) -> tuple[str, dict[str, Array]]:

@@ -290,10 +290,7 @@ FUNCTIONS: dict[str, Callable[..., Size]] = {
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return total
+    return math.prod(sizes)
 
 
 def symbols_in(tree: object) -> tuple[Symbol, ...]:

@@ -27,7 +27,7 @@ def write_model_pack(
     source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Specialisation]
 ) -> ModelPack:
     """An existing model pack is replaced atomically, and a failure leaves it intact."""
-    try:
+    with writing.blaming(folder):
         before = {path.name for path in folder.iterdir()} if folder.exists() else set()
         if MANIFEST not in before and not all(map(_PART.fullmatch, before)):
             raise Error(f"{folder} is neither empty nor a pack, so it was left as it is")
@@ -39,8 +39,6 @@ def write_model_pack(
             raise
         _write_part(pack, folder / MANIFEST, lambda file: file.write(pack.manifest()))
         _keep_only(folder, {path.name for path in (pack.source.parent, *pack.programs)})
-    except OSError as error:
-        raise Error(f"cannot write {folder}: {error.strerror}") from None
     return pack
 
 

@@ -81,11 +81,8 @@ class Loader:
         source, options, entry, packed = self._source, self._options, None, None
         if not (options.has_users_code or isinstance(source, _HeldModule)):
             entry = ModelEntry(source, (options.optimise, specialisation))
-            packed = (
-                partial(self._packed, self._pack, specialisation)
-                if self._pack and options.optimise
-                else None
-            )
+            if self._pack and options.optimise:
+                packed = partial(self._packed, self._pack, specialisation)
         return get_or_compile(partial(self._compile, specialisation), entry, packed)
 
     def _packed(self, pack: ModelPack, specialisation: Specialisation) -> Image:

@@ -94,7 +94,7 @@ class Variants:
                 del self._kept[alike[0]]
         return program
 
-    def random_state(self, *, is_run: bool) -> Array:
+    def _random_state(self, *, is_run: bool) -> Array:
         """The random state of the next run. Only a run advances it."""
         with self._lock:
             entropy = self._entropy.get() if self.seed is None else self.seed
@@ -125,8 +125,7 @@ class Variants:
         *,
         is_run: bool,
     ) -> tuple[Variant, T]:
-        specialisation, tensors = self.marshal(inputs)
-        tensors[RANDOM_STATE] = self.random_state(is_run=is_run)
+        specialisation, tensors = self.marshal(inputs, is_run=is_run)
 
         def starting_from(specialisation: Specialisation) -> tuple[Variant, T]:
             probes: list[Program] = []
@@ -145,7 +144,9 @@ class Variants:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         return containers.unflatten(self.plan(inputs, is_run=True)[1]._run_once())
 
-    def marshal(self, inputs: Mapping[str, Any]) -> tuple[Specialisation, dict[str, Any]]:
+    def marshal(
+        self, inputs: Mapping[str, Any], *, is_run: bool = False
+    ) -> tuple[Specialisation, dict[str, Any]]:
         """The part of the specialisation that needs no probe, and the inputs as tensors."""
         tensors = {name: x for name, x in inputs.items() if x is not None}
         description = self.description
@@ -173,6 +174,7 @@ class Variants:
         is_open |= description.assumes_sizes
         differ = description.names_are_hints and len(dict(sizes)) < len(sizes)
         replaced = tuple(info.name for info in overridden)
+        tensors[RANDOM_STATE] = self._random_state(is_run=is_run)
         return Specialisation(replaced, tuple(ranks) if is_open or ranks else None, differ), tensors
 
     def _stands_for_scalar(self, tensor: Array, info: TensorInfo) -> bool:
@@ -212,8 +214,7 @@ class VariantExecutor(Executor):
             self.outputs |= dict.fromkeys(self._containers)
 
     def _checked_feeds(self, inputs: Mapping[str, object], *, is_run: bool) -> dict[str, Any]:
-        specialisation, tensors = self._variants.marshal(inputs)
-        tensors[RANDOM_STATE] = self._variants.random_state(is_run=is_run)
+        specialisation, tensors = self._variants.marshal(inputs, is_run=is_run)
         planned, probes, program = self._variant
         if specialisation != planned._replace(answers=(), zero_sizes=False):
             raise Error("these inputs need another variant of the model, and so a new plan")

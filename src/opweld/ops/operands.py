@@ -78,14 +78,7 @@ class Description(NamedTuple):
     @property
     def repeats_elements(self) -> bool:
         """Whether two indices may refer to the same element."""
-        covered = 1
-        for stride, size in sorted(
-            (abs(s), n) for n, s in zip(*self.strided, strict=True) if n > 1
-        ):
-            if stride < covered:
-                return 0 not in self.strided.shape
-            covered += stride * (size - 1)
-        return False
+        return tensors.measure(*self.strided, self.dtype.bytes)[1]
 
 
 def device_of(x: Any) -> str:

@@ -19,7 +19,7 @@ from opweld.store.kernel_pack import Graph, KernelEntry, kernels_in
 
 Graphs = dict[Graph, dict[str, Any]]  # each with its declaration
 _Samples = Sequence[tuple[Sequence[Ints], Attributes]]
-_ANY_FLOAT = 1.25
+_ANY_VALUE = {"float": [1.25], "bool": [False, True]}  # to try where a variant takes any
 
 
 def usual_graphs(spec: Specification, dtypes: Collection[str] = ()) -> Graphs:
@@ -28,25 +28,16 @@ def usual_graphs(spec: Specification, dtypes: Collection[str] = ()) -> Graphs:
 
 
 def graphs_for(spec: Specification, dtypes: Collection[str], samples: _Samples) -> Graphs:
-    return {choice.graph: choice.interface for choice in _choices(spec, dtypes, samples)}
-
-
-def _choices(
-    spec: Specification, dtypes: Collection[str], samples: _Samples
-) -> Iterator[planning.Choice]:
+    graphs: Graphs = {}
     for variant in spec.variants:
         dtype = variant.inputs[spec.dtype_operands[0]].dtype
         assert dtype is not None
         if dtypes and dtype.full_name not in dtypes:
             continue
         values = {
-            name: (value,)
-            if value is not None
-            else (_ANY_FLOAT,)
-            if type == "float"
-            else (False, True)
+            name: _ANY_VALUE[type] if value is None else [value]
             for name, type, value in variant.attributes
-            if value is not None or type in ("float", "bool")
+            if value is not None or type in _ANY_VALUE
         }
         for (shapes, given), chosen in itertools.product(
             samples, itertools.product(*values.values())
@@ -56,9 +47,10 @@ def _choices(
                 Description(port.dtype or dtype, Strided(*geometry))
                 for port, *geometry in zip(variant.inputs, shapes, strides, strict=True)
             ]
-            yield planning.decide(
-                spec, inputs, None, dict(zip(values, chosen, strict=True)) | dict(given)
-            )
+            options = dict(zip(values, chosen, strict=True)) | dict(given)
+            graph, interface, _ = planning.decide(spec, inputs, None, options)
+            graphs[graph] = interface
+    return graphs
 
 
 def graphs_in(path: Path) -> Graphs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -44,10 +43,7 @@ class Choice(NamedTuple):
 
     graph: Graph
     interface: dict[str, Any]
-    arranged: Arranged
-    floats: list[float]
-    result: Description
-    order: Ints  # of a new result's axes in memory
+    call: Validated
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ class CpuPlan(Plan):
     program: Program
     frame: array.array[int]
     slots: Sequence[int]
-    floats: array.array[int]  # kept alive, because the frame points into it
+    floats: array.array[float]  # kept alive, because the frame points into it
     has_numbers: bool  # whether any operand is a Python number
 
 
@@ -161,24 +157,22 @@ def decide(
     out: Description | None,
     options: Mapping[str, Any],
 ) -> Choice:
-    variant_index, attributes, _, arranged, target, order = validate(
-        spec, inputs, out, options, Device.CPU
-    )
-    variant, dtypes = spec.variants[variant_index], [x.dtype for x in inputs]
+    call = validate(spec, inputs, out, options, Device.CPU)
+    attributes, arranged = call.attributes, call.arranged
+    variant, dtypes = spec.variants[call.variant_index], [x.dtype for x in inputs]
     floats = [a.name for a in variant.attributes if a.type == "float" and a.value is None]
     static = {k: v for k, v in {**attributes, **arranged.attributes}.items() if k not in floats}
     graph = Graph(
         spec.name,
         tuple(dtype.full_name for dtype in dtypes),
         tuple(arranged.shapes),
-        tuple(x.twist for x in (*inputs, target)),
+        tuple(x.twist for x in (*inputs, call.result)),
         tuple(sorted(static.items())),
         tuple(floats),
         arranged.order,
         arranged.dense,
     )
-    interface = declared(_binary_declaration(variant, dtypes, arranged, static))
-    return Choice(graph, interface, arranged, [attributes[name] for name in floats], target, order)
+    return Choice(graph, declared(_binary_declaration(variant, dtypes, arranged, static)), call)
 
 
 def _binary_declaration(
@@ -206,18 +200,18 @@ def _binary_declaration(
 def plan(
     choice: Choice, inputs: Sequence[Description], *, torch: bool, has_numbers: bool
 ) -> CpuPlan:
-    program = PROGRAMS.get(choice.graph, choice.interface)
-    floats = array.array("q", struct.pack(f"{len(choice.floats)}d", *choice.floats))
-    frame, slots, tensors = program.blank_frame[:], list[int](), [*inputs, choice.result]
+    program, call = PROGRAMS.get(choice.graph, choice.interface), choice.call
+    floats = array.array("d", [call.attributes[name] for name in choice.graph.floats])
+    frame, slots, tensors = program.blank_frame[:], list[int](), [*inputs, call.result]
     if torch:
         use_torch_threads(frame)
-    for tensor, (shape, strides) in zip(tensors, choice.arranged.tensors, strict=True):
+    for tensor, (shape, strides) in zip(tensors, call.arranged.tensors, strict=True):
         if len(slots) == len(inputs):
             for i in range(len(floats)):
                 frame.extend((floats.buffer_info()[0] + i * i64.bytes, i64.code, 0))
         slots.append(len(frame))
         in_bytes = (stride * tensor.dtype.bytes for stride in strides)
         frame.extend((0, tensor.dtype.code, len(shape), *shape, *in_bytes))
-    new_result = operands.result_allocator(choice.result, choice.order, torch=torch)
+    new_result = operands.result_allocator(call.result, call.order, torch=torch)
     frame = planned(program, frame)
     return CpuPlan(tensors, new_result, program, frame, slots, floats, has_numbers)

@@ -6,7 +6,7 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import opweld.kernels  # noqa: F401  (fills the registry)
@@ -60,14 +60,8 @@ class Specification:
         """The CPU's variants. Every operator has some."""
         return self.variants_on(Device.CPU)
 
+    @cache  # noqa: B019  (the catalogue keeps every specification alive anyway)
     def variants_on(self, device: Device) -> list[Declaration]:
-        return self._variants[device]
-
-    @cached_property
-    def _variants(self) -> dict[Device, list[Declaration]]:
-        return {device: self._declared(device) for device in Device}
-
-    def _declared(self, device: Device) -> list[Declaration]:
         declared = [kernel.declaration for kernel in kernels_on(device, self.definition)]
         if device is Device.CPU and not declared:
             declared = declare(self.definition, self.lowered_dtypes)

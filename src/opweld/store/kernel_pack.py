@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opweld.backend.target import Target, host
-from opweld.errors import Error
+from opweld.errors import Error, reading_file
 from opweld.runtime.image import Image
 from opweld.store import cache_folder, manifest, writing
 from opweld.store.build import Build
@@ -99,10 +99,8 @@ class StoredKernel(NamedTuple):
             pack = self.path.parents[1]
             raise Stale(pack, f"{self.graph.operator} {reason}", f"opweld kernels build {pack}")
         path = self.path.with_suffix(".bin")
-        try:
+        with reading_file(path):
             data = path.read_bytes()
-        except OSError as error:
-            raise Error(f"cannot read {path}: {error.strerror}") from None
         whole = hashlib.sha256(data).hexdigest() == self.sha256
         if not (whole and (image := Image.read(io.BytesIO(data), len(data)))):
             raise Error(f"the kernel {path} is damaged: it does not match its manifest")

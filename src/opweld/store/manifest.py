@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from opweld.errors import Error
+from opweld.errors import Error, reading_file
 
 T = TypeVar("T")
 
@@ -24,15 +24,14 @@ def encode(version: int, fields: dict[str, Any]) -> bytes:
 def read(path: Path, newest: int, parse: Callable[[dict[str, Any]], T]) -> T:
     """Read a manifest of any version up to `newest`, and return `parse` of its fields."""
     try:
-        fields = json.loads(path.read_bytes())
+        with reading_file(path):
+            fields = json.loads(path.read_bytes())
         if (version := fields["version"]) > newest:
             raise Error(f"{path} has version {version}, and this opweld reads up to {newest}")
         parsed = parse(fields)
         if fields.pop("checksum") != checksum(fields):
             raise ValueError("its contents do not match its checksum")
         return parsed
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
     except KeyError as error:
         raise Error(f"the manifest {path} is damaged: it lacks the field {error}") from None
     except (AttributeError, RecursionError, TypeError, ValueError) as error:

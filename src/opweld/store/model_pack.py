@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opweld.errors import Error, Status
+from opweld.errors import Error, Status, reading_file
 from opweld.runtime.image import Image
 from opweld.runtime.specialisation import Fault, Specialisation
 from opweld.store import manifest, reads
@@ -22,11 +22,8 @@ MANIFEST, VERSION = "opweld-pack.json", 1
 
 
 def sha256_of(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
+    with reading_file(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class ModelPack(NamedTuple):

@@ -68,7 +68,7 @@ def _regular_status(path: Path) -> os.stat_result | None:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -79,12 +79,12 @@ def _blaming(path: Path) -> Iterator[None]:
 def opened(path: Path) -> Iterator[BinaryIO]:
     """For a command's results, which may go to a pipe or a device as well."""
     refuse_input(path)
-    with _blaming(path), path.open("wb") as file:
+    with blaming(path), path.open("wb") as file:
         yield file
 
 
 def make_folders(path: Path, *, private: bool = False) -> None:
-    with _blaming(path):
+    with blaming(path):
         for folder in (*reversed(path.parents), path):
             if not folder.exists():
                 folder.mkdir(0o700 if private else 0o777, exist_ok=True)
@@ -115,7 +115,7 @@ def replacing(
     main, drafts = paths[-1], [_draft_beside(path) for path in paths]
     refuse_input(main)
     limit = _regular_status(like or main)
-    with _blaming(main):
+    with blaming(main):
         try:
             for draft, path in zip(drafts, paths, strict=True):
                 mode = 0o600 if private or _regular_status(path) else 0o666

@@ -30,11 +30,7 @@ def _tally(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
 
 
-def report(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> str:
-    return "\n".join(_lines(schedule, memory, layers))
-
-
-def _lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> Iterator[str]:
+def report_lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> Iterator[str]:
     target, launched = schedule.target, schedule.kernel_ops
     groups = list(map(_steps, launched))
     distinct = len({schedule.launch(op).routine for op in launched})

@@ -67,7 +67,7 @@ class Port:
             )
         ):
             yield f"{self.name}: shape is {_listed(given.shape)}, not {_listed(self.shape)}"
-        if given.format and given.format.is_blocked and given.format is not self.format:
+        if given.format is Format.PANELS and self.format is not Format.PANELS:
             yield f"{self.name}: format is {given.format}, which is blocked, not {self.format}"
 
     def conversion(self, given: Tensor | None) -> str:

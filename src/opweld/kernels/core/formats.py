@@ -20,10 +20,6 @@ class Format(StrEnum):
     PANELS = "PANELS"  # a matrix in blocks of columns, the last of them padded
     STRIDED = "STRIDED"  # none of the others
 
-    @property
-    def is_blocked(self) -> bool:
-        return self is Format.PANELS
-
     def order(self, rank: int) -> tuple[int, ...]:
         """The axes, outermost first."""
         channels_last = self.endswith("C") and rank > 2

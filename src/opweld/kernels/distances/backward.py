@@ -11,16 +11,16 @@ from opweld import opset
 from opweld.dsl.control import choose, each_lane, either, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
-from opweld.dsl.maths import twice_the_sign
+from opweld.dsl.maths import sqrt, twice_the_sign
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, Var, fma, intrinsic, lane_bits, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, fma, lane_bits, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS
 from opweld.ir.sizes import ceil_div, round_up
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import ANY_DTYPE, Form, kernel
 from opweld.kernels.core.task import scratch, share
-from opweld.kernels.distances.p_norms import NORMS, Norm, any_norm, max_abs, smallest_exact
+from opweld.kernels.distances.p_norms import NORMS, Norm, max_abs, norm_for, smallest_exact
 from opweld.kernels.loops.nest import count_of
 
 _CHUNK, _SHORT_CHUNK = 128, 1024  # rows of x2
@@ -234,7 +234,7 @@ class _EuclideanGradient(_Gradient):
             square = Var(self.zeros)
             with loop(self.own.count) as panel:
                 square.set(fma(self.own.load(panel, i), self.own.load(panel, i), square))
-            near[i] = intrinsic("sqrt", square.get().fold(Val.__add__) + smallest) * _CLOSE
+            near[i] = sqrt(square.get().fold(Val.__add__) + smallest) * _CLOSE
         with loop(0, self.others, _CHUNK) as start:
             chunk = minimum(self.others - start, _CHUNK)
             self.theirs.fill(x2, start, chunk, centre)
@@ -307,22 +307,12 @@ class _EuclideanGradient(_Gradient):
             )
 
 
-@kernel(opset.cdist_backward, Form.ANCHOR, dtypes=FLOATS, inputs=[ANY_DTYPE])
 def cdist_backward(out: Epilogue, grad: View, x1: View, x2: View, dist: View, *, p: float) -> None:
-    _Gradient(out, grad, x1, x2, dist, any_norm(val(p, x1.dtype.computed))).emit()
+    kind = _EuclideanGradient if p == 2 else _Gradient
+    kind(out, grad, x1, x2, dist, norm_for(p, x1.dtype)).emit()
 
 
-def tuned_cdist_backward(
-    out: Epilogue, grad: View, x1: View, x2: View, dist: View, *, p: float
-) -> None:
-    (_EuclideanGradient if p == 2 else _Gradient)(out, grad, x1, x2, dist, NORMS[p]).emit()
-
-
-for _p in NORMS:
-    kernel(
-        opset.cdist_backward,
-        Form.ANCHOR,
-        dtypes=FLOATS,
-        inputs=[ANY_DTYPE],
-        values={"p": float(_p)},
-    )(tuned_cdist_backward)
+for _p in (None, *map(float, NORMS)):  # None matches any p
+    kernel(opset.cdist_backward, Form.ANCHOR, dtypes=FLOATS, inputs=[ANY_DTYPE], values={"p": _p})(
+        cdist_backward
+    )

@@ -13,8 +13,9 @@ from opweld import opset
 from opweld.dsl.control import choose, each_lane, either, loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
+from opweld.dsl.maths import sqrt
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Int, Val, Var, first_lanes, fma, intrinsic, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, first_lanes, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS, f64
 from opweld.ir.sizes import ceil_div, clamp, greatest, least
@@ -22,7 +23,7 @@ from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share
-from opweld.kernels.distances.p_norms import NORMS, Norm, any_norm, max_abs, smallest_exact
+from opweld.kernels.distances.p_norms import NORMS, Norm, max_abs, norm_for, smallest_exact
 from opweld.kernels.gemm.blocking import MicroPanel
 from opweld.kernels.gemm.matmul import micro_panels_of, pack_panels
 from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
@@ -61,7 +62,7 @@ def _scaled(norm: Norm, fold: Callable[[Step, Step], Val]) -> Val:
     """The distance, scaled by the largest difference so that no power overflows or underflows."""
     largest = fold(max_abs, max_abs)
     total = fold(lambda total, d: norm.add(total, d / largest), Val.__add__)
-    half = norm.root(intrinsic("sqrt", total))  # at a small p, the whole root could overflow
+    half = norm.root(sqrt(total))  # at a small p, the whole root could overflow
     return where((largest > 0) & (largest < math.inf), largest * half * half, largest)
 
 
@@ -223,14 +224,9 @@ class _Distances:
         return distance.get()
 
 
-@kernel(opset.cdist, Form.ANCHOR, dtypes=FLOATS)
 def cdist(out: Epilogue, x1: View, x2: View, *, p: float) -> None:
-    _Distances(out, x1, x2, any_norm(val(p, x1.dtype.computed))).emit()
+    _Distances(out, x1, x2, norm_for(p, x1.dtype)).emit()
 
 
-def tuned_cdist(out: Epilogue, x1: View, x2: View, *, p: float) -> None:
-    _Distances(out, x1, x2, NORMS[p]).emit()
-
-
-for _p in NORMS:
-    kernel(opset.cdist, Form.ANCHOR, dtypes=FLOATS, values={"p": float(_p)})(tuned_cdist)
+for _p in (None, *map(float, NORMS)):  # None matches any p
+    kernel(opset.cdist, Form.ANCHOR, dtypes=FLOATS, values={"p": _p})(cdist)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opweld.dsl.maths import positive_power
-from opweld.dsl.values import Val, clamp, fma, intrinsic, maximum, where
+from opweld.dsl.maths import positive_power, sqrt
+from opweld.dsl.values import Val, clamp, fma, intrinsic, maximum, val, where
 from opweld.dtypes import DType, f32, i32, i64
 
 
@@ -37,10 +37,6 @@ def smallest_exact(dtype: DType) -> float:
     """The least magnitude that loses no digits to underflow in arithmetic with ordinary numbers."""
     limits = np.finfo(dtype.numpy)
     return float(limits.tiny / limits.eps)
-
-
-def _sqrt(x: Val) -> Val:
-    return intrinsic("sqrt", x)
 
 
 def _with_sign_of(d: Val, size: Val | float) -> Val:
@@ -88,10 +84,10 @@ NORMS: dict[float, Norm] = {
         lambda total, d: total,
     ),
     0.5: Norm(
-        lambda total, d: total + _sqrt(abs(d)),
+        lambda total, d: total + sqrt(abs(d)),
         lambda total: total * total,
-        lambda g, distance: [_unless_zero(distance, g * _sqrt(distance))],
-        lambda total, d, w: fma(_with_sign_of(d, 1 / _sqrt(abs(d))), w, total),
+        lambda g, distance: [_unless_zero(distance, g * sqrt(distance))],
+        lambda total, d, w: fma(_with_sign_of(d, 1 / sqrt(abs(d))), w, total),
         cost=6,
     ),
     1: Norm(
@@ -102,7 +98,7 @@ NORMS: dict[float, Norm] = {
     ),
     2: Norm(
         lambda total, d: fma(d, d, total),
-        _sqrt,
+        sqrt,
         _gradient_and_divisor,
         lambda total, d, g, distance: fma(d / distance, g, total),
         may_overflow=True,
@@ -123,7 +119,12 @@ NORMS: dict[float, Norm] = {
 }
 
 
-def any_norm(p: Val) -> Norm:
+def norm_for(p: float, dtype: DType) -> Norm:
+    """One of `NORMS`, or else the general norm, whose p may be known only at run time."""
+    return NORMS[p] if p in NORMS else _general_norm(val(p, dtype.computed))
+
+
+def _general_norm(p: Val) -> Norm:
     """For a positive and finite p."""
     p = clamp(p, 1e-30, 1e30)
 

@@ -45,7 +45,7 @@ ELEMENTS: dict[Definition[...], _Element] = {
     opset.less: _Element(operator.lt, output=_BOOLEAN),
     opset.less_equal: _Element(operator.le, output=_BOOLEAN),
     opset.div: _Element(operator.truediv, FLOATS, 4),
-    opset.sqrt: _Element(partial(intrinsic, "sqrt"), FLOATS, 5),
+    opset.sqrt: _Element(maths.sqrt, FLOATS, 5),
     opset.exp: _Element(maths.exp, FLOATS, 10),
     opset.log: _Element(maths.log, FLOATS, 14),
     opset.erf: _Element(maths.erf, FLOATS, 12),

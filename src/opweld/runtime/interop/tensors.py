@@ -4,6 +4,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,6 @@ def address_of(array: Array) -> int:
 def is_torch(tensor: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(tensor, torch.Tensor)
-
-
-def torch_dtype(tensor: Any) -> DType:
-    return DType.named(str(tensor.dtype).removeprefix("torch."))
 
 
 class _Memory:
@@ -54,21 +51,17 @@ def as_array(tensor: Any, name: str) -> Array:
         raise Error(f"{name} is missing", Status.MISSING_ARGUMENT)
     if not hasattr(tensor, "__dlpack__"):
         raise Error(f"{name} must be a tensor, not a {type(tensor).__name__}")
+    if (in_torch := is_torch(tensor)) and not tensor.is_cpu:
+        raise Unsupported(f"{name} is on the device {tensor.device}, not the CPU")
     try:
-        return _from_torch(tensor, name) if is_torch(tensor) else dlpack.to_array(tensor)
+        return torch_outline(tensor, name) if in_torch else dlpack.to_array(tensor)
     except (BufferError, RuntimeError, TypeError) as error:
         raise Error(f"{name} cannot be read in place: {error}") from None
 
 
-def _from_torch(tensor: Any, name: str) -> Array:
-    if not tensor.is_cpu:
-        raise Unsupported(f"{name} is on the device {tensor.device}, not the CPU")
-    return torch_outline(tensor, name)
-
-
 def torch_outline(tensor: Any, name: str) -> Array:
     """An array at the tensor's address, whose elements can be read only if that is on the CPU."""
-    dtype, address = torch_dtype(tensor), tensor.data_ptr()
+    dtype, address = DType.named(str(tensor.dtype).removeprefix("torch.")), tensor.data_ptr()
     if not address and tensor.numel():
         raise Error(f"{name} has no memory")
     strides = [stride * dtype.bytes for stride in tensor.stride()]
@@ -102,6 +95,18 @@ def empty(what: str, shape: Any, dtype: np.dtype[Any]) -> Array:
 
 def too_large(what: str, size: int) -> Error:
     return Error(f"{what} needs {size:,} bytes, more than there are", Status.RUNTIME_FAULT)
+
+
+@lru_cache(4096)
+def measure(sizes: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, bool]:
+    """The bytes that a tensor spans, and whether two of its elements may be the same one."""
+    if 0 in sizes:
+        return 0, False
+    length, may_repeat = 1, False
+    for stride, size in sorted(zip(map(abs, strides), sizes, strict=True)):
+        may_repeat |= size > 1 and stride < length
+        length += (size - 1) * stride
+    return length * itemsize, may_repeat
 
 
 def overlap(a: Array, b: Array) -> bool:
