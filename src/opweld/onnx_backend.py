@@ -92,9 +92,7 @@ class _Backend(Backend):
         return cls.run_model(model, inputs, device, **kwargs)
 
 
-is_compatible, prepare, supports_device = (
-    _Backend.is_compatible,
-    _Backend.prepare,
-    _Backend.supports_device,
-)
+is_compatible = _Backend.is_compatible
+prepare = _Backend.prepare
+supports_device = _Backend.supports_device
 run_model, run_node = _Backend.run_model, _Backend.run_node

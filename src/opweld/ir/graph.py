@@ -145,11 +145,9 @@ class Operation:
         operands = [values.get(operand, operand) for operand in self.operands]
         cloned = Operation(self.definition, operands, dict(self.attributes), self.location)
         cloned.results = tuple(Value(result.type, cloned, result.name) for result in self.results)
-        cloned.requirements, cloned.defines, cloned.made_by = (
-            self.requirements,
-            self.defines,
-            self.made_by,
-        )
+        cloned.requirements = self.requirements
+        cloned.defines = self.defines
+        cloned.made_by = self.made_by
         cloned.adopt(Region([block.clone(values) for block in r.blocks]) for r in self.regions)
         values.update(zip(self.results, cloned.results, strict=True))
         return cloned

@@ -79,10 +79,8 @@ class _Sums:
             out.store(Point({0: first}, 0, self.lanes, count), total.to(self.narrow))
 
         with phase():
-            blocks, cycles = (
-                ceil_div(self.count, block),
-                self.terms * self.count * self.x.dtype.bytes,
-            )
+            blocks = ceil_div(self.count, block)
+            cycles = self.terms * self.count * self.x.dtype.bytes
             with loop(*share(pieces * blocks, cycles=cycles // 24 + self.count * 2)) as unit:
                 piece, first = unit // blocks, unit % blocks * block
                 count = minimum(self.count - first, block)

@@ -154,10 +154,8 @@ class Executor(Call):
         """
         program, old = self._program, self._frame
         current = {name: x for (name, _), x in zip(program.inputs, self._tensors, strict=False)}
-        given, given_outputs = (
-            {**self._given, **(inputs or {})},
-            {**self._given_outputs, **(outputs or {})},
-        )
+        given = {**self._given, **(inputs or {})}
+        given_outputs = {**self._given_outputs, **(outputs or {})}
         frame, arrays = _plan(program, given)
         for (name, before), after in zip(current.items(), arrays, strict=True):
             if before.shape != after.shape:

@@ -179,10 +179,8 @@ class _Run:
 
     def _grow(self, op: Operation) -> None:
         """Give the result of an `append` the stack's allocation, which doubles when it is full."""
-        entry, size = (
-            self.heap[self._root(op.operands[0])],
-            val(byte_count(byte_factors(op.result))),
-        )
+        entry = self.heap[self._root(op.operands[0])]
+        size = val(byte_count(byte_factors(op.result)))
         with when(size > entry[1]):
             address = system.reallocate(entry[0], 2 * size)
             self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, template(op, _NO_MEMORY), size)

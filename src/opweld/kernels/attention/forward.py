@@ -95,10 +95,8 @@ def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: fl
 
     matrix = partial(scratch_rows, dtype)
 
-    packed_keys, packed_values = (
-        matrix(key_panels, depth * width),
-        matrix(value_panels, keys * width),
-    )
+    packed_keys = matrix(key_panels, depth * width)
+    packed_values = matrix(value_panels, keys * width)
     scores, mixed = matrix(t.rows, key_panels * width), matrix(t.rows, value_panels * width)
     spare, totals = matrix(t.rows, depth + width), scratch(dtype, t.rows)
     first_scale, scale = _split(scale)

@@ -90,15 +90,11 @@ def depthwise(
     x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(4)))
     (batch, channels, height, width), (kh, kw) = out.shape, map(sizes.estimate, taps.shape[:2])
     columns, lanes = _columns(kw, strides[1], dilations[1]), target().tiling.lanes(f32)
-    pitch, units = (
-        sizes.round_up(channels, lanes),
-        [Run(0, batch), Run(2, height), Run(3, sizes.ceil_div(width, _OUTPUTS))],
-    )
-    table, sums, blank = (
-        scratch(i64, kh * len(columns)),
-        scratch(f32, _OUTPUTS * pitch),
-        scratch_of_zeros(f32, channels),
-    )
+    pitch = sizes.round_up(channels, lanes)
+    units = [Run(0, batch), Run(2, height), Run(3, sizes.ceil_div(width, _OUTPUTS))]
+    table = scratch(i64, kh * len(columns))
+    sums = scratch(f32, _OUTPUTS * pitch)
+    blank = scratch_of_zeros(f32, channels)
     cycles = count_of(units) * (pitch // lanes * _OUTPUTS * (kh * kw // 2 + out.cost) + 50)
     with loop(*share(count_of(units), cycles=cycles)) as unit:
         corner = Point(unravel(unit, units))

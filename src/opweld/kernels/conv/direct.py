@@ -94,10 +94,8 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
         shifts = [
             corner * (axis.pitch * dtype.bytes) for corner, axis in zip(corners, axes, strict=True)
         ]
-        origin, last = (
-            sum(shifts[:-1], x.address + image * (axes[0].size * axes[0].pitch * dtype.bytes)),
-            axes[-1],
-        )
+        origin = sum(shifts[:-1], x.address + image * (axes[0].size * axes[0].pitch * dtype.bytes))
+        last = axes[-1]
         blank = zeros(target().tiling.l1_bytes).address
         done, count = Var(0), Var(0)
         offset, taps = Var(0), [Var(0) for _ in axes]

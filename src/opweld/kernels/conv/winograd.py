@@ -98,10 +98,8 @@ def _batched_gemm(t: Tiling) -> Routine:
         c_pitch: Val,
     ) -> None:
         width, micro_panels = t.width(f32), ceil_div(patches, t.rows)
-        size, step = (
-            channels * width,
-            ceil_div(PREFETCH_EVERY * width * f32.bytes, maximum(micro_panels, 1)),
-        )
+        size = channels * width
+        step = ceil_div(PREFETCH_EVERY * width * f32.bytes, maximum(micro_panels, 1))
         with loop(points) as point, loop(panels) as p, loop(micro_panels) as s:
             # Each micro-panel prefetches its part of the next weight panel.
             next_point = where(point + 1 < points, b_plane, (1 - points) * b_plane + panels * size)

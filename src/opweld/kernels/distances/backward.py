@@ -55,10 +55,8 @@ class _Panels:
         with loop(count) as i:
 
             def move(column: Val, n: Int) -> None:
-                point, panel = (
-                    Point({0: first + i}).along(1, column, self.lanes, n),
-                    column // self.lanes,
-                )
+                point = Point({0: first + i}).along(1, column, self.lanes, n)
+                panel = column // self.lanes
                 vector = where(point.mask, matrix.load(point), 0).splat(self.lanes)
                 self.at(panel, i).store(vector - centre.load(panel, 0) if centre else vector + 0)
                 probe.set(max_abs(probe.get(), vector))

@@ -47,10 +47,8 @@ def _gather_lines(written: Run, others: Sequence[Run], lanes: int, move: Body) -
     axis, size = written
     units = ceil_div(size, lanes) * count_of(others)
     with loop(*share(units, cycles=units * lanes * 2)) as unit:
-        line, start = (
-            Point(unravel(unit % count_of(others), others)),
-            unit // count_of(others) * lanes,
-        )
+        line = Point(unravel(unit % count_of(others), others))
+        start = unit // count_of(others) * lanes
         stop = minimum(start + lanes, size)
         vectors(size, lanes, lambda at, n: move(line.along(axis, at, lanes, n)), start, stop)
 

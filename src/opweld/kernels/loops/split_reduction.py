@@ -114,10 +114,8 @@ class SplitReduction:
                     line = row.moved(unravel(i, reduced))
 
                     def add(at: Val, count: Int) -> None:
-                        place, term = (
-                            recent + (at - start),
-                            self._term(line.along(axis, at, lanes, count)),
-                        )
+                        place = recent + (at - start)
+                        term = self._term(line.along(axis, at, lanes, count))
                         place.store(self.combine(place.load(lanes), term))
 
                     vectors(size, lanes, add, start, stop)

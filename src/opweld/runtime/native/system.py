@@ -113,10 +113,8 @@ class Condition:
 
     def wait(self, milliseconds: Val | None = None) -> None:
         if self.windows:
-            limit, exclusive = (
-                val(-1 if milliseconds is None else milliseconds).to(i32),
-                val(0, i32),
-            )
+            limit = val(-1 if milliseconds is None else milliseconds).to(i32)
+            exclusive = val(0, i32)
             call("SleepConditionVariableSRW", self.condition, self.mutex, limit, exclusive)
         elif milliseconds is None:
             call("pthread_cond_wait", self.condition, self.mutex)
