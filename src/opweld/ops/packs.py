@@ -19,7 +19,8 @@ from opweld.store.kernel_pack import Graph, KernelEntry, kernels_in
 
 Graphs = dict[Graph, dict[str, Any]]  # each with its declaration
 _Samples = Sequence[tuple[Sequence[Ints], Attributes]]
-_ANY_VALUE = {"float": [1.25], "bool": [False, True]}  # to try where a variant takes any
+# The values to try for an attribute that a variant leaves open.
+_ANY_VALUE: dict[str, list[Any]] = {"float": [1.25], "bool": [False, True]}
 
 
 def usual_graphs(spec: Specification, dtypes: Collection[str] = ()) -> Graphs:
