@@ -61,6 +61,13 @@ def test_exact_arithmetic_stays_exact(name):
     np.testing.assert_array_equal(*as_written(EXACT[name], WHOLE))
 
 
+@pytest.mark.parametrize(("weight", "scale"), [(1, 1e-42), (1e-37, 1e-8)])
+def test_a_scale_is_not_folded_into_weights_that_would_underflow(weight, scale):
+    w = abs(NOISE[0].T) * weight
+    ours, theirs = as_written(lambda x: (x @ literal(w, f32)) * scale, abs(NOISE) * 1e30)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", [DType.f16, DType.bf16])
 def test_half_types_are_rounded_between_fused_operations(dtype):
     def function(x):

@@ -48,6 +48,14 @@ def _need_below(weight: Value, limit: float, otherwise: str) -> Array:
     return array
 
 
+def _need_factor(factor: Value, too_large: str) -> Array:
+    """Decline if folding could take the weights out of range. Single tiny ones are only dead."""
+    array = _need_below(factor, _LARGEST_WEIGHT, too_large)
+    largest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    need(not 0 < largest < 1 / _LARGEST_WEIGHT, "the scaled weights could underflow")
+    return array
+
+
 def _need_rounded(y: Value) -> None:
     """Decline for a layer whose results may be exact, such as one that counts."""
     op = y.producer
@@ -57,7 +65,7 @@ def _need_rounded(y: Value) -> None:
         need(_channel_axis(x) == 1, "the bias is along another axis than the layer's channels")
         _need_rounded(x)
         return
-    weights = _need_below(w, _LARGEST_WEIGHT, "the weights could overflow")
+    weights = _need_factor(w, "the weights could overflow")
     if op.definition is batch_norm:
         need(op.attributes["eps"] != 0, "the layer is plain arithmetic")
     else:
@@ -66,7 +74,7 @@ def _need_rounded(y: Value) -> None:
 
 
 def _need_scale(y: Value, scale: Value) -> Value:
-    _need_below(scale, _LARGEST_WEIGHT, "the scale could overflow the weights")
+    _need_factor(scale, "the scale could overflow the weights")
     _need_rounded(y)
     return scale
 
