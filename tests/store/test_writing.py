@@ -17,7 +17,8 @@ from opweld.cli.commands import app
 from opweld.formats.onnx.writing import model as onnx_writer
 from tests.support.harness import onnx_model
 
-W = np.arange(512, dtype=np.float32).reshape(16, 32) % 7
+# Sums of these are exact, but they have enough bits for a scale to be folded into them.
+W = np.arange(512, dtype=np.float32).reshape(16, 32) % 7 + 2**-16
 X = np.ones((1, 16), np.float32)
 PRODUCT = "(float[n,16] x) => (float[n,32] y) { h = MatMul(x, w) y = Mul(h, two) }"
 REFUSED = "would overwrite the input"
