@@ -19,6 +19,7 @@ from opweld.torch.distances import as_autocast_has_it
 from opweld.torch.memory import (
     changed_storages,
     examples_of,
+    graphs_in,
     guard_offsets,
     name_of,
     storage_of,
@@ -69,7 +70,7 @@ def backend(
     try:
         compiled = compiler(graph, apart(graph, example_inputs))
     except (RuntimeError, ValueError, AssertionError) as error:
-        # Dynamo has run the same operations, so it is the tracing of changes that fails.
+        # Dynamo has already run these operations, so the failure is in tracing in-place changes.
         if compiler.has_traced or isinstance(error, TorchDynamoException) or not storages:
             raise
         reason = str(error).partition("\n")[0]
@@ -77,7 +78,7 @@ def backend(
     examples = examples_of(graph.graph.find_nodes(op="placeholder"))
     if len(compiler.changes) == len(examples):
         changed = {i for i, changes in enumerate(compiler.changes) if changes}
-    else:  # AOTAutograd has taken tensor subclasses apart
+    else:  # AOTAutograd has flattened tensor subclasses, so its indices are not ours
         changed = {i for i, x in enumerate(examples) if storage_of(x) in storages}
     unseen = {storage_of(examples[i]) for i in changed} - storages - {None}  # as by batch_norm
     if reason := compiler.refusal or untraceable(graph, unseen):
@@ -136,13 +137,13 @@ def _divide(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModul
 
 
 def _backward_autocast() -> Any:
-    """By default the backward pass is traced under the forward's autocast. Eager's runs outside."""
+    """Eager runs the backward pass outside autocast, but by default it is traced inside."""
     chosen = config.backward_pass_autocast
     return "off" if chosen == "same_as_forward" else chosen
 
 
 def _autocast_in_control_flow(graph: GraphModule) -> str | None:
-    """A branch or body is traced a second time, without its own autocast regions."""
+    """PyTorch traces a branch or loop body a second time, and then loses its autocast regions."""
     for name, module in graph.named_modules():
         is_inside = re.search(r"cond_(true|false|fn)|body_fn|combine_fn|map_body", name)
         if is_inside and "_enter_autocast" in map(name_of, module.graph.nodes):
@@ -188,12 +189,9 @@ def _whole_cdist(
 def _keep_distances_whole(graph: GraphModule) -> None:
     """AOTAutograd would turn p = 2 into an inexact matrix product."""
     spellings = (torch.cdist, torch._VF.cdist, torch.ops.aten.cdist, torch.ops.aten.cdist.default)  # type: ignore[attr-defined]
-    for module in graph.modules():
-        if isinstance(module, GraphModule):
-            found = [
-                node for node in module.graph.nodes if any(node.target is x for x in spellings)
-            ]
-            for node in found:
-                node.target = _whole_cdist
-            if found:
-                module.recompile()
+    for module in graphs_in(graph):
+        found = [node for node in module.graph.nodes if any(node.target is x for x in spellings)]
+        for node in found:
+            node.target = _whole_cdist
+        if found:
+            module.recompile()

@@ -14,7 +14,7 @@ from opweld.runtime.program import Program
 from opweld.runtime.workspace import Workspace
 from opweld.store.cache import ModelEntry, get_or_compile
 
-_WORKSPACES: list[Workspace] = []  # segments run one after another, so they can all share
+_WORKSPACES: list[Workspace] = []  # shared by all segments, since they run one after another
 
 
 def _entry(module: Module, calling: CallingConvention) -> ModelEntry:

@@ -36,18 +36,22 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _MODES[0])
     return result
 
 
-def _batched(info: Any, dims: Sequence[int | None], arguments: Sequence[Any]) -> list[Any]:
-    """The tensors at one rank, with the axis that `vmap` maps first, and then p."""
-    *tensors, p = arguments
-    moved = [
-        x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
-        for x, dim in zip(tensors, dims, strict=False)
-    ]
-    rank = max(x.ndim for x in moved)
-    return [*(x[:, *[None] * (rank - x.ndim)] for x in moved), p]
+class _Batchable(torch.autograd.Function):
+    """A function of tensors whose batch axes broadcast, and then of p."""
+
+    @classmethod
+    def vmap(cls, info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+        """Move the mapped axis to the front, and give all the tensors one rank."""
+        *tensors, p = arguments
+        moved = [
+            x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+            for x, dim in zip(tensors, dims, strict=False)
+        ]
+        rank = max(x.ndim for x in moved)
+        return cls.apply(*(x[:, *[None] * (rank - x.ndim)] for x in moved), p), 0  # type: ignore[no-untyped-call]
 
 
-class _Distances(torch.autograd.Function):
+class _Distances(_Batchable):
     """Autograd sums each gradient down from the broadcast shape."""
 
     @staticmethod
@@ -60,10 +64,6 @@ class _Distances(torch.autograd.Function):
         ctx.p = inputs[2]
 
     @staticmethod
-    def vmap(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
-        return _Distances.apply(*_batched(info, dims, arguments)), 0  # type: ignore[no-untyped-call]
-
-    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, dist = ctx.saved_tensors
         sides = ((grad, x1, x2, dist), (grad.mT, x2, x1, dist.mT))
@@ -73,7 +73,7 @@ class _Distances(torch.autograd.Function):
         ), None
 
 
-class _Gradient(torch.autograd.Function):
+class _Gradient(_Batchable):
     @staticmethod
     def forward(grad: Tensor, x1: Tensor, x2: Tensor, dist: Tensor, p: float) -> Tensor:
         return ops.cdist_backward(grad, x1, x2, p, dist)
@@ -84,13 +84,9 @@ class _Gradient(torch.autograd.Function):
         ctx.p = inputs[4]
 
     @staticmethod
-    def vmap(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
-        return _Gradient.apply(*_batched(info, dims, arguments)), 0  # type: ignore[no-untyped-call]
-
-    @staticmethod
     @once_differentiable
     def backward(ctx: Any, v: Tensor) -> tuple[Tensor | None, ...]:
-        """Of the sum over j of w·(x1 − x2), where w = grad / dist."""
+        """The second derivative. At p = 2, `forward` sums grad / dist · (x1 − x2) over x2."""
         if ctx.p != 2:
             raise Unsupported(f"cdist has a second derivative only at p = 2, not at p = {ctx.p}")
         grad, x1, x2, dist = ctx.saved_tensors

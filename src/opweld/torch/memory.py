@@ -1,7 +1,8 @@
-"""What Dynamo's graph does with memory that AOTAutograd would get wrong.
+"""Finding the uses of memory in Dynamo's graph that AOTAutograd would get wrong.
 
-AOTAutograd replaces each change to a tensor with a new tensor, which has the same elements but may
-have other strides, no offset and nothing around it. Dynamo's own examples still lie as eager's do.
+AOTAutograd functionalises: it replaces each in-place change with a new tensor. That has the same
+elements, but may have other strides, no offset and no surrounding storage. The example values in
+Dynamo's graph still have eager's layouts, so we read those.
 """
 
 import inspect
@@ -35,7 +36,7 @@ def examples_of(nodes: Iterable[Node]) -> list[Any]:
 
 
 def storage_of(x: Any) -> int | None:
-    """What identifies the memory of a plain tensor."""
+    """A number that identifies a plain tensor's storage. None for anything else."""
     if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested:
         return None
     if is_traceable_wrapper_subclass(x) or not torch._C._has_storage(x):
@@ -43,21 +44,24 @@ def storage_of(x: Any) -> int | None:
     return int(x.untyped_storage()._cdata)
 
 
+def graphs_in(graph: GraphModule) -> list[GraphModule]:
+    """The graph itself, and its subgraphs at any depth."""
+    return [module for module in graph.modules() if isinstance(module, GraphModule)]
+
+
 def _nodes(graph: GraphModule) -> Iterator[Node]:
-    for module in graph.modules():
-        if isinstance(module, GraphModule):
-            yield from module.graph.nodes
+    return (node for module in graphs_in(graph) for node in module.graph.nodes)
 
 
 def name_of(node: Node) -> str:
-    """The same for a method, a function and an ATen operator."""
+    """The name of what a node calls, be it a method, a function or an ATen operator."""
     if node.op not in ("call_function", "call_method"):
         return ""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def changed_storages(graph: GraphModule) -> set[int | None]:
-    """Some operators leave a tensor's version as it was, and some changes are inside a call."""
+    """Version counters miss some operators, and nodes hide changes inside a call, so use both."""
     tensors = filter(storage_of, examples_of(_nodes(graph)))
     versioned = [x for x in tensors if not x.is_inference() and x._version]
     return set(map(storage_of, versioned + _targets(graph)))
@@ -110,7 +114,7 @@ def _is_written_through(view: Node, storage: int | None) -> bool:
 
 
 def _may_move(graph: GraphModule) -> set[int | None]:
-    """Memory whose replacement may lie otherwise. That of a contiguous result does not."""
+    """The storages whose layout AOTAutograd may change: inputs, and non-contiguous targets."""
     inputs = examples_of(graph.graph.find_nodes(op="placeholder"))
     targets = _targets(graph)
     targets += [x._base for x in targets if x._base is not None]
@@ -135,7 +139,7 @@ def untraceable(graph: GraphModule, changed: Collection[int | None]) -> str | No
 
 
 def guard_offsets(graph: GraphModule) -> None:
-    """The gradient of `as_strided` holds an input's offset. Dynamo guards only symbolic ones."""
+    """Guard the offsets that `as_strided`'s gradient bakes in. Dynamo guards only symbolic ones."""
     read = (node.all_input_nodes[0] for node in _nodes(graph) if name_of(node) in _BY_ADDRESS)
     storages = set(map(storage_of, examples_of(read))) - {None}
     for node in graph.graph.find_nodes(op="placeholder"):

@@ -37,7 +37,7 @@ _MOST_PLANS, _MOST_VARIANTS = 64, 8
 
 
 class _Result(NamedTuple):
-    """One whose size depends on data has no layout: the program allocates it, in `order`."""
+    """If its size depends on data, `layout` is None, and the program allocates it in `order`."""
 
     dtype: torch.dtype
     layout: Layout | None
@@ -46,16 +46,16 @@ class _Result(NamedTuple):
 
 class _Variant(NamedTuple):
     program: Program
-    weights: list[weakref.ref[torch.Tensor]]  # those that were frozen into it
+    weights: list[weakref.ref[torch.Tensor]]  # the tensors that freezing made constants of
 
 
 class _Plan(NamedTuple):
     variant: _Variant
     frame: array.array[int]
-    tensors: list[tuple[int, int]]  # each tensor's place in the arguments, and in the frame
-    results: list[tuple[Any, Any, torch.dtype, int]]  # shape, strides, dtype, place in the frame
+    tensors: list[tuple[int, int]]  # each tensor's index in the arguments, and in the frame
+    results: list[tuple[Any, Any, torch.dtype, int]]  # shape, strides, dtype, index in the frame
     keys: int
-    numbers: list[Array]  # which the frame points into
+    numbers: list[Array]  # kept alive, because the frame points into them
 
 
 def _eager_layout(example: torch.Tensor, value: Value) -> Layout:
@@ -66,11 +66,11 @@ def _eager_layout(example: torch.Tensor, value: Value) -> Layout:
 
 
 def _strides_key(tensor: torch.Tensor, value: Value) -> Hashable:
-    """All that a variant assumes: the strides themselves, or an order and whether it has gaps."""
+    """What a variant assumes: the strides or, for symbolic sizes, the axis order and density."""
     if not symbols_in(value.shape):
         return tensor.stride()
     strides = tensor.stride()
-    # An axis of size 1 ties with the one outside it.
+    # An axis of size 1 has the same stride as the next one out, so sort it after that one.
     order = tuple(
         sorted(range(value.rank), key=lambda axis: (-strides[axis], value.shape[axis] == 1))
     )
@@ -87,7 +87,7 @@ def _input_layout(key: Any, value: Value) -> Layout:
 
 
 class Native:
-    """The module's inputs are `inputs`, any random keys, and a place for each result."""
+    """A callable segment. Its module takes `inputs`, any random keys, and a tensor per result."""
 
     def __init__(
         self,
@@ -275,7 +275,7 @@ class Native:
 
 
 def _place_for(result: Value, block: Block, name: str) -> Value:
-    """An input's type cannot use a size that is read from another input, so it has its own."""
+    """The input that a result is written into. A size read from data gets a new symbol there."""
     shape = []
     for size in result.shape:
         if any(symbol.signed for symbol in symbols_in(size)):
@@ -286,7 +286,7 @@ def _place_for(result: Value, block: Block, name: str) -> Value:
 
 
 def _check_type(tensor: torch.Tensor, value: Value) -> None:
-    """Dynamo's guards see to this, unless hooks on saved tensors change them."""
+    """Dynamo's guards check this too, but saved-tensor hooks can change a tensor afterwards."""
     sizes = zip(value.shape, tensor.shape, strict=False)
     alike = tensor.ndim == value.rank and all(a == b or not isinstance(a, int) for a, b in sizes)
     if not (alike and tensor.is_cpu and dtype_of(tensor.dtype) is value.dtype):
@@ -294,7 +294,7 @@ def _check_type(tensor: torch.Tensor, value: Value) -> None:
 
 
 def _is_alive(variant: _Variant) -> bool:
-    """A dead weight's identity may have gone to another."""
+    """Variants are keyed by their weights' `id`, which Python may reuse once a weight is freed."""
     return all(weight() is not None for weight in variant.weights)
 
 

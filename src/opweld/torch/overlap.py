@@ -1,29 +1,28 @@
 """Inputs that share memory with one that the graph changes.
 
-Dynamo does not guard on where inputs lie, and AOTAutograd assumes that they will always overlap as
-they did at the first call. So we trace for inputs that are apart, and check each call.
+Dynamo does not guard on inputs' addresses, and AOTAutograd assumes that they will always overlap as
+they did at the first call. So we trace with inputs that share no memory, and check each call.
 """
 
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
+from opweld.dtypes import Array, u8
+from opweld.runtime.interop.tensors import array_over, measure, overlap
 from opweld.torch.memory import examples_of, storage_of
 
 _Strided = tuple[Sequence[int], Sequence[int], int]  # sizes, strides, and the bytes of an element
-_MOST_WORK = 10_000  # NumPy's bound on the search for a shared element
 
 
 def apart(graph: GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """The inputs to trace with: each that shares its memory has a stand-in with its own."""
+    """The inputs to trace with. One that shares its storage is replaced by one that does not."""
     examples = examples_of(graph.graph.find_nodes(op="placeholder"))
     counts = Counter[int | None](filter(None, map(storage_of, examples)))
     return [
@@ -42,17 +41,17 @@ def _stand_in(x: torch.Tensor, example: torch.Tensor, mode: Any) -> torch.Tensor
 
 
 class Overlap:
-    """Says whether a call changes an element that it can also reach in another way."""
+    """Says whether an input that a call changes overlaps itself or another input."""
 
     def __init__(self, examples: Sequence[Any], changed: Collection[int]) -> None:
         self._changed, self._first = changed, min(changed)
-        self._fixed: list[tuple[int, int]] = []  # each input's place, and the bytes that it spans
+        self._fixed: list[tuple[int, int]] = []  # each input's index, and the bytes that it spans
         self._varying: list[int] = []
         for i, x in enumerate(examples):
             if storage_of(x) is None:
                 continue
             is_fixed = all(isinstance(n, int) for n in (*x.shape, *x.stride()))
-            if is_fixed and not (measures := _measure(*_strided(x)))[1]:
+            if is_fixed and not (measures := measure(*_strided(x)))[1]:
                 self._fixed.append((i, measures[0]))
             else:
                 self._varying.append(i)
@@ -63,7 +62,7 @@ class Overlap:
         spans = [(arguments[i].data_ptr(), length, i) for i, length in self._fixed]
         for i in self._varying:
             x = arguments[i]
-            length, may_repeat = _measure(x.shape, x.stride(), x.itemsize)
+            length, may_repeat = measure(x.shape, x.stride(), x.itemsize)
             if may_repeat and i in self._changed:
                 return True
             spans.append((x.data_ptr(), length, i))
@@ -78,7 +77,7 @@ class Overlap:
     def _interleave_badly(
         self, arguments: Sequence[Any], spans: list[tuple[int, int, int]]
     ) -> bool:
-        """Spans that cross may still share nothing, as two columns of one matrix do."""
+        """Address ranges may overlap yet share no element, as two columns of one matrix do."""
         earlier: list[tuple[int, int, int]] = []
         for start, length, i in spans:
             earlier = [span for span in earlier if span[0] + span[1] > start]
@@ -96,33 +95,12 @@ def _strided(x: torch.Tensor) -> _Strided:
 
 
 @lru_cache(4096)
-def _measure(sizes: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, bool]:
-    """The bytes that a tensor spans, and whether two of its elements may be the same one."""
-    if 0 in sizes:
-        return 0, False
-    length, may_repeat = 1, False
-    for stride, size in sorted(zip(strides, sizes, strict=True)):
-        may_repeat |= size > 1 and stride < length
-        length += (size - 1) * stride
-    return length * itemsize, may_repeat
-
-
-@lru_cache(4096)
 def _share(first: _Strided, second: _Strided, distance: int) -> bool:
-    try:
-        return np.shares_memory(_outline(first, 0), _outline(second, distance), _MOST_WORK)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+    return overlap(_outline(first, 0), _outline(second, distance))
 
 
-def _outline(x: _Strided, offset: int) -> Any:
-    """An array that only describes addresses. Nothing reads it."""
+def _outline(x: _Strided, offset: int) -> Array:
+    """A tensor's bytes, as an array at a made-up address. It must never be read."""
     sizes, strides, itemsize = x
-    interface = {
-        "version": 3,
-        "data": (4096 + offset, True),
-        "typestr": f"|V{itemsize}",
-        "shape": tuple(sizes),
-        "strides": tuple(stride * itemsize for stride in strides),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    in_bytes = [stride * itemsize for stride in strides]
+    return array_over(4096 + offset, u8, (*sizes, itemsize), (*in_bytes, 1))

@@ -32,7 +32,7 @@ _CHECKS = (
     "_functional_assert",
 )
 _HEAVY = (aten.mm.default, aten.convolution_backward.default)
-_PIECES, _SMALLEST_PIECE = 10, 4 << 20  # of a backward graph, by the bytes that each lets go of
+_PIECES, _SMALLEST_PIECE = 10, 4 << 20  # cuts of a backward graph; the least bytes that one frees
 _warned: set[str] = set()
 
 
@@ -58,7 +58,7 @@ def owner(node: Node) -> Node:
 
 
 def byte_count(node: Node) -> int:
-    """As it was traced. What is no tensor has none."""
+    """The size of a node's tensor when it was traced, or 0 if it is not a tensor."""
     if not isinstance(x := example_of(node), torch.Tensor):
         return 0
     count: Any = x.numel()
@@ -66,7 +66,7 @@ def byte_count(node: Node) -> int:
 
 
 def _cuts(graph: GraphModule) -> set[Node]:
-    """Where a backward graph pauses, so that it frees saved tensors as it goes, as eager does."""
+    """Where to split a backward graph, so that it frees saved tensors as it goes, as eager does."""
     last_use = {owner(x): node for node in graph.graph.nodes for x in node.all_input_nodes}
     freed: dict[Node, int] = {}
     for saved in graph.graph.find_nodes(op="placeholder"):
@@ -74,7 +74,7 @@ def _cuts(graph: GraphModule) -> set[Node]:
             freed[last_use[saved]] = freed.get(last_use[saved], 0) + byte_count(saved)
     piece, held, cuts = max(sum(freed.values()) // _PIECES, _SMALLEST_PIECE), 0, set()
     for node in graph.graph.nodes:
-        if held >= piece and node.target in _HEAVY:  # nothing that comes before would fuse with it
+        if held >= piece and node.target in _HEAVY:  # a cut before these loses no fusion
             cuts.add(node)
             held = 0
         held += freed.get(node, 0)
@@ -106,11 +106,8 @@ class _Divider:
         else:
             self._compute(node)
         example = example_of(node)
-        for size in (
-            example.shape
-            if isinstance(example, torch.Tensor) and not example.is_nested
-            else [example]
-        ):
+        has_shape = isinstance(example, torch.Tensor) and not example.is_nested
+        for size in example.shape if has_shape else [example]:
             if isinstance(size, torch.SymInt):
                 self.sources.setdefault(expression(size), node)
 
@@ -176,7 +173,7 @@ def _needed(
     frozen: set[Node],
     settings: Settings,
 ) -> Iterator[Node | Native]:
-    """From the last to the first. What PyTorch or the caller will see must have eager's strides."""
+    """The live steps, last first. Tensors that PyTorch or the caller sees keep eager's strides."""
     needed = set(graph.graph.output_node().all_input_nodes)
     exact = {x for x in seen if isinstance(x, Node)}
     for step in reversed(steps):

@@ -1,7 +1,7 @@
-"""Choosing what the backward pass works out again, so that the forward pass need not save it.
+"""Recomputation: choosing the activations that the backward pass recomputes instead of saving.
 
-That is a large tensor which a few cheap steps give from others that are saved anyway, such as an
-activation's result. No chain builds on another, so the work is at most one more pass over each.
+We choose large tensors that a few cheap steps compute from tensors that are saved anyway. No
+recomputed tensor is computed from another, so each costs at most one more pass over memory.
 """
 
 import operator
@@ -22,7 +22,7 @@ _NEGLIGIBLE = 16  # a tensor this many times smaller is worth saving in a large 
 
 
 def divide(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
-    """A graph with the user's own checkpoints, or with effects, is left as it is."""
+    """Split into forward and backward. With checkpoints or side effects, add no recomputation."""
     calls = (node for node in joint.graph.nodes if node.op == "call_function")
     has_effects = any(
         node.target is not aten.copy_.default and node.is_impure(impure_random=False)

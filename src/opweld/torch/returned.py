@@ -1,7 +1,7 @@
 """Results that are views of an input.
 
-If the graph changes it, AOTAutograd takes the view of the input's new value. It may then apply that
-view's strides and offset to the input itself, which can lie otherwise. So we view the input.
+If the graph changes the input, AOTAutograd views its new value. It may then apply that view's
+strides and offset to the input itself, whose layout can differ. So we view the input instead.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from opweld.torch.segment import aten, is_view
 
 
 def view_the_inputs(graph: GraphModule, metadata: Any, *, has_backward: bool) -> bool:
-    """Rewrite a forward graph so. Says whether every such result could be."""
+    """Rewrite a forward graph's results to view its inputs. Returns False if one cannot."""
     output, tokens = graph.graph.output_node(), len(metadata.tokens)
     results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     inputs = graph.graph.find_nodes(op="placeholder")[tokens:]
@@ -30,7 +30,7 @@ def view_the_inputs(graph: GraphModule, metadata: Any, *, has_backward: bool) ->
         return twin
 
     def view_of(node: Node, bases: dict[Node, Node]) -> Node | None:
-        if node in bases:  # detached, or the view is taken again from the memory around the input
+        if node in bases:  # detach it, or the view would be rebuilt from the input's own base
             return detached(bases[node])
         if not is_view(node) or not (source := view_of(viewed := node.all_input_nodes[0], bases)):
             return None
@@ -48,16 +48,16 @@ def view_the_inputs(graph: GraphModule, metadata: Any, *, has_backward: bool) ->
                     return False
                 results[place] = view or result
             elif info.output_type is OutputType.non_alias and (view := view_of(result, changed)):
-                results[place] = detached(view)  # a piece of a split, which autograd is not told of
+                results[place] = detached(view)  # a piece of a split, not marked as a view
     output.args = (tuple(results),)
     return True
 
 
 def _needs_more_than_strides(view: Node, base: Node, info: Any, has_backward: bool) -> bool:
-    """AOTAutograd takes a view with symbolic bounds again by its strides, in its base's dtype."""
+    """AOTAutograd rebuilds a view with symbolic bounds by `as_strided`, in its base's dtype."""
     steps, dtypes = info.view_meta_sequence, {x.meta["val"].dtype for x in (view, base)}
     if steps and not any(step.has_symbolic_inputs for step in steps.sequence):
         return False
     if info.requires_grad and not has_backward and repeats_elements(base.meta["val"]):
-        return True  # the gradient would be spread over the repeats
+        return True  # the gradient would be spread over the repeated elements
     return len(dtypes) > 1 and not any(each.is_complex for each in dtypes)

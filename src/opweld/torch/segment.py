@@ -1,4 +1,4 @@
-"""A stretch of an ATen graph that becomes one native program."""
+"""A run of consecutive nodes in an ATen graph, which becomes one native program."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from opweld.formats.aten.table import need, tensor
 from opweld.formats.aten.translator import Translator, checked_dtype, example_of, has_new_sizes
 from opweld.ir import Builder, Symbol, Value
 from opweld.opset.folding import FoldingBuilder
+from opweld.torch.memory import graphs_in
 
 aten = torch.ops.aten
 _KEYS_PER_NODE = 2
@@ -35,7 +36,7 @@ def is_view(node: Node) -> bool:
 
 
 def _is_read_by_address(node: Node) -> bool:
-    """In eager, `slice_scatter` and its kin copy all the memory around their input. Ours do not."""
+    """Eager's `*_scatter` copies its input's whole storage, where `as_strided` may then read."""
 
     def keeps_memory(each: Node) -> bool:
         return is_view(each) or "_scatter" in str(each.target)
@@ -55,7 +56,7 @@ def _is_read_by_address(node: Node) -> bool:
 
 
 class Segment(Translator):
-    """Takes in nodes until it is closed. It asks for inputs as it finds that it needs them."""
+    """Translates nodes until it is closed. A value from outside becomes an input on first use."""
 
     def __init__(self, graph: GraphModule, sources: dict[Any, Node]) -> None:
         super().__init__()
@@ -96,10 +97,8 @@ class Segment(Translator):
         )
         old, new = self.value(destination), self.value(source)
         with FoldingBuilder(self.block):
-            self.writes[destination] = (
-                old,
-                opset.broadcast_to(tensor(new, old.dtype), shape=old.shape),
-            )
+            new = opset.broadcast_to(tensor(new, old.dtype), shape=old.shape)
+        self.writes[destination] = old, new
         node.replace_all_uses_with(destination)
 
     def fetch(self, node: Node) -> Any:
@@ -129,9 +128,8 @@ class Segment(Translator):
         example = example_of(node)
         if isinstance(example, torch.Tensor):
             self.value(node)
-        elif (
-            example.node.shape_env.bound_sympy(expr).lower >= 0
-        ):  # an empty tensor carries a size for nothing
+        elif example.node.shape_env.bound_sympy(expr).lower >= 0:
+            # Pass the size as an axis of an empty tensor, which needs no memory.
             self.inputs[self.add_input(node.name, u8, (example, 0))] = node
         else:
             value = self.add_input(node.name, i64, ())
@@ -142,7 +140,7 @@ class Segment(Translator):
     def next_key(self) -> Value:
         need(not self.loop_depth, "it draws random numbers in a loop")
         if self.keys is None:
-            graphs = (each.graph for each in self._graph.modules() if isinstance(each, GraphModule))
+            graphs = (each.graph for each in graphs_in(self._graph))
             tags = (getattr(node.target, "tags", ()) for each in graphs for node in each.nodes)
             count = sum(torch.Tag.nondeterministic_seeded in each for each in tags)
             self.keys = self.add_input("random keys", i64, (_KEYS_PER_NODE * count,))

@@ -1,4 +1,4 @@
-"""Running a divided graph."""
+"""Running a partitioned graph: its native segments, and the nodes between them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from opweld.torch.native import Native
 
 
 def is_gradient(node: Node) -> bool:
-    """Of an input of a backward graph."""
+    """Whether an input of a backward graph is an incoming gradient."""
     return node.name.startswith("tangents") and "token" not in node.name
 
 
@@ -50,7 +50,7 @@ class Steps:
 
 
 def _plain(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """No guard keeps out zeros that have no memory, or a lazy negation."""
+    """Materialise a zero tensor or a lazy negation, which no guard rules out for a gradient."""
     if gradient is None:
         return None
     if gradient._is_zerotensor():
@@ -61,7 +61,7 @@ def _plain(gradient: torch.Tensor | None) -> torch.Tensor | None:
 def _call(node: Node, values: dict[Node, Any]) -> Any:
     target: Any = node.target
     if target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
-        target = torch.reshape  # a saved tensor may lie otherwise than it was traced
+        target = torch.reshape  # a saved tensor's strides may differ from the traced ones
     if target is torch.ops.aten.view_as_real.default:  # tracing loses track of a lazy conjugate
         return target(values[node.all_input_nodes[0]].resolve_conj())
     return target(

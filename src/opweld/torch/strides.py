@@ -15,7 +15,7 @@ from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_d
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from opweld.torch.memory import AUGMENTED, examples_of, name_of, storage_of, written_by
+from opweld.torch.memory import AUGMENTED, examples_of, graphs_in, name_of, storage_of, written_by
 
 _MAY_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
 
@@ -47,9 +47,7 @@ def _same(a: Sequence[int], b: Sequence[int]) -> bool:
 
 def keep_strides(graph: GraphModule, changed: Collection[int | None]) -> None:
     """Rewrite Dynamo's graph, in which the `changed` storages are written."""
-    for module in graph.modules():
-        if not isinstance(module, GraphModule):
-            continue
+    for module in graphs_in(graph):
         nodes = list(module.graph.nodes)
         for node in nodes:
             _write_by_copying(node)
@@ -62,7 +60,10 @@ def keep_strides(graph: GraphModule, changed: Collection[int | None]) -> None:
 
 
 def _pin_aliasing(node: Node, *, is_view: bool) -> None:
-    """An input that needs a gradient loses its gaps all the same, as AOTAutograd clones it."""
+    """Hold a node to eager's choice between a view and a copy.
+
+    AOTAutograd clones an input that needs a gradient. The clone is dense, so the choice may differ.
+    """
     with node.graph.inserting_after(node):
         pinned = node.graph.call_function(_aliased, (node, node.all_input_nodes[0], is_view))
     node.replace_all_uses_with(pinned, lambda user: user is not pinned, propagate_meta=True)
@@ -77,7 +78,7 @@ def _aliased(result: torch.Tensor, source: torch.Tensor, is_view: bool) -> torch
 
 
 def _writes(node: Node) -> list[tuple[Node, list[Node]]]:
-    """Each operand that a node changes, with those that its new value is made from."""
+    """Each operand that a node changes, with the operands that its new value is computed from."""
     targets = written_by(node)
     if not (targets and name_of(node).startswith("_foreach_")):
         return [(target, node.all_input_nodes) for target in dict.fromkeys(targets)]

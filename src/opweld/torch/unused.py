@@ -1,8 +1,8 @@
 """The backward pass when the loss does not use every result.
 
-AOTAutograd gives such a result a gradient of zeros. Parameters that only it depends on then get
-zeros where eager leaves None, and an infinite slope on its way turns those zeros into NaN for all.
-So we ask autograd for None, and compile the backward graph again without what only those feed.
+AOTAutograd gives an unused result a gradient of zeros. Parameters that feed only that result then
+get zeros where eager leaves None, and an infinite derivative turns the zeros into NaN for all.
+So we ask autograd for None, and recompile the backward graph without what depends only on it.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -26,7 +26,7 @@ _MOST_VARIANTS = 64
 def keep_missing_gradients(tensors: Iterable[Any], since: int) -> None:
     """Tell autograd not to fill in zeros for the call that gave or changed these tensors.
 
-    `since` is autograd's count of nodes before that call. Views and copies may lie over its node.
+    `since` is autograd's sequence number before that call. Its node may be behind views or copies.
     """
     pending = [x.grad_fn for x in tensors if isinstance(x, torch.Tensor)]
     while pending:
@@ -50,10 +50,8 @@ def needs_zeros(graph: GraphModule) -> str | None:
     for node in graph.graph.nodes:
         if name_of(node) == "autograd_function_apply":
             forward, backward = (example_of(x).graph for x in node.all_input_nodes[:2])
-            inputs, (_, saved) = (
-                backward.find_nodes(op="placeholder"),
-                forward.output_node().args[0],
-            )
+            inputs = backward.find_nodes(op="placeholder")
+            _, saved = forward.output_node().args[0]
             if not all(_sources(backward, inputs[: len(inputs) - len(saved)])):
                 return "a custom function ignores the gradient that it is given"
     return None
@@ -78,7 +76,7 @@ def _sources(graph: Graph, inputs: Iterable[Node]) -> list[frozenset[Node]]:
 
 
 def note_sources(joint: GraphModule) -> None:
-    """Note on each gradient that comes in which inputs its result is computed from."""
+    """Record on each incoming gradient the inputs that its forward result depends on."""
     output = joint.graph.output_node()
     results = dict(zip(output.meta["desc"], tree_leaves(output.args[0]), strict=True))
     for gradient in filter(is_gradient, joint.graph.find_nodes(op="placeholder")):
@@ -96,7 +94,7 @@ def _inputs_behind(last: Node) -> set[Node]:
 
 
 def _unreached(graph: Graph, missing: Collection[int]) -> set[Node]:
-    """Gradients of unused results that are constants, as that of `x ** 0` is."""
+    """Constant gradients, such as that of `x ** 0`, for inputs that only unused results read."""
     inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
     given = [x for i, x in enumerate(inputs) if is_gradient(x) and i not in missing]
     if not all("sources" in x.meta for x in given):
