@@ -26,10 +26,9 @@ from opweld.torch.memory import (
     untraceable,
 )
 from opweld.torch.overlap import Overlap, apart
-from opweld.torch.partition import Role, fall_back, partition, warn_once
+from opweld.torch.partition import Role, Settings, fall_back, partition, warn_once
 from opweld.torch.recomputing import divide
 from opweld.torch.returned import view_the_inputs
-from opweld.torch.settings import Settings
 from opweld.torch.steps import Steps
 from opweld.torch.strides import keep_strides
 from opweld.torch.unused import (

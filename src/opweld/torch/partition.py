@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -19,9 +19,9 @@ from torch.fx import GraphModule, Node
 from opweld.errors import Error, Unsupported
 from opweld.formats.aten.sizes import expression
 from opweld.formats.aten.translator import example_of
+from opweld.rewrite import Rule
 from opweld.torch.native import Native
 from opweld.torch.segment import Boundary, Segment, is_view
-from opweld.torch.settings import Settings
 
 aten = torch.ops.aten
 _CHECKS = (
@@ -34,6 +34,14 @@ _CHECKS = (
 _HEAVY = (aten.mm.default, aten.convolution_backward.default)
 _PIECES, _SMALLEST_PIECE = 10, 4 << 20  # cuts of a backward graph; the least bytes that one frees
 _warned: set[str] = set()
+
+
+class Settings(NamedTuple):
+    """The backend's options."""
+
+    fallback: bool = True
+    freezing: bool = False
+    rules: Sequence[Rule] = ()
 
 
 class Role(Enum):
@@ -137,10 +145,6 @@ def warn_once(name: str, reason: str) -> None:
         warnings.warn(f"opweld runs {name} in eager, as {reason}", stacklevel=1)
 
 
-def _outputs(graph: GraphModule) -> list[Any]:
-    return list(graph.graph.output_node().args[0])  # type: ignore[arg-type]
-
-
 def _frozen(graph: GraphModule, metadata: Any) -> set[Node]:
     inputs = graph.graph.find_nodes(op="placeholder")
     written = {
@@ -161,7 +165,8 @@ def partition(graph: GraphModule, role: Role, settings: Settings) -> list[Node |
     divider.close()
     context = torch._guards.TracingContext.try_get()
     metadata: Any = context and context.fw_metadata
-    seen = _outputs(graph)[: metadata.num_forward] if role is Role.FORWARD else _outputs(graph)
+    outputs: Any = graph.graph.output_node().args[0]
+    seen = outputs[: metadata.num_forward] if role is Role.FORWARD else outputs
     frozen = _frozen(graph, metadata) if settings.freezing and role is Role.INFERENCE else set()
     return list(_needed(graph, divider.steps, seen, frozen, settings))[::-1]
 
@@ -169,7 +174,7 @@ def partition(graph: GraphModule, role: Role, settings: Settings) -> list[Node |
 def _needed(
     graph: GraphModule,
     steps: list[Node | Segment],
-    seen: list[Any],
+    seen: Sequence[Any],
     frozen: set[Node],
     settings: Settings,
 ) -> Iterator[Node | Native]:
