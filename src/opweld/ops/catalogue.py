@@ -127,6 +127,6 @@ CATALOGUE = {
                 "mean": "mean",
             }.items()
         ),
-        *map(_elementwise, filter(_is_elementwise, opset.__all__)),
+        *map(_elementwise, filter(_is_elementwise, dir(opset))),
     ]
 }

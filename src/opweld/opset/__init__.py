@@ -1,6 +1,8 @@
 """What each operation means: few primitives, and composites that are written with them."""
 
 # isort: skip_file
+import typing
+
 from opweld.opset import ordering, packed, random, resampling  # noqa: F401  (so that their operations are defined too)
 
 # `name as name` tells type checkers that the name is public.
@@ -103,4 +105,5 @@ from opweld.opset.windows import (
     padded_average_pool as padded_average_pool,
 )
 
-__all__ = sorted(name for name, each in globals().items() if callable(each))
+if not typing.TYPE_CHECKING:  # a checker would take a computed list for an empty one
+    __all__ = sorted(name for name, each in globals().items() if callable(each))

@@ -22,7 +22,6 @@ T = TypeVar("T")
 
 UNKNOWN_DTYPE = "undefined"  # of an output that the file does not declare, until it is compiled
 _MAGIC = b"opweld\x00\x01"  # the last byte is the file format's version
-_STORED_AS = {"needed_value": "question"}  # fields that have another key in a file
 _PREFIX = struct.Struct("<8sQQI")  # magic, header length, data length, checksum of both
 
 
@@ -109,8 +108,7 @@ class Image:
         parts = [memoryview(code) for code in (*self.runtime, *self.objects)]
         parts += [array.reshape(-1).view(np.uint8).data for array in self.weights]
         counts = [len(self.runtime), len(self.objects)]
-        fields = {_STORED_AS.get(name, name): x for name, x in asdict(self.interface).items()}
-        header = json.dumps([fields, counts, list(map(len, parts))]).encode()
+        header = json.dumps([asdict(self.interface), counts, list(map(len, parts))]).encode()
         pieces = [piece for p in parts for piece in (p, bytes(-len(p) % abi.ALIGNMENT))]
         checksum = zlib.crc32(key.encode() + header)
         for piece in pieces:
@@ -137,7 +135,6 @@ class Image:
         if zlib.crc32(data.data, zlib.crc32(key.encode() + header)) != checksum:
             return None
         fields, (runtime, objects), lengths = json.loads(header)
-        fields |= {name: fields.pop(key) for name, key in _STORED_AS.items()}
         if fields.get("description"):
             fields["description"] = _restored(Description, fields["description"])
         parts = suballocate(lengths, data)
