@@ -12,6 +12,7 @@ from opweld.ir import Module, Trait
 from opweld.ir.printer import explain
 from opweld.runtime.interop.containers import is_piece
 from opweld.runtime.specialisation import NO_SPECIALISATION, RANDOM_STATE, Specialisation
+from opweld.runtime.system import interrupts
 
 
 def read_model(
@@ -36,7 +37,9 @@ def _read(source: Path | bytes, operators: Operators, specialisation: Specialisa
         raise Unsupported(
             f"reading {source!s} needs {format.needs}: {how_to_install(format.needs)}"
         )
-    imported: Imported = pkgutil.resolve_name(format.reader)(source, specialisation, operators)
+    with interrupts.deferred():  # an import that is cut short would stay half done
+        read = pkgutil.resolve_name(format.reader)
+    imported: Imported = read(source, specialisation, operators)
     return imported
 
 
