@@ -77,14 +77,14 @@ class Compilation:
         yield "fused"
 
     def image(self) -> Image:
-        with self._progress, pipeline.collector_paused():
+        with self._progress:
             for _ in self.stages():
                 pass
             return self.finish()
 
     def emitted(self, suffix: str = "") -> Emitted:
         """For linking with other programs: `suffix` ends the names of its plan and run."""
-        with self._progress, pipeline.collector_paused():
+        with self._progress:
             for _ in self.stages():
                 pass
             schedule = Schedule(self.module, self.target, self.calling)

@@ -21,7 +21,7 @@ from opweld.formats.registry import ONNX, OPW, format_of
 from opweld.ir import Module
 from opweld.model.loader import checked_rules
 from opweld.model.source import Source, as_source
-from opweld.passes.pipeline import collector_paused, portable, run_passes
+from opweld.passes.pipeline import portable, run_passes
 from opweld.passes.portable.simplify import remove_dead_code
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log, Rewrite
@@ -72,7 +72,7 @@ def optimize(
 
     By default the opset is 20, or the model's own if that is later.
     """
-    with protecting_inputs(), collector_paused():
+    with protecting_inputs():
         source, destination, log = as_source(path), Path(output), Log()
         imported = read_model(source, operators or {}).whole()
         original = imported.original

@@ -1,8 +1,6 @@
 """The order of the passes, and the driver that verifies the module after each."""
 
-import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from opweld.backend.target import Tiling
@@ -67,25 +65,12 @@ def lowering(tiling: Tiling) -> list[Pass]:
 FUSION = [Pass("fuse", lambda module, _: fuse(module))]
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Each full collection walks the whole graph, which would make long passes superlinear."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def run_passes(module: Module, passes: Iterable[Pass], log: Log, *, optimise: bool = True) -> None:
-    with collector_paused():
-        for name, run, optional in passes:
-            if optimise or not optional:
-                run(module, log)
-                try:
-                    module.verify()
-                except Invalid as fault:
-                    message = f'the pass "{name}" broke the module: {fault}'
-                    raise Error(message, Status.INTERNAL) from None
+    for name, run, optional in passes:
+        if optimise or not optional:
+            run(module, log)
+            try:
+                module.verify()
+            except Invalid as fault:
+                message = f'the pass "{name}" broke the module: {fault}'
+                raise Error(message, Status.INTERNAL) from None
