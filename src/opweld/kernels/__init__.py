@@ -12,6 +12,10 @@ import opweld.kernels.distances.backward
 import opweld.kernels.distances.forward
 import opweld.kernels.gemm.matmul
 import opweld.kernels.loops.elementwise
+import opweld.kernels.loops.gathering
 import opweld.kernels.loops.movement
 import opweld.kernels.loops.ordering
+import opweld.kernels.loops.scans
+import opweld.kernels.loops.scatter
+import opweld.kernels.loops.sources
 import opweld.kernels.sums  # noqa: F401
