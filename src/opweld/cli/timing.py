@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 Call = Callable[[], object]
+Clock = Callable[[], float]
 
 
 class Timing(NamedTuple):
@@ -23,20 +24,31 @@ def format_time(seconds: float) -> str:
     return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
 
 
-def _turn(call: Call, seconds: float) -> float:
-    time.sleep(0.6 * seconds)  # for the last engine's threads to stop spinning
+def _settle() -> None:
+    """Wait, for half a second at most, until the last engine's threads have stopped spinning."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+
+
+def _turn(call: Call, seconds: float, clock: Clock) -> float:
+    _settle()
     call()
     times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while (started := time.perf_counter()) < deadline:
+    deadline = clock() + seconds
+    while (started := clock()) < deadline or not times:
         call()
-        times.append(time.perf_counter() - started)
+        times.append(clock() - started)
     return statistics.median(times)
 
 
-def alternate(calls: Mapping[str, Call], rounds: int, turn: float = 0.25) -> dict[str, Timing]:
+def alternate(
+    calls: Mapping[str, Call], rounds: int, turn: float = 0.25, clock: Clock = time.perf_counter
+) -> dict[str, Timing]:
     """Give each call many turns of `turn` seconds, so that all of them meet the same drift."""
-    turns = [{name: _turn(call, turn) for name, call in calls.items()} for _ in range(rounds)]
+    turns = [{name: _turn(f, turn, clock) for name, f in calls.items()} for _ in range(rounds)]
     timings = {}
     for name in calls:
         medians = [each[name] for each in turns]

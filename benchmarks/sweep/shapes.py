@@ -1,0 +1,63 @@
+"""Operators that move data in a fixed pattern."""
+
+from dataclasses import replace
+
+from benchmarks.sweep.case import graph, integers, node, normal
+
+_IMAGE, _TOKENS = "1x64x112x112", "1x512x768"
+_CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+
+CASES = [
+    node("Transpose", "2048?x2048?"),
+    node("Transpose", "1x84x8400", perm=[0, 2, 1]),
+    node("Transpose", "1?x64x112?x112?", perm=_CHANNELS_LAST),
+    node("Transpose", "1x112x112x64", perm=_CHANNELS_FIRST),
+    node("Transpose", "1x3x640?x640?", perm=_CHANNELS_LAST),
+    node("Transpose", "1x640?x640?x3", perm=_CHANNELS_FIRST),
+    node("Transpose", integers("1x640x640x3", 0, 256, "uint8"), perm=_CHANNELS_FIRST),
+    node("Transpose", "1?x512?x12x64", perm=[0, 2, 1, 3]),
+    node("Transpose", "1x512x12x64", perm=[0, 2, 3, 1]),
+    node("Transpose", "1x2x58x28x28", perm=[0, 2, 1, 3, 4]),
+    node("Transpose", normal("1024x1024", "float16")),
+    node("Transpose", integers("1000x1000", 0, 100)),
+    node("DepthToSpace", "1x48x128?x128?", blocksize=4, mode="CRD"),
+    node("DepthToSpace", "1x256x64x64", blocksize=2),
+    node("SpaceToDepth", "1x3x640x640", blocksize=2),
+    node("Concat", "1?x64x80?x80?", "1?x128x80?x80?", axis=1),
+    node("Concat", "1x8x1023?x128", "1x8x1x128", axis=2),
+    node("Concat", "100000?x2", "100000?x2", axis=1),
+    node("Concat", *["50000x1"] * 4, axis=1),
+    replace(node("Concat", *["1x4096"] * 40, axis=0), details="of 40"),
+    node("Split", "1x512?x2304", axis=2, num_outputs=3, outputs=3),
+    node("Split", _IMAGE, axis=1, num_outputs=2, outputs=2),
+    node("Split", "100000x4", axis=1, num_outputs=4, outputs=4),
+    node("Slice", "1?x3x640?x640?", [0, 0], [9999, 9999], [2, 3], [2, 2]),
+    node("Slice", "1x32x512x128", [64], [128], [3]),
+    node("Slice", "1x8400x85", [0], [4], [2]),
+    node("Slice", "512x2048", [-1], [-9999], [1], [-1]),
+    node("Slice", "1x480x640x3", [-1], [-9999], [3], [-1]),
+    node("Pad", "1?x64x112?x112?", [0, 0, 1, 1] * 2),
+    node("Pad", "1x64x112?x112?", [0, 0, 3, 3] * 2, mode="reflect"),
+    node("Pad", "1x3x512x512", [0, 0, 8, 8] * 2, mode="edge"),
+    node("Pad", "1x480x640x3", [0, 80, 0, 0] * 2),
+    node("Pad", "1x1x160000", [0, 0, 200] * 2, mode="reflect"),
+    node("CenterCropPad", "480x640x3", [448, 448], axes=[0, 1]),
+    node("Tile", "1x256x1", [1, 1, 2048]),
+    node("Tile", "1x300?x256", [8, 1, 1]),
+    node("Tile", "100000x2", [1, 3]),
+    node("Expand", "1x8x1x512?x64", [1, 1, 4, 1, 1]),
+    node("Expand", "1x64x1024x1", [1, 1, 1, 20]),
+    node("Trilu", "1024?x1024?"),
+    node("Trilu", "48x128x128", upper=0),
+    node("EyeLike", "1024x1024"),
+    node("Identity", _TOKENS),
+    node("Reshape", "1?x512?x768", [0, -1, 12, 64]),
+    node("Flatten", "32x512x7x7"),
+    node("Squeeze", _TOKENS, [0]),
+    node("Unsqueeze", _TOKENS, [1]),
+    node("Shape", "1?x512?x768"),
+    node("Size", _TOKENS),
+    graph("Constant", "c = Constant<value_float=2.5>() y0 = Mul(x0, c)", _TOKENS),
+    graph("ConstantOfShape", "s = Shape(x0) y0 = ConstantOfShape(s)", "1?x512?x768"),
+    node("Range", 0, integers("", 300_000, 300_001), 1),
+]
