@@ -11,6 +11,7 @@ import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
 
 import opweld
+from benchmarks.architectures import TUNED, UNSEEN
 from benchmarks.exported import c_program
 from benchmarks.growth import eight_callers, larger_batches, many_shapes, more_threads
 from benchmarks.held_out import HELD_OUT
@@ -58,16 +59,25 @@ def models(workloads, threads, rounds):
         columns = (f"{times[name]!s:>16}  {ratio[name]:.2f}x" for name in peers)
         figures = f"{drift:8.0%}  {error:.1e}  {share:7.0%}"
         print(f"{workload.name:21}{times['opweld']!s:>16}", *columns, figures, flush=True)
-        ratios.append(min(ratio.values()))
+        ratios.append((ratio[ORT], min(ratio.values())))
         right &= error <= limit
-    median, mean = statistics.median(ratios), statistics.geometric_mean(ratios)
-    print(f"against the faster peer: median {median:.2f}x, least {min(ratios):.2f}x,", end=" ")
-    print(f"geometric mean {mean:.2f}x")
+    for peer, each in zip((ORT, "the faster peer"), zip(*ratios, strict=True), strict=True):
+        median, mean = statistics.median(each), statistics.geometric_mean(each)
+        print(f"against {peer}: median {median:.2f}x, least {min(each):.2f}x,", end=" ")
+        print(f"geometric mean {mean:.2f}x")
     return right
 
 
 def held_out(threads, rounds):
     return models(HELD_OUT, threads, rounds)
+
+
+def tuned_architectures(threads, rounds):
+    return models(TUNED, threads, rounds)
+
+
+def unseen_architectures(threads, rounds):
+    return models(UNSEEN, threads, rounds)
 
 
 def matmul(threads, rounds, size=2048):
@@ -149,7 +159,7 @@ def small_steps(threads, rounds):
 PARTS = (
     *(held_out, matmul, unseen_lengths, small_steps, first_results, ocr_page, c_program),
     *(more_threads, larger_batches, many_shapes, eight_callers, node_counts, optimizer_scaling),
-    *(mixed_calls, idle, crowding),
+    *(tuned_architectures, unseen_architectures, mixed_calls, idle, crowding),
 )
 
 
