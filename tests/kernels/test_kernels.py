@@ -480,6 +480,16 @@ def test_a_long_sum_keeps_its_accuracy():
     assert total[0] == np.float32(x.sum(dtype=np.float64))
 
 
+@pytest.mark.parametrize("spoilt", [None, *range(5)])
+def test_attention_gradients_skip_hidden_keys_but_not_their_nans(spoilt):
+    compiled = fenced(*CASES["attention gradients"])
+    *arrays, mask = compiled.inputs(n=150, m=141)
+    mask[np.triu_indices(150, 1, 141)] = mask[:, 100:] = mask[:64] = -np.inf
+    if spoilt is not None:
+        [*arrays, mask][spoilt][..., -1, 0] = np.nan
+    compiled.check(*arrays, mask)
+
+
 def test_fully_masked_attention_rows_follow_the_formula():
     compiled = Compiled(attention, "f32[3,4]", "f32[20,4]", "f32[20,4]", "f32[3,20]")
     q, k, v, mask = compiled.inputs()

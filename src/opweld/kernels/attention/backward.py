@@ -1,18 +1,21 @@
 """Attention's gradients, a block of queries at a time, so that memory is linear in the length.
 
 The gradients of the keys and values are accumulated transposed. Then only the queries and the
-incoming gradient need transposing, and never the attention weights.
+incoming gradient need transposing, and never the attention weights. A block skips the last keys if
+the mask hides them from all its queries, as padding and causal masks do.
 """
 
+import math
 from functools import partial
 
-from opweld.dsl.control import loop, vectors
+from opweld.dsl import values
+from opweld.dsl.control import either, loop, vectors
 from opweld.dsl.function import target
-from opweld.dsl.layout import Run
-from opweld.dsl.values import Int, Val, Var, fma, minimum, val
+from opweld.dsl.layout import Layout, Run
+from opweld.dsl.values import Int, Val, Var, fma, lane_bits, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS
-from opweld.ir.sizes import ceil_div
+from opweld.dtypes import FLOATS, boolean
+from opweld.ir.sizes import Size, ceil_div
 from opweld.kernels.attention.forward import exponentiate, scratch_rows
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
@@ -24,7 +27,47 @@ from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import transformer
 
-_BLOCK = 48  # queries: a multiple of any tile's rows
+_BLOCK = 64  # queries
+
+
+def _sum_of_squares(pair: list[Rows], count: Size, width: int) -> Val:
+    totals = [Var(val(0, each.first.dtype, width)) for each in pair]
+    with loop(0, count * pair[0].pitch, width) as place:
+        for each, total in zip(pair, totals, strict=True):
+            x = (each.first + place).load(width)
+            total.set(fma(x, x, total))
+    return (totals[0] + totals[1]).fold(Val.__add__)
+
+
+def _keys_seen(mask: View, top: Val, rows: Val, bound: Val, width: int) -> Int:
+    """The keys up to the last panel in which the mask's rows from `top` are not all -inf.
+
+    `bound` is over any score. If a score may be infinite or NaN, hidden keys count too: their
+    weight of 0 does not stop a NaN.
+    """
+    keys = mask.shape[1]
+    if mask.strides[1] == 0:
+        return keys
+    seen, is_finite = Var(0), Var(val(True, boolean, width))
+
+    def scan(key: Val, count: Int) -> None:
+        shown = Var(val(False, boolean, width))
+        with loop(1 if mask.strides[0] == 0 else rows) as i:
+            point = Point({0: top + i}).along(1, key, width, count)
+            added = mask.load(point)
+            shown.set(shown | (point.mask & (added != -math.inf)))
+            is_finite.set(is_finite & (~point.mask | (added + bound < math.inf)))
+        seen.set(where(lane_bits(shown) != 0, key + count, seen))
+
+    def scanned() -> Val:
+        vectors(keys, width, scan)
+        return where(lane_bits(~is_finite) == 0, seen, keys)
+
+    last = Point({0: top + rows - 1, 1: keys - 1})
+    hides_last = either(
+        val(keys) > 0, lambda: mask.load(last) == -math.inf, lambda: val(False, boolean)
+    )
+    return either(hides_last, scanned, lambda: val(keys))
 
 
 @kernel(transformer.attention_gradients, Form.ANCHOR, dtypes=FLOATS)
@@ -45,31 +88,30 @@ def attention_gradients(
     columns = [matrix(key_panels, depth * width) for _ in range(2)]
     blocks_across = [matrix(blocks, depth * _BLOCK) for _ in range(2)]
     products = weights, d_weights = [matrix(t.rows, wide) for _ in range(2)]
-    factors = for_keys, for_values = [matrix(key_panels, _BLOCK * width) for _ in range(2)]
+    # The spare row keeps the panels in different sets of the cache.
+    factors = for_keys, for_values = [matrix(key_panels, (_BLOCK + 1) * width) for _ in range(2)]
     sums = [matrix(depth, wide) for _ in range(2)]
     packed_keys, mixed = matrix(depth_panels, keys * width), matrix(t.rows, depth_panels * width)
     spare = matrix(t.rows, depth + width)
 
-    def store_row(index: dict[int, Int], row: Val, source: Rows, i: Val, *, across: bool) -> None:
+    def store_row(index: dict[int, Int], row: Val, by_panel: Rows) -> None:
         def store(column: Val, count: Int) -> None:
             point = Point(index | {row_axis: row}).along(row_axis + 1, column, width, count)
-            if across:
-                out.store(point, (source.row(column) + i).load(width, count, source.pitch))
-            else:
-                out.store(point, (source.row(i) + column).load(width))
+            out.store(point, by_panel.row(column // width).load(width))
 
         vectors(depth, width, store)
 
-    def softmax_backward(index: dict[int, Int], row: Val, i: Val, place: Val) -> None:
+    def softmax_backward(index: dict[int, Int], row: Val, i: Val, place: Val, seen: Int) -> None:
         """From a row's scores and the gradient of its weights, the gradient of its scores."""
-        factor = 1 / exponentiate(weights.row(i), mask.matrix(index), row, scale, safe=True)
+        masks = mask.matrix(index)
+        factor = 1 / exponentiate(weights.row(i), masks, row, scale, safe=True, seen=seen)
         average = Var(val(0, dtype, width))
-        with loop(0, keys, width) as key:
+        with loop(0, seen, width) as key:
             weight = (weights.row(i) + key).load(width) * factor
             (for_values.row(key // width) + place * width).store(weight)
             average.set(fma(weight, (d_weights.row(i) + key).load(width), average))
         total = average.get().fold(Val.__add__)
-        with loop(0, keys, width) as key:
+        with loop(0, seen, width) as key:
             weight = (for_values.row(key // width) + place * width).load(width)
             d_score = weight * ((d_weights.row(i) + key).load(width) - total) * scale
             (d_weights.row(i) + key).store(d_score)
@@ -86,28 +128,36 @@ def attention_gradients(
         with loop(0, depth * wide, width) as place:
             for each in sums:
                 (each.first + place).store(val(0, dtype, width))
+        squares = _sum_of_squares(columns, key_panels, width)
+        squares += _sum_of_squares(blocks_across, blocks, width)
+        bound = squares * (4 + abs(val(scale, dtype)))  # by the Cauchy-Schwarz inequality
         with loop(blocks) as block:
             top, count = block * _BLOCK, minimum(queries - block * _BLOCK, _BLOCK)
+            seen = _keys_seen(mask.matrix(index), top, count, bound, width)
+            seen_panels = values.ceil_div(val(seen), width)
             with loop(0, count, t.rows) as below:
                 row, rows = top + below, minimum(count - below, t.rows)
                 for read, panels, into in zip(lefts, columns, products, strict=True):
                     micro_panel = read(MicroPanel(head, row, rows, val(0), val(depth)), spare)
                     left = IndirectionBuffer.of(micro_panel, depth)
-                    with loop(key_panels) as p:
+                    with loop(seen_panels) as p:
                         multiply(t, rows, left, panels.row(p), into.from_column(p * width))
                 with loop(rows) as i:
-                    softmax_backward(index, row + i, i, below + i)
-                left = IndirectionBuffer.of(d_weights, keys)
+                    softmax_backward(index, row + i, i, below + i, seen)
+                left = IndirectionBuffer.of(d_weights, seen)
                 with loop(depth_panels) as p:
                     multiply(t, rows, left, packed_keys.row(p), mixed.from_column(p * width))
                 with loop(rows) as i:
-                    store_row(index, row + i, mixed, i, across=False)
+                    store_row(index, row + i, Rows(mixed.row(i), width))
             for across, panels, into in zip(blocks_across, factors, sums, strict=True):
-                with loop(0, depth, t.rows) as d:
+                with loop(seen_panels) as p, loop(0, depth, t.rows) as d:
                     left = IndirectionBuffer.of(Rows(across.row(block) + d * _BLOCK, _BLOCK), count)
-                    with loop(key_panels) as p:
-                        part = Rows(into.row(d) + p * width, wide)
-                        multiply(t, minimum(depth - d, t.rows), left, panels.row(p), part, True)
-        for number, each in enumerate(sums):
+                    part = Rows(into.row(d) + p * width, wide)
+                    multiply(t, minimum(depth - d, t.rows), left, panels.row(p), part, True)
+        for number, each in enumerate(sums):  # packing transposes them in registers
+            by_key = View(each.first, Layout((keys, depth), (1, wide)))
+            pack_panels(by_key, packed_keys.first, width, 0, depth_panels)
             with loop(keys) as key:
-                store_row(index, key + (queries + number * keys), each, key, across=True)
+                store_row(
+                    index, key + (queries + number * keys), packed_keys.from_column(key * width)
+                )

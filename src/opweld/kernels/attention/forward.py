@@ -1,17 +1,18 @@
 """Attention, a micro-panel of queries at a time, so that memory is linear in the length."""
 
 import math
-from functools import partial
+from functools import cache, partial
 
 from opweld import opset
-from opweld.dsl.control import loop, repeat_while, vectors, when
+from opweld.dsl.control import leave, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
 from opweld.dsl.maths import exp_weight
 from opweld.dsl.memory import Ptr
+from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, fma, lane_bits, maximum, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS, DType, boolean
+from opweld.dtypes import FLOATS, DType, boolean, i64
 from opweld.ir.sizes import Size, ceil_div
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
@@ -31,13 +32,33 @@ def _larger(a: Val, b: Val) -> Val:
     return where(a > b, a, b)  # a NaN that this drops still reaches the sum
 
 
-def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, safe: bool = False) -> Val:
+@cache
+def _weights_routine(dtype: DType, width: int) -> Routine:
+    """Replaces whole panels of scores with `exp(score - highest)`, and gives their sum."""
+
+    def body(scores: Ptr, count: Val, highest: Val) -> None:
+        total, paired = Var(val(0, dtype, width)), (count + width - 1) // (2 * width) * (2 * width)
+        # Two panels at a time, since one exp is a long chain of dependent steps.
+        for start, stop, lanes in ((0, paired, 2 * width), (paired, count, width)):
+            with loop(start, stop, lanes) as key:
+                weight = exp_weight((scores + key).load(lanes) - highest)
+                (scores + key).store(weight)
+                total.set(total + weight.fold(Val.__add__, width))
+        leave(total.get().fold(Val.__add__))
+
+    parameters: list[Parameter] = [PointerTo(dtype), i64, dtype]
+    return Routine(f"opweld_weights_{dtype}_{width}", parameters, dtype, body=body)
+
+
+def exponentiate(
+    scores: Ptr, mask: View, row: Val, scale: float, *, safe: bool = False, seen: Int | None = None
+) -> Val:
     """Turn a row of scores into unnormalised softmax weights, in place, and return their sum.
 
-    With `safe`, a fully masked row gets zeros instead of NaN.
+    With `safe`, a fully masked row gets zeros instead of NaN. Keys after `seen` are left out.
     """
     keys, width = mask.shape[1], target().tiling.width(scores.dtype)
-    peak, total = Var(val(-math.inf, scores.dtype, width)), Var(val(0, scores.dtype, width))
+    peak, seen = Var(val(-math.inf, scores.dtype, width)), keys if seen is None else seen
 
     def add_mask(key: Val, count: Int) -> None:
         point = Point({0: row}).along(1, key, width, count)
@@ -46,14 +67,11 @@ def exponentiate(scores: Ptr, mask: View, row: Val, scale: float, *, safe: bool 
         (scores + key).store(score)
         peak.set(_larger(peak, score))
 
-    vectors(keys, width, add_mask)
+    vectors(keys, width, add_mask, 0, seen)
     highest = peak.get().fold(_larger)
     highest = where(highest == -math.inf, 0, highest) if safe else highest
-    with loop(0, keys, width) as key:
-        weight = exp_weight((scores + key).load(width) - highest)
-        (scores + key).store(weight)
-        total.set(total + weight)
-    return maximum(total.get().fold(Val.__add__), 1)  # it is below 1 only when there are no keys
+    total = _weights_routine(scores.dtype, width)(scores, seen, highest)
+    return maximum(total, 1)  # it is below 1 only when there are no keys
 
 
 def _split(scale: float) -> tuple[float, float]:
