@@ -13,8 +13,9 @@ import opweld
 from opweld.backend.target import host
 from opweld.cli import cache, engines, export, graph_commands, kernels, timing
 from opweld.cli.compile import compile_
-from opweld.cli.inputs import format_type, gather_inputs, tensors_in
-from opweld.cli.options import Inputs, ModelPath, Rules, Shapes, Threads, extensions
+from opweld.cli.inputs import format_type, gather_inputs, hints_of, tensors_in
+from opweld.cli.options import Hints, Inputs, ModelPath, Rules, Shapes, Threads, extensions
+from opweld.cli.tune import tune
 from opweld.dtypes import Array
 from opweld.model import load, load_traced
 from opweld.model.source import as_source
@@ -63,9 +64,10 @@ def run(
     threads: Threads = None,
     report: Annotated[bool, typer.Option("--report", help="Say what the compiler did.")] = False,
     rules: Rules = None,
+    hints: Hints = None,
 ) -> None:
     """Run a model, and summarise its outputs."""
-    model = load(path, threads, **extensions(rules))
+    model = load(path, threads, hints=hints_of(hints), **extensions(rules))
     if report:
         print(model.report())
     feeds = gather_inputs(model, inputs or [], shapes or [])
@@ -105,11 +107,12 @@ def bench(
     shapes: Shapes = None,
     threads: Threads = None,
     rounds: Annotated[int, typer.Option(min=1, help="How many turns each engine gets.")] = 8,
+    hints: Hints = None,
 ) -> None:
     """Time a model, beside ONNX Runtime and OpenVINO if they are installed."""
     source = as_source(path)
     assert isinstance(source, Path)
-    model = load(source, threads)
+    model = load(path, threads, hints=hints_of(hints))
     feeds = gather_inputs(model, inputs or [], shapes or [])
     ours = model.run(feeds)
     calls: dict[str, timing.Call] = {"opweld": lambda: model.run(feeds)}
@@ -145,12 +148,15 @@ def profile(
         Path | None, typer.Option(metavar="OUT.json", help="Save one run's trace, for Perfetto.")
     ] = None,
     rules: Rules = None,
+    hints: Hints = None,
 ) -> None:
     """Time each kernel, against this machine's measured limits."""
     from opweld.cli import profile
     from opweld.compiler.diagnostics.tracing import Tracer
 
-    model = load_traced(path, threads, tracer := Tracer(), **extensions(rules))
+    model = load_traced(
+        path, threads, tracer := Tracer(), hints=hints_of(hints), **extensions(rules)
+    )
     feeds = gather_inputs(model, inputs or [], shapes or [])
     if trace:
         writing.refuse_input(trace)
@@ -169,6 +175,7 @@ for command in (
     graph_commands.check,
     graph_commands.optimize,
     export.export,
+    tune,
 ):
     app.command()(command)
 app.command("compile")(compile_)

@@ -8,10 +8,11 @@ import typer
 
 from opweld.backend.target import named
 from opweld.cli.cache import format_size
-from opweld.cli.inputs import specialisation_of_call
-from opweld.cli.options import Inputs, ModelPath, Shapes
+from opweld.cli.inputs import hints_of, specialisation_of_call
+from opweld.cli.options import Hints, Inputs, ModelPath, Shapes
 from opweld.errors import Error
 from opweld.model import load
+from opweld.model.hints import canonical
 from opweld.model.source import as_source
 from opweld.runtime.specialisation import NO_SPECIALISATION, Specialisation
 from opweld.store import writing
@@ -31,6 +32,7 @@ def compile_(
     ] = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
+    hints: Hints = None,
 ) -> None:
     """Write a pack, which opweld.load(DIR) opens without compiling.
 
@@ -43,6 +45,9 @@ def compile_(
     chosen = {name: named(name) for name in names or ["native"]}
     source = as_source(path)
     assert isinstance(source, Path)
+    hinted = canonical(hints_of(hints)) or (old.hints if old else ())
+    if hints:
+        load(source, hints=dict(hinted))  # which checks them
     kept = old.variants[1:] if old else ()
     variants = [NO_SPECIALISATION, *(x for x in kept if _applies(x, source))]
     if inputs or shapes or (len(variants) == 1 and _needed_value(source, NO_SPECIALISATION)):
@@ -50,7 +55,9 @@ def compile_(
         steps = range(len(specialisation.answers) + 1)  # its probes, and then itself
         variants += map(specialisation.up_to, steps)
     with writing.updating(old.parts if old and writing.is_same_file(old.folder, output) else ()):
-        pack = write_model_pack(source, output.absolute(), chosen, list(dict.fromkeys(variants)))
+        pack = write_model_pack(
+            source, output.absolute(), chosen, list(dict.fromkeys(variants)), hinted
+        )
     size = sum(each.stat().st_size for each in output.rglob("*") if each.is_file())
     programs = f"{len(pack.variants)} program{'s' * (len(pack.variants) > 1)}"
     print(f"wrote {output} ({format_size(size)}): {programs} for {', '.join(chosen)}")

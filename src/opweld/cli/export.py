@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from opweld.cli.inputs import named_numbers, specialisation_of_call
-from opweld.cli.options import Inputs, Rules, Shapes, extensions
+from opweld.cli.inputs import hints_of, named_numbers, specialisation_of_call
+from opweld.cli.options import Hints, Inputs, Rules, Shapes, extensions
 from opweld.dtypes import DType
 from opweld.errors import Error
 from opweld.runtime.specialisation import NO_SPECIALISATION
@@ -35,6 +35,7 @@ def export(
         list[str] | None,
         typer.Option("--attribute", metavar="NAME=2x2", help="Of a convolution or a pooling."),
     ] = None,
+    hints: Hints = None,
 ) -> None:
     """Write NAME.h, NAME.o and NAME.weights, for a program in C or C++.
 
@@ -46,24 +47,31 @@ def export(
     from opweld.export.interface import Subject
     from opweld.formats.reading import read_model
     from opweld.model import load
+    from opweld.model.hints import canonical
     from opweld.model.source import as_source
     from opweld.ops.catalogue import CATALOGUE
 
     if (path is None) == (operator is None):
         raise typer.BadParameter("give either a model or --op")
-    if (rules or inputs) if path is None else (dtypes or attributes):
-        whose = "--dtype and --attribute are for an operator, and --rules and --input for a model"
-        raise typer.BadParameter(whose)
+    if (rules or inputs or hints) if path is None else (dtypes or attributes):
+        raise typer.BadParameter(
+            "--dtype and --attribute are for an operator, and --hint, --rules and --input"
+            " for a model"
+        )
     name = header.camel_case(path.stem if path else operator or "") if name is None else name
     header.check_name(name)
     machine = features.checkable(named(target))
     subject: Subject
     if path:
         own, source, specialisation = extensions(rules), as_source(path), NO_SPECIALISATION
-        if inputs or shapes:
-            specialisation = specialisation_of_call(load(source, **own), inputs or [], shapes or [])
+        if inputs or shapes or hints:
+            model = load(source, hints=hints_of(hints), **own)  # which checks the hints
+            if inputs or shapes:
+                specialisation = specialisation_of_call(model, inputs or [], shapes or [])
         read = partial(read_model, source, own["operators"])
-        subject = models.Model(read, specialisation, machine, own["rules"])
+        subject = models.Model(
+            read, specialisation, machine, own["rules"], canonical(hints_of(hints))
+        )
     elif operator in CATALOGUE:
         chosen = [DType.named(each).full_name for each in dtypes or []]
         numbers = named_numbers(attributes or [], "--attribute")

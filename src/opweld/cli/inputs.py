@@ -13,6 +13,7 @@ from opweld.cli.input_files import no_such_input, read_input, read_inputs
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.model import Model
+from opweld.model.hints import Hint
 from opweld.runtime.image import TensorInfo
 from opweld.runtime.specialisation import Specialisation
 
@@ -108,6 +109,11 @@ def named_numbers(options: Sequence[str], flag: str) -> dict[str, tuple[int, ...
             raise typer.BadParameter(f"{text!r} is not a shape such as 1x128", param_hint=flag)
         found[name] = tuple(map(int, re.findall("[0-9]+", text)))
     return found
+
+
+def hints_of(options: Sequence[str] | None) -> dict[str, Hint]:
+    given = named_numbers(options or [], "--hint")
+    return {name: shape[0] if len(shape) == 1 else shape for name, shape in given.items()}
 
 
 def _choose_shapes(

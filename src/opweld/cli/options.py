@@ -28,6 +28,14 @@ Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1x128", help="The shape of a generated input."),
 ]
+Hints = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--hint",
+        metavar="NAME=1x128",
+        help="The usual shape of an input, or value of a named size, to compile for.",
+    ),
+]
 Threads = Annotated[int | None, typer.Option(min=1, help="By default, one for each core.")]
 Rules = Annotated[
     Path | None,

@@ -99,7 +99,7 @@ def table(rows: Sequence[Row], limits: Limits, top: int | None) -> Iterator[str]
     shown = rows if top is None else _merged(rows)
     yield f"{'time':>9} share calls {'rate, and of limit':>19}  {'kernel':{_LONGEST_NAME}}  from"
     for row in shown[:top]:
-        name, result, nodes = row.site
+        name, result, nodes, *_ = row.site
         origin = f"{nodes[0]}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)}" if nodes else ""
         yield (
             f"{format_time(row.seconds):>9} {row.seconds / total:5.1%} {row.launches:5} "
@@ -126,7 +126,7 @@ def _trace_events(events: Sequence[Event], sites: Sequence[Site]) -> Iterator[di
         return {"ph": "X", "name": name, "tid": track, **times}
 
     for event in events:
-        name, result, nodes = sites[event.site]
+        name, result, nodes, *_ = sites[event.site]
         launch = span(name, 0, event.start, event.end)
         yield launch | {"args": {"result": result, "nodes": nodes}}
         yield {

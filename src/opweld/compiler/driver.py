@@ -18,6 +18,7 @@ from opweld.dsl.routine import Unit, compiling_ahead, units_of
 from opweld.dtypes import Array
 from opweld.ir import Module, Size, Symbol, Value
 from opweld.ir.sizes import symbols_in
+from opweld.kernels.core.task import Tuning
 from opweld.opset import while_
 from opweld.opset.callbacks import callback
 from opweld.passes import pipeline
@@ -56,10 +57,11 @@ class Compilation:
         rules: Sequence[Rule] = (),
         calling: CallingConvention = ANY_STRIDES,
         tracer: Tracer | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
         self.module, self.target, self.threads, self.optimise = module, target, threads, optimise
         self.rules, self.calling, self.log = rules, calling, Log()
-        self.tracer, self._progress = tracer, Progress()
+        self.tracer, self.tuning, self._progress = tracer, tuning, Progress()
         self._layers: Counter[str] = Counter()
 
     def stages(self) -> Iterator[str]:
@@ -92,7 +94,7 @@ class Compilation:
 
     def finish(self) -> Image:
         """The image of a module that is through all the stages."""
-        schedule = Schedule(self.module, self.target, self.calling)
+        schedule = Schedule(self.module, self.target, self.calling, self.tuning)
         return self._image(schedule, "compiling", _gathered, self.tracer)
 
     def _run(self, module: Module, passes: list[pipeline.Pass]) -> None:

@@ -7,6 +7,7 @@ from opweld.dsl.layout import Layout
 from opweld.ir import Module, Operation, Shape, Symbol, Value
 from opweld.ir.sizes import symbols_in
 from opweld.kernels.core.registry import Form, form_of
+from opweld.kernels.core.task import Tuning
 from opweld.kernels.launch import Launch, launch_of
 from opweld.opset import constant, name_size, read_size
 from opweld.opset.control import fused
@@ -17,9 +18,14 @@ THREADS = Symbol.fresh("threads", hint=4)
 
 class Schedule:
     def __init__(
-        self, module: Module, target: Target, calling: CallingConvention = ANY_STRIDES
+        self,
+        module: Module,
+        target: Target,
+        calling: CallingConvention = ANY_STRIDES,
+        tuning: Tuning | None = None,
     ) -> None:
         self.module, self.target, self.trusted = module, target, calling.trusted
+        self.tuning = tuning or {}
         self.placed = assign_layouts(module, calling)
         self.ops = [
             op for op in module.body.walk() if not op.parent or op.parent.definition is not fused
@@ -68,5 +74,5 @@ class Schedule:
 
     def launch(self, op: Operation) -> Launch:
         if op not in self._launches:
-            self._launches[op] = launch_of(op, self.layouts(op), self.target)
+            self._launches[op] = launch_of(op, self.layouts(op), self.target, self.tuning)
         return self._launches[op]

@@ -27,6 +27,8 @@ from opweld.export.tensors import (
 )
 from opweld.export.weights import Weights
 from opweld.formats.common.imported import Imported
+from opweld.ir.sizes import hinted
+from opweld.model.hints import Hints, by_symbol
 from opweld.opset.callbacks import callback
 from opweld.rewrite import Rule
 from opweld.runtime.image import TensorInfo
@@ -41,9 +43,11 @@ class Model(Subject):
         specialisation: Specialisation,
         target: Target,
         rules: Sequence[Rule],
+        hints: Hints = (),
     ) -> None:
         def emitted(imported: Imported, suffix: str = "") -> Emitted:
-            program = Compilation(imported.module, target, None, rules=rules).emitted(suffix)
+            with hinted(by_symbol(hints, imported)):
+                program = Compilation(imported.module, target, None, rules=rules).emitted(suffix)
             if program.functions:
                 raise Unsupported(f"the model has a {callback.name} to Python, which C cannot make")
             return program

@@ -10,7 +10,9 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
@@ -318,9 +320,27 @@ def substitute(tree: Any, values: Mapping[Symbol, Size]) -> Any:
     return tree
 
 
+_hints: ContextVar[Mapping[Symbol, int]] = ContextVar("hints")
+
+
+@contextmanager
+def hinted(values: Mapping[Symbol, int]) -> Iterator[None]:
+    """Within the block, these values take the place of the symbols' own hints."""
+    token = _hints.set(values)
+    try:
+        yield
+    finally:
+        _hints.reset(token)
+
+
 def estimate(size: Size, scale: int = 1) -> int:
-    """A typical value of the size, for decisions that affect only speed."""
-    return int(substitute(size, {symbol: symbol.hint * scale for symbol in symbols_in(size)}))
+    """A typical value of the size, for choosing the fastest of several right ways."""
+    if isinstance(size, int):
+        return size
+    given = _hints.get({})
+    return int(
+        substitute(size, {each: given.get(each, each.hint) * scale for each in size.symbols})
+    )
 
 
 def clear_caches() -> None:

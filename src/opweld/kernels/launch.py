@@ -15,10 +15,10 @@ from opweld.dsl.values import Val, bind
 from opweld.dsl.view import View
 from opweld.dtypes import f32, i64
 from opweld.ir import Operation, Size, Symbol
-from opweld.ir.sizes import substitute, symbols_in
+from opweld.ir.sizes import estimate, substitute, symbols_in
 from opweld.kernels.core.group import Epilogue, Group
 from opweld.kernels.core.registry import Form, kernel_of
-from opweld.kernels.core.task import Resources, Task
+from opweld.kernels.core.task import Factors, Resources, Task, Tuning
 from opweld.kernels.loops.nest import runs_of, sweep
 from opweld.kernels.loops.row_reduction import RowReduction
 from opweld.kernels.loops.split_reduction import SplitReduction, should_split
@@ -41,31 +41,40 @@ class Launch:
     scratch: Size
     common: Size
     faults: tuple[tuple[Operation, str], ...]
+    identity: str  # the same for every tuning of the kernel
+    tunables: tuple[str, ...]
 
 
 _emitted: dict[str, tuple[Routine, tuple[Symbol, ...], Resources]] = {}
 _lock = threading.Lock()
 
 
-def launch_of(op: Operation, layouts: Sequence[Layout], target: Target) -> Launch:
+def launch_of(op: Operation, layouts: Sequence[Layout], target: Target, tuning: Tuning) -> Launch:
     """`layouts` are those of the operands, then the result. Their offsets are the caller's job."""
     group = Group(op)
     layouts = [Layout(layout.shape, layout.strides) for layout in layouts]
     description = _describe(group, layouts)
     symbols = symbols_in(description)
     numbered = {s: Symbol(f"s{i}", signed=s.signed) for i, s in enumerate(symbols)}
-    identity = (substitute(description, numbered), [s.signed for s in symbols], target)
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    # Kernels choose their loops by the hints, so other hints can give other code.
+    kinds = [(symbol.signed, estimate(symbol)) for symbol in symbols]
+    identity = _digest(substitute(description, numbered), kinds, target)
+    factors = tuning.get(identity, {})
+    key = _digest(identity, factors) if factors else identity
     with _lock:
         if key not in _emitted:
             if len(_emitted) >= _CACHE_SIZE:
                 del _emitted[next(iter(_emitted))]
-            _emitted[key] = _emit(key, group, layouts, symbols, target)
+            _emitted[key] = _emit(key, group, layouts, symbols, target, factors)
         routine, originals, needs = _emitted[key]
     amounts = (tuple(needs.cycles or [0]), needs.scratch, needs.common)
     cycles, scratch, common = substitute(amounts, dict(zip(originals, symbols, strict=True)))
     faults = tuple((group.ops[place], message) for place, message in needs.faults)
-    return Launch(routine, symbols, cycles, scratch, common, faults)
+    return Launch(routine, symbols, cycles, scratch, common, faults, identity, (*needs.tunables,))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def _describe(group: Group, layouts: Sequence[Layout]) -> tuple[object, ...]:
@@ -98,9 +107,14 @@ def _emit_loops(epilogue: Epilogue, lanes: int) -> None:
 
 
 def _emit(
-    key: str, group: Group, layouts: Sequence[Layout], symbols: tuple[Symbol, ...], target: Target
+    key: str,
+    group: Group,
+    layouts: Sequence[Layout],
+    symbols: tuple[Symbol, ...],
+    target: Target,
+    factors: Factors,
 ) -> tuple[Routine, tuple[Symbol, ...], Resources]:
-    needs = Resources()
+    needs = Resources(factors)
 
     def body(arguments: Ptr, first: Val, stop: Val, count: Val, scratch: Ptr) -> None:
         for i, symbol in enumerate(symbols):

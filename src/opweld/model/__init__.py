@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from opweld.dtypes import Array
 from opweld.errors import Error
+from opweld.model.hints import Hint, canonical, check_names
 from opweld.model.loader import Loader, Options, checked_rules
-from opweld.model.source import Source, as_source, resolve
+from opweld.model.source import Source, resolve
 from opweld.model.variants import VariantExecutor, needs_zero_sizes
 from opweld.runtime.executor import Executor
 from opweld.runtime.image import TensorInfo
@@ -17,9 +18,13 @@ from opweld.runtime.specialisation import RANDOM_STATE
 from opweld.store.snapshot import FileChanged
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from opweld.compiler.diagnostics.tracing import Tracer
     from opweld.formats.common.imported import Operators
+    from opweld.ir import Module
     from opweld.rewrite import Rule
+    from opweld.store.model_pack import ModelPack
 
 __all__ = ["Executor", "Model", "load"]
 
@@ -99,6 +104,7 @@ def load(
     optimise: bool = True,
     rules: Sequence[Rule] = (),
     operators: Operators | None = None,
+    hints: Mapping[str, Hint] | None = None,
 ) -> Model:
     """Compile a model, or load it from the disk cache or from a model pack (`opweld compile`).
 
@@ -110,13 +116,29 @@ def load(
         optimise: False turns off every optional pass, to rule them out as the cause of a fault.
         rules: rewrite rules of your own, which are tried before the built-in ones.
         operators: your translations of ONNX operators, by a name such as "com.example.Swish".
+        hints: the usual shapes of inputs, or values of named sizes. Other shapes still work.
     """
-    options = Options(threads, optimise, checked_rules(rules), dict(operators or {}))
-    return Model(Loader(resolve(path), options))
+    options = Options(
+        threads, optimise, checked_rules(rules), dict(operators or {}), canonical(hints)
+    )
+    return _loaded(resolve(path), options)
 
 
 def load_traced(
-    path: Source, threads: int | None, tracer: Tracer, rules: Sequence[Rule], operators: Operators
+    path: Source,
+    threads: int | None,
+    tracer: Tracer,
+    rules: Sequence[Rule],
+    operators: Operators,
+    hints: Mapping[str, Hint] | None = None,
 ) -> Model:
     """A model whose calls log their kernels."""
-    return Model(Loader(as_source(path), Options(threads, True, rules, operators, tracer)))
+    return _loaded(
+        resolve(path), Options(threads, True, rules, operators, canonical(hints), tracer)
+    )
+
+
+def _loaded(source: ModelPack | Path | bytes | Module, options: Options) -> Model:
+    model = Model(Loader(source, options))
+    check_names(options.hints, model._variants.description)
+    return model

@@ -13,7 +13,9 @@ from opweld.errors import Error
 from opweld.formats import opw
 from opweld.formats.reading import read_model
 from opweld.formats.registry import format_of
+from opweld.model.hints import Hints
 from opweld.model.loader import Options, compiled
+from opweld.runtime.image import Image
 from opweld.runtime.specialisation import Specialisation
 from opweld.store import writing
 from opweld.store.build import Build
@@ -24,7 +26,11 @@ _PART = re.compile(r"source-[0-9a-f]{16}|[\w-]+-[0-9a-f]{16}\.image|opweld-\w+\.
 
 
 def write_model_pack(
-    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Specialisation]
+    source: Path,
+    folder: Path,
+    targets: Mapping[str, Target],
+    variants: Sequence[Specialisation],
+    hints: Hints = (),
 ) -> ModelPack:
     """An existing model pack is replaced atomically, and a failure leaves it intact."""
     with writing.blaming(folder):
@@ -32,7 +38,7 @@ def write_model_pack(
         if MANIFEST not in before and not all(map(_PART.fullmatch, before)):
             raise Error(f"{folder} is neither empty nor a pack, so it was left as it is")
         try:
-            pack = _write(source, folder, targets, variants)
+            pack = _write(source, folder, targets, variants, hints)
         except BaseException:
             with writing.updating(folder.rglob("*")):  # it may have read its own new copies
                 _keep_only(folder, before)
@@ -43,13 +49,17 @@ def write_model_pack(
 
 
 def _write(
-    source: Path, folder: Path, targets: Mapping[str, Target], variants: Sequence[Specialisation]
+    source: Path,
+    folder: Path,
+    targets: Mapping[str, Target],
+    variants: Sequence[Specialisation],
+    hints: Hints,
 ) -> ModelPack:
     with tempfile.TemporaryDirectory(prefix="opweld") as scratch:
         source, others = _self_contained(source, Path(scratch))
         files = {name: sha256_of(source.parent / name) for name in (source.name, *others)}
         builds = {name: Build.of(target) for name, target in targets.items()}
-        pack = ModelPack(folder, source.name, files, builds, tuple(variants))
+        pack = ModelPack(folder, source.name, files, builds, tuple(variants), hints)
         for name in files:
             original, copy = source.parent / name, pack.source.parent / name
             if not writing.is_same_file(original, copy):
@@ -58,10 +68,16 @@ def _write(
     pack.checked()  # in case it has changed meanwhile
     for name, target in targets.items():
         for variant in variants:
-            image = get_or_compile(partial(compiled, pack.source, variant, target, Options()))
-            place = pack.place_of(name, variant)
-            _write_part(pack, place, partial(image.write, key=place.stem))
+            image = get_or_compile(
+                partial(compiled, pack.source, variant, target, Options(hints=hints))
+            )
+            write_program(pack, name, variant, image)
     return pack
+
+
+def write_program(pack: ModelPack, target: str, variant: Specialisation, image: Image) -> None:
+    place = pack.place_of(target, variant)
+    _write_part(pack, place, partial(image.write, key=place.stem))
 
 
 def _write_part(pack: ModelPack, path: Path, write: Callable[[BinaryIO], object]) -> None:

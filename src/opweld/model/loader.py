@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opweld.backend.target import Target, host
 from opweld.dtypes import Array
 from opweld.errors import Error
+from opweld.model.hints import Hints, by_symbol
 from opweld.model.variants import Variants
 from opweld.runtime.image import Image
 from opweld.runtime.program import Program
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from opweld.compiler.diagnostics.tracing import Tracer
     from opweld.formats.common.imported import Operators
     from opweld.ir import Module
+    from opweld.kernels.core.task import Tuning
     from opweld.rewrite import Rule
 
 # The most bytes of a model's files to keep in memory: if it is sure to need variants, and if not.
@@ -37,7 +39,9 @@ class Options(NamedTuple):
     optimise: bool = True
     rules: Sequence[Rule] = ()
     operators: Operators | None = None
+    hints: Hints = ()
     tracer: Tracer | None = None
+    tuning: Tuning | None = None
 
     @property
     def has_users_code(self) -> bool:
@@ -49,22 +53,23 @@ class Loader:
     """All that a model is made from, which is also all that its pickle holds."""
 
     def __init__(self, source: ModelPack | Path | bytes | Module, options: Options) -> None:
-        self._options, self._pack = options, None
+        self.options, self.pack = options, None
         self._source: FileSnapshot | bytes | _HeldModule
         if isinstance(source, ModelPack):
-            self._pack, self._source = source, FileSnapshot(source.source, source.files)
+            self.pack, self._source = source, FileSnapshot(source.source, source.files)
+            self.options = options._replace(hints=options.hints or source.hints)
         elif isinstance(source, Path):
             self._source = FileSnapshot(source)
         else:
             self._source = source if isinstance(source, bytes) else _HeldModule(source)
 
     def variants(self) -> Variants:
-        threads = requested_threads(self._options.threads)
+        threads = requested_threads(self.options.threads)
         first = Program(self._first_image(), threads)
         if isinstance(self._source, FileSnapshot):
             interface = first.interface
-            most = _WORTH_KEEPING if interface.needed_value and not self._pack else _FREE_TO_KEEP
-            self._source.keep(self._pack.files if self._pack else interface.files, most)
+            most = _WORTH_KEEPING if interface.needed_value and not self.pack else _FREE_TO_KEEP
+            self._source.keep(self.pack.files if self.pack else interface.files, most)
         return Variants(first, lambda variant: Program(self._image(variant), first.threads))
 
     def _first_image(self) -> Image:
@@ -72,18 +77,23 @@ class Loader:
             return self._image(NO_SPECIALISATION)
         except FileChanged:
             assert isinstance(self._source, FileSnapshot)
-            if self._pack or not (fresh := self._source.afresh()):
+            if self.pack or not (fresh := self._source.afresh()):
                 raise
             self._source = fresh
             return self._image(NO_SPECIALISATION)
 
     def _image(self, specialisation: Specialisation) -> Image:
-        source, options, entry, packed = self._source, self._options, None, None
+        source, options, entry, packed = self._source, self.options, None, None
         if not (options.has_users_code or isinstance(source, _HeldModule)):
-            entry = ModelEntry(source, (options.optimise, specialisation))
-            if self._pack and options.optimise:
-                packed = partial(self._packed, self._pack, specialisation)
-        return get_or_compile(partial(self._compile, specialisation), entry, packed)
+            entry = self.cache_entry(specialisation)
+            if self.pack and options.optimise and options.hints == self.pack.hints:
+                packed = partial(self._packed, self.pack, specialisation)
+        return get_or_compile(partial(self.compile, specialisation, host(), options), entry, packed)
+
+    def cache_entry(self, specialisation: Specialisation) -> ModelEntry:
+        assert not isinstance(self._source, _HeldModule)
+        options = self.options
+        return ModelEntry(self._source, (options.optimise, options.hints, specialisation))
 
     def _packed(self, pack: ModelPack, specialisation: Specialisation) -> Image:
         try:
@@ -94,14 +104,14 @@ class Loader:
 
     def _check_pack(self) -> None:
         """Verify the model pack's source files, which are about to be compiled."""
-        if self._pack and isinstance(self._source, FileSnapshot) and not self._source.is_loaded:
-            self._pack.checked()
+        if self.pack and isinstance(self._source, FileSnapshot) and not self._source.is_loaded:
+            self.pack.checked()
 
-    def _compile(self, specialisation: Specialisation) -> Image:
+    def compile(self, specialisation: Specialisation, target: Target, options: Options) -> Image:
         source = self._source.module if isinstance(self._source, _HeldModule) else self._source
         self._check_pack()
         try:
-            return compiled(source, specialisation, host(), self._options)
+            return compiled(source, specialisation, target, options)
         except OSError as error:
             if error.filename is None:
                 raise
@@ -141,14 +151,16 @@ def compiled(
     with source.as_loaded() if isinstance(source, FileSnapshot) else nullcontext(source) as pinned:
         imported = read_model(pinned, options.operators or {}, specialisation)
     has_users_code = not all(op.definition.is_built_in for op in imported.module.walk())
-    image = Compilation(
-        imported.module,
-        target,
-        options.threads,
-        optimise=options.optimise,
-        rules=options.rules,
-        tracer=options.tracer,
-    ).image()
+    with sizes.hinted(by_symbol(options.hints, imported)):
+        image = Compilation(
+            imported.module,
+            target,
+            options.threads,
+            optimise=options.optimise,
+            rules=options.rules,
+            tracer=options.tracer,
+            tuning=options.tuning,
+        ).image()
     interface = replace(
         image.interface,
         description=imported.described(image.interface),

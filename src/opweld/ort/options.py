@@ -51,7 +51,7 @@ class _Options:
 
 @dataclass(kw_only=True)
 class SessionOptions(_Options):
-    """The first three fields and initializers have an effect. The rest tune what opweld lacks."""
+    """The first three fields, initializers and overrides have an effect. The rest do not apply."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -68,6 +68,8 @@ class SessionOptions(_Options):
     use_per_session_threads: bool = True
     _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
     _required: set[str] = field(default_factory=set, init=False, repr=False)
+    _named_sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _denoted_sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
 
     def add_initializer(self, name: str, ortvalue: OrtValue) -> None:
         """Replace this initializer, in those models that have it."""
@@ -90,10 +92,11 @@ class SessionOptions(_Options):
     get_session_config_entry = _Options._get_entry
 
     def add_free_dimension_override_by_name(self, name: str, value: int) -> None:
-        """One compile serves every size."""
+        """This is a shape hint, so calls may still give other sizes."""
+        self._named_sizes[name] = value
 
     def add_free_dimension_override_by_denotation(self, denotation: str, value: int) -> None:
-        """One compile serves every size."""
+        self._denoted_sizes[denotation.lower()] = value
 
 
 @dataclass(kw_only=True)

@@ -14,8 +14,10 @@ import numpy as np
 
 from opweld.dtypes import DType
 from opweld.errors import Error, Status
-from opweld.model import load
-from opweld.model.source import Source, as_source
+from opweld.model import Model
+from opweld.model.hints import Hints, canonical
+from opweld.model.loader import Loader, Options
+from opweld.model.source import Source, as_source, resolve
 from opweld.ort import exceptions, options
 from opweld.ort.binding import IOBinding
 from opweld.ort.options import CPU, GraphOptimizationLevel, RunOptions, SessionOptions
@@ -64,6 +66,20 @@ def _with_initializers(given: Source, options: SessionOptions) -> Source:
     return with_initializers(source, options._initializers, options._required)
 
 
+def _hints(given: Source, options: SessionOptions) -> Hints:
+    """As in onnxruntime, an override that the model has no use for is ignored."""
+    named, denoted = (
+        {name: size for name, size in each.items() if size > 0}
+        for each in (options._named_sizes, options._denoted_sizes)
+    )
+    if not (denoted and isinstance(source := as_source(given), Path | bytes)):
+        return canonical(named)
+    from opweld.formats.onnx.reader import denotations
+
+    shapes = {name: list(map(denoted.get, axes)) for name, axes in denotations(source).items()}
+    return canonical({**named, **shapes})
+
+
 def _thread_count(options: SessionOptions) -> int | None:
     count = int(options.intra_op_num_threads)
     return min(count, MOST_THREADS) if count > 0 else None
@@ -100,7 +116,8 @@ class InferenceSession:
         with protecting_inputs():
             with exceptions.while_loading(path_or_bytes):
                 source = _with_initializers(path_or_bytes, chosen)
-                self._opweld = load(source, _thread_count(chosen), optimise=optimise)
+                how = Options(_thread_count(chosen), optimise, hints=_hints(source, chosen))
+                self._opweld = Model(Loader(resolve(source), how))
             if chosen.optimized_model_filepath:
                 _write_optimised(source, chosen.optimized_model_filepath)
         self._output_names = [info.name for info in self._opweld.outputs]

@@ -32,6 +32,7 @@ class ModelPack(NamedTuple):
     files: dict[str, str]  # the SHA-256 of each, by its name in the source folder
     builds: dict[str, Build]  # by the name of the target, as it was asked for
     variants: tuple[Specialisation, ...]  # model variants; each has a program for each target
+    hints: tuple[tuple[str, Any], ...] = ()  # the shape hints that they were compiled with
 
     @property
     def source(self) -> Path:
@@ -59,28 +60,32 @@ class ModelPack(NamedTuple):
     def place_of(self, target: str, specialisation: Specialisation) -> Path:
         compiler, *machine = self.builds[target]
         key = manifest.checksum(
-            [self.files, compiler, [target, *machine], _to_json(specialisation)]
+            [self.files, compiler, [target, *machine], _to_json(specialisation), *self.hints]
         )
         return self.folder / f"{target}-{key[:16]}.image"
 
-    def image(self, specialisation: Specialisation) -> Image:
-        """The image for the most specific target that can run here."""
+    def best_for(self, specialisation: Specialisation) -> tuple[str, Specialisation]:
+        """The most specific target that can run here, and the variant as the pack has it."""
         mismatches = {name: build.mismatch() for name, build in self.builds.items()}
         if all(mismatches.values()):
-            reason = "; ".join(f"{name} {mismatch}" for name, mismatch in mismatches.items())
-        elif specialisation not in self.variants:
-            reason = "it lacks the variant for these inputs"
-        else:
-            fitting = (name for name, mismatch in mismatches.items() if not mismatch)
-            target = max(fitting, key=lambda name: len(self.builds[name].features))
-            path = self.place_of(target, self.variants[self.variants.index(specialisation)])
-            try:
-                if image := Image.from_file(path):
-                    return image
-                reason = f"{path.name} is damaged"
-            except OSError as error:
-                reason = f"{path.name} cannot be read: {error.strerror}"
-        raise Stale(self.folder, reason, "opweld compile")
+            raise self._stale("; ".join(f"{name} {why}" for name, why in mismatches.items()))
+        if specialisation not in self.variants:
+            raise self._stale("it lacks the variant for these inputs")
+        fitting = (name for name, mismatch in mismatches.items() if not mismatch)
+        target = max(fitting, key=lambda name: len(self.builds[name].features))
+        return target, self.variants[self.variants.index(specialisation)]
+
+    def image(self, specialisation: Specialisation) -> Image:
+        path = self.place_of(*self.best_for(specialisation))
+        try:
+            if image := Image.from_file(path):
+                return image
+        except OSError as error:
+            raise self._stale(f"{path.name} cannot be read: {error.strerror}") from None
+        raise self._stale(f"{path.name} is damaged")
+
+    def _stale(self, reason: str) -> Stale:
+        return Stale(self.folder, reason, "opweld compile")
 
     def manifest(self) -> bytes:
         (compiler,) = {build.compiler for build in self.builds.values()}
@@ -90,7 +95,8 @@ class ModelPack(NamedTuple):
         ]
         fields = {"model": self.model, "files": self.files, "compiler": compiler}
         variants = list(map(_to_json, self.variants))
-        return manifest.encode(VERSION, fields | {"targets": targets, "variants": variants})
+        built = {"targets": targets, "variants": variants, "hints": dict(self.hints)}
+        return manifest.encode(VERSION, fields | built)
 
 
 def pack_at(path: object) -> ModelPack | None:
@@ -105,7 +111,9 @@ def pack_at(path: object) -> ModelPack | None:
             for each in fields["targets"]
         }
         variants = tuple(map(_from_json, fields["variants"]))
-        return ModelPack(folder, fields["model"], fields["files"], builds, variants)
+        given = sorted(dict(fields.get("hints", {})).items())
+        hints = tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in given)
+        return ModelPack(folder, fields["model"], fields["files"], builds, variants, hints)
 
     pack = manifest.read(folder / MANIFEST, VERSION, parse)
     reads.note(*pack.parts)

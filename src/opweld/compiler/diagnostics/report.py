@@ -40,6 +40,8 @@ def report_lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -
     yield f"kernels:   {len(launched)} launches of {distinct} distinct"
     for name, count in Counter(map(kernel_name, launched)).most_common():
         yield f"{count:9}  {name}"
+    if schedule.tuning:
+        yield f"tuned:     {len(schedule.tuning)} kernels"
     yield f"weights:   {weights / 1e6:.1f} MB, prepared once"
     yield f"workspace: {len(memory.slot_of)} buffers in {len(memory.slots) - 1} slots"
     if memory.on_heap:

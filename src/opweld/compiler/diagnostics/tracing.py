@@ -30,6 +30,8 @@ class Site(NamedTuple):
     name: str
     type: str
     nodes: tuple[str, ...]
+    kernel: str  # its identity
+    tunables: tuple[str, ...]
 
 
 class Task(NamedTuple):
@@ -95,7 +97,8 @@ class Tracer:
     def launching(self, op: Operation, memory: MemoryPlan, alive: list[Value]) -> Iterator[Val]:
         """Emit the timing of a launch. It gives the address to call in place of the kernel's."""
         schedule = memory.schedule
-        self._words[_KERNEL] = schedule.launch(op).routine.address
+        launch = schedule.launch(op)
+        self._words[_KERNEL] = launch.routine.address
         start = system.nanoseconds()
         yield self._timed.address
         end = system.nanoseconds()
@@ -103,4 +106,12 @@ class Tracer:
         moved = flops.bytes_moved(op, schedule.layouts(op))
         in_use = sum(map(byte_count, buffers), val(0))
         self._log(len(self.sites), start, end, flops.multiply_adds(op), moved, in_use)
-        self.sites.append(Site(kernel_name(op), str(op.result.type), op.location.nodes))
+        self.sites.append(
+            Site(
+                kernel_name(op),
+                str(op.result.type),
+                op.location.nodes,
+                launch.identity,
+                launch.tunables,
+            )
+        )

@@ -23,6 +23,7 @@ from opweld.formats.onnx.parsing import node_count, parse
 from opweld.formats.onnx.table import TRANSLATIONS, OnnxTranslation
 from opweld.formats.onnx.tensors import TensorReader, dtype_of, external_fields
 from opweld.formats.onnx.translator import Randomness, Translator
+from opweld.formats.registry import ONNX, format_of
 from opweld.ir import Module, Value, build_module, current_builder
 from opweld.runtime.image import TensorInfo
 from opweld.runtime.specialisation import NO_SPECIALISATION, Specialisation
@@ -117,6 +118,12 @@ def with_initializers(
     except (EncodeError, ValueError):
         raise Unsupported("initializers can be replaced only in a model of under 2 GB") from None
     return data
+
+
+def denotations(source: Path | bytes) -> dict[str, list[str]]:
+    """What each axis of each input stands for, such as "data_batch"."""
+    inputs = parse(source).graph.input if format_of(source) is ONNX else ()
+    return {x.name: [d.denotation.lower() for d in x.type.tensor_type.shape.dim] for x in inputs}
 
 
 def external_files(path: Path) -> tuple[str, ...]:

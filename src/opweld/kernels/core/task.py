@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 from opweld.dsl.control import loop, when
 from opweld.dsl.memory import Ptr
@@ -15,11 +16,16 @@ from opweld.dtypes import DType, i64
 from opweld.ir.sizes import Size, round_up
 from opweld.runtime import abi
 
+Factors = Mapping[str, Fraction]  # by which to scale a kernel's tunables
+Tuning = Mapping[str, Factors]  # by the identity of the kernel
+
 
 @dataclass
 class Resources:
     """What a kernel needs from its caller, collected while the kernel is emitted."""
 
+    factors: Factors = field(default_factory=dict)
+    tunables: dict[str, None] = field(default_factory=dict)  # those that the kernel asked for
     cycles: list[Size] = field(default_factory=list)  # of each phase: they decide the task count
     scratch: Size = 0  # bytes per thread
     common: Size = 0  # bytes that all threads share
@@ -57,6 +63,14 @@ def current_task() -> Task:
     return _active.get()
 
 
+def tunable(name: str, usual: Size) -> Size:
+    """An amount that `opweld tune` may scale, even to 0. It must not affect any result's bits."""
+    needs = current_task().needs
+    needs.tunables[name] = None
+    factor = needs.factors.get(name, Fraction(1))
+    return usual if factor == 1 else usual * factor.numerator // factor.denominator
+
+
 def share(units: Int, *, cycles: Size) -> tuple[Val, Val]:
     """This task's range of `units`, which take about `cycles` in all.
 
@@ -64,7 +78,7 @@ def share(units: Int, *, cycles: Size) -> tuple[Val, Val]:
     """
     task = current_task()
     *earlier, current = task.needs.cycles or [0]
-    task.needs.cycles = [*earlier, current + cycles]
+    task.needs.cycles = [*earlier, current + tunable("cost", cycles)]
     units = maximum(units, 0)  # blocks of size 0 can be counted as -1
     return task.first * units // task.count, task.stop * units // task.count
 
