@@ -266,6 +266,14 @@ CASES = {
     "cumulative across": (partial(ordering.cumulative, axis=0, combine="min"), "i32[n,m]"),
     "argsort": (lambda x: ordering.argsort(opset.sqrt(opset.floor(x)), axis=1), "f32[n,m]"),
     "argsort descending": (partial(ordering.argsort, axis=0, descending=True), "u8[n,m]"),
+    "top indices": (
+        lambda x: ordering.top_indices(x, axis=1, count=x.shape[1] // 5, descending=True),
+        "f16[n,m]",
+    ),
+    "argmin": (
+        lambda x: [ordering.arg_extreme(opset.sqrt(x), axis=i, largest=False) for i in (0, 1)],
+        "f32[n,m]",
+    ),
     "argmax": (partial(ordering.arg_extreme, axis=1, largest=True), "i32[n,19]"),
     "random": (lambda key, x: random.uniform(key, x.shape, f32), "i64[]", "f32[n,m]"),
     "bounded": (partial(views.bounded, axis=0, least=2, most=99), "f32[n]"),

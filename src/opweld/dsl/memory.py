@@ -12,9 +12,12 @@ from llvmlite import ir
 
 from opweld.dsl.control import choose, either, loop, when
 from opweld.dsl.function import POINTER, current, llvm_type, mangled, target
+from opweld.dsl.shuffles import picked
 from opweld.dsl.storage import from_stored, stored_type, to_stored
 from opweld.dsl.values import Int, Number, Val, first_lanes, is_one, minimum, val
 from opweld.dtypes import DType, i32, i64, u8
+
+SHUFFLED_STRIDES = (-2, -1, 2, 3, 4)  # for which whole vectors are loaded, with their gaps
 
 
 def _is(number: Int, constant: int) -> bool:
@@ -89,6 +92,13 @@ class Ptr:
 
     def _load_strided(self, lanes: int, count: Int, stride: Int) -> Val:
         parts = 1 + self.dtype.is_complex
+        if (
+            parts == 1
+            and _is(count, lanes)
+            and isinstance(stride, int)
+            and stride in SHUFFLED_STRIDES
+        ):
+            return self._load_shuffled(lanes, stride)
         bits = val(0, self._stored, lanes * parts)
         for lane in range(count if isinstance(count, int) else lanes):
             source = val(lane) if isinstance(count, int) else minimum(count - 1, lane)
@@ -96,6 +106,14 @@ class Ptr:
             for part in range(parts):
                 bits = bits.with_lane(lane * parts + part, element[part])
         return bits
+
+    def _load_shuffled(self, lanes: int, stride: int) -> Val:
+        """The last load overlaps the one before, so that it ends at the last element."""
+        low, high = sorted((0, (lanes - 1) * stride))
+        starts = [min(start, high + 1 - lanes) for start in range(low, high + 1, lanes)]
+        holders = ((i * stride, (i * stride - low) // lanes) for i in range(lanes))
+        picks = [k * lanes + offset - starts[k] for offset, k in holders]
+        return picked([(self + start)._load_adjacent(lanes, lanes) for start in starts], picks)
 
     def _alignment_and_mask(self, lanes: int, count: Int) -> list[Any]:
         return [val(self.dtype.bytes, i32).llvm, first_lanes(count, lanes).llvm]

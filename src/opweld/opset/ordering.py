@@ -39,6 +39,12 @@ def argsort(x: Value, *, axis: int, descending: bool = False) -> TensorType:
 
 
 @composite
+def top_indices(x: Value, *, axis: int, count: Size, descending: bool = False) -> Value:
+    """The first `count` of `argsort`."""
+    return narrow(argsort(x, axis=axis, descending=descending), axis=axis, start=0, count=count)
+
+
+@composite
 def arg_extreme(x: Value, *, axis: int, largest: bool) -> Value:
     """The index of the first NaN, or else of the first extreme element. The axis stays."""
     best = (reduce_max if largest else reduce_min)(x, axes=(axis,))
@@ -65,7 +71,9 @@ def sorted_along(
     keys: Value | None = None,
 ) -> tuple[Value, Value]:
     """The sorted elements and their indices: all, or as in top-k only `count` from `start` on."""
-    order = argsort(keys or x, axis=axis, descending=descending)
-    if count is not None:
+    if count is None:
+        order = argsort(keys or x, axis=axis, descending=descending)
+    else:
+        order = top_indices(keys or x, axis=axis, count=start + count, descending=descending)
         order = narrow(order, axis=axis, start=start, count=count)
     return gather_elements(x, order, axis=axis), order

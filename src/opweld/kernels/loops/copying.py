@@ -1,98 +1,135 @@
-"""Copying between layouts, in an order that suits the cache."""
+"""Copying between layouts, by blocks of two axes that stay in the cache."""
 
-import math
 from collections.abc import Sequence
-from functools import cache
 
-from opweld.dsl.control import choose, loop, vectors
+from opweld.dsl.control import choose, loop
 from opweld.dsl.function import target
-from opweld.dsl.layout import Run, merge_axes
-from opweld.dsl.memory import Ptr
-from opweld.dsl.routine import Parameter, PointerTo, Routine
-from opweld.dsl.values import Val, minimum, transposed
+from opweld.dsl.layout import Layout, Run, merge_axes
+from opweld.dsl.memory import SHUFFLED_STRIDES
+from opweld.dsl.shuffles import picked
+from opweld.dsl.values import Int, Val, minimum, transposed, val
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import DType, i64
-from opweld.ir.sizes import ceil_div, estimate
+from opweld.dtypes import DType, u8, u16, u32, u64
+from opweld.ir.sizes import at_most, ceil_div, estimate, product
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
-from opweld.kernels.loops.nest import Body, count_of, sweep
+from opweld.kernels.loops.matrix_copy import Matrix, copy_matrix, overlapping
+from opweld.kernels.loops.nest import count_of, sweep
+from opweld.kernels.loops.strides import with_usual_strides
 
-_SQUARE, _BLOCK = 8, 64  # a transpose goes by blocks, and within them by squares in registers
+_BLOCK_BYTES = 1 << 14
+_SIDE = 64  # of a block that is transposed
+_FEW = 4  # columns that are interleaved in registers
+_WORTH_A_CALL = 64  # elements
 
 
 def copy_view(source: View, destination: View) -> None:
-    layouts = [source.layout, destination.layout]
-    runs = merge_axes(source.shape, destination.layout.order, layouts)
-    lanes = target().tiling.lanes(source.dtype)
-
-    def move(point: Point) -> None:
-        destination.store(point, source.load(point))
-
-    # The source's order in memory, which may differ.
-    read = sorted(runs, key=lambda run: -abs(estimate(source.strides[run.axis])) or -math.inf)
-    in_order = read[-1:] == runs[-1:] or source.strides[runs[-1].axis] == 0
-    if in_order or source.dtype.is_complex or estimate(runs[-1].size) < _SQUARE:
-        sweep(runs, lanes, 4, move)
-    elif (
-        source.strides[read[-1].axis] == destination.strides[runs[-1].axis] == 1
-        and estimate(read[-1].size) >= 2 * _SQUARE
-    ):
-        _transpose(source, destination, runs, read[-1])
+    source, destination = as_bits(source), as_bits(destination)
+    if at_most(product(source.shape), _WORTH_A_CALL):
+        runs, lanes = _runs(source, destination), target().tiling.lanes(source.dtype)
+        sweep(runs, lanes, 4, lambda point: destination.store(point, source.load(point)))
     else:
-        _gather_lines(runs[-1], [run for run in read if run != runs[-1]], 2 * lanes, move)
+        with_usual_strides(_copy_blocks, source, destination)
 
 
-def _gather_lines(written: Run, others: Sequence[Run], lanes: int, move: Body) -> None:
-    """Gather in an order in which each vector reuses the cache lines of the one before."""
-    axis, size = written
-    units = ceil_div(size, lanes) * count_of(others)
-    with loop(*share(units, cycles=units * lanes * 2)) as unit:
-        line = Point(unravel(unit % count_of(others), others))
-        start = unit // count_of(others) * lanes
-        stop = minimum(start + lanes, size)
-        vectors(size, lanes, lambda at, n: move(line.along(axis, at, lanes, n)), start, stop)
+def as_bits(x: View) -> View:
+    """As unsigned integers. An element of two words becomes a last axis."""
+    if x.dtype.bytes <= 8:
+        return View(x.origin.of({1: u8, 2: u16, 4: u32, 8: u64}[x.dtype.bytes]), x.layout)
+    return View(x.origin.of(u64), Layout((*x.shape, 2), (*(2 * n for n in x.strides), 1)))
 
 
-def _transpose(source: View, destination: View, runs: Sequence[Run], read: Run) -> None:
-    """The source is contiguous along `read`, and the destination along the last of `runs`."""
-    written = runs[-1]
-    blocks = [Run(a, ceil_div(n, _BLOCK) if a in (read.axis, written.axis) else n) for a, n in runs]
-    # Neighbouring units then read neighbouring memory, and write next to what they have written.
-    blocks.sort(key=lambda run: run.axis in (read.axis, written.axis))
-    with loop(*share(count_of(blocks), cycles=count_of(runs))) as unit:
-        corner = Point(unravel(unit, blocks))
-        corner = corner.moved({axis: corner[axis] * _BLOCK for axis, _ in (read, written)})
-        _transpose_routine(source.dtype)(
-            source.pointer(corner.index),
-            source.strides[written.axis],
-            destination.pointer(corner.index),
-            destination.strides[read.axis],
-            *(minimum(size - corner[axis], _BLOCK) for axis, size in (written, read)),
+def _runs(source: View, destination: View) -> list[Run]:
+    return merge_axes(source.shape, destination.layout.order, [source.layout, destination.layout])
+
+
+def _copy_blocks(source: View, destination: View) -> None:
+    """A block's columns are the axis that is innermost in the destination."""
+    *others, columns = _runs(source, destination)
+    rows, is_transposed = _rows(source, others, columns)
+    height, width = _block_shape(rows, columns, _BLOCK_BYTES // source.dtype.bytes, is_transposed)
+    sides = {rows.axis: height, columns.axis: width}
+    others.sort(key=lambda run: is_transposed and run == rows)
+    blocks = [Run(axis, ceil_div(size, sides.get(axis, 1))) for axis, size in (*others, columns)]
+    cycles = product(source.shape) * source.dtype.bytes // (4 if is_transposed else 8)
+    with loop(*share(count_of(blocks), cycles=cycles)) as unit:
+        corner = Point(
+            {axis: val(i) * sides.get(axis, 1) for axis, i in unravel(unit, blocks).items()}
         )
+        read, written = (
+            Matrix(x.pointer(corner.index), (*x.strides, 0)[rows.axis], x.strides[columns.axis])
+            for x in (source, destination)
+        )
+        counts = (
+            size if at_most(size, sides[axis]) else minimum(size - corner[axis], sides[axis])
+            for axis, size in (rows, columns)
+        )
+        _copy_block(read, written, *counts)
+
+
+def _rows(source: View, others: Sequence[Run], columns: Run) -> tuple[Run, bool]:
+    """The other axis of a block, and whether the source is nearer to contiguous along it."""
+
+    def stride(run: Run) -> int:
+        return abs(estimate(source.strides[run.axis]))
+
+    nearest = min(filter(stride, others), key=stride, default=columns)
+    if stride(nearest) < stride(columns):
+        return nearest, True
+    by_size = max(
+        reversed(others),
+        key=lambda run: min(estimate(run.size * columns.size), _WORTH_A_CALL),
+        default=Run(source.rank, 1),
+    )
+    return by_size, False
+
+
+def _block_shape(rows: Run, columns: Run, area: int, is_transposed: bool) -> tuple[int, int]:
+    """A transposed block is nearly square, unless one side is short."""
+    tall, wide = (max(estimate(run.size), 1) for run in (rows, columns))
+    if not is_transposed:
+        return area // min(wide, area), area
+    width = area // tall // _SIDE * _SIDE if tall <= _SIDE // 2 else _SIDE
+    return max(area // min(wide, width) // _SIDE, 1) * _SIDE, width
+
+
+def _copy_block(source: Matrix, to: Matrix, rows: Int, columns: Int) -> None:
+    """Shuffles that depend on a size or a stride are emitted here. The rest is a call."""
+    lanes = _shuffled_lanes(to.first.dtype)
+    pitch, step, to_pitch, to_step, count = (
+        n if isinstance(n, int) else None for n in (*source[1:], *to[1:], columns)
+    )
+
+    def interleave(row: Val) -> None:
+        assert count is not None
+        vectors = [source.at(row, j).load(lanes) for j in range(count)]
+        for start in range(0, count * lanes, lanes):
+            picks = [i % count * lanes + i // count for i in range(start, start + lanes)]
+            (to.at(row, 0) + start).store(picked(vectors, picks))
+
+    def gather_rows() -> None:
+        def gather(j: Val) -> None:
+            to.at(i, j).store(source.at(i, j).load(lanes, stride=source.step))
+
+        with loop(rows) as i:
+            overlapping(columns, lanes, gather)
+
+    def call() -> None:
+        copy_matrix(source, to, rows, columns)
+
+    if pitch == to_step == 1 and count and to_pitch == count <= _FEW:
+        choose(val(rows) >= lanes, lambda: overlapping(rows, lanes, interleave), call)
+    elif to_step == 1 and step in (0, *SHUFFLED_STRIDES):
+        choose(val(columns) >= lanes, gather_rows, call)
+    else:
+        call()
+
+
+def _shuffled_lanes(dtype: DType) -> int:
+    """Small elements are slow to move between the halves of a wide vector."""
+    return (16 if dtype.bytes < 4 else target().tiling.vector_bytes) // dtype.bytes
 
 
 def transpose_square(source: Rows, destination: Rows, lanes: int) -> None:
     for k, row in enumerate(transposed([source.row(k).load(lanes) for k in range(lanes)])):
         destination.row(k).store(row)
-
-
-@cache
-def _transpose_routine(dtype: DType) -> Routine:
-    """The routine that transposes one block of `rows` by `columns`. All copies share it."""
-
-    def body(source: Ptr, pitch: Val, to: Ptr, to_pitch: Val, rows: Val, columns: Val) -> None:
-        lanes = min(target().tiling.lanes(dtype), _SQUARE)
-        with loop(0, columns, lanes) as j, loop(0, rows, lanes) as i:
-            corner, to_corner = source + i * pitch + j, to + j * to_pitch + i
-
-            def whole() -> None:
-                transpose_square(Rows(corner, pitch), Rows(to_corner, to_pitch), lanes)
-
-            def edge() -> None:
-                with loop(minimum(columns - j, lanes)) as b, loop(minimum(rows - i, lanes)) as a:
-                    to_corner[b * to_pitch + a] = corner[a * pitch + b]
-
-            choose((i + lanes <= rows) & (j + lanes <= columns), whole, edge)
-
-    parameters: list[Parameter] = [PointerTo(dtype), i64, PointerTo(dtype), i64, i64, i64]
-    return Routine(f"opweld_transpose_{dtype}", parameters, body=body)

@@ -1,54 +1,109 @@
-"""Sorting along an axis."""
+"""Kernels that rank the elements along an axis: sorting, top-k and the place of an extreme."""
 
-from opweld.dsl.control import either, loop, repeat_while
-from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Val, Var, minimum, val, where
-from opweld.dsl.view import Point, View
-from opweld.dtypes import boolean, i64
+from contextlib import nullcontext
+
+from opweld.dsl.control import choose, loop, vectors
+from opweld.dsl.function import target
+from opweld.dsl.values import Int, Val, Var, is_one, lane_numbers, minimum, val, where
+from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import i32, i64
+from opweld.ir import Size
+from opweld.ir.sizes import at_most, ceil_div, greatest, least
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import ANY_DTYPE, Form, kernel
-from opweld.kernels.core.task import scratch
-from opweld.kernels.loops.lines import each_line
+from opweld.kernels.core.task import common, phase, share
+from opweld.kernels.loops.lines import is_innermost, lines_of
+from opweld.kernels.loops.nest import count_of, sweep
+from opweld.kernels.loops.selection import Ranking, Selector, key_of, key_type
 from opweld.opset import ordering
+from opweld.opset.reductions import highest
+
+_SHORTEST_PART = 1 << 14  # elements, whose keys stay in the cache
+_PART_PER_WINNER = 128  # elements of a part for each that it selects, so that merging is cheap
+_SORTING = 30  # cycles for each element
 
 
 @kernel(ordering.argsort, Form.WHOLE, dtypes=[i64], inputs=[ANY_DTYPE])
 def argsort(out: Epilogue, x: View, *, axis: int, descending: bool) -> None:
-    """A merge sort from the bottom up, between two buffers of indices."""
-    count = x.shape[axis]
-    keys, buffers = scratch(x.dtype.computed, count), [scratch(i64, count) for _ in range(2)]
+    top_indices(out, x, axis=axis, count=x.shape[axis], descending=descending)
 
-    def precedes(a: Val, b: Val) -> Val:
-        small, large = (keys[b], keys[a]) if descending else (keys[a], keys[b])
-        return (small < large) | ((large != large) & (small == small))
 
-    def merge(source: Ptr, merged: Ptr, start: Val, middle: Val, stop: Val) -> None:
-        left, right = Var(start), Var(middle)
-        with loop(start, stop) as i:
-            from_right = either(
-                (left < middle) & (right < stop),
-                lambda: precedes(source[right], source[left]),
-                lambda: left >= middle,
+@kernel(ordering.top_indices, Form.WHOLE, dtypes=[i64], inputs=[ANY_DTYPE])
+def top_indices(out: Epilogue, x: View, *, axis: int, count: Size, descending: bool) -> None:
+    """A long line is cut into parts. Each selects its own, and a second phase selects of those."""
+    size, runs, dtype = x.shape[axis], lines_of(axis, x, out.view), key_type(x.dtype)
+    part_size = greatest(count * _PART_PER_WINNER, _SHORTEST_PART)
+    parts = 1 if count == size else greatest(size // part_size, 1)
+    lines, lanes = count_of(runs), target().tiling.lanes(dtype)
+    cut_lines, finalists = lines * least(parts - 1, 1), parts * count
+    selector = Selector(dtype, greatest(ceil_div(size, parts), finalists))
+    winners = Ranking(common(dtype, cut_lines * finalists), common(i64, cut_lines * finalists))
+
+    def select_in_part(unit: Val) -> None:
+        line, part = Point(unravel(unit // parts, runs)), unit % parts
+        start, stop = (each * size // parts for each in (part, part + 1))
+
+        def read(at: Val, n: Int) -> None:
+            elements = x.load(line.along(axis, start + at, lanes, n)).splat(lanes)
+            (selector.keys + at).store(
+                key_of(elements, descending=descending, nan_first=descending)
             )
-            merged[i] = source[where(from_right, right, left)]
-            right.set(right + from_right.to(i64))
-            left.set(left + (~from_right).to(i64))
 
-    def line(start: Point) -> None:
+        vectors(size if parts == 1 else stop - start, lanes, read)
+        best = selector.smallest(count, stop - start)
         with loop(count) as i:
-            keys[i], buffers[0][i] = x.load(start.moved({axis: i})), i
-        width, flipped = Var(1), Var(val(False, boolean))
+            choose(
+                is_one(parts),
+                lambda: out.view.store(line.moved({axis: i}), best.places[i]),
+                lambda: winners.put(unit * count + i, best.keys[i], start + best.places[i]),
+            )
 
-        def buffer(which: Val) -> Ptr:
-            return Ptr.at(where(which, buffers[1].address, buffers[0].address), i64)
-
-        with repeat_while(lambda: width < count):
-            with loop(0, count, width * 2) as first:
-                edges = (minimum(first + width * k, count) for k in (1, 2))
-                merge(buffer(flipped), buffer(~flipped), first, *edges)
-            width.set(width * 2)
-            flipped.set(~flipped)
+    def merge_parts(number: Val) -> None:
+        line, own = Point(unravel(number, runs)), winners.after(number * finalists)
+        with loop(finalists) as i:
+            selector.keys[i] = own.keys[i]
+        best = selector.smallest(count, finalists)
         with loop(count) as i:
-            out.view.store(start.moved({axis: i}), buffer(flipped)[i])
+            out.view.store(line.moved({axis: i}), own.places[best.places[i]])
 
-    each_line(x, axis, 1, 100, line)
+    cycles = lines * (size + finalists * _SORTING + 100)
+    with (
+        nullcontext() if parts == 1 else phase(),
+        loop(*share(lines * parts, cycles=cycles)) as unit,
+    ):
+        select_in_part(unit)
+    if parts != 1:
+        with phase(), loop(*share(cut_lines, cycles=cut_lines * finalists * _SORTING)) as number:
+            merge_parts(number)
+
+
+@kernel(ordering.arg_extreme, Form.WHOLE, dtypes=[i64], inputs=[ANY_DTYPE])
+def arg_extreme(out: Epilogue, x: View, *, axis: int, largest: bool) -> None:
+    """Each lane keeps the best key that it has met, and where it first met it."""
+    size, runs, dtype = x.shape[axis], lines_of(axis, x, out.view), key_type(x.dtype)
+    lanes, worst = 2 * target().tiling.lanes(dtype), dtype.limits[1]
+    counter = dtype if at_most(size, highest(i32)) else i64
+    within = not runs or (is_innermost(axis, x) and not at_most(size, lanes - 1))
+
+    def search(line: Point) -> None:
+        best, found = Var(val(worst, dtype, lanes)), Var(val(0, counter, lanes))
+
+        def meet(point: Point) -> None:
+            key = key_of(x.load(point), descending=largest, nan_first=True)
+            if within and point.count is not lanes:
+                key = where(point.mask, key, worst)
+            found.set(where(key < best, point[axis].to(counter), found))
+            best.set(minimum(best, key))
+
+        if within:
+            vectors(size, lanes, lambda at, n: meet(line.along(axis, at, lanes, n)))
+            places = found + lane_numbers(lanes, counter)
+            place = where(best == best.fold(minimum), places, highest(counter)).fold(minimum)
+        else:
+            with loop(size) as i:
+                meet(line.moved({axis: i}))
+            place = found.get()
+        out.view.store(line, where(val(size) == 0, highest(i64), place.to(i64)))
+
+    cost = (ceil_div(size, lanes) if within else size) * 8 + 20
+    sweep(runs, 1 if within else lanes, cost, search, piece=8)

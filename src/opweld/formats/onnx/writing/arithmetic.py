@@ -12,7 +12,7 @@ from opweld.formats.onnx.writing.spellings import element_type, need_opset, sole
 from opweld.ir import Definition, Operation, Shape, Size, Value
 from opweld.opset import libm
 from opweld.opset.indexing import checked_index, gather_elements, scatter
-from opweld.opset.ordering import argsort, cumulative
+from opweld.opset.ordering import argsort, cumulative, top_indices
 from opweld.opset.quantised import power_of_two
 from opweld.opset.views import bounded, provided
 from opweld.opset.windows import Ints
@@ -68,10 +68,12 @@ def running_total(w: GraphWriter, op: Operation, x: Value, *, axis: int, combine
     return w.node("CumSum" if combine == "add" else "CumProd", x, w.scalar(axis))
 
 
-@spells(argsort)
-def sorted_order(w: GraphWriter, op: Operation, x: Value, *, axis: int, descending: bool) -> str:
-    every = w.integers([x.shape[axis]])
-    return w.nodes_with(2, "TopK", x, every, axis=axis, largest=int(descending))[1]
+@spells(argsort, top_indices)
+def sorted_order(
+    w: GraphWriter, op: Operation, x: Value, *, axis: int, descending: bool, **_: Size
+) -> str:
+    count = w.integers([op.result.shape[axis]])
+    return w.nodes_with(2, "TopK", x, count, axis=axis, largest=int(descending))[1]
 
 
 @spells(scatter)
