@@ -1,6 +1,7 @@
 """The torch.compile backend on small functions: values, strides, aliasing, sizes and options."""
 
 import copy
+import gc
 import random
 import warnings
 
@@ -11,7 +12,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import opweld
-from opweld.torch import cdist, native, partition
+from opweld.torch import cdist, freezing, native, partition
 
 EXACT = "donot_use_mm_for_euclid_dist"
 
@@ -336,19 +337,41 @@ def test_cdist_and_bias_gradients_reach_their_kernels(p, reports):
     assert "bias_add_grad" in reports[1]
 
 
-@pytest.mark.parametrize("freezing", [False, True])
-def test_weights_are_current_unless_frozen(freezing):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_weights_are_current_unless_frozen(frozen):
     def make():
         return nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3)).eval()
 
     net, other, x = make(), make(), torch.randn(2, 3, 4)
     with torch.no_grad():
-        ours, before = compiled(net, freezing=freezing), net(x)
+        ours, before = compiled(net, freezing=frozen), net(x)
         assert_close(ours(x), before)
-        assert_close(compiled(other, freezing=freezing)(x), other(x))
+        assert_close(compiled(other, freezing=frozen)(x), other(x))
         net[0].weight.data.mul_(2)
         net[1].running_mean.data.add_(1)
-        assert_close(ours(x), before if freezing else net(x))
+        assert_close(ours(x), before if frozen else net(x))
+
+
+@pytest.mark.parametrize("dropped", ["the graphs", "the model"])
+@torch.no_grad()
+def test_frozen_graphs_share_their_weights_and_free_them(dropped, reports):
+    def copies():
+        gc.collect()
+        return sum(x.nbytes >= 300 * 288 * 4 for x in freezing.IN_USE.values())
+
+    net = nn.Linear(300, 288)
+    ours = compiled(lambda layer, x: layer(x), dynamic=False, freezing=True)
+    for rows in (20, 30, 40):
+        assert_close(ours(net, x := torch.randn(rows, 300)), net(x), atol=1e-4, rtol=1e-4)
+    assert (len(reports), copies()) == (3, 1)
+    net.weight.data.neg_()
+    assert_close(ours(net, x := torch.randn(50, 300)), net(x), atol=1e-4, rtol=1e-4)
+    assert copies() == 2
+    if dropped == "the graphs":
+        torch._dynamo.reset()
+    else:
+        del net
+    assert copies() == 0
 
 
 def test_an_operator_that_we_lack():

@@ -13,6 +13,7 @@ from opweld.rewrite import Rule
 from opweld.runtime.program import Program
 from opweld.runtime.workspace import Workspace
 from opweld.store.cache import ModelEntry, get_or_compile
+from opweld.torch.freezing import with_shared_weights
 
 _WORKSPACES: list[Workspace] = []  # shared by all segments, since they run one after another
 
@@ -28,13 +29,13 @@ def _entry(module: Module, calling: CallingConvention) -> ModelEntry:
 
 
 def compiled(
-    module: Module, calling: CallingConvention, rules: Sequence[Rule], *, cached: bool
+    module: Module, calling: CallingConvention, rules: Sequence[Rule], *, frozen: bool
 ) -> Program:
     threads = torch.get_num_threads()
     image = get_or_compile(
         Compilation(module, host(), threads, rules=rules, calling=calling).image,
-        _entry(module, calling) if cached and not rules else None,
+        None if frozen or rules else _entry(module, calling),
     )
-    program = Program(image, threads)
+    program = Program(with_shared_weights(image) if frozen else image, threads)
     program.spare_workspaces = _WORKSPACES
     return program

@@ -44,18 +44,21 @@ class _Result(NamedTuple):
     order: tuple[int, ...]
 
 
-class _Variant(NamedTuple):
-    program: Program
-    weights: list[weakref.ref[torch.Tensor]]  # the tensors that freezing made constants of
-
-
 class _Plan(NamedTuple):
-    variant: _Variant
+    program: Program
     frame: array.array[int]
     tensors: list[tuple[int, int]]  # each tensor's index in the arguments, and in the frame
     results: list[tuple[Any, Any, torch.dtype, int]]  # shape, strides, dtype, index in the frame
     keys: int
     numbers: list[Array]  # kept alive, because the frame points into them
+
+
+class _Compiled(NamedTuple):
+    """What has been compiled for one set of frozen tensors, which may be the empty set."""
+
+    variants: dict[Hashable, Program]
+    plans: dict[Hashable, _Plan]
+    weights: list[weakref.ref[torch.Tensor]]  # when one is freed, all this is dropped
 
 
 def _eager_layout(example: torch.Tensor, value: Value) -> Layout:
@@ -139,8 +142,7 @@ class Native:
             if result.layout:
                 self._destinations[i] = self._places[i] = _place_for(value, block, f"result {i}")
         block.arguments = (*self._values, *filter(None, [self._keys]), *self._places.values())
-        self._variants: dict[Hashable, _Variant] = {}
-        self._plans: dict[Hashable, _Plan] = {}
+        self._compiled: dict[tuple[int, ...], _Compiled] = {}  # by the frozen tensors' `id`
         self._lock = forks.Lock()
 
     def __call__(self, arguments: list[Any]) -> list[torch.Tensor]:
@@ -152,12 +154,12 @@ class Native:
                 (x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x)
                 for x in arguments
             ],
-            *[id(arguments[i]) for i in self._frozen],
         )
-        plan = self._plans.get(key)
-        if plan is None or not _is_alive(plan.variant):
+        variants, plans, _ = self._compiled_for([arguments[i] for i in self._frozen])
+        if (plan := plans.get(key)) is None:
             with self._lock:
-                plan = _remember(self._plans, key, self._plan(arguments), _MOST_PLANS)
+                plan = self._plan(self._variant(variants, arguments), arguments)
+                _remember(plans, key, plan, _MOST_PLANS)
         frame, results = plan.frame[:], []
         for i, slot in plan.tensors:
             frame[slot] = address = arguments[i].data_ptr()
@@ -170,10 +172,17 @@ class Native:
         if self._keys:
             keys = torch.empty(self._keys.shape, dtype=torch.int64, device="cpu").random_()  # type: ignore[arg-type]
             frame[plan.keys] = keys.data_ptr()
-        run_with_lent_workspace(plan.variant.program, frame)
+        run_with_lent_workspace(plan.program, frame)
         if len(results) < len(self._results):
-            self._collect(plan.variant.program, frame, results)
+            self._collect(plan.program, frame, results)
         return results
+
+    def _compiled_for(self, weights: list[torch.Tensor]) -> _Compiled:
+        key, table = tuple(map(id, weights)), self._compiled
+        if key not in table:
+            watches = [weakref.ref(x, lambda _: table.pop(key, None)) for x in weights]
+            table.setdefault(key, _Compiled({}, {}, watches))
+        return table[key]
 
     def _separate(self, arguments: list[Any]) -> None:
         """Copy the views that PyTorch has taken of an input that this segment changes."""
@@ -195,9 +204,8 @@ class Native:
             program.runtime.release(frame[data])
             results.insert(i, stored.permute(undoing(order)))
 
-    def _plan(self, arguments: list[Any]) -> _Plan:
-        variant = self._variant(arguments)
-        frame, tensors, numbers = variant.program.blank_frame[:], [], []
+    def _plan(self, program: Program, arguments: list[Any]) -> _Plan:
+        frame, tensors, numbers = program.blank_frame[:], [], []
         sizes: dict[Symbol, Size] = {}
         use_torch_threads(frame)
 
@@ -233,17 +241,15 @@ class Native:
             assert layout is not None
             shape, strides = substitute((layout.shape, layout.strides), sizes)
             results.append((shape, strides, dtype, add(place, shape, strides)))
-        return _Plan(variant, planned(variant.program, frame), tensors, results, keys, numbers)
+        return _Plan(program, planned(program, frame), tensors, results, keys, numbers)
 
-    def _variant(self, arguments: list[Any]) -> _Variant:
+    def _variant(self, variants: dict[Hashable, Program], arguments: list[Any]) -> Program:
         strides = {
             value: _strides_key(given, value)
             for value, given in zip(self._values, arguments, strict=True)
             if isinstance(given, torch.Tensor)
         }
-        key = (*strides.values(), *(id(arguments[i]) for i in self._frozen))
-        variant = self._variants.get(key)
-        if variant is None or not _is_alive(variant):
+        if (key := tuple(strides.values())) not in variants:
             layouts = {value: _input_layout(each, value) for value, each in strides.items()}
             layouts |= {
                 place: layout
@@ -251,11 +257,8 @@ class Native:
                 if (layout := self._results[i].layout)
             }
             weights = {self._values[i]: arguments[i] for i in self._frozen}
-            variant = _Variant(
-                self._compile(layouts, weights), list(map(weakref.ref, weights.values()))
-            )
-            _remember(self._variants, key, variant, _MOST_VARIANTS)
-        return variant
+            _remember(variants, key, self._compile(layouts, weights), _MOST_VARIANTS)
+        return variants[key]
 
     def _compile(self, layouts: dict[Value, Layout], weights: dict[Value, torch.Tensor]) -> Program:
         module, twins = self._module.clone(), {}
@@ -271,7 +274,7 @@ class Native:
             {i: places[value] for i, value in self._destinations.items()},
             trusted=True,
         )
-        return compiled(module, calling, self._rules, cached=not weights)
+        return compiled(module, calling, self._rules, frozen=bool(weights))
 
 
 def _place_for(result: Value, block: Block, name: str) -> Value:
@@ -293,13 +296,7 @@ def _check_type(tensor: torch.Tensor, value: Value) -> None:
         raise Error(f"{value} was traced, but a tensor of {tensor.dtype}{list(tensor.shape)} came")
 
 
-def _is_alive(variant: _Variant) -> bool:
-    """Variants are keyed by their weights' `id`, which Python may reuse once a weight is freed."""
-    return all(weight() is not None for weight in variant.weights)
-
-
-def _remember(table: dict[Hashable, Any], key: Hashable, value: Any, most: int) -> Any:
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any, most: int) -> None:
     if len(table) >= most:
         del table[next(iter(table))]
     table[key] = value
-    return value
