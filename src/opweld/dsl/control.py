@@ -9,11 +9,14 @@ from opweld.dtypes import i32
 
 
 @contextmanager
-def when(condition: Val) -> Iterator[None]:
+def when(condition: Val, *, rarely: bool = False) -> Iterator[None]:
+    """A body that runs `rarely` is moved aside, and takes no registers from the code around it."""
     function = current()
     builder = function.builder
     body, after = builder.append_basic_block(), builder.append_basic_block()
-    builder.cbranch(condition.llvm, body, after)
+    branch = builder.cbranch(condition.llvm, body, after)
+    if rarely:
+        branch.set_weights([1, 2000])
     builder.position_at_end(body)
     with function.scope():
         yield

@@ -87,6 +87,8 @@ class Val:
         return Val(current().builder.extract_element(self.llvm, val(lane).llvm), self.dtype)
 
     def with_lane(self, lane: Int, item: Val) -> Val:
+        if self.lanes == 1:
+            return item
         return self.like(current().builder.insert_element(self.llvm, item.llvm, val(lane).llvm))
 
     def shuffled(self, lanes: Sequence[int]) -> Val:
@@ -132,9 +134,10 @@ class Val:
             return self != 0
         if source.is_float and not dtype.is_float:
             if dtype.bits < 32:  # LLVM's saturating conversion goes a lane at a time
-                inside = where(self == self, clamp(self, *dtype.limits), 0)
-                whole = current().builder.fptosi(inside.llvm, llvm_type(i32, self.lanes))
-                return Val(whole, i32, self.lanes).to(dtype)
+                return where(self == self, clamp(self, *dtype.limits), 0).truncated(i32).to(dtype)
+            if dtype is i32:
+                whole = where(self == self, maximum(self, -(2.0**31)), 0).truncated(i32)
+                return where(self >= 2.0**31, 2**31 - 1, whole)
             name = f"llvm.fpto{'s' if dtype.kind == 'int' else 'u'}i.sat"
             name += f".{mangled(type)}.{mangled(llvm_type(source, self.lanes))}"
             return Val(current().call(name, type, [self.llvm]), dtype, self.lanes)
@@ -147,6 +150,12 @@ class Val:
         else:
             name = "sext" if source.kind == "int" else "zext"
         return Val(getattr(current().builder, name)(self.llvm, type), dtype, self.lanes)
+
+    def truncated(self, dtype: DType) -> Val:
+        """A float as an integer. The result is undefined unless `dtype` can hold it."""
+        name = "fptosi" if dtype.kind == "int" else "fptoui"
+        whole = getattr(current().builder, name)(self.llvm, llvm_type(dtype, self.lanes))
+        return Val(whole, dtype, self.lanes)
 
     def fold(self, combine: Callable[[Val, Val], Val], lanes: int = 1) -> Val:
         """A horizontal reduction: combine its halves until `lanes` are left."""

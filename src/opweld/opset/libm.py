@@ -49,7 +49,7 @@ _IN_C: dict[str, Callable[..., Any]] = {
     "erfc": _from_math(math.erfc),
     "lgamma": _from_math(math.lgamma),
 }
-# By their names in the C library, which computes them.
+# By their names in the C library.
 C_FUNCTIONS: dict[str, Definition[...]] = {
     name: unary(name, f, FLOATS) for name, f in _IN_C.items()
 }

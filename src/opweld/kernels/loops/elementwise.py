@@ -7,10 +7,42 @@ from typing import NamedTuple
 
 from opweld import opset
 from opweld.dsl import maths
-from opweld.dsl.control import loop
+from opweld.dsl.control import repeat_while
+from opweld.dsl.maths import (
+    exponential,
+    floats,
+    hyperbolic,
+    logarithm,
+    powers,
+    special,
+    trigonometric,
+)
 from opweld.dsl.storage import convert, from_stored, stored_type, to_stored
-from opweld.dsl.values import Val, Var, intrinsic, maximum, minimum, unify, val, vector_of, where
-from opweld.dtypes import COMPLEX, FLOATS, INTEGERS, NUMBERS, REAL, STORED, DType, boolean
+from opweld.dsl.values import (
+    Val,
+    Var,
+    intrinsic,
+    lane_bits,
+    maximum,
+    minimum,
+    unify,
+    val,
+    vector_of,
+    where,
+)
+from opweld.dtypes import (
+    COMPLEX,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    REAL,
+    STORED,
+    DType,
+    boolean,
+    f32,
+    f64,
+    i32,
+)
 from opweld.ir import Definition
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.task import fault_if
@@ -19,6 +51,13 @@ from opweld.opset.elementwise import conj
 from opweld.opset.reductions import MONOIDS
 
 _BOOLEAN = Takes(dtype=boolean)
+_C_FUNCTIONS: list[Callable[..., Val]] = [
+    *(trigonometric.tan, trigonometric.asin, trigonometric.acos),
+    *(trigonometric.atan, trigonometric.atan2),
+    *(hyperbolic.sinh, hyperbolic.cosh, hyperbolic.asinh, hyperbolic.acosh, hyperbolic.atanh),
+    *(exponential.expm1, logarithm.log1p, logarithm.log2, logarithm.log10),
+    *(special.erfc, powers.hypot),
+]
 
 
 class _Element(NamedTuple):
@@ -56,14 +95,15 @@ ELEMENTS: dict[Definition[...], _Element] = {
     bitwise.bit_and: _Element(operator.and_, INTEGERS),
     bitwise.bit_or: _Element(operator.or_, INTEGERS),
     bitwise.bit_xor: _Element(operator.xor, INTEGERS),
+    opset.sin: _Element(trigonometric.sin, FLOATS, 14),
+    opset.cos: _Element(trigonometric.cos, FLOATS, 14),
+    opset.power: _Element(powers.power, FLOATS, 45),
+    libm.fmod: _Element(powers.fmod, FLOATS, 8),
+    libm.C_FUNCTIONS["lgamma"]: _Element(partial(floats.libm, "lgamma"), FLOATS, 200),
     **{
-        definition: _Element(partial(maths.libm, name), FLOATS, 200)
-        for name, definition in (libm.C_FUNCTIONS | {"fmod": libm.fmod}).items()
+        libm.C_FUNCTIONS[function.__name__]: _Element(function, FLOATS, 25)
+        for function in _C_FUNCTIONS
     },
-    # LLVM turns these into a call to the C library for each lane.
-    opset.sin: _Element(partial(intrinsic, "sin"), FLOATS, 150),
-    opset.cos: _Element(partial(intrinsic, "cos"), FLOATS, 150),
-    opset.power: _Element(partial(intrinsic, "pow"), FLOATS, 250),
 }
 
 for _definition, (_emit, _dtypes, _cost, _output) in ELEMENTS.items():
@@ -88,16 +128,24 @@ def conjugate(z: Val) -> Val:
     return z * vector_of([1, -1] * (z.lanes // 2), z.dtype)
 
 
-@kernel(opset.div, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+def _quotient(a: Val, b: Val) -> Val:
+    """CPUs divide only floats by the vector. One with more digits than `a` is exact enough."""
+    if a.dtype.bits == 64:
+        return a / b
+    real = f32 if a.dtype.bits < 32 else f64
+    return (a.to(real) / b.to(real)).truncated(i32 if real is f32 else a.dtype).to(a.dtype)
+
+
+@kernel(opset.div, Form.ELEMENT, dtypes=INTEGERS, cost=20)
 def divide_integers(a: Val, b: Val) -> Val:
     fault_if(b == 0, "integer division by zero")
     if a.dtype.kind == "uint":
-        return a / maximum(b, 1)
+        return _quotient(a, maximum(b, 1))
     # Both 0 and the lowest number divided by -1 would trap.
-    return where(b == -1, -a, a / where((b == 0) | (b == -1), 1, b))
+    return where(b == -1, -a, _quotient(a, where((b == 0) | (b == -1), 1, b)))
 
 
-@kernel(libm.fmod, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+@kernel(libm.fmod, Form.ELEMENT, dtypes=INTEGERS, cost=20)
 def integer_remainder(a: Val, b: Val) -> Val:
     return a - divide_integers(a, b) * b
 
@@ -116,11 +164,12 @@ def shift_right(a: Val, places: Val) -> Val:
     return where(_is_a_count(places), a >> places, where(a < 0, val(-1, a.dtype), 0))
 
 
-@kernel(libm.integer_power, Form.ELEMENT, dtypes=INTEGERS, cost=100)
+@kernel(libm.integer_power, Form.ELEMENT, dtypes=INTEGERS, cost=20)
 def integer_power(a: Val, b: Val) -> Val:
     a, b = unify(a, b)
-    result, square = Var(a * 0 + 1), Var(a)
-    with loop(a.dtype.bits) as place:
-        result.set(where((b >> place.to(a.dtype) & 1) != 0, result * square, result))
+    result, square, times = Var(a * 0 + 1), Var(a), Var(where(b < 0, b & 1, b))
+    with repeat_while(lambda: lane_bits(times != 0) != 0):
+        result.set(where((times & 1) != 0, result * square, result))
         square.set(square * square)
+        times.set(times >> 1)
     return where((b >= 0) | (abs(a) == 1), result, 0)
