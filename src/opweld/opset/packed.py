@@ -3,7 +3,7 @@
 from functools import reduce
 
 from opweld.dtypes import DType, i16, i32, u8
-from opweld.ir import Invalid, Shape, Size, Trait, Value, check
+from opweld.ir import Shape, Size, Trait, Value, check
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import ceil_div, product
 from opweld.opset.bitwise import bit_and, shift_left, shift_right
@@ -83,17 +83,23 @@ def packed_conv(
 
 @composite_with(Trait.INTERNAL)
 def depthwise_conv(
-    x: Value, taps: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape
+    x: Value,
+    panels: Value,
+    *,
+    filters: Shape,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+    groups: int,
 ) -> Value:
-    """`conv` with one filter for each channel, given as [*window, channels]."""
-    *window, channels = taps.shape or (0,)
-    if not isinstance(channels, int):
-        raise Invalid("the number of channels must be static")
-    w = transpose(taps, perm=(len(window), *range(len(window))))
-    w = reshape(w, shape=(channels, 1, *window))
-    return conv(
-        x, w, strides=strides, dilations=dilations, before=before, after=after, groups=channels
-    )
+    """`conv` of narrow groups, whose filters are all columns of one packed matrix.
+
+    `x` is converted to the dtype of the panels.
+    """
+    w = _filters(reshape(panels, shape=(1, *panels.shape)), filters, 1, panels)
+    geometry = {"strides": strides, "dilations": dilations, "before": before, "after": after}
+    return conv(as_dtype(x, w.dtype), w, groups=groups, **geometry)
 
 
 def per_word(dtype: DType) -> int:

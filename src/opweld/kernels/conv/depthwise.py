@@ -1,17 +1,24 @@
-"""Depthwise convolution, a few neighbouring outputs at a time, so that each load serves several."""
+"""Depthwise convolution, and any other whose groups are too narrow for the register tile.
 
+A vector holds neighbouring output channels, which may be of several groups: each lane is given
+the inputs of its own. A few neighbouring pixels are summed at once, so each load serves several.
+"""
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
 from functools import cache
+from typing import Any
 
-from opweld.dsl.control import loop, vectors
+from opweld.dsl.control import loop
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, Run
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import WORDS, PointerTo, Routine
-from opweld.dsl.values import Int, Val, Var, fma, minimum, val, vector_of, where
+from opweld.dsl.values import Val, Var, fma, minimum, val, vector_of
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import f32, i64
+from opweld.dtypes import DType, f32, f64, i64
 from opweld.ir import Shape, sizes
-from opweld.kernels.conv.pooling import taps_inside
+from opweld.kernels.conv.windows import Axis, addresses_along, axes_of, each_tap
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
@@ -19,97 +26,139 @@ from opweld.kernels.core.task import scratch, scratch_of_zeros, share
 from opweld.kernels.gemm.blocking import finish_row
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
-from opweld.opset.windows import Ints
 
-_OUTPUTS = 8
-_IMAGES = Takes(Format.NHWC, (-1,) * 4)
-
-
-def _columns(taps: int, stride: int, dilation: int) -> list[int]:
-    """The input columns that the outputs read, relative to the start of the first window."""
-    return sorted({i * stride + k * dilation for i in range(_OUTPUTS) for k in range(taps)})
+_PIXELS = 8
+_MOST_UNROLLED = 64  # taps and inputs
 
 
-def addresses_along(line: Ptr, columns: Val, width: Int, pitch: Int, blank: Ptr) -> Val:
-    """The addresses of these pixels of a row. Padding points at `blank`, which holds zeros."""
-    inside = (columns >= 0) & (columns < width)
-    return where(inside, line.address + columns * (val(pitch) * line.dtype.bytes), blank.address)
+@dataclass(frozen=True)
+class _Slide:
+    """A row of the window, and the channels of a group. Routines are specialised for these."""
+
+    taps: int
+    stride: int
+    dilation: int
+    inputs: int
+    outputs: int
+    width: int  # of a panel: whole groups, or an equal part of one
+    rest: int  # outputs in a last, shorter panel
+
+    @property
+    def columns(self) -> list[int]:
+        """The input pixels that a row reads, relative to the start of the first window."""
+        starts = range(0, _PIXELS * self.stride, self.stride)
+        return sorted({start + k * self.dilation for start in starts for k in range(self.taps)})
 
 
 @cache
-def _sliding_window(taps: int, stride: int, dilation: int) -> Routine:
-    """`table` has the address of each of `_columns`, for each of the window's `rows`."""
-    columns = _columns(taps, stride, dilation)
+def _sliding_window(source: DType, dtype: DType, slide: _Slide) -> Routine:
+    """For each of `rows`, `table` has the address of each column, and its weights' offset."""
+    columns, width = slide.columns, slide.width
 
-    def body(table: Ptr, rows: Val, weights: Ptr, channels: Val, sums: Ptr, pitch: Val) -> None:
-        lanes = target().tiling.lanes(f32)
+    def body(
+        table: Ptr,
+        rows: Val,
+        panels: Ptr,
+        count: Val,
+        panel_size: Val,
+        tap_pitch: Val,
+        sums: Ptr,
+        pitch: Val,
+    ) -> None:
+        lanes = target().tiling.lanes(dtype)
 
-        def some_channels(c: Val, count: Int) -> None:
-            totals = [Var(val(0, f32, lanes)) for _ in range(_OUTPUTS)]
+        def add_row(totals: list[Var], pixels: Iterable[Val], weights: Ptr) -> None:
+            for column, stored in zip(columns, pixels, strict=True):
+                pixel = stored.to(dtype).splat(lanes)
+                for k in range(slide.taps):
+                    i, between = divmod(column - k * slide.dilation, slide.stride)
+                    if not between and 0 <= i < _PIXELS:
+                        factor = (weights + tap_pitch * k).load(lanes, width)
+                        totals[i].set(fma(pixel, factor, totals[i]))
+
+        def one_panel(panel: Val, outputs: int) -> None:
+            groups, first = outputs // slide.outputs, panel * width // slide.outputs * slide.inputs
+            totals = [Var(val(0, dtype, lanes)) for _ in range(_PIXELS)]
             with loop(rows) as r:
-                factors = [
-                    (weights + (r * taps + k) * channels + c).load(lanes, count)
-                    for k in range(taps)
-                ]
-                for place, column in enumerate(columns):
-                    pixel = (Ptr.at(table[r * len(columns) + place], f32) + c).load(lanes, count)
-                    for k, factor in enumerate(factors):
-                        i, between = divmod(column - k * dilation, stride)
-                        if not between and 0 <= i < _OUTPUTS:
-                            totals[i].set(fma(pixel, factor, totals[i]))
+                row = table + r * (len(columns) + 1)
+                weights = panels + panel * panel_size + row[len(columns)]
+                places = [Ptr.at(row[i], source) + first for i in range(len(columns))]
+                if groups > 1:
+                    for n in range(slide.inputs):
+                        picks = [i // slide.outputs * slide.inputs + n for i in range(lanes)]
+                        pixels = (at.load(groups * slide.inputs).shuffled(picks) for at in places)
+                        add_row(totals, pixels, weights + n * width)
+                else:
+                    with loop(slide.inputs) as j:
+                        add_row(totals, (at[j] for at in places), weights + j * width)
             for i, total in enumerate(totals):
-                (sums + i * pitch + c).store(total.get())
+                (sums + pitch * i + panel * width).store(total.get())
 
-        vectors(channels, lanes, some_channels)
+        with loop(count) as panel:
+            one_panel(panel, width)
+        if slide.rest:
+            one_panel(count, slide.rest)
 
-    floats = PointerTo(f32)
-    return Routine(
-        f"opweld_slide_{taps}_{stride}_{dilation}",
-        [WORDS, i64, floats, i64, floats, i64],
-        body=body,
-    )
+    name = "_".join(map(str, ("opweld_slide", source, dtype, *astuple(slide))))
+    numbers = PointerTo(dtype)
+    return Routine(name, [WORDS, i64, numbers, i64, i64, i64, numbers, i64], body=body)
+
+
+def _axis_to_slide_along(axes: list[Axis], shape: Shape) -> Axis:
+    """The last, unless another wastes far fewer pixels, or shares far more loads."""
+
+    def cost(axis: Axis) -> float:
+        size = max(sizes.estimate(shape[axis.number]), 1)
+        waste = -(-size // _PIXELS) * _PIXELS / size
+        return waste * (1 + 1 / axis.taps) * (1 if axis is axes[-1] else 1.3)
+
+    return min(axes, key=cost)
 
 
 @kernel(
     packed.depthwise_conv,
     Form.ANCHOR,
-    dtypes=[f32],
-    inputs=[_IMAGES, Takes(Format.ND)],
-    output=_IMAGES,
+    dtypes=[f32, f64],
+    inputs=[Takes(Format.NHWC, dtype="any"), Takes(Format.ND)],
+    output=Takes(Format.NHWC),
 )
 def depthwise(
-    out: Epilogue,
-    x: View,
-    taps: View,
-    *,
-    strides: Ints,
-    dilations: Ints,
-    before: Shape,
-    after: Shape,
+    out: Epilogue, x: View, panels: View, *, filters: Shape, groups: int, **geometry: Any
 ) -> None:
-    x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(4)))
-    (batch, channels, height, width), (kh, kw) = out.shape, map(sizes.estimate, taps.shape[:2])
-    columns, lanes = _columns(kw, strides[1], dilations[1]), target().tiling.lanes(f32)
-    pitch = sizes.round_up(channels, lanes)
-    units = [Run(0, batch), Run(2, height), Run(3, sizes.ceil_div(width, _OUTPUTS))]
-    table = scratch(i64, kh * len(columns))
-    sums = scratch(f32, _OUTPUTS * pitch)
-    blank = scratch_of_zeros(f32, channels)
-    cycles = count_of(units) * (pitch // lanes * _OUTPUTS * (kh * kw // 2 + out.cost) + 50)
+    x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(x.rank)))
+    outputs, inputs, *window = map(sizes.estimate, filters)
+    count, depth, width = map(sizes.estimate, panels.shape)
+    axes = axes_of(x, filters[2:], **geometry)
+    along = _axis_to_slide_along(axes, out.shape)
+    across = [axis for axis in axes if axis is not along]
+    # A long window is cut into equal pieces, each a row of its own.
+    most = _MOST_UNROLLED // (inputs if width > outputs // groups else 1)
+    taps = max(n for n in range(1, most + 1) if along.taps % n == 0)
+    slide = _Slide(
+        taps, along.stride, along.dilation, inputs, outputs // groups, width, outputs % width
+    )
+    # Where each tap's weights are in a panel.
+    tap_pitches = Layout.dense((1, 1, *window, inputs * width)).strides
+    lanes, words = target().tiling.lanes(panels.dtype), len(slide.columns) + 1
+    pitch = sizes.round_up(outputs, lanes) + lanes
+    table = scratch(i64, sizes.product(window) // taps * words)
+    sums, blank = scratch(panels.dtype, _PIXELS * pitch), scratch_of_zeros(x.dtype, x.shape[1])
+    length = out.shape[along.number]
+    units = [Run(n, out.shape[n]) for n in (0, *(axis.number for axis in across))]
+    units.append(Run(along.number, sizes.ceil_div(length, _PIXELS)))
+    cycles = count_of(units) * (count * _PIXELS * (depth // 2 + out.cost) + 50)
     with loop(*share(count_of(units), cycles=cycles)) as unit:
-        corner = Point(unravel(unit, units))
-        top, left = corner[2] * strides[0] - before[0], corner[3] * _OUTPUTS
-        first, stop = taps_inside(top, x.shape[2], kh, dilations[0])
-        places = vector_of(columns, i64) + (left * strides[1] - before[1])
-        with loop(first, stop) as r:
-            line = x.pointer({0: corner[0], 2: top + r * dilations[0]})
-            (table + (r - first) * len(columns)).store(
-                addresses_along(line, places, x.shape[3], channels, blank)
-            )
-        _sliding_window(kw, strides[1], dilations[1])(
-            table, stop - first, taps.pointer({0: first}), channels, sums, pitch
-        )
-        with loop(minimum(width - left, _OUTPUTS)) as i:
-            finish_row(
-                out, Point({**corner.index, 3: left + i}, 1), sums + i * pitch, channels, lanes
-            )
+        corner, rows = Point(unravel(unit, units), 1), Var(0)
+        left = corner[along.number] * _PIXELS
+        with each_tap(corner, across) as (under, tap), loop(0, along.taps, taps) as k:
+            line = x.pointer({**under.index, along.number: 0})
+            places = vector_of(slide.columns, i64) + (along.start(left) + k * along.dilation)
+            row, tap = table + rows * words, tap.moved({along.number: k})
+            row.store(addresses_along(line, places, along.size, x.strides[along.number], blank))
+            row[words - 1] = sum(tap[axis.number] * tap_pitches[axis.number] for axis in axes)
+            rows.set(rows + 1)
+        weights = (panels.origin, outputs // width, depth * width, tap_pitches[along.number])
+        _sliding_window(x.dtype, panels.dtype, slide)(table, rows, *weights, sums, pitch)
+        with loop(minimum(length - left, _PIXELS)) as i:
+            pixel = corner.moved({along.number: left + i})
+            finish_row(out, pixel, sums + i * pitch, outputs, lanes)

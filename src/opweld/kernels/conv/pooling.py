@@ -1,4 +1,4 @@
-"""Pooling and depthwise convolution: a loop over the window, with vectors across channels."""
+"""Pooling: a loop over the window, with vectors across channels."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,13 +8,12 @@ from typing import Any
 from opweld import opset
 from opweld.dsl.control import loop
 from opweld.dsl.layout import Layout
-from opweld.dsl.values import Int, Val, Var, ceil_div, fma, maximum, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, ceil_div, maximum, minimum, val, where
 from opweld.dsl.view import Point, View
 from opweld.dtypes import FLOATS, NUMBERS, DType, i64
 from opweld.ir import Definition, Shape
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.registry import Form, Takes, kernel
-from opweld.opset import packed
 from opweld.opset.reductions import lowest
 from opweld.opset.windows import Ints, max_pool_indices
 
@@ -97,13 +96,3 @@ def average_pool(point: Point, x: View, **geometry: Any) -> Val:
         total.set(total + x.load(under))
         count.set(count + 1)
     return total / count.to(total.dtype)
-
-
-@_window_kernel(packed.depthwise_conv, FLOATS)
-def depthwise_conv(point: Point, x: View, taps: View, **geometry: Any) -> Val:
-    total, channels = Var(val(0, x.dtype.computed, point.lanes)), taps.rank - 1
-    with _taps(point, x, taps.shape[:-1], **geometry) as (under, tap):
-        along = channels if point.axis == 1 else None
-        weight = taps.load(Point({**tap, channels: point[1]}, along, point.lanes, point.count))
-        total.set(fma(x.load(under), weight, total))
-    return total.get()

@@ -17,7 +17,7 @@ from opweld.dsl.values import Val, Var, ceil_div, clamp, lane_numbers, maximum, 
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import f32, i64
 from opweld.ir import Shape, Size, sizes
-from opweld.kernels.conv.depthwise import addresses_along
+from opweld.kernels.conv.windows import addresses_along
 from opweld.kernels.conv.winograd_guard import accuracy_check, places_in
 from opweld.kernels.conv.winograd_transforms import (
     input_transform,

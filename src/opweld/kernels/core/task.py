@@ -109,7 +109,7 @@ def scratch(dtype: DType, count: Size) -> Ptr:
 def scratch_of_zeros(dtype: DType, count: Size) -> Ptr:
     pointer, lanes = scratch(dtype, count), abi.ALIGNMENT // dtype.bytes
     with loop(0, count, lanes) as position:
-        (pointer + position).store(val(0, dtype, lanes))
+        (pointer + position).store(val(0, dtype.computed, lanes))
     return pointer
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 from opweld import opset
 from opweld.backend.target import Tiling
-from opweld.dtypes import DType, i32, u8
+from opweld.dtypes import DType, f32, i32, u8
 from opweld.ir import Definition, Value
-from opweld.ir.sizes import estimate, round_up, symbols_in
+from opweld.ir.sizes import estimate, round_up
 from opweld.opset import as_dtype, packed, quantised, views
 from opweld.opset.indexing import padded
 from opweld.opset.quantised import centred
+from opweld.passes.target.depthwise import depthwise, is_exact_in_floats, panel_width
 
 _NARROW = 64  # columns, which about make one block
 
@@ -34,9 +35,8 @@ def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
 
 
 def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
-    if groups > 1 and w.shape[:2] == (groups, 1) and not symbols_in(w.shape):
-        taps = opset.transpose(opset.squeeze(w, [1]), perm=(*range(1, w.rank - 1), 0))
-        return packed.depthwise_conv(x, views.copy(taps, order=tuple(range(taps.rank))), **geometry)
+    if width := panel_width(tiling, w.dtype, w.shape, groups):
+        return depthwise(x, w, width, groups=groups, **geometry)
     panels = panels_of(tiling, packed.filter_matrices(w, groups))
     return packed.packed_conv(x, panels, filters=w.shape, groups=groups, **geometry)
 
@@ -97,6 +97,11 @@ def _integer_matmul(tiling: Tiling, a: Value, a_zp: Value, b: Value, b_zp: Value
 def _integer_conv(
     tiling: Tiling, x: Value, x_zp: Value, w: Value, w_zp: Value, **geometry: Any
 ) -> Value:
+    if is_exact_in_floats(w.shape) and (
+        width := panel_width(tiling, f32, w.shape, geometry["groups"])
+    ):
+        filters = as_dtype(centred(w, w_zp), f32)
+        return as_dtype(depthwise(centred(x, x_zp), filters, width, **geometry), i32)
     if not (tiling.has_int8_dot and _is_symmetric(w_zp) and set(x_zp.shape) <= {1}):
         return _dot_conv(tiling, centred(x, x_zp), centred(w, w_zp), **geometry)
     (x, zero_point), (w, _) = _as_bytes(u8, x, x_zp), _as_bytes(DType.i8, w, w_zp)

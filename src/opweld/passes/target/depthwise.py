@@ -1,0 +1,41 @@
+"""Lowering convolutions whose groups are too narrow for the register tile."""
+
+from typing import Any
+
+from opweld import opset
+from opweld.backend.target import Tiling
+from opweld.dtypes import DType
+from opweld.ir import Shape, Value
+from opweld.ir.sizes import estimate, product, symbols_in
+from opweld.opset import packed, views
+
+_MOST_SHUFFLED = 16  # inputs of a group that shares a vector with others
+_EXACT_DEPTH = 2**24 // 255**2  # products of centred bytes that a float32 sums exactly
+
+
+def panel_width(tiling: Tiling, dtype: DType, filters: Shape, groups: int) -> int:
+    """The outputs in one vector of the depthwise kernel, or 0 if the register tile is better."""
+    if groups == 1 or symbols_in(filters) or 0 in filters:
+        return 0
+    lanes, outputs, inputs = tiling.lanes(dtype), estimate(filters[0]) // groups, filters[1]
+    if outputs <= lanes:
+        return outputs * (
+            min(lanes // outputs, groups) if estimate(inputs) <= _MOST_SHUFFLED else 1
+        )
+    if outputs > 2 * tiling.width(dtype) or product(filters[2:]) == 1:
+        return 0
+    width = max(n for n in range(1, lanes + 1) if outputs % n == 0)
+    return width if 2 * width > lanes else 0
+
+
+def is_exact_in_floats(filters: Shape) -> bool:
+    """Whether float32 holds every sum of an integer convolution."""
+    return not symbols_in(filters) and estimate(product(filters[1:])) <= _EXACT_DEPTH
+
+
+def depthwise(x: Value, w: Value, width: int, **attributes: Any) -> Value:
+    matrix = opset.squeeze(packed.filter_matrices(w, 1), [0])
+    # The kernel of `pack` needs panels of whole vectors.
+    panels = views.copy(packed.pack.expand([matrix], {"width": width}), order=(0, 1, 2))
+    y = packed.depthwise_conv(x, panels, filters=w.shape, **attributes)
+    return opset.as_dtype(y, w.dtype)
