@@ -70,7 +70,7 @@ def _measure(case, options, flops, bandwidth):
     try:
         expected = onnx_runtime(source, 1)(feeds)  # with more threads, its scatters race
     except Exception as refusal:  # its exceptions have no common base
-        print(f"ONNX Runtime cannot run {case.name}: {str(refusal)[:150]}", file=sys.stderr)
+        print(f"ONNX Runtime cannot run {case.name}: {type(refusal).__name__}", file=sys.stderr)
     else:
         calls["theirs"] = partial(onnx_runtime(source, options.threads), feeds)
         is_right = case.title.startswith(_RANDOM) or all(map(_agree, results, expected))

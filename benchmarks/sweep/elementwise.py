@@ -95,7 +95,7 @@ CASES = [
     node(
         "DequantizePacked",
         integers(str(768 * 24 * 34), 0, 60, "uint8"),
-        format="q8_0",
+        format="gguf:q8_0",
         shape=[768, 768],
         opset=29,
     ),

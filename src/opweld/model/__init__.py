@@ -11,7 +11,7 @@ from opweld.model.hints import Hint, canonical, check_names
 from opweld.model.loader import Loader, Options, checked_rules
 from opweld.model.source import Source, resolve
 from opweld.model.variants import VariantExecutor, needs_zero_sizes
-from opweld.runtime.executor import Executor
+from opweld.runtime.executor import Executor, plan_frame, run_once
 from opweld.runtime.image import TensorInfo
 from opweld.runtime.interop.containers import is_piece
 from opweld.runtime.specialisation import RANDOM_STATE
@@ -62,27 +62,37 @@ class Model:
 
     def plan(self, inputs: Mapping[str, object]) -> Executor:
         """Validate the inputs and work out every size, without computing any result."""
-        return self._direct(inputs) or VariantExecutor(self._variants, inputs)
-
-    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
-        """The outputs by name, in the model's order. Each is a fresh array."""
-        executor = self._direct(inputs)
-        return executor._run_once() if executor else self._variants.run(inputs)
-
-    def _direct(self, inputs: Mapping[str, object]) -> Executor | None:
-        """An executor, unless the call is known to need more than the first program."""
-        if not isinstance(inputs, Mapping):
-            raise Error(f"inputs must map names to arrays, but a {type(inputs).__name__} was given")
-        if not (self._is_direct and self._overridable.isdisjoint(inputs)):
-            return None
+        if not self._is_direct_for(inputs):
+            return VariantExecutor(self._variants, inputs)
         try:
             return Executor(self._program, inputs)
         except Error as refusal:
-            try:  # exporters give one name to sizes that need not be equal
-                return VariantExecutor(self._variants, inputs)
-            except Error as error:
-                is_the_cause = isinstance(error, FileChanged) or needs_zero_sizes(refusal)
-                raise (error if is_the_cause else refusal) from None
+            return self._instead(refusal, inputs)
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+        """The outputs by name, in the model's order. Each is a fresh array."""
+        if not self._is_direct_for(inputs):
+            return self._variants.run(inputs)
+        try:
+            plan = plan_frame(self._program, inputs)
+        except Error as refusal:
+            executor = self._instead(refusal, inputs)
+        else:
+            return run_once(self._program, plan)
+        return executor.run()
+
+    def _is_direct_for(self, inputs: Mapping[str, object]) -> bool:
+        """Whether the first program may be all that the call needs."""
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            raise Error(f"inputs must map names to arrays, but a {type(inputs).__name__} was given")
+        return self._is_direct and self._overridable.isdisjoint(inputs)
+
+    def _instead(self, refusal: Error, inputs: Mapping[str, object]) -> Executor:
+        try:  # exporters give one name to sizes that need not be equal
+            return VariantExecutor(self._variants, inputs)
+        except Error as error:
+            is_the_cause = isinstance(error, FileChanged) or needs_zero_sizes(refusal)
+            raise (error if is_the_cause else refusal) from None
 
     def report(self) -> str:
         """What was recognised and fused, the kernels, the workspace, and anything slow."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
-from opweld.runtime.executor import Executor, as_tensor, refuse_names
+from opweld.runtime.executor import Executor, as_tensor, plan_frame, refuse_names, run_once
 from opweld.runtime.image import Description, TensorInfo
 from opweld.runtime.interop import containers
 from opweld.runtime.program import Program
@@ -52,7 +52,7 @@ def _feeds(program: Program, tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 def _answer(probe: Program, tensors: Mapping[str, Any]) -> Answer:
     try:
-        (answer,) = Executor(probe, _feeds(probe, tensors))._run_once().values()
+        (answer,) = run_once(probe, plan_frame(probe, _feeds(probe, tensors))).values()
     except Error as error:
         if probe.interface.outputs[0].name != TENTATIVE_ANSWER or needs_zero_sizes(error):
             raise
@@ -107,7 +107,7 @@ class Variants:
 
         def tried(program: Program, feeds: dict[str, Any]) -> dict[str, Any]:
             try:
-                Executor(program, feeds)
+                plan_frame(program, feeds)
             except Error as error:
                 if needs_zero_sizes(error):
                     raise
@@ -115,8 +115,8 @@ class Variants:
 
         return self._found(inputs, tried, is_run=False)
 
-    def plan(self, inputs: Mapping[str, Any], *, is_run: bool = False) -> tuple[Variant, Executor]:
-        return self._found(inputs, Executor, is_run=is_run)
+    def plan(self, inputs: Mapping[str, Any]) -> tuple[Variant, Executor]:
+        return self._found(inputs, Executor, is_run=False)
 
     def _found(
         self,
@@ -142,7 +142,8 @@ class Variants:
         return starting_from(specialisation._replace(zero_sizes=True))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        return containers.unflatten(self.plan(inputs, is_run=True)[1]._run_once())
+        variant, plan = self._found(inputs, plan_frame, is_run=True)
+        return containers.unflatten(run_once(variant.program, plan))
 
     def marshal(
         self, inputs: Mapping[str, Any], *, is_run: bool = False
@@ -239,9 +240,6 @@ class VariantExecutor(Executor):
         if self._containers:
             self.outputs.update(containers.unflatten(pieces))
         return self.outputs
-
-    def _run_once(self) -> dict[str, Array]:
-        return self.run()
 
     def rebind(
         self, inputs: Mapping[str, object] | None = None, outputs: Mapping[str, Any] | None = None

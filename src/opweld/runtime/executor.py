@@ -5,17 +5,19 @@ from __future__ import annotations
 import array
 import ctypes
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error, Status, Unsupported
-from opweld.runtime.call import Call, planned
+from opweld.runtime.call import Call, planned, run_with_lent_workspace
 from opweld.runtime.interop import tensors
 from opweld.runtime.interop.tensors import address_of
 from opweld.runtime.program import Program
 from opweld.runtime.streams import Stream, wait_for_work
+
+Planned: TypeAlias = "tuple[array.array[int], list[Array]]"  # a frame, and the inputs it points to
 
 _CODES: dict[np.dtype[Any], int] = {}
 
@@ -55,7 +57,7 @@ def refuse_names(names: Collection[str], given: Mapping[str, object]) -> Error:
     return Error(f"{'; '.join(missing + unknown)} (the model takes {takes})", status)
 
 
-def _plan(program: Program, inputs: Mapping[str, object]) -> tuple[array.array[int], list[Array]]:
+def plan_frame(program: Program, inputs: Mapping[str, object]) -> Planned:
     if len(inputs) != len(program.inputs):
         raise refuse_names(dict(program.inputs), inputs)
     frame, arrays = program.blank_frame[:], []
@@ -70,6 +72,35 @@ def _plan(program: Program, inputs: Mapping[str, object]) -> tuple[array.array[i
         arrays.append(x)
         frame.extend((address_of(x), _CODES[x.dtype], x.ndim, *x.shape, *x.strides))
     return planned(program, frame), arrays
+
+
+def _new_outputs(program: Program, frame: array.array[int]) -> dict[str, Any]:
+    outputs: dict[str, Any] = {}
+    for name, dtype, data, sizes, allocated in program.outputs:
+        outputs[name] = None
+        if not allocated:
+            outputs[name] = output = tensors.empty(f'output "{name}"', frame[sizes], dtype)
+            frame[data] = address_of(output)
+    return outputs
+
+
+def _collect(program: Program, frame: array.array[int], outputs: dict[str, Any]) -> None:
+    """Take over the outputs that a successful run allocated."""
+    for name, dtype, data, sizes, allocated in program.outputs:
+        if allocated:
+            try:
+                outputs[name] = output = tensors.empty(f'output "{name}"', frame[sizes], dtype)
+                ctypes.memmove(address_of(output), frame[data], output.nbytes)
+            finally:
+                program.runtime.release(frame[data])
+
+
+def run_once(program: Program, plan: Planned) -> dict[str, Array]:
+    """For a plan that nothing else will use. It saves the microseconds that an `Executor` takes."""
+    outputs = _new_outputs(program, frame := plan[0])
+    run_with_lent_workspace(program, frame)
+    _collect(program, frame, outputs)
+    return outputs
 
 
 def _pins(given: Mapping[str, Any], *, written: bool = False) -> list[tensors.Pin]:
@@ -98,14 +129,9 @@ class Executor(Call):
     """
 
     def __init__(self, program: Program, inputs: Mapping[str, object]) -> None:
-        frame, arrays = _plan(program, inputs)
-        self.outputs: dict[str, Any] = {}
-        for name, dtype, data, sizes, allocated in program.outputs:
-            self.outputs[name] = None
-            if not allocated:
-                self.outputs[name] = output = tensors.empty(f'output "{name}"', frame[sizes], dtype)
-                arrays.append(output)
-                frame[data] = address_of(output)
+        frame, arrays = plan_frame(program, inputs)
+        self.outputs = _new_outputs(program, frame)
+        arrays += [output for output in self.outputs.values() if output is not None]
         self._given, self._given_outputs = dict(inputs), dict[str, Any]()
         self._copied: list[object] | None = None  # the inputs that are not read in place
         super().__init__(program, frame, arrays, _pins(inputs))
@@ -131,11 +157,6 @@ class Executor(Call):
         self._execute(workspace, stream)
         return self.outputs
 
-    def _run_once(self) -> dict[str, Array]:
-        """For a plan that was made just now, so that no input can have changed."""
-        self._execute(None, None)
-        return self.outputs
-
     def _copy_anew(self, stream: Stream | None) -> None:
         if stream is not None and not all(isinstance(x, list | tuple) for x in self._copied or ()):
             wait_for_work(stream)  # which may write them
@@ -156,7 +177,7 @@ class Executor(Call):
         current = {name: x for (name, _), x in zip(program.inputs, self._tensors, strict=False)}
         given = {**self._given, **(inputs or {})}
         given_outputs = {**self._given_outputs, **(outputs or {})}
-        frame, arrays = _plan(program, given)
+        frame, arrays = plan_frame(program, given)
         for (name, before), after in zip(current.items(), arrays, strict=True):
             if before.shape != after.shape:
                 raise Error(f'input "{name}" has the shape {after.shape}, not {before.shape}')
@@ -191,11 +212,4 @@ class Executor(Call):
         return new
 
     def _collect(self, frame: array.array[int]) -> None:
-        for name, dtype, data, sizes, allocated in self._program.outputs:
-            if allocated:
-                try:
-                    output = tensors.empty(f'output "{name}"', frame[sizes], dtype)
-                    self.outputs[name] = output
-                    ctypes.memmove(address_of(output), frame[data], output.nbytes)
-                finally:
-                    self._program.runtime.release(frame[data])
+        _collect(self._program, frame, self.outputs)
