@@ -84,6 +84,11 @@ def running_sum(x):
     return x.type
 
 
+def times_weights(*shape):
+    weights = np.random.default_rng(0).integers(-9, 10, shape)
+    return lambda a: a @ opset.constant(value=weights.astype(a.dtype.numpy))
+
+
 def attention(q, k, v, mask):
     return opset.attention(q, k, v, mask, scale=0.3)
 
@@ -116,6 +121,16 @@ CASES = {
         f"matmul {t}": (opset.matmul, f"{t}[n,m]", f"{t}[m,19]")
         for t in ("f16", "bf16", "f64", "i32", "i64", "u8")
     },
+    "matmul packed": (times_weights(800, 477), "f32[n,800]"),
+    "matmul packed batches": (times_weights(3, 20, 70), "f16[n,1,m,20]"),
+    "matmul of few rows": (
+        lambda a, b, c: [a @ b, a @ opset.swap_last(c)],
+        *("f32[3,800]", "f32[800,n]", "f32[n,800]"),
+    ),
+    "matmul of few columns": (
+        lambda a, b: [a @ b, opset.swap_last(a + a) @ b, times_weights(67, 1)(a)],
+        *("f32[n,67,67]", "f32[67,3]"),
+    ),
     "conv 3x3": (conv(before=1), "f32[2,5,n,m]", "f32[19,5,3,3]"),
     "conv 1x1": (conv(), "f32[n,20,3,m]", "f32[33,20,1,1]"),
     "conv 1x1 strided": (conv(stride=2), "f32[1,20,n,m]", "f32[8,20,1,1]"),
@@ -316,6 +331,25 @@ def test_case(name, compile_):
         except Error:
             assert min(sizes) <= 1, "only an input smaller than the window may be refused"
     assert checked and compiled.tracer.rehearsals
+
+
+def test_a_row_keeps_its_bits_whatever_the_other_rows_and_the_caches():
+    product, tiling = times_weights(1700, 200), host().tiling
+    small = replace(host(), tiling=replace(tiling, l1_bytes=4 << 10, l2_bytes=32 << 10))
+    usual, cramped = (Compiled(product, "f32[n,1700]", target=each) for each in (host(), small))
+    (a,) = usual.inputs(n=19)
+    (whole,) = usual.check(a)
+    for compiled, rows in itertools.product((usual, cramped), (1, 2, 3, 5, 19)):
+        np.testing.assert_array_equal(compiled(a[:rows])[0], whole[:rows])
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "i32"])
+def test_products_take_any_strides(dtype):
+    compiled = Compiled(opset.matmul, f"{dtype}[2,n,m]", f"{dtype}[m,41]")
+    layouts = (np.asfortranarray, lambda x: np.repeat(x, 2, -1)[..., ::2], lambda x: x[::-1])
+    for n, left, right in itertools.product((1, 11), layouts, layouts):
+        a, b = compiled.inputs(n=n, m=37)
+        compiled.check(left(a), right(b))
 
 
 @pytest.mark.parametrize("has_int8_dot", [False, True])

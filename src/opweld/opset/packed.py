@@ -48,6 +48,12 @@ def packed_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
     return matmul(a, _unpack(panels, columns, a))
 
 
+@composite_with(Trait.INTERNAL)
+def unpacked_matmul(a: Value, b: Value) -> Value:
+    """For a right operand that is used too briefly to be worth packing as a whole."""
+    return matmul(a, b)
+
+
 def filter_matrices(w: Value, groups: int) -> Value:
     """Filters as one [taps × channels, outputs] matrix per group, to suit channels-last input."""
     channels_last = transpose(w, perm=(0, *range(2, w.rank), 1))

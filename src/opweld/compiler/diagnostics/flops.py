@@ -15,7 +15,7 @@ def multiply_adds(op: Operation) -> Size:
 
 def _depth(op: Operation) -> Size:
     definition, shapes = op.definition, [operand.shape for operand in op.operands]
-    if definition in (packed.packed_matmul, packed.dot_matmul, opset.mv):
+    if definition in (packed.packed_matmul, packed.unpacked_matmul, packed.dot_matmul, opset.mv):
         return shapes[0][-1]
     if definition in (packed.packed_conv, packed.dot_conv, packed.depthwise_conv):
         return product((*op.attributes["filters"][2:], shapes[0][1] // op.attributes["groups"]))

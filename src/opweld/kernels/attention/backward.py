@@ -22,7 +22,7 @@ from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
 from opweld.kernels.gemm.blocking import MicroPanel
-from opweld.kernels.gemm.matmul import micro_panels_of, pack_panels
+from opweld.kernels.gemm.packing import micro_panels_of, pack_panels
 from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import transformer

@@ -19,7 +19,7 @@ from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share
 from opweld.kernels.gemm.blocking import MicroPanel
-from opweld.kernels.gemm.matmul import micro_panels_of, pack_panels
+from opweld.kernels.gemm.packing import micro_panels_of, pack_panels
 from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
 from opweld.kernels.loops.nest import count_of
 

@@ -24,8 +24,9 @@ from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch
-from opweld.kernels.gemm.blocking import Extents, LeftOperand, MicroPanel, blocked_product
-from opweld.kernels.gemm.matmul import ADD_DOT, PANELS, as_words, micro_panels_of
+from opweld.kernels.gemm.blocking import KC_BYTES, Extents, LeftOperand, MicroPanel, blocked_product
+from opweld.kernels.gemm.matmul import ADD_DOT, PANELS, as_words
+from opweld.kernels.gemm.packing import micro_panels_of
 from opweld.kernels.gemm.tile import SEGMENT_WORDS, AddProduct, IndirectionBuffer
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
@@ -96,7 +97,7 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
         ]
         origin = sum(shifts[:-1], x.address + image * (axes[0].size * axes[0].pitch * dtype.bytes))
         last = axes[-1]
-        blank = zeros(target().tiling.l1_bytes).address
+        blank = zeros(KC_BYTES).address
         done, count = Var(0), Var(0)
         offset, taps = Var(0), [Var(0) for _ in axes]
         with when(start > 0):

@@ -25,7 +25,7 @@ from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share
 from opweld.kernels.distances.p_norms import NORMS, Norm, max_abs, norm_for, smallest_exact
 from opweld.kernels.gemm.blocking import MicroPanel
-from opweld.kernels.gemm.matmul import micro_panels_of, pack_panels
+from opweld.kernels.gemm.packing import micro_panels_of, pack_panels
 from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
 from opweld.kernels.loops.nest import count_of
 

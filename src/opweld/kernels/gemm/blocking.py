@@ -2,13 +2,12 @@
 
 A block of `nc` packed panels of the right operand stays in L2, and is multiplied by up to `mc`
 micro-panels of the left operand, each `kc` deep and in L1. The epilogue runs on each finished
-micro-panel. `kc` does not depend on the number of threads, so neither do the results.
+micro-panel. Only `kc` affects how a sum is rounded, and it depends on nothing but the depth.
 
 The loops are compiled once. Each kernel adds only its micro-panel reads and its epilogue.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 from opweld.backend.target import Tiling
@@ -17,7 +16,7 @@ from opweld.dsl.control import leave, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.record import Record, Word
-from opweld.dsl.routine import WORDS, PointerTo, Routine, routine
+from opweld.dsl.routine import WORDS, routine
 from opweld.dsl.values import Int, Val, maximum, minimum, val, where
 from opweld.dsl.view import Point, View
 from opweld.dtypes import DType, i32, i64
@@ -32,12 +31,13 @@ from opweld.kernels.gemm.tile import (
     AddProduct,
     IndirectionBuffer,
     Lookahead,
+    Panels,
     multiply,
-    tile_suffix,
 )
 
+KC_BYTES = 3072  # of a micro-panel's row, at most. Any tile's rows then fit any L1 cache
 _MAX_MC = 32  # micro-panels in a block
-_MAX_NC = 32
+MAX_NC = 32
 _BYTES_PER_CYCLE = 16  # from the last-level cache
 _BYTES_PER_MICRO_PANEL = 4096  # of a block's panels
 
@@ -54,6 +54,20 @@ class MicroPanel(NamedTuple):
 
 # Reads a micro-panel in place, or gathers it into the spare rows, which are padded by a vector.
 LeftOperand = Callable[[MicroPanel, Rows], Rows | IndirectionBuffer]
+
+
+class Block(NamedTuple):
+    """The columns of the right operand that a micro-panel is multiplied by."""
+
+    first_panel: Val
+    panels: Val
+    tile: Val  # how many micro-panels have used it before
+    step: Val  # for each of them to prefetch its part of the next block
+    epilogue: Lookahead
+
+
+# Writes a micro-panel's product with a block to the rows, or adds it if its start is not 0.
+BlockProduct = Callable[[MicroPanel, Rows | IndirectionBuffer, Block, Rows], None]
 
 
 class Extents(NamedTuple):
@@ -98,60 +112,6 @@ def next_micro_panel(words: Ptr, panel_row: Val) -> None:
     leave(1)
 
 
-@cache
-def _macro_kernel(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
-    """One micro-panel times the block. `touched` holds an address and a pitch, in bytes, for each
-    tensor that the epilogue will access, so that it can be prefetched.
-    """
-
-    def body(
-        words: Ptr,
-        rows: Val,
-        table: Ptr,
-        count: Val,
-        right: Ptr,
-        c: Ptr,
-        pitch: Val,
-        touched: Ptr,
-        tensors: Val,
-    ) -> None:
-        w, width = _LoopState(words), t.width(dtype)
-        start, depth, panel_row = w.start, w.depth, width * dtype.bytes
-        deep, is_last = minimum(depth - start, w.kc), start + w.kc >= depth
-        b = Rows(right + (w.first_panel * depth + start) * width, depth * width)
-        # Each micro-panel prefetches its part of the next block.
-        following = where(is_last, w.panel_count * depth - start, deep) * panel_row
-        ahead = Lookahead(following + w.tile * w.step * (deep // PREFETCH_EVERY), w.step)
-        with loop(w.panel_count) as p:
-            with loop(0, where(is_last, 2 * tensors, 0), 2) as each:
-                lines = Rows(Ptr.at(touched[each]) + p * panel_row, touched[each + 1])
-                for i in range(t.rows):
-                    for j in range(0, panel_row, CACHE_LINE):
-                        (lines.row(i) + j).prefetch()
-            multiply(
-                t,
-                rows,
-                IndirectionBuffer(table, count),
-                b.row(p),
-                Rows(c + p * width, pitch),
-                start > 0,
-                ahead,
-                add_product,
-            )
-
-    data = PointerTo(dtype)
-    return Routine(
-        f"opweld_across_{tile_suffix(dtype, t, add_product)}",
-        [WORDS, i64, WORDS, i64, data, data, i64, WORDS, i64],
-        body=body,
-    )
-
-
-def max_kc(t: Tiling, dtype: DType) -> int:
-    """The largest kc: the depth at which a micro-panel fills half of L1."""
-    return t.l1_bytes // 2 // (t.rows * dtype.bytes) // t.width(dtype) * t.width(dtype)
-
-
 def tiling_of(panels: View) -> Tiling:
     return target().tiling.with_width(panels.dtype, estimate(panels.shape[-1]))
 
@@ -176,30 +136,46 @@ def finish_row(
     vectors(columns, lanes, store, first, stop)
 
 
-def blocked_product(
+def depth_blocks(depth: Size, dtype: DType) -> tuple[Size, Size]:
+    """How many blocks the depth is cut into, and `kc`."""
+    count, line = greatest(ceil_div(depth, KC_BYTES // dtype.bytes), 1), CACHE_LINE // dtype.bytes
+    return count, greatest(round_up(ceil_div(depth, count), line), line)
+
+
+def block_width(t: Tiling, dtype: DType, extents: Extents) -> Size:
+    """`nc`, where several micro-panels share a block."""
+    width, (_, kc) = t.width(dtype), depth_blocks(extents.depth, dtype)
+    fitting = t.l2_bytes // 3 // (kc * width * dtype.bytes)
+    return clamp(fitting, 1, least(ceil_div(extents.columns, width), MAX_NC))
+
+
+def multiply_by_blocks(
     out: Epilogue,
     extents: Extents,
-    packed: View,
+    t: Tiling,
+    dtype: DType,
     left: LeftOperand,
-    right: Callable[[Val], Ptr],
+    product: BlockProduct,
     locate: Callable[[Val, Val], Point],
-    add_product: AddProduct,
+    max_mc: int = _MAX_MC,
 ) -> None:
-    """`right(batch)` points into `packed`, and `locate(batch, row)` is a row's start in `out`."""
-    dtype, t = packed.dtype, tiling_of(packed)
-    (batches, rows, depth, columns), width, most = extents, t.width(dtype), max_kc(t, dtype)
+    """This task's share of the blocks. `locate(batch, row)` is a row's start in `out`."""
+    (batches, rows, depth, columns), width = extents, t.width(dtype)
     panel_row, lanes = width * dtype.bytes, width & -width  # the epilogue needs a power of two
     tiles, panels = ceil_div(rows, t.rows), ceil_div(columns, width)
-    k_blocks = greatest(ceil_div(depth, most), 1)
-    kc = greatest(round_up(ceil_div(depth, k_blocks), width), width)
-    nc = clamp(t.l2_bytes // 3 // (kc * panel_row), 1, least(panels, _MAX_NC))
-    mc = ceil_div(tiles, ceil_div(tiles, _MAX_MC))
+    (k_blocks, kc), nc = depth_blocks(depth, dtype), block_width(t, dtype, extents)
+    mc = ceil_div(tiles, ceil_div(tiles, max_mc))
     # With few rows, use narrower blocks: nothing prefetches the first, and threads must share them.
     narrow = ceil_div(panels * kc * panel_row, greatest(tiles, 1) * _BYTES_PER_MICRO_PANEL)
     for_threads = values.ceil_div(threads(), greatest(batches * tiles, 1))
-    column_blocks = maximum(ceil_div(panels, nc), minimum(maximum(for_threads, narrow), panels))
-    spare, pitch = Rows(scratch(dtype, t.rows * (most + width)), most + width), nc * width
-    sums = Rows(scratch(dtype, t.rows * pitch * (1 if k_blocks == 1 else mc)), pitch)
+    reused = maximum(ceil_div(panels, nc), minimum(maximum(for_threads, narrow), panels))
+    # One micro-panel reuses nothing. Each thread takes one wide part, the same in every call.
+    streamed = values.ceil_div(ceil_div(panels, MAX_NC), for_threads) * for_threads
+    column_blocks = where(val(tiles) == 1, minimum(streamed, panels), reused)
+    pitch = where(val(tiles) == 1, MAX_NC, nc) * width
+    held = greatest(nc * (1 if k_blocks == 1 else mc), MAX_NC)
+    sums, padded = Rows(scratch(dtype, t.rows * width * held), pitch), kc + width
+    spare = Rows(scratch(dtype, t.rows * padded), padded)
     fetching = panel_row // t.vectors // _BYTES_PER_CYCLE  # cycles, the limit with few rows
     per_vector = depth * greatest(rows, 2 * fetching) // 2 + rows * out.cost
     first, end = share(
@@ -215,13 +191,41 @@ def blocked_product(
             batch, row, minimum(rows - row, t.rows), start, minimum(depth - start, kc)
         )
         c = sums if k_blocks == 1 else Rows(sums.row(w.tile * t.rows), pitch)
-        a = left(part, spare)
-        a = IndirectionBuffer.of(a, part.depth) if isinstance(a, Rows) else a
-        touched = _touched(out, locate(batch, row), locate(batch, row + 1), column)
-        _macro_kernel(dtype, t, add_product)(w.words, part.rows, *a, right(batch), *c, *touched)
-        with when(start + kc >= depth), loop(part.rows) as i:
+        is_last = start + kc >= depth
+        touched, tensors = _touched(out, locate(batch, row), locate(batch, row + 1), column)
+        epilogue = Lookahead(0, 0, touched.address, where(is_last, tensors, 0))
+        block = Block(w.first_panel, w.panel_count, w.tile, w.step, epilogue)
+        product(part, left(part, spare), block, c)
+        with when(is_last), loop(part.rows) as i:
             stop = minimum(column + w.panel_count * width, columns)
             finish_row(out, locate(batch, row + i), c.row(i), columns, lanes, column, stop)
+
+
+def blocked_product(
+    out: Epilogue,
+    extents: Extents,
+    packed: View,
+    left: LeftOperand,
+    right: Callable[[Val], Ptr],
+    locate: Callable[[Val, Val], Point],
+    add_product: AddProduct,
+) -> None:
+    """A product with packed panels, into which `right(batch)` points."""
+    dtype, t, depth = packed.dtype, tiling_of(packed), extents.depth
+    width = t.width(dtype)
+
+    def product(part: MicroPanel, a: Rows | IndirectionBuffer, block: Block, c: Rows) -> None:
+        first = right(part.batch) + (block.first_panel * depth + part.start) * width
+        is_last = part.start + part.depth >= depth
+        following = where(is_last, block.panels * depth - part.start, part.depth)
+        skipped = block.tile * block.step * (part.depth // PREFETCH_EVERY)
+        distance = following * (width * dtype.bytes) + skipped
+        ahead = block.epilogue._replace(distance=distance, step=block.step)
+        a = IndirectionBuffer.of(a, part.depth) if isinstance(a, Rows) else a
+        b = Panels(first, depth * width, block.panels)
+        multiply(t, part.rows, a, b, c, part.start > 0, ahead, add_product)
+
+    multiply_by_blocks(out, extents, t, dtype, left, product, locate)
 
 
 def streamed_rows(out: Epilogue, axis: int | None) -> list[View]:

@@ -1,73 +1,39 @@
-"""Matrix multiplication, and the packing of its right operand."""
+"""Matrix multiplication, with the right operand packed beforehand or not."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
-
-from opweld.dsl.control import leave, loop, vectors, when
+from opweld.dsl.control import choose, loop, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, merge_axes
 from opweld.dsl.maths import add_byte_products, add_pair_products
 from opweld.dsl.memory import Ptr
-from opweld.dsl.routine import Parameter, PointerTo, Routine
-from opweld.dsl.values import Int, Val, Var, fma, minimum, val, where
+from opweld.dsl.values import Val, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import NUMBERS, DType, i16, i32, i64, u8
+from opweld.dtypes import NUMBERS, i16, i32, u8
 from opweld.ir import Size
 from opweld.ir.sizes import product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
-from opweld.kernels.core.task import share
-from opweld.kernels.gemm.blocking import Extents, MicroPanel, blocked_product
-from opweld.kernels.gemm.tile import AddProduct
-from opweld.kernels.loops.copying import transpose_square
+from opweld.kernels.core.task import scratch, share
+from opweld.kernels.gemm.blocking import (
+    MAX_NC,
+    Block,
+    Extents,
+    MicroPanel,
+    block_width,
+    blocked_product,
+    depth_blocks,
+    multiply_by_blocks,
+)
+from opweld.kernels.gemm.in_place import multiply_in_place
+from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_matrix, pack_panels
+from opweld.kernels.gemm.tile import AddProduct, IndirectionBuffer, Panels, multiply
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 from opweld.opset.views import with_size
 
-_LARGEST_SQUARE = 8  # that is transposed in registers
+_REPACK_EVERY = 128  # micro-panels
 PANELS = Takes(Format.PANELS, dtype="any")  # packed weights, in the compute type
-
-
-@cache
-def _pack_routine(dtype: DType, width: int) -> Routine:
-    """The routine that packs one panel of `count` real columns. All kernels share it."""
-
-    def body(
-        source: Ptr, row_stride: Val, column_stride: Val, depth: Val, count: Val, panel: Ptr
-    ) -> None:
-        lanes, done = min(target().tiling.lanes(dtype), _LARGEST_SQUARE), Var(0)
-        with when((row_stride == 1) & (count == width)):
-            done.set(depth // lanes * lanes)
-            with loop(0, done, lanes) as k, loop(0, width, lanes) as j:
-                transpose_square(
-                    Rows(source + k + j * column_stride, column_stride),
-                    Rows(panel + k * width + j, width),
-                    lanes,
-                )
-        with when((column_stride == 1) & (count == width)):
-            with loop(done, depth) as k:
-                (panel + k * width).store((source + k * row_stride).load(width))
-            leave()
-        with loop(done, depth) as k:
-            row = source + k * row_stride
-            (panel + k * width).store(val(0, panel.dtype, width))
-            with loop(count) as j:
-                panel[k * width + j] = row[j * column_stride]
-
-    parameters: list[Parameter] = [PointerTo(dtype), i64, i64, i64, i64, PointerTo(dtype.computed)]
-    return Routine(f"opweld_panel_{dtype}_{width}", parameters, body=body)
-
-
-def pack_panels(b: View, panels: Ptr, width: int, first: Int, stop: Int) -> None:
-    """Write panels `first` to `stop` of a matrix. Columns past its last are zeros."""
-    depth, columns = b.shape
-    with loop(first * width, stop * width, width) as column:
-        count = minimum(columns - column, width)
-        _pack_routine(b.dtype, width)(
-            b.pointer({1: column}), *b.strides, depth, count, panels + column * depth
-        )
 
 
 @kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=PANELS)
@@ -80,67 +46,76 @@ def pack(out: Epilogue, b: View, *, width: int) -> None:
         pack_panels(b.matrix(unravel(matrix, batch)), panels, width, panel, panel + 1)
 
 
-def micro_panels_of(
-    a: View, batch_axes: Sequence[int], row_axes: Sequence[int], depth_axis: int
-) -> Callable[[MicroPanel, Rows], Rows]:
-    """A reader of micro-panels of `a`: in place if its rows are contiguous, or else gathered."""
-    batch, rows = (merge_axes(a.shape, axes, [a.layout]) for axes in (batch_axes, row_axes))
+class _Product:
+    """The result's axes, sorted into batches and rows. `b` has `own` axes in each matrix."""
 
-    def index(part: MicroPanel, i: Int) -> dict[int, Int]:
-        return unravel(part.batch, batch) | unravel(part.row + i, rows)
+    def __init__(self, out: Epilogue, a: View, b: View, own: int) -> None:
+        *leading, columns = out.shape
+        self.last = len(leading)
+        a = a.broadcast((*leading, a.shape[-1]))
+        self.b = b = b.broadcast((*leading[:-1], *b.shape[-own:]))
+        # Axes along which the right operand repeats are just more rows.
+        batch_axes = [axis for axis in range(self.last - 1) if b.strides[axis] != 0]
+        row_axes = [axis for axis in range(self.last) if axis not in batch_axes]
+        self.batch, self.rows = (
+            merge_axes(out.shape, axes, out.layouts) for axes in (batch_axes, row_axes)
+        )
+        self.matrices = merge_axes(b.shape, batch_axes, [b.layout])
+        self.extents = Extents(count_of(self.batch), count_of(self.rows), a.shape[-1], columns)
+        self.left = micro_panels_of(a, batch_axes, row_axes, self.last)
 
-    def gathered(part: MicroPanel, spare: Rows) -> Rows:
-        lanes = target().tiling.lanes(a.dtype)
-        with loop(part.rows) as i:
-            row = Point(index(part, i))
+    def right(self, batch: Val) -> Ptr:
+        return self.b.pointer(unravel(batch, self.matrices))
 
-            def move(k: Val, count: Int) -> None:
-                loaded = a.load(row.along(depth_axis, part.start + k, lanes, count))
-                (spare.row(i) + k).store(loaded.splat(lanes))
-
-            vectors(part.depth, lanes, move)
-        return spare
-
-    def in_place_if_adjacent(part: MicroPanel, spare: Rows) -> Rows:
-        adjacent = val(a.strides[depth_axis]) == 1
-        if a.strides[depth_axis] != 1:
-            with when(~adjacent):
-                gathered(part, spare)
-        own = a.pointer(index(part, 0)) + part.start
-        first = Ptr.at(where(adjacent, own.address, spare.first.address), a.dtype)
-        pitch = where(adjacent, a.strides[rows[0].axis] if rows else 0, spare.pitch)
-        return Rows(first, pitch)
-
-    return in_place_if_adjacent if a.dtype.computed is a.dtype and len(rows) < 2 else gathered
+    def locate(self, batch: Val, row: Val) -> Point:
+        return Point(unravel(batch, self.batch) | unravel(row, self.rows), self.last)
 
 
-@kernel(
-    packed.packed_matmul,
-    Form.ANCHOR,
-    dtypes=NUMBERS,
-    inputs=[AGNOSTIC, PANELS],
-)
+@kernel(packed.packed_matmul, Form.ANCHOR, dtypes=NUMBERS, inputs=[AGNOSTIC, PANELS])
 def matmul(
     out: Epilogue, a: View, panels: View, add_product: AddProduct = fma, *, columns: Size
 ) -> None:
-    *leading, _ = out.shape
-    last = len(leading)
-    a = a.broadcast((*leading, a.shape[-1]))
-    panels = panels.broadcast((*leading[:-1], *panels.shape[-3:]))
-    # Axes along which the right operand repeats are just more rows.
-    batch_axes = [axis for axis in range(last - 1) if panels.strides[axis] != 0]
-    row_axes = [axis for axis in range(last) if axis not in batch_axes]
-    batch, rows = (merge_axes(out.shape, axes, out.layouts) for axes in (batch_axes, row_axes))
-    matrices = merge_axes(panels.shape, batch_axes, [panels.layout])
-    blocked_product(
-        out,
-        Extents(count_of(batch), count_of(rows), a.shape[-1], columns),
-        panels,
-        micro_panels_of(a, batch_axes, row_axes, last),
-        lambda which: panels.pointer(unravel(which, matrices)),
-        lambda which, row: Point(unravel(which, batch) | unravel(row, rows), last),
-        add_product,
-    )
+    p = _Product(out, a, panels, 3)
+    blocked_product(out, p.extents, panels, p.left, p.right, p.locate, add_product)
+
+
+@kernel(packed.unpacked_matmul, Form.ANCHOR, dtypes=NUMBERS)
+def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
+    """One micro-panel reads `b` in place. For more, each thread packs a block at a time."""
+    p, dtype, tiling = _Product(out, a, b, 2), b.dtype.computed, target().tiling
+    _, rows, depth, columns = p.extents
+    width = tiling.width_for(dtype, columns if isinstance(columns, int) else 0)
+    t, (k_blocks, kc) = tiling.with_width(dtype, width), depth_blocks(depth, dtype)
+    panels = scratch(dtype, block_width(t, dtype, p.extents) * kc * width)
+    recent = scratch(dtype, 0 if k_blocks == 1 else t.rows * MAX_NC * width)
+
+    def multiply_block(
+        part: MicroPanel, a: Rows | IndirectionBuffer, block: Block, c: Rows
+    ) -> None:
+        assert isinstance(a, Rows)
+        column = block.first_panel * width
+        corner = p.right(part.batch) + part.start * b.strides[-2] + column * b.strides[-1]
+        count = minimum(columns - column, block.panels * width)
+        source = Matrix(corner, *b.strides[-2:], part.depth, count)
+
+        def in_place() -> None:
+            later = Ptr.at(where(part.start > 0, recent.address, c.first.address), dtype)
+            multiply_in_place(part.rows, a, source, Rows(later, c.pitch))
+            with when(part.start > 0), loop(part.rows) as i, loop(0, count, width) as j:
+                total, more = c.row(i) + j, Rows(recent, c.pitch).row(i) + j
+                total.store(total.load(width) + more.load(width))
+
+        def by_panels() -> None:
+            with when(block.tile == 0):
+                pack_matrix(source, panels, width)
+            left = IndirectionBuffer.of(a, part.depth)
+            right = Panels(panels, part.depth * width, block.panels)
+            multiply(t, part.rows, left, right, c, part.start > 0, block.epilogue)
+
+        is_short = rows <= t.rows if isinstance(rows, int) else val(rows) <= t.rows
+        choose(is_short, in_place, by_panels)
+
+    multiply_by_blocks(out, p.extents, t, dtype, p.left, multiply_block, p.locate, _REPACK_EVERY)
 
 
 ADD_DOT = {i16: add_pair_products, u8: add_byte_products}

@@ -4,15 +4,16 @@ Its left operand is an indirection buffer: a list of segments, each with an addr
 and a length. So a convolution reads its windows in place, with no im2col copy.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from opweld.backend.target import MOST_ROWS, Tiling
 from opweld.dsl.control import leave, loop, when
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
-from opweld.dsl.values import Int, Val, Var, fma, val
+from opweld.dsl.values import Int, Val, Var, fma, minimum, val
 from opweld.dtypes import DType, boolean, i64
 from opweld.kernels.core.rows import Rows
 
@@ -35,46 +36,68 @@ class IndirectionBuffer(NamedTuple):
         return IndirectionBuffer(table, 1)
 
 
+class Panels(NamedTuple):
+    """Packed panels of the right operand, `pitch` elements apart."""
+
+    first: Ptr
+    pitch: Int = 0
+    number: Int = 1
+
+
 class Lookahead(NamedTuple):
-    """What to prefetch: from `distance` bytes past each panel, and `step` further each time."""
+    """What to prefetch: from `distance` bytes past each panel, and `step` further each time.
+
+    `touched` has an address and a pitch, in bytes, for each of the epilogue's `tensors`.
+    """
 
     distance: Int = 0
     step: Int = 0
+    touched: Int = 0
+    tensors: Int = 0
 
 
-_NO_LOOKAHEAD = Lookahead()
+NO_LOOKAHEAD = Lookahead()
+
+
+def side_by_side(t: Tiling, height: int) -> int:
+    """How many panels a tile takes at once. A short one needs several, to hide the FMA latency."""
+    return 1 if t.vectors == 1 else max(min(3 * t.rows // 4, 4) // height, 1)
 
 
 def tile(
     height: int,
     a: IndirectionBuffer,
-    panel: Ptr,
+    panels: Sequence[Ptr],
     t: Tiling,
     ahead: Lookahead,
     add_product: AddProduct,
-) -> dict[tuple[int, int], Var]:
-    """A few rows times one panel, in registers. Returns the accumulators by row and column."""
-    dtype, lanes, width = panel.dtype, t.lanes(panel.dtype), t.width(panel.dtype)
-    # Partial tiles are rare, and unrolling them would treble the compile time.
+) -> dict[tuple[int, int, int], Var]:
+    """A few rows times some panels, in registers. Returns the sums by row, panel and column."""
+    dtype = panels[0].dtype
+    lanes, width = t.lanes(dtype), t.width(dtype)
+    # Partial tiles are rare or bound by memory, and unrolling them would treble the compile time.
     columns, is_whole = range(0, width, lanes), height == t.rows
-    totals = {(i, j): Var(val(0, dtype, lanes)) for i in range(height) for j in columns}
+    places = product(range(height), range(len(panels)), columns)
+    totals = {place: Var(val(0, dtype, lanes)) for place in places}
     unroll = PREFETCH_EVERY * (2 if len(totals) < 16 else 1)
-    fetch, done = Var(panel.address + ahead.distance), Var(0)
+    fetch, done = Var(panels[0].address + ahead.distance), Var(0)
     with loop(a.number) as which:
         segment = a.table + which * SEGMENT_WORDS
         rows, depth = [Ptr.at(segment[i], dtype) for i in range(height)], segment[MOST_ROWS]
-        b, unrolled = panel + done * width, depth - depth % unroll if is_whole else 0
+        starts = [panel + done * width for panel in panels]
+        unrolled = depth - depth % unroll if is_whole else 0
 
         def prefetch(distance: Int) -> None:
             Ptr.at(fetch).prefetch()
             fetch.set(fetch + distance)
 
         def step(k: Val, offset: int = 0) -> None:
-            right = {j: (b + k * width + (offset * width + j)).load(lanes) for j in columns}
-            for i, row in enumerate(rows):
-                left = (row + k)[offset].splat(lanes)
-                for j in columns:
-                    totals[i, j].set(add_product(left, right[j], totals[i, j]))
+            for p, b in enumerate(starts):
+                right = {j: (b + k * width + (offset * width + j)).load(lanes) for j in columns}
+                for i, row in enumerate(rows):
+                    left = (row + k)[offset].splat(lanes)
+                    for j in columns:
+                        totals[i, p, j].set(add_product(left, right[j], totals[i, p, j]))
 
         if is_whole:
             with loop(0, unrolled, unroll) as k:
@@ -83,47 +106,62 @@ def tile(
                         prefetch(ahead.step)
                     step(k, offset)
         with loop(unrolled, depth) as k:
-            prefetch(ahead.step // PREFETCH_EVERY)
+            if len(panels) == 1:
+                prefetch(ahead.step // PREFETCH_EVERY)
             step(k)
         done.set(done + depth)
     return totals
 
 
+def _prefetch_epilogue(ahead: Lookahead, rows: int, first: Val, size: int) -> None:
+    touched = Ptr.at(ahead.touched, i64)
+    with loop(0, 2 * ahead.tensors, 2) as each:
+        lines = Rows(Ptr.at(touched[each]) + first, touched[each + 1])
+        for i, j in product(range(rows), range(0, size, CACHE_LINE)):
+            (lines.row(i) + j).prefetch()
+
+
 @cache
 def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
     """The tile at every height. It is compiled once, however many kernels use it."""
+    width = t.width(dtype)
 
     def body(
         rows: Val,
         table: Ptr,
+        segments: Val,
+        b: Ptr,
+        b_pitch: Val,
         count: Val,
-        panel: Ptr,
         c: Ptr,
         c_pitch: Val,
         accumulate: Val,
-        distance: Val,
-        step: Val,
+        *lookahead: Val,
     ) -> None:
+        a, ahead = IndirectionBuffer(table, segments), Lookahead(*lookahead)
         for height in range(t.rows, 0, -1):
             with when(rows == height):
-                totals = tile(
-                    height,
-                    IndirectionBuffer(table, count),
-                    panel,
-                    t,
-                    Lookahead(distance, step),
-                    add_product,
-                )
-                sums = [(c + c_pitch * i + j, total) for (i, j), total in totals.items()]
-                with when(accumulate):
+                with loop(0, count, group := side_by_side(t, height)) as first:
+                    if height == t.rows:
+                        panel_row = width * dtype.bytes
+                        _prefetch_epilogue(ahead, height, first * panel_row, panel_row)
+                    # Past the end, the last panel is done again, to the same place.
+                    numbers = [first, *(minimum(first + p, count - 1) for p in range(1, group))]
+                    panels = [b + number * b_pitch for number in numbers]
+                    totals = tile(height, a, panels, t, ahead, add_product)
+                    sums = [
+                        (c + numbers[p] * width + c_pitch * i + j, total)
+                        for (i, p, j), total in totals.items()
+                    ]
+                    with when(accumulate):
+                        for place, total in sums:
+                            total.set(total + place.load(total.lanes))
                     for place, total in sums:
-                        total.set(total + place.load(total.lanes))
-                for place, total in sums:
-                    place.store(total)
+                        place.store(total)
                 leave()
 
     data = PointerTo(dtype)
-    parameters: list[Parameter] = [i64, WORDS, i64, data, data, i64, boolean, i64, i64]
+    parameters: list[Parameter] = [i64, WORDS, i64, data, i64, i64, data, i64, boolean, *[i64] * 4]
     return Routine(f"opweld_tile_{tile_suffix(dtype, t, add_product)}", parameters, body=body)
 
 
@@ -136,11 +174,12 @@ def multiply(
     t: Tiling,
     rows: Int,
     a: IndirectionBuffer,
-    panel: Ptr,
+    b: Ptr | Panels,
     c: Rows,
     accumulate: Val | bool = False,
-    ahead: Lookahead = _NO_LOOKAHEAD,
+    ahead: Lookahead = NO_LOOKAHEAD,
     add_product: AddProduct = fma,
 ) -> None:
-    """`c = a @ panel`, or `+=`, for at most one tile's rows."""
-    _tile_routine(panel.dtype, t, add_product)(rows, *a, panel, *c, accumulate, *ahead)
+    """`c = a @ b`, or `+=`, for at most one tile's rows. `b` is one panel, or several."""
+    b = b if isinstance(b, Panels) else Panels(b)
+    _tile_routine(b.first.dtype, t, add_product)(rows, *a, *b, *c, accumulate, *ahead)

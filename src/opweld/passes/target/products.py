@@ -7,13 +7,17 @@ from opweld import opset
 from opweld.backend.target import Tiling
 from opweld.dtypes import DType, f32, i32, u8
 from opweld.ir import Definition, Value
-from opweld.ir.sizes import estimate, round_up
+from opweld.ir.context import current_builder
+from opweld.ir.sizes import at_most, estimate, round_up
 from opweld.opset import as_dtype, packed, quantised, views
 from opweld.opset.indexing import padded
 from opweld.opset.quantised import centred
+from opweld.passes.target.aliases import view_root
 from opweld.passes.target.depthwise import depthwise, is_exact_in_floats, panel_width
 
 _NARROW = 64  # columns, which about make one block
+_FEW = 4  # rows or columns
+_SHALLOW = 31  # a depth that hardly fills a few vectors
 
 
 def panels_of(tiling: Tiling, b: Value) -> Value:
@@ -21,17 +25,35 @@ def panels_of(tiling: Tiling, b: Value) -> Value:
     return packed.pack(b, width=tiling.width_for(b.dtype, columns))
 
 
+def _is_reused(b: Value) -> bool:
+    """Whether one packing serves many products: it is a weight, or a loop does not change it."""
+    block = current_builder().block
+    in_loop = block.parent is not None and block.parent.definition is opset.while_
+    return opset.is_fixed(b) or (in_loop and view_root(b).block is not block)
+
+
+def _in_rows(a: Value) -> Value:
+    return views.copy(a, order=tuple(range(a.rank)))
+
+
 def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
-    columns, rows = b.shape[-1], (*a.shape[:-1], *b.shape[:-2])
-    if set(rows) == {1} and b.dtype.is_float and not opset.is_fixed(b):  # packing would cost more
-        matrix = opset.swap_last(opset.reshape(b, shape=b.shape[-2:]))
-        vector = opset.mv(matrix, opset.reshape(a, shape=a.shape[-1:]))
-        return opset.reshape(vector, shape=(*(1,) * (max(a.rank, b.rank) - 1), columns))
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    if at_most(columns, _FEW) and not at_most(rows, columns) and not at_most(depth, _SHALLOW):
+        # Few columns would leave most lanes idle, but as few rows they fill them.
+        left = _in_rows(opset.swap_last(b)) if opset.is_fixed(b) else opset.swap_last(b)
+        return opset.swap_last(_matmul(tiling, left, opset.swap_last(a)))
     if (op := a.producer) and op.definition is opset.transpose:
         # The tile reads rows. One transpose is cheaper than a gather for each block of columns.
         is_by_columns = op.attributes["perm"][-1] != a.rank - 1 and estimate(columns) > _NARROW
-        a = views.copy(a, order=tuple(range(a.rank))) if is_by_columns else a
-    return packed.packed_matmul(a, panels_of(tiling, b), columns=columns)
+        a = _in_rows(a) if is_by_columns and not at_most(rows, _FEW) else a
+    if _is_reused(b):
+        return packed.packed_matmul(a, panels_of(tiling, b), columns=columns)
+    if {*a.shape[:-1], *b.shape[:-2]} == {1} and b.dtype.is_float and at_most(columns, _NARROW):
+        # Threads can share so small a result only by its depth, as `mv` does.
+        matrix = opset.swap_last(opset.reshape(b, shape=b.shape[-2:]))
+        vector = opset.mv(matrix, opset.reshape(a, shape=a.shape[-1:]))
+        return opset.reshape(vector, shape=(*(1,) * (max(a.rank, b.rank) - 1), columns))
+    return packed.unpacked_matmul(a, b)
 
 
 def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
