@@ -210,6 +210,10 @@ CASES = {
     ),
     "mean of apart axes": (partial(opset.mean, axes=(0, 2)), "f32[3,n,m]"),
     "concat": (lambda a, b: opset.concat(a, b, a, axis=1), "f32[3,n]", "f32[3,m]"),
+    "update slice": (
+        lambda x, y: opset.update_slice(x, y, axis=1, start=1, step=2),
+        *("f16[n,140]", "f16[n,m]"),
+    ),
     "gather rows": (lambda x, i: opset.gather(x, i, axis=0), "f32[10,n]", "i64[2,m]"),
     "gather columns": (lambda x, i: opset.gather(x, i, axis=1), "u8[n,10]", "i32[m]"),
     **{

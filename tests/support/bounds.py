@@ -13,7 +13,7 @@ ROUNDING, TINY, HUGE = 2.0**-24, 2.0**-147, float(np.finfo(np.float32).max)
 # Operations that never decrease with an operand, and how many roundings each may be off by.
 MONOTONIC = {"add": 4, "sqrt": 4, "exp": 4, "tanh": 16, "erf": 16, "ceil": 0}
 MONOTONIC |= dict.fromkeys(["max", "min", "reduce_max", "reduce_min", "max_pool"], 0)
-MONOTONIC |= dict.fromkeys(["concat", "gather", "pad", "where"], 0)
+MONOTONIC |= dict.fromkeys(["concat", "gather", "pad", "scatter", "where"], 0)
 
 
 class Bounds(NamedTuple):

@@ -84,8 +84,7 @@ class Fences:
         moved = words.from_buffer_copy(words.from_address(arguments))
         reaches = self._launch[5 : 5 + 2 * tensors].reshape(-1, 2).tolist()
         for i, (low, size) in enumerate(reaches, FIRST_OPERAND):
-            if moved[i]:  # an `append` has given its first operand's memory to its result
-                moved[i] = _fenced(i, moved[i] + low, size, at_end) - low
+            moved[i] = _fenced(i, moved[i] + low, size, at_end) - low
         moved[COMMON] = _fenced(COMMON, moved[COMMON], common, at_end)
         scratch = _fenced("scratch", scratch, own, at_end)
         for parts in (1, 3):  # whole, and as threads would share it

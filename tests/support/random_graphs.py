@@ -8,6 +8,8 @@ from opweld import opset
 from opweld.dtypes import f32, i64
 from opweld.ir import Invalid
 from opweld.ir.sizes import ceil_div, estimate, product
+from opweld.opset.indexing import scatter
+from opweld.opset.views import chunks
 
 TYPES = ("f32[n,m]", "f32[m,8]", "f32[2,3,n,m]", "f32[m]", "i64[]", "bool[]")
 _LARGEST = 400_000  # elements, at the sizes' hints
@@ -135,6 +137,48 @@ class _Generator:
         twin = self.random.choice([y for y in self.values if y.shape == x.shape])
         return opset.concat(x, twin, axis=self.axis(x))
 
+    def make_joined_layers(self, x):
+        """Pieces that other operations read too, in one concat or in several, as in DenseNet."""
+        axis, pieces = self.axis(x), [x]
+        for _ in range(self.random.choice([2, 3])):
+            pieces.append(self.make_unary(self.random.choice(pieces)))
+            self.values.append(pieces[-1])
+            joined = opset.concat(*pieces, axis=axis)
+            pieces = self.random.choice([pieces, pieces, [joined]])
+            self.values.append(joined)
+        return joined
+
+    def make_split(self, x):
+        axis = self.axis(x)
+        half = x.shape[axis] // 2
+        first, second = chunks(x, axis, [x.shape[axis] - half, half])
+        self.values.append(first)
+        return opset.concat(self.make_unary(second), first, axis=axis)
+
+    def make_update(self, x, depth=2):
+        """A slice is replaced by another, by a function of itself, or by its own update."""
+        axis, step = self.axis(x), self.random.choice([1, 1, 2, -1])
+        size = x.shape[axis]
+        count = ceil_div(size, 2)
+        start = {1: self.random.choice([0, size - count]), 2: 0, -1: size - 1}[step]
+        old = opset.narrow(x, axis=axis, start=start, count=count, step=step)
+        options = [
+            lambda: self.make_unary(old),
+            lambda: opset.narrow(x, axis=axis, start=0, count=count),
+            lambda: self.make_scatter(old),
+            *[lambda: self.make_update(old, depth - 1)] * depth,
+        ]
+        new = self.random.choice(options)()
+        self.values += self.random.choice([[], [], [old], [new]])
+        return opset.update_slice(x, new, axis=axis, start=start, step=step)
+
+    def make_scatter(self, x):
+        axis = self.axis(x)
+        row = opset.narrow(x, axis=axis, start=0, count=1)
+        last = opset.literal(np.full([1] * x.rank, -1), i64)
+        row = self.random.choice([row, self.make_unary(row)])
+        return scatter(x, last, row, axis=axis, combine=self.random.choice(["replace", "max"]))
+
     def make_gather(self, x):
         indices = opset.literal(self.random.choice([0, -1, [0], [0, -1, 0], [[-1], [0]]]), i64)
         return opset.gather(x, indices, axis=self.axis(x))
@@ -219,9 +263,12 @@ class _Generator:
         def step(trip, y, other):
             inner = _Generator(seed, self.trips, self.flag)  # the same on every trace
             side = inner._variation(values, x, depth)
-            z = opset.tanh(y + opset.mean(side, axes=tuple(range(side.rank))))
+            mixed = opset.tanh(y + opset.mean(side, axes=tuple(range(side.rank))))
+            z = inner.random.choice([mixed, mixed, y])
+            z = inner.make_update(z) if z.rank and inner.random.random() < 0.4 else z
             z = z if axis is None else opset.concat(z, x, axis=axis)
-            return [opset.less(trip + 1, self.trips), trip + 1, z, y]
+            other = inner.random.choice([y, mixed, other, z])
+            return [opset.less(trip + 1, self.trips), trip + 1, z, other]
 
         zero = opset.literal(0, i64)
         return self.random.choice(opset.loop(opset.less(zero, self.trips), [zero, x, x], step)[1:])

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from opweld.compiler.schedule import Schedule
 from opweld.ir import Block, Operation, Shape, Value
 from opweld.ir.sizes import estimate, product
-from opweld.opset import if_, while_
+from opweld.opset import constant, if_, while_
 
 
 def byte_factors(value: Value) -> Shape:
@@ -36,6 +36,7 @@ class MemoryPlan:
         self.slots = [self.scratch]
         self.slot_of: dict[Value, Slot] = {}
         self.on_heap: dict[Value | Operation, int] = {}  # an operation stands for its scratch
+        self.born: dict[Operation, list[Value]] = defaultdict(list)  # buffers, at their first write
         self.dying: dict[Operation, list[Value]] = defaultdict(list)  # buffers, at their last use
         self._free: list[Slot] = []
         self._borrowed: set[Value] = set()
@@ -55,16 +56,14 @@ class MemoryPlan:
             else:
                 self._borrowed.add(root)
         for loop in (op for op in block if op.definition is while_):
-            for carried in zip(
-                loop.operands[1:], loop.blocks[0].arguments, loop.results, strict=True
-            ):
+            initial = (self.schedule.placed[value].root for value in loop.operands[1:])
+            for carried in zip(initial, loop.blocks[0].arguments, loop.results, strict=True):
                 for value in carried if self.is_allocated(carried[1]) else ():
                     self._assign_heap(value)
-        self._find_last_uses(block)
+        self._find_lifetimes(block)
         for op in block:
-            if op.definition in (if_, while_):
-                for result in op.results:
-                    self._assign(result)
+            for root in self.born[op]:
+                self._assign(root)
             if op.definition is while_:
                 (body,) = op.blocks
                 self._block(body, body.yielded[1:], body.arguments)
@@ -72,28 +71,31 @@ class MemoryPlan:
                 for branch in op.blocks:
                     self._block(branch, branch.yielded, op.results)
             elif op in self.schedule.kernel_ops:
-                self._kernel(op)
+                self._assign_scratch(op)
             self._free += [self.slot_of[root] for root in self.dying[op] if root in self.slot_of]
 
-    def _find_last_uses(self, block: Block) -> None:
-        last_use: dict[Value, Operation] = {}
+    def _find_lifetimes(self, block: Block) -> None:
+        placed, last_use = self.schedule.placed, dict[Value, Operation]()
         partner: dict[Value, Value] = {}
         for op in block:
-            last_use.update(dict.fromkeys(op.results, op))
+            for root in (placed[result].root for result in op.results):
+                writer = root.producer
+                if writer and writer.block is block and writer.definition is not constant:
+                    self.born[op] += [] if root in last_use else [root]
+                    last_use[root] = op
             if op.definition is while_:  # its result may end in the buffer of its initial value
-                partner.update(zip(op.results, op.operands[1:], strict=True))
+                pairs = zip(op.results, op.operands[1:], strict=True)
+                partner.update(pair for pair in pairs if pair[0] not in self.on_heap)
             for user in (op, *(inner for each in op.blocks for inner in each.walk())):
                 for operand in user.operands:
-                    placement = self.schedule.placed.get(operand)
+                    placement = placed.get(operand)
                     if placement and placement.root in last_use:
                         last_use[placement.root] = op
         last_use.update({initial: last_use[result] for result, initial in partner.items()})
         for root, op in last_use.items():
             self.dying[op].append(root)
 
-    def _kernel(self, op: Operation) -> None:
-        if self.schedule.placed[op.result].root is op.result:  # else it is written into an input
-            self._assign(op.result)
+    def _assign_scratch(self, op: Operation) -> None:
         scratch = self.schedule.scratch_factors(op)
         if self.schedule.is_planned(scratch):
             self.scratch.buffers[scratch] = None

@@ -11,6 +11,8 @@ from opweld.kernels.core.task import Tuning
 from opweld.kernels.launch import Launch, launch_of
 from opweld.opset import constant, name_size, read_size
 from opweld.opset.control import fused
+from opweld.passes.target.aliases import parts_of
+from opweld.passes.target.buffers import Placement
 from opweld.passes.target.layout import ANY_STRIDES, CallingConvention, assign_layouts
 
 THREADS = Symbol.fresh("threads", hint=4)
@@ -58,8 +60,17 @@ class Schedule:
         return dict.fromkeys(
             op
             for op in self.ops
-            if op.definition is fused
-            or (form_of(op) not in (None, Form.VIEW) and op.definition is not constant)
+            if op.definition is fused or form_of(op) not in (None, Form.VIEW)
+            if op.definition is not constant and not self._is_assembled(op)
+        )
+
+    def _is_assembled(self, op: Operation) -> bool:
+        """Whether the operands already lie where they belong in the result."""
+        root, layout = self.placed[op.result]
+        parts = parts_of(op, layout)
+        return 0 < len(parts) == len(op.operands) and all(
+            self.placed[op.operands[i]].coincides(Placement(root, part))
+            for i, part in parts.items()
         )
 
     def scratch_factors(self, op: Operation) -> Shape:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,6 +54,10 @@ class Layout:
             axes[place] = axis
         return tuple(axes)
 
+    @property
+    def ends_innermost(self) -> bool:
+        return self.order[-1:] == (len(self.shape) - 1,)
+
     def transposed(self, perm: Sequence[int]) -> Layout:
         shape, strides = (
             tuple(per_axis[i] for i in perm) for per_axis in (self.shape, self.strides)
@@ -64,6 +68,18 @@ class Layout:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
         return Layout(tuple(shape), tuple(strides), self.offset + start * self.strides[axis])
+
+    def block(self, corner: Shape, shape: Shape) -> Layout:
+        """The part of this shape that starts at an index."""
+        steps = (index * stride for index, stride in zip(corner, self.strides, strict=True))
+        return Layout(shape, self.strides, self.offset + sum(steps))
+
+    def pieces(self, axis: int, shapes: Iterable[Shape]) -> Iterator[Layout]:
+        """Parts of these shapes, one after another along an axis."""
+        offset = self.offset
+        for shape in shapes:
+            yield Layout(shape, self.strides, offset)
+            offset += shape[axis] * self.strides[axis]
 
     def broadcast(self, shape: Shape) -> Layout:
         new = len(shape) - len(self.shape)

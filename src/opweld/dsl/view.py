@@ -83,6 +83,10 @@ class View:
     def transposed(self, perm: Sequence[int]) -> View:
         return View(self.origin, self.layout.transposed(perm))
 
+    def part(self, layout: Layout) -> View:
+        """The elements that a layout picks, whose offset counts from this view's first."""
+        return View(self.origin + layout.offset, Layout(layout.shape, layout.strides))
+
     def pointer(self, index: Mapping[int, Int]) -> Ptr:
         pointer = self.origin
         for axis, position in sorted(index.items()):

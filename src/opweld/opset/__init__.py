@@ -60,6 +60,7 @@ from opweld.opset.indexing import (
     nonzero as nonzero,
     pad as pad,
     true_indices as true_indices,
+    update_slice as update_slice,
 )
 from opweld.opset.norms import (
     batch_norm as batch_norm,

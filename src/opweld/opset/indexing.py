@@ -7,13 +7,13 @@ import numpy as np
 
 from opweld.dtypes import NUMBERS, REAL, STORED, Array, DType, boolean, i32, i64
 from opweld.errors import Error, Status
-from opweld.ir import Shape, Size, TensorType, Trait, Value, check, count_axis, primitive
+from opweld.ir import Shape, Size, TensorType, Trait, Value, check, composite, count_axis, primitive
 from opweld.ir.requirements import require, require_at_most, require_broadcast, require_equal
 from opweld.ir.sizes import greatest
 from opweld.opset.elementwise import add, as_dtype, cast, common_dtype, maximum, minimum, mul
 from opweld.opset.reductions import reduce_sum
-from opweld.opset.sources import iota, literal, size_of
-from opweld.opset.views import broadcast_to, reshape, unsqueeze, with_size
+from opweld.opset.sources import iota, literal, size_of, tensor_of
+from opweld.opset.views import broadcast_to, narrow, reshape, unsqueeze, with_size
 
 INDEX_OUT_OF_RANGE = "index {} is out of range for size {}"
 COMBINERS = {"add": add, "mul": mul, "max": maximum, "min": minimum}
@@ -117,10 +117,25 @@ def concat(first: Value, *others: Value, axis: int) -> TensorType:
     return _joined(first, others, axis)
 
 
-@primitive(lambda *pieces: np.concatenate(pieces), Trait.INTERNAL)
-def append(stack: Value, rows: Value) -> TensorType:
-    """`concat` along axis 0, in the buffer of `stack`, which grows, and is read no more."""
-    return _joined(stack, [rows], 0)
+@primitive(lambda *pieces, axis: np.concatenate(pieces, axis), Trait.INTERNAL)
+def append(stack: Value, *pieces: Value, axis: int) -> TensorType:
+    """`concat` in the buffer of `stack`, which grows. `axis` is the outermost in memory."""
+    return _joined(stack, pieces, axis)
+
+
+@composite
+def update_slice(x: Value, new: Value, *, axis: int, start: Size, step: int = 1) -> Value:
+    """`x`, with `new` in place of the slice that `narrow` gives for these attributes."""
+    check(new.rank == x.rank, f"ranks differ, {x.rank} and {new.rank}")
+    old = narrow(x, axis=axis, start=start, count=new.shape[axis], step=step)
+    for sizes in zip(old.shape, new.shape, strict=True):
+        require_equal(*sizes, "a slice of size {} cannot take {} elements")
+    if step != 1:
+        return scatter(x, positions(new.shape, axis) * step + tensor_of(start), new, axis=axis)
+    stop = start + new.shape[axis]
+    head = narrow(x, axis=axis, start=0, count=start)
+    tail = narrow(x, axis=axis, start=stop, count=x.shape[axis] - stop)
+    return reshape(concat(head, new, tail, axis=axis), shape=x.shape)
 
 
 def stack(items: Sequence[Value], axis: int) -> Value:

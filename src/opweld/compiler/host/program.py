@@ -142,7 +142,7 @@ class _Run:
     def _block(self, block: Block) -> None:
         for op in list(block)[:-1]:
             self.frame.check_requirements(op, planned=False)
-            self.alive |= dict.fromkeys(x for x in op.results if x in self.memory.slot_of)
+            self.alive |= dict.fromkeys(x for x in self.memory.born[op] if x in self.memory.slot_of)
             if op.definition is constant:
                 self.buffers[op.result] = Ptr.at(self.weights[self.weight_number[op]])
             elif op.definition in (read_size, name_size) and op not in self.frame.planned_sizes:
@@ -171,21 +171,20 @@ class _Run:
 
     def _move(self, value: Value, receiver: Value) -> None:
         """Move the value's allocation to the receiver, if the receiver is on the heap."""
-        if receiver in self.heap:
+        if receiver in self.heap and self._root(value) is not receiver:
             source = self.heap[self._root(value)]
             self._release(receiver)
             for word in range(_ENTRY_WORDS):
                 self.heap[receiver][word], source[word] = source[word], 0
 
     def _grow(self, op: Operation) -> None:
-        """Give the result of an `append` the stack's allocation, which doubles when it is full."""
+        """Make room for the result of an `append`. The allocation doubles when it is full."""
         entry = self.heap[self._root(op.operands[0])]
         size = val(byte_count(byte_factors(op.result)))
         with when(size > entry[1]):
             address = system.reallocate(entry[0], 2 * size)
             self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, template(op, _NO_MEMORY), size)
             entry[0], entry[1] = address, 2 * size
-        self._move(op.operands[0], op.result)
 
     def _launch(self, op: Operation) -> None:
         launch, words = self.schedule.launch(op), self.frame.words
@@ -193,8 +192,9 @@ class _Run:
             self.interrupts.poll(op)
         if op.definition is append:
             self._grow(op)
-        elif op.result in self.heap:
-            self._allocate(op.result, byte_factors(op.result), op)
+        for root in self.memory.born[op]:
+            if root in self.heap:
+                self._allocate(root, byte_factors(root), op)
         own_scratch = op in self.heap
         factors = self.schedule.scratch_factors(op)
         scratch = self._allocate(op, factors, op) if own_scratch else self.scratch
@@ -230,15 +230,21 @@ class _Run:
         sizes.bind()
 
     def _loop(self, op: Operation) -> None:
-        """A carried value of fixed size alternates between its initial buffer and its result's."""
+        """A carried value of fixed size alternates between its initial buffer and its result's,
+        unless the body leaves it in place.
+        """
         (body,), (condition, *initial) = op.blocks, op.operands
         carried = list(zip(initial, body.arguments, body.yielded[1:], op.results, strict=True))
         running, sizes = Var(self._pointer(condition).load()), _Sizes(body.arguments, body.defines)
         sizes.take(initial)
         sides = {}
-        for first, argument, _, result in carried:
+        for first, argument, following, result in carried:
             self._move(first, argument)
-            if argument not in self.heap:
+            if argument in self.heap:
+                continue
+            if self._root(following) is argument:
+                self.buffers[argument] = self.buffers[result] = self.buffers[first]
+            else:
                 sides[argument] = (
                     Var(self.buffers[first].address),
                     Var(self.buffers[result].address),

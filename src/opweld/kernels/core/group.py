@@ -37,7 +37,12 @@ class Group:
     @cached_property
     def anchor(self) -> Operation | None:
         """The operation that brings its own loops, if one does."""
-        return next(iter(self.having(Form.ANCHOR, Form.WHOLE)), None)
+        return next(iter(self.having(Form.ANCHOR, Form.WHOLE, Form.UPDATE)), None)
+
+    @property
+    def addressing(self) -> list[Operation]:
+        """The operations that index their operands themselves."""
+        return self.having(Form.POINT, Form.ANCHOR, Form.WHOLE, Form.UPDATE)
 
     @cached_property
     def domain(self) -> Shape:

@@ -33,6 +33,7 @@ class Form(Enum):
     REDUCTION = auto()  # (total, value) -> total; the loop nest does the rest
     ANCHOR = auto()  # (out, *operand views); element-wise work fuses into its `out.store`
     WHOLE = auto()  # (out, *operand views); stands alone
+    UPDATE = auto()  # like WHOLE, but `out` is the memory of the first operand, which it changes
     VIEW = auto()  # (layout) -> layout, or None if it needs dense memory; emits no code
     LAUNCHES = auto()  # (launches, out, *operands); lists the launches of a GPU's kernels
 

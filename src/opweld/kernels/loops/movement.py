@@ -7,9 +7,8 @@ from opweld.dsl.values import Int, Val, clamp, maximum, val, where
 from opweld.dsl.view import Point, View
 from opweld.dtypes import STORED, DType, boolean
 from opweld.ir import Shape, Size
-from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
-from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.loops.copying import copy_view
 from opweld.opset import indexing, views
 
@@ -28,19 +27,21 @@ def copy(out: Epilogue, x: View, *, order: tuple[int, ...]) -> None:
 
 @kernel(opset.concat, Form.WHOLE, dtypes=STORED)
 def concat(out: Epilogue, *pieces: View, axis: int) -> None:
-    start: Size = 0
-    for piece in pieces:
-        place = Layout(piece.shape, out.view.strides)
-        copy_view(piece, View(out.view.pointer({axis: start}), place))
-        start += piece.shape[axis]
+    parts = out.view.layout.pieces(axis, (piece.shape for piece in pieces))
+    for piece, part in zip(pieces, parts, strict=True):
+        copy_view(piece, out.view.part(part))
 
 
-@kernel(indexing.append, Form.WHOLE, dtypes=STORED, output=Takes(Format.ND))
-def append(out: Epilogue, stack: View, rows: View) -> None:
-    """The host program has left the stack's elements in place."""
-    copy_view(
-        rows, View(out.view.pointer({0: stack.shape[0]}), Layout(rows.shape, out.view.strides))
-    )
+@kernel(indexing.append, Form.UPDATE, dtypes=STORED)
+def append(out: Epilogue, stack: View, *pieces: View, axis: int) -> None:
+    _, *parts = out.view.layout.pieces(axis, (piece.shape for piece in (stack, *pieces)))
+    for piece, part in zip(pieces, parts, strict=True):
+        copy_view(piece, out.view.part(part))
+
+
+@kernel(indexing.update_slice, Form.UPDATE, dtypes=STORED)
+def update_slice(out: Epilogue, x: View, new: View, *, axis: int, start: Size, step: int) -> None:
+    copy_view(new, out.view.part(out.view.layout.narrowed(axis, start, new.shape[axis], step)))
 
 
 def _folded(position: Val, size: Size, mode: str) -> Val:

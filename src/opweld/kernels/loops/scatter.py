@@ -10,8 +10,7 @@ from opweld.dsl.view import Point, View, unravel
 from opweld.ir.sizes import ceil_div
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, kernel
-from opweld.kernels.core.task import phase, share, threads
-from opweld.kernels.loops.copying import copy_view
+from opweld.kernels.core.task import share, threads
 from opweld.kernels.loops.elementwise import ELEMENTS
 from opweld.kernels.loops.gathering import wrapped_index
 from opweld.kernels.loops.lines import is_innermost, lines_of
@@ -22,14 +21,11 @@ from opweld.opset.indexing import COMBINERS
 _LINE_BYTES = 64  # threads share no cache line of a row
 
 
-@kernel(indexing.scatter, Form.WHOLE, inputs=[AGNOSTIC, ANY_DTYPE])
+@kernel(indexing.scatter, Form.UPDATE, inputs=[AGNOSTIC, ANY_DTYPE])
 def scatter(
     out: Epilogue, x: View, indices: View, updates: View, *, axis: int, combine: str
 ) -> None:
-    with phase():
-        copy_view(x, out.view)
-    with phase():
-        _update(out.view, indices.broadcast(updates.shape), updates, axis, combine)
+    _update(out.view, indices.broadcast(updates.shape), updates, axis, combine)
 
 
 def _update(out: View, indices: View, updates: View, axis: int, combine: str) -> None:

@@ -14,6 +14,7 @@ from opweld.kernels.core.registry import Form, form_of, kernel_of
 from opweld.opset import cast, constant
 from opweld.opset.control import fused
 from opweld.passes.portable.simplify import remove_dead_code
+from opweld.passes.target.aliases import view_root
 
 _CHEAP = 10  # cycles per vector
 _LARGEST_GROUP = 64  # operations; past this, compiling costs more than the memory traffic saved
@@ -39,8 +40,11 @@ class _Fuser:
         self.forms: dict[Operation, Form] = {}
         self.domains: dict[Operation, _Domain] = {}
         self.after_anchor: set[Operation] = set()
+        self.updates: dict[Value, list[int]] = {}  # the positions of those that change a value
         for op in self.ops:
             form = form_of(op)
+            if form is Form.UPDATE:
+                self.updates.setdefault(view_root(op.operands[0]), []).append(self.position[op])
             if form and op.definition is not constant and not is_scalar_source(op):
                 self._survey(op, form)
 
@@ -95,6 +99,8 @@ class _Fuser:
                 continue
             if form is Form.POINT and domain.axes is not None and kernel_of(op).cost > _CHEAP:
                 continue  # each pass over a row would compute it again
+            if self._would_pass_an_update(op, root):
+                continue
             members.append(op)
             domain = domain if axes is None else _Domain(shape, axes)
             if form is Form.ANCHOR:
@@ -105,6 +111,11 @@ class _Fuser:
                     if operand.producer in self.forms:
                         heapq.heappush(pending, -self.position[operand.producer])
         return members[::-1]
+
+    def _would_pass_an_update(self, op: Operation, root: Operation) -> bool:
+        """Whether a group that runs at `root` would make an update keep what it overwrites."""
+        updates = (each for x in op.operands for each in self.updates.get(view_root(x), ()))
+        return any(self.position[op] < each < self.position[root] for each in updates)
 
 
 def _must_round(op: Operation) -> bool:

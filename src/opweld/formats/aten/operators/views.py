@@ -158,13 +158,10 @@ def slice_scatter(
     _assume_count(out, source.shape[dim], _count(start, end, step, x.shape[dim]))
     if source.shape[dim] == x.shape[dim]:
         return source
-    if step != 1:
+    if not isinstance(step, int):
         index = positions(source.shape, dim) * tensor(step, i64) + tensor(first, i64)
         return scatter(x, index, source, axis=dim)
-    stop = first + source.shape[dim]
-    head = opset.narrow(x, axis=dim, start=0, count=first)
-    tail = opset.narrow(x, axis=dim, start=stop, count=x.shape[dim] - stop)
-    return cat(out, [head, source, tail], dim)
+    return opset.update_slice(x, source, axis=dim, start=first, step=min(step, MOST_ELEMENTS))
 
 
 @translates("select_scatter")
