@@ -13,16 +13,14 @@ def when(condition: Val, *, rarely: bool = False) -> Iterator[None]:
     """A body that runs `rarely` is moved aside, and takes no registers from the code around it."""
     function = current()
     builder = function.builder
-    body, after = builder.append_basic_block(), builder.append_basic_block()
-    branch = builder.cbranch(condition.llvm, body, after)
-    if rarely:
-        branch.set_weights([1, 2000])
-    builder.position_at_end(body)
+    body, after = builder.new_block(), builder.new_block()
+    builder.branch_on(condition.llvm, body, after, rarely=rarely)
+    builder.block = body
     with function.scope():
         yield
     if not builder.block.is_terminated:
         builder.branch(after)
-    builder.position_at_end(after)
+    builder.block = after
 
 
 def choose(
@@ -42,28 +40,25 @@ def either(condition: Val, if_true: Callable[[], Val], if_false: Callable[[], Va
     """Like `where`, but only the chosen function runs. Both give one type."""
     function = current()
     builder = function.builder
-    first, second, after = (builder.append_basic_block() for _ in range(3))
-    builder.cbranch(condition.llvm, first, second)
+    first, second, after = (builder.new_block() for _ in range(3))
+    builder.branch_on(condition.llvm, first, second, rarely=False)
     arrivals = []
     for block, body in ((first, if_true), (second, if_false)):
-        builder.position_at_end(block)
+        builder.block = block
         with function.scope():
             value = body()
             arrivals.append((value.llvm, builder.block))
         builder.branch(after)
-    builder.position_at_end(after)
-    merged = builder.phi(arrivals[0][0].type)
-    for arrival in arrivals:
-        merged.add_incoming(*arrival)
-    return value.like(merged)
+    builder.block = after
+    return value.like(builder.phi(arrivals))
 
 
 @contextmanager
 def repeat_while(condition: Callable[[], Val]) -> Iterator[None]:
     builder = current().builder
-    head = builder.append_basic_block()
+    head = builder.new_block()
     builder.branch(head)
-    builder.position_at_end(head)
+    builder.block = head
     with when(condition()):
         yield
         builder.branch(head)
@@ -110,6 +105,6 @@ def leave(status: Number | None = None) -> None:
     """Return from the routine, with its result if it has one. A plain number is an i32."""
     builder = current().builder
     if status is None:
-        builder.ret_void()
+        builder.ret()
     else:
         builder.ret((status if isinstance(status, Val) else val(status, i32)).llvm)

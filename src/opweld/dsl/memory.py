@@ -6,12 +6,11 @@ A vector of complex numbers holds their real and imaginary parts, interleaved.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from llvmlite import ir
-
+from opweld.dsl import assembly
+from opweld.dsl.assembly import POINTER, Operand, llvm_type, mangled
 from opweld.dsl.control import choose, either, loop, when
-from opweld.dsl.function import POINTER, current, llvm_type, mangled, target
+from opweld.dsl.function import current, target
 from opweld.dsl.shuffles import picked
 from opweld.dsl.storage import from_stored, stored_type, to_stored
 from opweld.dsl.values import Int, Number, Val, first_lanes, is_one, minimum, val
@@ -35,16 +34,16 @@ def by_stride(stride: Int, body: Callable[[Int], None]) -> None:
 
 
 class Ptr:
-    def __init__(self, llvm: Any, dtype: DType) -> None:
+    def __init__(self, llvm: Operand, dtype: DType) -> None:
         self.llvm, self.dtype, self._stored = llvm, dtype, stored_type(dtype)
 
     @staticmethod
     def at(address: Int, dtype: DType = u8) -> Ptr:
-        return Ptr(current().builder.inttoptr(val(address).llvm, POINTER), dtype)
+        return Ptr(current().builder.cast("inttoptr", val(address).llvm, POINTER), dtype)
 
     @property
     def address(self) -> Val:
-        return Val(current().builder.ptrtoint(self.llvm, llvm_type(i64)), i64)
+        return Val(current().builder.cast("ptrtoint", self.llvm, llvm_type(i64)), i64)
 
     def of(self, dtype: DType) -> Ptr:
         return Ptr(self.llvm, dtype)
@@ -53,7 +52,7 @@ class Ptr:
         if _is(elements, 0):
             return self
         element = llvm_type(self._stored, 1 + self.dtype.is_complex)
-        moved = current().builder.gep(self.llvm, [val(elements).llvm], source_etype=element)
+        moved = current().builder.offset(self.llvm, val(elements).llvm, element)
         return Ptr(moved, self.dtype)
 
     def __getitem__(self, index: Int) -> Val:
@@ -83,7 +82,7 @@ class Ptr:
             return self.of(self._stored)._load_adjacent(2 * lanes, 2 * count)
         if isinstance(count, int):
             type = llvm_type(self._stored, count)
-            loaded = function.builder.load(self.llvm, align=self.dtype.bytes, typ=type)
+            loaded = function.builder.load(self.llvm, type, self.dtype.bytes)
             bits = Val(loaded, self._stored, count)
             return bits if count == lanes else bits.shuffled(range(lanes))
         type, zeros = llvm_type(self._stored, lanes), val(0, self._stored, lanes)
@@ -115,7 +114,7 @@ class Ptr:
         picks = [k * lanes + offset - starts[k] for offset, k in holders]
         return picked([(self + start)._load_adjacent(lanes, lanes) for start in starts], picks)
 
-    def _alignment_and_mask(self, lanes: int, count: Int) -> list[Any]:
+    def _alignment_and_mask(self, lanes: int, count: Int) -> list[Operand]:
         return [val(self.dtype.bytes, i32).llvm, first_lanes(count, lanes).llvm]
 
     def store(self, value: Val, count: Int | None = None, stride: Int = 1) -> None:
@@ -135,7 +134,7 @@ class Ptr:
     def _store_adjacent(self, bits: Val, count: Int) -> None:
         if isinstance(count, int):
             kept = bits if count == bits.lanes else bits.shuffled(range(count))
-            current().builder.store(kept.llvm, self.llvm, align=self.dtype.bytes)
+            current().builder.store(kept.llvm, self.llvm, self.dtype.bytes)
         else:
             name = f"llvm.masked.store.{mangled(llvm_type(bits.dtype, bits.lanes))}.p0"
             arguments = [bits.llvm, self.llvm, *self._alignment_and_mask(bits.lanes, count)]
@@ -148,58 +147,47 @@ class Ptr:
 
     def atomic_load(self) -> Val:
         type = llvm_type(self.dtype)
-        loaded = current().builder.load_atomic(self.llvm, "seq_cst", self.dtype.bytes, typ=type)
+        loaded = current().builder.atomic_load(self.llvm, type, self.dtype.bytes)
         return Val(loaded, self.dtype)
 
     def atomic(self, operation: str, operand: Int) -> Val:
         """Apply "add", "or" or "xchg", and give the value from before."""
         value = val(operand, self.dtype)
-        return value.like(current().builder.atomic_rmw(operation, self.llvm, value.llvm, "seq_cst"))
+        return value.like(current().builder.atomic(operation, self.llvm, value.llvm))
 
     def compare_swap(self, expected: Int, new: Int) -> Val:
         """Atomic. Returns whether it held `expected`, and so now holds `new`."""
-        builder = current().builder
-        outcome = builder.cmpxchg(self.llvm, val(expected).llvm, val(new).llvm, "seq_cst")
-        return Val(builder.extract_value(outcome, 1), DType.bool)
+        swapped = current().builder.compare_swap(self.llvm, val(expected).llvm, val(new).llvm)
+        return Val(swapped, DType.bool)
 
 
 def stack(dtype: DType, count: int) -> Ptr:
-    return Ptr(current().stack_slot(llvm_type(stored_type(dtype)), count), dtype)
+    return Ptr(current().builder.allocate(llvm_type(stored_type(dtype)), count), dtype)
 
 
 def text(string: str) -> Ptr:
     """A constant, zero-terminated UTF-8 string."""
-    data = bytearray(string.replace("\0", "").encode(errors="replace") + b"\0")
-    return _constant(ir.Constant(ir.ArrayType(llvm_type(u8), len(data)), data))
+    return _constant(assembly.string(string.replace("\0", "").encode(errors="replace") + b"\0"))
 
 
 def zeros(size: int) -> Ptr:
     """That many constant bytes."""
-    return _constant(ir.Constant(ir.ArrayType(llvm_type(i64), -(-size // 8)), None))
+    return _constant(assembly.zero_array(-(-size // 8), llvm_type(i64)))
 
 
 def words(numbers: Sequence[int]) -> Ptr:
     """A constant table."""
-    return _constant(ir.Constant(ir.ArrayType(llvm_type(i64), len(numbers)), list(numbers))).of(i64)
+    return _constant(assembly.array([val(x).llvm for x in numbers], llvm_type(i64))).of(i64)
 
 
 def variable(name: str, size: int, *, per_thread: bool = False) -> Ptr:
     """Bytes that start as zeros, and that routines linked into one object share by name."""
-    module = current().module
-    if name not in module.globals:
-        type = ir.ArrayType(llvm_type(u8), size)
-        found = ir.GlobalVariable(module, type, name)
-        found.initializer, found.linkage, found.align = ir.Constant(type, None), "weak_odr", 128
-        found.storage_class, found.type = "thread_local" * per_thread, POINTER
-    return Ptr(module.globals[name], u8)
+    initial = assembly.zero_array(size, llvm_type(u8))
+    return Ptr(current().module.variable(name, initial, per_thread=per_thread), u8)
 
 
-def _constant(array: Any) -> Ptr:
-    module = current().module
-    variable = ir.GlobalVariable(module, array.type, module.get_unique_name("constant"))
-    variable.initializer, variable.global_constant, variable.linkage = array, True, "private"
-    variable.type = POINTER
-    return Ptr(variable, u8)
+def _constant(array: Operand) -> Ptr:
+    return Ptr(current().module.constant(array), u8)
 
 
 def pause() -> None:

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-from llvmlite import ir
+from typing import TypeAlias
 
 from opweld.backend import codegen
 from opweld.backend.target import Target
-from opweld.dsl.function import POINTER, Function, current, llvm_type
+from opweld.dsl.assembly import POINTER, VOID, Module, Operand, llvm_type
+from opweld.dsl.function import Function, current
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Number, Val, val
 from opweld.dtypes import DType, i64, u8
@@ -66,27 +65,26 @@ class Routine:
         self.body, self.optimise = body, optimise
         self._units: dict[Target, Unit] = {}
         types = [llvm_type(p) if isinstance(p, DType) else POINTER for p in parameters]
-        self._signature = ir.FunctionType(llvm_type(result) if result else ir.VoidType(), types)
+        self._signature = (llvm_type(result) if result else VOID, types)
 
-    def _declared(self) -> Any:
+    def _declared(self) -> Operand:
         if self.body or self._units:
             current().callees[self] = None
-        return current().declare(self.name, self._signature)
+        return current().module.declare(self.name, *self._signature)
 
-    def _call(self, callee: Any, arguments: Sequence[Number | Ptr]) -> Val:
+    def _call(self, callee: Operand, arguments: Sequence[Number | Ptr]) -> Val:
         values = [
             x.llvm if isinstance(x, Ptr) else val(x, type if isinstance(type, DType) else None).llvm
             for x, type in zip(arguments, self.parameters, strict=True)
         ]
-        return Val(current().builder.call(callee, values), self.result or i64)
+        return Val(current().builder.call(callee, self._signature[0], values), self.result or i64)
 
     def __call__(self, *arguments: Number | Ptr) -> Val:
         return self._call(self._declared(), arguments)
 
     def call_at(self, address: Val, *arguments: Number | Ptr) -> Val:
         """Call another function of the same type."""
-        callee = current().builder.inttoptr(address.llvm, self._signature.as_pointer())
-        return self._call(callee, arguments)
+        return self._call(Ptr.at(address).llvm, arguments)
 
     @property
     def address(self) -> Val:
@@ -95,11 +93,11 @@ class Routine:
     def unit(self, target: Target) -> Unit:
         if target not in self._units:
             assert self.body is not None
-            function = Function(self.name, self._signature, target)
+            function = Function(Module(self.name, *self._signature, target.triple), target)
             with function.emitting():
-                self.body(*map(_wrap, function.llvm.args, self.parameters))
+                self.body(*map(_wrap, function.module.arguments, self.parameters))
             if not function.builder.block.is_terminated:
-                function.builder.ret_void()
+                function.builder.ret()
             callees = tuple(function.callees)
             self._units[target] = Unit(str(function.module), target, self.optimise, callees)
         return self._units[target]
@@ -110,7 +108,7 @@ class Routine:
         self.body = None
 
 
-def _wrap(argument: Any, type: Parameter) -> Val | Ptr:
+def _wrap(argument: Operand, type: Parameter) -> Val | Ptr:
     return Val(argument, type) if isinstance(type, DType) else Ptr(argument, type.dtype)
 
 

@@ -7,47 +7,61 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias
 
-from llvmlite import ir
-
-from opweld.dsl.function import current, llvm_type, mangled
+from opweld.dsl import assembly
+from opweld.dsl.assembly import Operand, llvm_type, mangled
+from opweld.dsl.function import current
 from opweld.dtypes import DType, boolean, f64, i32, i64
 from opweld.ir.sizes import Call, RunTimeFloat, Size, Symbol, Symbolic, bounds, products
 
 _Operator: TypeAlias = "Callable[[Val, Number], Val]"
 
 
+def _by_kind(floats: str, signed: str, unsigned: str) -> dict[str, str]:
+    return {"float": floats, "int": signed, "uint": unsigned, "bool": unsigned}
+
+
 def _arithmetic(floats: str, signed: str, unsigned: str = "") -> tuple[_Operator, _Operator]:
+    names = _by_kind(floats, signed, unsigned or signed)
+
     def apply(a: Number, b: Number) -> Val:
         x, y = unify(a, b)
-        name = {"float": floats, "int": signed}.get(x.dtype.kind, unsigned or signed)
-        return x.like(getattr(current().builder, name)(x.llvm, y.llvm))
+        return x.like(current().builder.binary(names[x.dtype.kind], x.llvm, y.llvm))
 
     return apply, lambda a, b: apply(b, a)
 
 
-def _comparison(symbol: str) -> _Operator:
+def _comparison(relation: str) -> _Operator:
+    if relation in ("eq", "ne"):
+        floats = "fcmp une" if relation == "ne" else "fcmp oeq"
+        names = _by_kind(floats, f"icmp {relation}", f"icmp {relation}")
+    else:
+        names = _by_kind(f"fcmp o{relation}", f"icmp s{relation}", f"icmp u{relation}")
+
     def apply(a: Number, b: Number) -> Val:
         x, y = unify(a, b)
-        floats = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
-        name = {"float": floats, "int": "icmp_signed"}.get(x.dtype.kind, "icmp_unsigned")
-        return Val(getattr(current().builder, name)(symbol, x.llvm, y.llvm), boolean, x.lanes)
+        type = llvm_type(boolean, x.lanes)
+        holds = current().builder.binary(names[x.dtype.kind], x.llvm, y.llvm, type)
+        return Val(holds, boolean, x.lanes)
 
     return apply
+
+
+_equal, _unequal = map(_comparison, ("eq", "ne"))
 
 
 class Val:
     """A run-time value. `/` rounds integers toward zero; `//` and `%` are for non-negative ones."""
 
-    def __init__(self, llvm: Any, dtype: DType, lanes: int = 1) -> None:
+    def __init__(self, llvm: Operand, dtype: DType, lanes: int = 1) -> None:
         self._llvm, self.dtype, self.lanes = llvm, dtype, lanes
 
     @property
-    def llvm(self) -> Any:
+    def llvm(self) -> Operand:
         return self._llvm
 
-    def like(self, llvm: Any) -> Val:
+    def like(self, llvm: Operand) -> Val:
         return Val(llvm, self.dtype, self.lanes)
 
     def __bool__(self) -> NoReturn:
@@ -59,24 +73,24 @@ class Val:
     __truediv__, __rtruediv__ = _arithmetic("fdiv", "sdiv", "udiv")
     __floordiv__, __rfloordiv__ = _arithmetic("", "udiv")
     __mod__, __rmod__ = _arithmetic("", "urem")
-    __and__, __rand__ = _arithmetic("", "and_")
-    __or__, __ror__ = _arithmetic("", "or_")
+    __and__, __rand__ = _arithmetic("", "and")
+    __or__, __ror__ = _arithmetic("", "or")
     __xor__, __rxor__ = _arithmetic("", "xor")
     __lshift__, __rlshift__ = _arithmetic("", "shl")
     __rshift__, __rrshift__ = _arithmetic("", "ashr", "lshr")
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("lt", "le", "gt", "ge"))
 
     def __eq__(self, other: Number) -> Val:  # type: ignore[override]
-        return _comparison("==")(self, other)
+        return _equal(self, other)
 
     def __ne__(self, other: Number) -> Val:  # type: ignore[override]
-        return _comparison("!=")(self, other)
+        return _unequal(self, other)
 
     def __neg__(self) -> Val:
-        return self.like(current().builder.fneg(self.llvm)) if self.dtype.is_float else 0 - self
+        return self.like(current().builder.negate(self.llvm)) if self.dtype.is_float else 0 - self
 
     def __invert__(self) -> Val:
-        return self.like(current().builder.not_(self.llvm))
+        return self ^ -1
 
     def __abs__(self) -> Val:
         return intrinsic("fabs", self) if self.dtype.is_float else where(self < 0, -self, self)
@@ -84,24 +98,25 @@ class Val:
     def __getitem__(self, lane: Int) -> Val:
         if self.lanes == 1:
             return self
-        return Val(current().builder.extract_element(self.llvm, val(lane).llvm), self.dtype)
+        item = current().builder.extract(self.llvm, val(lane).llvm, llvm_type(self.dtype))
+        return Val(item, self.dtype)
 
     def with_lane(self, lane: Int, item: Val) -> Val:
         if self.lanes == 1:
             return item
-        return self.like(current().builder.insert_element(self.llvm, item.llvm, val(lane).llvm))
+        return self.like(current().builder.insert(self.llvm, val(lane).llvm, item.llvm))
 
     def shuffled(self, lanes: Sequence[int]) -> Val:
         """The vector of these lanes, where any past the last are zero."""
         if self.lanes == 1 or len(lanes) == 1:
             return self[lanes[0]].splat(len(lanes))
-        zeros = self.like(ir.Constant(llvm_type(self.dtype, self.lanes), None))
+        zeros = val(0, self.dtype, self.lanes)
         return self.interleaved(zeros, [min(i, self.lanes) for i in lanes])
 
     def interleaved(self, other: Val, picks: Sequence[int]) -> Val:
         """These lanes of the two vectors, where the other's are numbered after this one's."""
-        numbers = ir.Constant(llvm_type(i32, len(picks)), list(picks))
-        mixed = current().builder.shuffle_vector(self.llvm, other.llvm, numbers)
+        type = llvm_type(self.dtype, len(picks))
+        mixed = current().builder.shuffle(self.llvm, other.llvm, picks, type)
         return Val(mixed, self.dtype, len(picks))
 
     def repeated(self, lanes: int) -> Val:
@@ -115,10 +130,8 @@ class Val:
             return self
         assert self.lanes == 1, f"{self.lanes} lanes cannot become {lanes}"
         value = self.llvm
-        if isinstance(value, ir.Constant):
-            return Val(
-                ir.Constant(llvm_type(self.dtype, lanes), [value] * lanes), self.dtype, lanes
-            )
+        if value.is_constant:
+            return Val(assembly.splat(value, lanes), self.dtype, lanes)
         return val(0, self.dtype, lanes).with_lane(0, self.like(value)).shuffled([0] * lanes)
 
     def bitcast(self, dtype: DType) -> Val:
@@ -149,12 +162,12 @@ class Val:
             name = "trunc"
         else:
             name = "sext" if source.kind == "int" else "zext"
-        return Val(getattr(current().builder, name)(self.llvm, type), dtype, self.lanes)
+        return Val(current().builder.cast(name, self.llvm, type), dtype, self.lanes)
 
     def truncated(self, dtype: DType) -> Val:
         """A float as an integer. The result is undefined unless `dtype` can hold it."""
         name = "fptosi" if dtype.kind == "int" else "fptoui"
-        whole = getattr(current().builder, name)(self.llvm, llvm_type(dtype, self.lanes))
+        whole = current().builder.cast(name, self.llvm, llvm_type(dtype, self.lanes))
         return Val(whole, dtype, self.lanes)
 
     def fold(self, combine: Callable[[Val, Val], Val], lanes: int = 1) -> Val:
@@ -175,14 +188,14 @@ class Var(Val):
 
     def __init__(self, initial: Number) -> None:
         first = val(initial)
-        super().__init__(None, first.dtype, first.lanes)
-        self._type = llvm_type(self.dtype, self.lanes)
-        self._slot = current().stack_slot(self._type)
+        self._type = llvm_type(first.dtype, first.lanes)
+        self._slot = current().builder.allocate(self._type)
+        super().__init__(self._slot, first.dtype, first.lanes)
         self.set(first)
 
     @property
-    def llvm(self) -> Any:
-        return current().builder.load(self._slot, typ=self._type)
+    def llvm(self) -> Operand:
+        return current().builder.load(self._slot, self._type)
 
     def get(self) -> Val:
         """Its value now, which later assignments do not change."""
@@ -194,28 +207,30 @@ class Var(Val):
 
 def val(x: Number, dtype: DType | None = None, lanes: int = 0) -> Val:
     """Any number as a run-time value: by default an i64 scalar."""
-    if isinstance(x, RunTimeFloat):
-        x = _evaluate(x.symbols[0]).bitcast(f64).to(dtype or f64)
-    elif isinstance(x, Symbolic):
-        x = _evaluate(x).to(dtype or i64)
-    elif not isinstance(x, Val):
-        dtype = dtype or i64
-        x = Val(ir.Constant(llvm_type(dtype), float(x) if dtype.is_float else int(x)), dtype)
-    assert dtype in (None, x.dtype), f"expected {dtype}, found {x.dtype}"
-    return x.splat(lanes or x.lanes)
+    if not isinstance(x, Val):
+        if isinstance(x, RunTimeFloat):
+            x = _evaluate(x.symbols[0]).bitcast(f64).to(dtype or f64)
+        elif isinstance(x, Symbolic):
+            x = _evaluate(x).to(dtype or i64)
+        else:
+            x = Val(assembly.number(x, dtype or i64), dtype or i64)
+    assert dtype is None or dtype is x.dtype, f"expected {dtype}, found {x.dtype}"
+    return x.splat(lanes) if lanes and lanes != x.lanes else x
 
 
 def unify(*numbers: Number) -> list[Val]:
-    typed = [x for x in numbers if isinstance(x, Val)]
-    lanes = max((x.lanes for x in typed), default=1)
-    return [val(x, typed[0].dtype if typed else i64, lanes) for x in numbers]
+    dtype, lanes = None, 1
+    for x in numbers:
+        if isinstance(x, Val):
+            dtype, lanes = dtype or x.dtype, max(lanes, x.lanes)
+    return [val(x, dtype or i64, lanes) for x in numbers]
 
 
 def vector_of(numbers: Sequence[float], dtype: DType) -> Val:
     if len(numbers) == 1:
         return val(numbers[0], dtype)
     items = [val(number, dtype).llvm for number in numbers]
-    return Val(ir.Constant(llvm_type(dtype, len(items)), items), dtype, len(items))
+    return Val(assembly.vector(items), dtype, len(items))
 
 
 def lane_numbers(lanes: int, dtype: DType = i64) -> Val:
@@ -242,9 +257,8 @@ def first_lanes(count: Int, lanes: int) -> Val:
 def lane_bits(mask: Val) -> Val:
     """An i64 with a bit for each lane."""
     builder = current().builder
-    return Val(
-        builder.zext(builder.bitcast(mask.llvm, ir.IntType(mask.lanes)), llvm_type(i64)), i64
-    )
+    bits = builder.bitcast(mask.llvm, f"i{mask.lanes}")
+    return Val(builder.cast("zext", bits, llvm_type(i64)), i64)
 
 
 def lowest_bit(bits: Val) -> Val:
