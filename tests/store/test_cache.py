@@ -136,7 +136,7 @@ def test_damage_to_every_file_is_repaired(tmp_path, cache, compiles, monkeypatch
     monkeypatch.setattr(hashing, "_WORTH_REMEMBERING", 0)
     path = save(tmp_path, 2, external=True)
     factor_of(path)
-    assert {each.suffix for each in cache.iterdir()} == {".image", ".files", ".hash"}
+    assert {each.suffix for each in cache.iterdir()} - {".object"} == {".image", ".files", ".hash"}
     for each in cache.iterdir():
         each.write_bytes(garbage)
     assert factor_of(path) == 2
@@ -167,7 +167,7 @@ def test_a_full_disk_costs_only_time(tmp_path, cache):
 
     path = save(tmp_path, 2)
     assert Child(with_little_room).result() == 2
-    assert not [each for each in cache.iterdir() if each.suffix != ".hash"]
+    assert not [each for each in cache.iterdir() if each.suffix not in (".hash", ".object")]
 
 
 def test_a_read_only_cache_is_still_read(tmp_path, open_folder, compiles, monkeypatch):

@@ -76,6 +76,7 @@ import sys, opweld
 print(opweld.load({str(pack)!r}).run({{"x": [[1] * 16]}})["y"].sum())
 print({{"onnx", "ml_dtypes", "rich", "opweld.ir", "opweld.compiler"}} & set(sys.modules))
 """
+    shutil.rmtree(cache, ignore_errors=True)  # building the pack left its kernels there
     before = contents(pack)
     printed = subprocess.check_output([sys.executable, "-Werror", "-c", script], text=True)
     assert printed == f"{W.sum()}\nset()\n" and contents(pack) == before and not cache.exists()

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Collection, Iterable
-from functools import cache
+import ctypes
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from opweld.backend.target import Target
 
 if TYPE_CHECKING:
     from opweld.dsl.routine import Unit
 
-_lock = threading.Lock()  # target machines are shared, and are not thread-safe
+_idle_machines: dict[tuple[Target, bool], list[Any]] = defaultdict(list)
 
 
-@cache
-def _machine(target: Target, optimise: bool) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2 if optimise else 0, reloc="pic", codemodel="small"
-    )
+@contextmanager
+def _machine(target: Target, optimise: bool) -> Iterator[Any]:
+    """A target machine that no other thread is using."""
+    idle = _idle_machines[target, optimise]
+    try:
+        machine = idle.pop()
+    except IndexError:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, target.features, opt=2 if optimise else 0, reloc="pic", codemodel="small"
+        )
+    yield machine
+    idle.append(machine)
+
+
+def _unlocked(function: Any, *arguments: object) -> Any:
+    """Call LLVM without llvmlite's lock, which a context and a machine of one's own do not need."""
+    return function._cfn(*arguments)
 
 
 def _optimise(module: Any, machine: Any) -> None:
@@ -37,19 +51,35 @@ def _optimise(module: Any, machine: Any) -> None:
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+    _unlocked(ffi.lib.LLVMPY_RunNewModulePassManager, passes, module, builder)
     llvm.NewPassManager._dispose(passes)  # `close` finds another base class's, which does nothing
     passes.detach()
 
 
+def _emit(module: Any, machine: Any) -> bytes:
+    with ffi.OutputString() as error:
+        buffer = _unlocked(ffi.lib.LLVMPY_TargetMachineEmitToMemory, machine, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+    code = ctypes.string_at(start, size)
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
+
+
 def object_code(source: str, target: Target, *, optimise: bool) -> bytes:
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        machine = _machine(target, optimise)
+    """Several threads can be in this at once."""
+    with (
+        _machine(target, optimise) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(source, context) as module,
+    ):
         module.data_layout = str(machine.target_data)
         module.verify()
         if optimise:
             _optimise(module, machine)
-        return bytes(machine.emit_object(module))
+        return _emit(module, machine)
 
 
 def one_object(units: Iterable[Unit], target: Target, exports: Collection[str]) -> bytes:
@@ -57,8 +87,11 @@ def one_object(units: Iterable[Unit], target: Target, exports: Collection[str]) 
 
     Each unit keeps the instructions of its own target, and its own level of optimisation.
     """
-    with _lock, llvm.create_context() as context, llvm.parse_assembly("", context) as whole:
-        machine = _machine(target, True)
+    with (
+        _machine(target, True) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly("", context) as whole,
+    ):
         whole.triple, whole.data_layout = target.triple, str(machine.target_data)
         for unit in units:
             own = f'"target-cpu"="{unit.target.cpu}" "target-features"="{unit.target.features}"'
@@ -75,4 +108,4 @@ def one_object(units: Iterable[Unit], target: Target, exports: Collection[str]) 
             if not is_shown and value.linkage != llvm.Linkage.private:
                 value.linkage = llvm.Linkage.internal
         whole.verify()
-        return bytes(machine.emit_object(whole))
+        return _emit(whole, machine)

@@ -13,8 +13,9 @@ from opweld.compiler.diagnostics.report import count_layers, report_lines
 from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.host.program import host_routines
 from opweld.compiler.memory import MemoryPlan
+from opweld.compiler.objects import compiling_ahead
 from opweld.compiler.schedule import Schedule
-from opweld.dsl.routine import Unit, compiling_ahead, units_of
+from opweld.dsl.routine import Unit, units_of
 from opweld.dtypes import Array
 from opweld.ir import Module, Size, Symbol, Value
 from opweld.ir.sizes import symbols_in
@@ -80,8 +81,10 @@ class Compilation:
 
     def image(self) -> Image:
         with self._progress:
-            for _ in self.stages():
-                pass
+            with compiling_ahead() as ahead:  # LLVM has nothing else to do during the passes
+                ahead(units_of(ROUTINES, self.target))
+                for _ in self.stages():
+                    pass
             return self.finish()
 
     def emitted(self, suffix: str = "") -> Emitted:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -16,8 +13,6 @@ from opweld.dsl.function import Function, current
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Number, Val, val
 from opweld.dtypes import DType, i64, u8
-
-_SWITCH_INTERVAL = 2**-13  # seconds
 
 
 @dataclass(frozen=True)
@@ -37,16 +32,12 @@ class Unit:
     target: Target
     optimise: bool
     callees: tuple[Routine, ...]
-    _code: bytes = b""
-
-    @property
-    def is_compiled(self) -> bool:
-        return bool(self._code)
+    code: bytes = b""  # once it is compiled
 
     def compile(self) -> bytes:
-        if not self._code:
-            self._code = codegen.object_code(self.source, self.target, optimise=self.optimise)
-        return self._code
+        if not self.code:
+            self.code = codegen.object_code(self.source, self.target, optimise=self.optimise)
+        return self.code
 
 
 class Routine:
@@ -116,33 +107,6 @@ def routine(
     *parameters: Parameter, result: DType | None = None
 ) -> Callable[[Callable[..., None]], Routine]:
     return lambda body: Routine(f"opweld_{body.__name__}", parameters, result, body)
-
-
-@contextmanager
-def compiling_ahead() -> Iterator[Callable[[Iterable[Unit]], list[Unit]]]:
-    """A function that has LLVM compile units on another thread, while Python emits the next."""
-    llvm = ThreadPoolExecutor(1, "opweld compiler")
-
-    def ahead(units: Iterable[Unit]) -> list[Unit]:
-        emitted = []
-        for unit in units:
-            emitted.append(unit)
-            if not unit.is_compiled:
-                with suppress(RuntimeError):  # no thread starts once the interpreter is ending
-                    llvm.submit(unit.compile)
-        return emitted
-
-    # LLVM's thread waits this long for the GIL between its calls, and by default the wait outlasts
-    # them. Shortening it takes the compile of PP-OCR detection from 5.3 s to 4.4 s on two cores.
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(min(usual, _SWITCH_INTERVAL))
-    try:
-        yield ahead
-        llvm.shutdown()
-    finally:
-        llvm.shutdown(cancel_futures=True)
-        if usual > _SWITCH_INTERVAL:  # or else another thread's compile will restore it
-            sys.setswitchinterval(usual)
 
 
 def units_of(routines: Iterable[Routine], target: Target) -> Iterator[Unit]:

@@ -27,6 +27,14 @@ def compiler_identity() -> str:
     return digest(package.__version__, llvm_version(), sources.digest())
 
 
+@cache
+def code_generator_identity() -> str:
+    """It changes with LLVM, and with how opweld sets it up."""
+    package = sys.modules["opweld"]
+    sources = map(Path.read_bytes, Path(package.__path__[0]).glob("backend/codegen.py"))
+    return digest(package.__version__, llvm_version(), *sources)
+
+
 class Build(NamedTuple):
     compiler: str
     triple: str

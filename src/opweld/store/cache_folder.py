@@ -19,11 +19,15 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BLOCK = 4096  # bytes that the smallest file takes up
 _ABANDONED = 3600  # seconds, after which a temporary file's writer is taken to be dead
 _FILES_PER_ENTRY = 3
-_SLOW_LISTING, _REUSE_FACTOR = 0.05, 100  # seconds; a slower count is reused that many times longer
+_MOST_OBJECTS = 4096  # each is quick to compile again, and more would slow every listing down
+_SLOW_LISTING, _REUSE_FACTOR = (
+    0.005,
+    100,
+)  # seconds; a slower count is reused that many times longer
 _folder_sizes: dict[Path, tuple[int, float]] = {}  # a folder's bytes, and when to count them again
 # The folder may be one that holds a user's other files, and those are never deleted.
 _OURS = {
-    "*": re.compile(r"[0-9a-f]{64}\.(image|files|hash)|opweld-\w+\.partial"),
+    "*": re.compile(r"[0-9a-f]{64}\.(image|files|hash|object)|opweld-\w+\.partial"),
     "kernels/*/*": re.compile(r"\w+-[0-9a-f]{16}\.(json|bin)|opweld-\w+\.partial"),
 }
 
@@ -87,11 +91,13 @@ def mark_used(*paths: Path) -> None:
 
 def trim(most_bytes: int) -> int:
     """Delete abandoned temporary files, and evict by LRU. Returns the bytes that remain."""
-    total, kept, now = 0, 0, time.time()
+    total, kept, objects, now = 0, 0, 0, time.time()
     for used, size, path in sorted(files(), reverse=True):
+        objects += path.suffix == ".object"
         is_abandoned = path.suffix == ".partial" and now - used > _ABANDONED
-        total += 0 if is_abandoned else size
-        if is_abandoned or total > most_bytes:
+        is_unwanted = is_abandoned or (path.suffix == ".object" and objects > _MOST_OBJECTS)
+        total += 0 if is_unwanted else size
+        if is_unwanted or total > most_bytes:
             with contextlib.suppress(OSError):
                 path.unlink()
         else:
@@ -99,11 +105,11 @@ def trim(most_bytes: int) -> int:
     return kept
 
 
-def trim_after_write(added: int) -> None:
+def trim_after_write(added: int, files_added: int = _FILES_PER_ENTRY) -> None:
     """Listing many files is slow, so trimming may be put off while there is room."""
     folder, most, began = location(), limit(), time.monotonic()
     size, due = _folder_sizes.get(folder, (0, began))
-    size += added + _FILES_PER_ENTRY * _BLOCK
+    size += added + files_added * _BLOCK
     if size > most or began >= due:
         size = trim(most)
         taken = time.monotonic() - began

@@ -21,6 +21,11 @@ def requested_threads(requested: int | None) -> int | None:
     return int(setting)
 
 
+def available_cores() -> int:
+    """For work that comes before the native runtime, which also knows about quotas."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def use_torch_threads(frame: "array.array[int]") -> None:
     """Run on PyTorch's OpenMP threads if it has them. Two pools would spin against each other."""
     frame[Word.THREADS] = min(sys.modules["torch"].get_num_threads(), MOST_THREADS)
