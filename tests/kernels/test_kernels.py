@@ -189,13 +189,13 @@ CASES = {
     "attention f16": (attention, "f16[n,16]", "f16[m,16]", "f16[m,16]", "f16[]"),
     "attention f64": (attention, "f64[n,5]", "f64[m,5]", "f64[m,3]", "f64[m]"),
     "attention gradients": (
-        partial(transformer.attention_gradients, scale=0.3),
+        partial(transformer.attention_gradients.results, scale=0.3),
         *["f32[2,n,9]"] * 2,
         *["f32[2,m,9]"] * 2,
         "f32[n,m]",
     ),
     "attention gradients f64": (
-        partial(transformer.attention_gradients, scale=0.3),
+        partial(transformer.attention_gradients.results, scale=0.3),
         *["f64[50,n]"] * 2,
         *["f64[m,n]"] * 2,
         "f64[]",
@@ -532,6 +532,19 @@ def test_a_long_sum_keeps_its_accuracy():
     x = np.full(10_000_000, 0.1, np.float32)
     (total,) = Compiled(lambda x: opset.reduce_sum(x, axes=(0,)), "f32[n]")(x)
     assert total[0] == np.float32(x.sum(dtype=np.float64))
+
+
+def test_several_results_may_be_unused_or_constant():
+    def gradients(x):
+        fixed = opset.literal(np.linspace(-1, 1, 300).reshape(20, 15), x.dtype)
+        mask, results = opset.literal(0, x.dtype), transformer.attention_gradients.results
+        _, for_k, _ = results(x, x, fixed, fixed, mask, scale=0.3)
+        for_q, _, for_v = results(*[fixed] * 4, mask, scale=0.3)
+        return for_k + for_q, for_v
+
+    compiled = Compiled(gradients, "f32[n,15]")
+    compiled.check(n=7)
+    assert compiled.kernels["attention_gradients"] == 1
 
 
 @pytest.mark.parametrize("spoilt", [None, *range(5)])

@@ -62,7 +62,7 @@ class Fences:
 
     @contextmanager
     def launching(self, op, memory, _):
-        launch, values = memory.schedule.launch(op), (*op.operands, op.result)
+        launch, values = memory.schedule.launch(op), (*op.operands, *op.results)
         words = [launch.routine.address, len(values), len(launch.symbols)]
         words += [launch.scratch, launch.common]
         for value, layout in zip(values, memory.schedule.layouts(op), strict=True):

@@ -66,7 +66,7 @@ class Schedule:
 
     def _is_assembled(self, op: Operation) -> bool:
         """Whether the operands already lie where they belong in the result."""
-        root, layout = self.placed[op.result]
+        root, layout = self.placed[op.results[0]]
         parts = parts_of(op, layout)
         return 0 < len(parts) == len(op.operands) and all(
             self.placed[op.operands[i]].coincides(Placement(root, part))
@@ -81,7 +81,7 @@ class Schedule:
         return (launch.common + launch.scratch * THREADS,)
 
     def layouts(self, op: Operation) -> list[Layout]:
-        return [self.placed[value].layout for value in (*op.operands, op.result)]
+        return [self.placed[value].layout for value in (*op.operands, *op.results)]
 
     def launch(self, op: Operation) -> Launch:
         if op not in self._launches:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from opweld.ir.context import BUILT_IN, active_builder
-from opweld.ir.definition import Definition, yield_
+from opweld.ir.definition import Definition, Types, yield_
 from opweld.ir.graph import Block, Module, Operation, Region, Value
 from opweld.ir.printer import explain
 from opweld.ir.requirements import Invalid, check
@@ -71,7 +71,7 @@ class Builder:
         self.block.insert(op, self.before)
         try:
             inferred = self.infer(op)
-            op.results = tuple(Value(type, op) for type in types or filter(None, [inferred]))
+            op.results = tuple(Value(type, op) for type in types or inferred)
             op.defines = tuple(defines)
             self.check_results(op, inferred)
         except Invalid as reason:
@@ -81,10 +81,10 @@ class Builder:
         op.adopt(regions)
         return op
 
-    def check_results(self, op: Operation, inferred: TensorType | None) -> None:
+    def check_results(self, op: Operation, inferred: Types) -> None:
         op.definition.check_results(op, inferred)
 
-    def infer(self, op: Operation) -> TensorType | None:
+    def infer(self, op: Operation) -> Types:
         attributes, inferred, op.requirements = op.definition.signature(op.operands, op.attributes)
         op.attributes = dict(attributes)
         return inferred

@@ -4,22 +4,29 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from opweld.ir.builder import Builder
-from opweld.ir.definition import Definition
+from opweld.ir.definition import Definition, Types
 from opweld.ir.graph import Block, Value
 from opweld.ir.requirements import Invalid, Requirement, check
 from opweld.ir.traits import Trait
-from opweld.ir.types import TensorType
 
 P = ParamSpec("P")
 
 
 class Composite(Definition[P]):
-    """Its body is its type rule, its meaning, and its code where it has no kernel of its own."""
+    """Its body is its type rule, its meaning, and its code where it has no kernel of its own.
+
+    The body may return several values, which one kernel then computes together.
+    """
 
     def expand(self, operands: Sequence[Value], attributes: dict[str, Any]) -> Value:
         """Build the body at the current insertion point."""
         body: Callable[..., Value] = self.rule
         return body(*operands, **attributes)
+
+    def expand_all(self, operands: Sequence[Value], attributes: dict[str, Any]) -> Sequence[Value]:
+        """`expand`, for any number of results."""
+        results: Value | Sequence[Value] = self.expand(operands, attributes)
+        return [results] if isinstance(results, Value) else results
 
     def trace(self, operands: Sequence[Value], attributes: dict[str, Any]) -> Block:
         """The body as a block of its own, with an argument for each operand."""
@@ -28,20 +35,20 @@ class Composite(Definition[P]):
 
     def infer(
         self, operands: Sequence[Value], attributes: dict[str, Any]
-    ) -> tuple[TensorType, tuple[Requirement, ...]]:
+    ) -> tuple[Types, tuple[Requirement, ...]]:
         try:
             block = self.trace(operands, attributes)
         except Invalid as error:
             raise Invalid(str(error).partition("\n")[0]) from None
         check(not any(op.defines for op in block), "a composite's sizes cannot depend on data")
         requirements = dict.fromkeys(r for op in block for r in op.requirements)
-        return block.yielded[0].type, tuple(requirements)
+        return tuple(value.type for value in block.yielded), tuple(requirements)
 
 
 def composite_with(traits: Trait) -> Callable[[Callable[P, Value]], Composite[P]]:
     return lambda body: Composite(body.__name__, body, traits=traits)
 
 
-def composite(body: Callable[P, Value]) -> Composite[P]:
+def composite(body: Callable[P, Value | Sequence[Value]]) -> Composite[P]:
     """Define an operation by a function of other operations."""
     return Composite(body.__name__, body)

@@ -17,11 +17,12 @@ from opweld.limits import MOST_ELEMENTS, NUMPY_AXES
 
 P = ParamSpec("P")
 Check = Callable[[Operation], None]
+Types = tuple[TensorType, ...]  # of an operation's results; none are inferred for a structural one
 
 
 class Signature(NamedTuple):
     attributes: Mapping[str, Any]
-    type: TensorType | None
+    types: Types
     requirements: tuple[Requirement, ...]
 
 
@@ -71,6 +72,10 @@ class Definition(Generic[P]):
     def __call__(self, *operands: P.args, **attributes: P.kwargs) -> Value:
         return current_builder().apply(self, operands, attributes)
 
+    def results(self, *operands: Value, **attributes: Any) -> tuple[Value, ...]:
+        """Build an operation that has several results."""
+        return current_builder().create(self, operands, attributes).results
+
     @cached_property
     def annotations(self) -> dict[str, Any]:
         return inspect.get_annotations(self.rule, eval_str=True)
@@ -106,10 +111,11 @@ class Definition(Generic[P]):
 
     def infer(
         self, operands: Sequence[Value], attributes: dict[str, Any]
-    ) -> tuple[TensorType | None, tuple[Requirement, ...]]:
-        """The result's type, and what only the run can check."""
+    ) -> tuple[Types, tuple[Requirement, ...]]:
+        """The results' types, and what only the run can check."""
         rule: Callable[..., TensorType | None] = self.rule
-        return collecting(lambda: rule(*operands, **attributes))
+        type, requirements = collecting(lambda: rule(*operands, **attributes))
+        return (type,) if isinstance(type, TensorType) else (), requirements
 
     def signature(self, operands: Sequence[Value], given: dict[str, Any]) -> Signature:
         """`bind` and `infer`. A built-in rule looks only at types, so its results are cached."""
@@ -120,19 +126,20 @@ class Definition(Generic[P]):
                 return known
         attributes = self.bind(operands, given)
         found = Signature(attributes, *self.infer(operands, attributes))
-        if isinstance(found.type, TensorType):
-            check_extent(found.type.shape, NUMPY_AXES, MOST_ELEMENTS)
+        for type in found.types:
+            check_extent(type.shape, NUMPY_AXES, MOST_ELEMENTS)
         if key and not self.has(Trait.INTERNAL):
             if len(_signatures) > _CACHE_SIZE:
                 _signatures.clear()
             _signatures[key] = found
         return found
 
-    def check_results(self, op: Operation, inferred: TensorType | None) -> None:
-        stated = [result.type for result in op.results]
-        check(self.is_structural or isinstance(inferred, TensorType), "its rule returned no type")
-        if inferred and stated != [inferred]:
-            raise Invalid(f"gives {inferred}, not {', '.join(map(str, stated)) or 'nothing'}")
+    def check_results(self, op: Operation, inferred: Types) -> None:
+        stated = tuple(result.type for result in op.results)
+        check(self.is_structural or inferred, "its rule returned no type")
+        if inferred and stated != inferred:
+            right, wrong = (", ".join(map(str, types)) for types in (inferred, stated))
+            raise Invalid(f"gives {right}, not {wrong or 'nothing'}")
         check(not (inferred and op.defines), "defines no sizes")
         if self.check_signature:
             self.check_signature(op)

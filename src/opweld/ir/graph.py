@@ -122,6 +122,12 @@ class Operation:
         shapes = [value.shape for value in (*self.operands, *self.results)]
         return symbols_in([*self.attributes.values(), *shapes])
 
+    def replace_with(self, values: Sequence[Value]) -> None:
+        """Erase the operation, and give the uses of its results to these values."""
+        for result, value in zip(self.results, values, strict=True):
+            result.replace_with(value)
+        self.erase()
+
     def set_operand(self, index: int, value: Value) -> None:
         del self.operands[index].uses[self, index]
         self.operands[index] = value

@@ -32,7 +32,7 @@ _CACHE_SIZE = 2048
 class Launch:
     """How to call a kernel, once for each phase. `cycles` has the cost of each phase.
 
-    Its arguments are the frame, the phase, the common memory, operands, result and `symbols`.
+    Its arguments are the frame, the phase, the common memory, operands, results and `symbols`.
     """
 
     routine: Routine
@@ -50,7 +50,7 @@ _lock = threading.Lock()
 
 
 def launch_of(op: Operation, layouts: Sequence[Layout], target: Target, tuning: Tuning) -> Launch:
-    """`layouts` are those of the operands, then the result. Their offsets are the caller's job."""
+    """`layouts` are those of the operands, then the results. Their offsets are the caller's job."""
     group = Group(op)
     layouts = [Layout(layout.shape, layout.strides) for layout in layouts]
     description = _describe(group, layouts)
@@ -79,7 +79,7 @@ def _digest(*parts: object) -> str:
 
 def _describe(group: Group, layouts: Sequence[Layout]) -> tuple[object, ...]:
     """Everything that a kernel's code depends on, as nested tuples."""
-    values = [*group.leaves, *(op.result for op in group.ops)]
+    values = [*group.leaves, *(result for op in group.ops for result in op.results)]
     number = {value: i for i, value in enumerate(values)}
     steps = (
         (
@@ -119,11 +119,12 @@ def _emit(
     def body(arguments: Ptr, first: Val, stop: Val, count: Val, scratch: Ptr) -> None:
         for i, symbol in enumerate(symbols):
             bind(symbol, arguments[FIRST_OPERAND + len(layouts) + i])
-        *views, result = (
+        views = [
             View(Ptr.at(arguments[FIRST_OPERAND + i], value.dtype), layouts[i])
-            for i, value in enumerate((*group.leaves, group.result))
-        )
-        epilogue = Epilogue(group, dict(zip(group.leaves, views, strict=True)), result)
+            for i, value in enumerate((*group.leaves, *group.results))
+        ]
+        operands = dict(zip(group.leaves, views, strict=False))
+        epilogue = Epilogue(group, operands, views[len(group.leaves) :])
         frame, common = Ptr.at(arguments[FRAME], i64), Ptr.at(arguments[COMMON])
         with Task(frame, arguments[PHASE], common, first, stop, count, scratch, needs).emitting():
             _emit_loops(epilogue, target.tiling.lanes(f32))

@@ -97,8 +97,7 @@ def _infer_type(
     spec: Specification, dtypes: Sequence[DType], inputs: Sequence[Strided], given: dict[str, Any]
 ) -> tuple[dict[str, Any], TensorType]:
     values = Block(TensorType(d, x.shape) for d, x in zip(dtypes, inputs, strict=True)).arguments
-    attributes, result, _ = spec.definition.signature(values, given)
-    assert result is not None
+    attributes, (result,), _ = spec.definition.signature(values, given)
     return dict(attributes), result
 
 

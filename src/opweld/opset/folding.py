@@ -89,7 +89,7 @@ def _is_cheap(op: Operation) -> bool:
 
 def fold(op: Operation) -> Value | None:
     """Build a `constant` or `from_sizes` that equals the operation's result, if there is one."""
-    if op.definition is constant or op.definition.is_structural:
+    if op.definition is constant or op.definition.is_structural or len(op.results) > 1:
         return None
     if not all(x.producer and x.producer.definition in (constant, from_sizes) for x in op.operands):
         return None

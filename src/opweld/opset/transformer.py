@@ -50,8 +50,8 @@ def attention(q: Value, k: Value, v: Value, mask: Value, *, scale: float) -> Val
 @composite
 def attention_gradients(
     grad: Value, q: Value, k: Value, v: Value, mask: Value, *, scale: float
-) -> Value:
-    """The gradients of `q`, `k` and `v`, joined on axis -2. A fully masked row adds nothing."""
+) -> tuple[Value, Value, Value]:
+    """The gradients of `q`, `k` and `v`. A fully masked row adds nothing."""
     alike = grad.rank == q.rank == k.rank == v.rank >= 2
     check(alike, "needs operands of one rank")
     for ours, theirs in ((grad.shape, q.shape), (v.shape, k.shape), (k.shape[:-2], q.shape[:-2])):
@@ -62,7 +62,7 @@ def attention_gradients(
     weights = unless_all_masked(softmax(scores, axes=(-1,)), scores)
     pull = matmul(grad, swap_last(v))
     pull = weights * (pull - reduce_sum(pull * weights, axes=(-1,))) * scale
-    return concat(pull @ k, swap_last(pull) @ q, swap_last(weights) @ grad, axis=-2)
+    return pull @ k, swap_last(pull) @ q, swap_last(weights) @ grad
 
 
 def split_heads(x: Value, count: int) -> Value:

@@ -26,14 +26,14 @@ class _PatternBuilder(Builder):
     def lift(self, number: Any, like: Value) -> Value:
         return constant(value=number)
 
-    def infer(self, op: Operation) -> TensorType | None:
+    def infer(self, op: Operation) -> tuple[TensorType, ...]:
         definition = op.definition
         definition.check_names(op.operands, op.attributes.keys() - {_THE_REST})
         if op.attributes.pop(_THE_REST, None):
             op.attributes = {name: Capture(name) for name in definition.defaults} | op.attributes
-        return None if definition.is_structural else _UNTYPED
+        return () if definition.is_structural else (_UNTYPED,)
 
-    def check_results(self, op: Operation, inferred: TensorType | None) -> None:
+    def check_results(self, op: Operation, inferred: tuple[TensorType, ...]) -> None:
         pass
 
 

@@ -3,14 +3,14 @@
 from opweld import opset
 from opweld.dsl.layout import Layout
 from opweld.ir import Operation, Size, Value
-from opweld.ir.sizes import greatest, least, product
+from opweld.ir.sizes import least, product
 from opweld.kernels.core.group import Group
 from opweld.opset import packed, transformer, winograd
 
 
 def multiply_adds(op: Operation) -> Size:
     """A kernel's multiply-adds. Winograd's method counts as a direct convolution."""
-    return sum(product(each.result.shape) * _depth(each) for each in Group(op).ops)
+    return sum(product(each.results[0].shape) * _depth(each) for each in Group(op).ops)
 
 
 def _depth(op: Operation) -> Size:
@@ -25,18 +25,18 @@ def _depth(op: Operation) -> Size:
         (keys, depth), features = shapes[1][-2:], shapes[2][-1]
         return keys * (depth + features) // features
     if definition is transformer.attention_gradients:
-        return 5 * shapes[1][-2] * shapes[2][-2] // greatest(op.result.shape[-2], 1)
+        return 5 * shapes[2][-2]
     return 0
 
 
 def bytes_moved(op: Operation, layouts: list[Layout]) -> Size:
-    """Each operand once and the result once. `layouts` are theirs, in that order."""
+    """Each operand once and each result once. `layouts` are theirs, in that order."""
     group = Group(op)
     tables = {each.operands[0] for each in group.ops if each.definition is opset.gather}
 
     def moved(value: Value, layout: Layout) -> Size:
         elements = product(layout.shape[axis] for axis in layout.moving_axes)
-        picked = least(elements, product(op.result.shape)) if value in tables else elements
+        picked = least(elements, product(group.result.shape)) if value in tables else elements
         return picked * value.dtype.bytes
 
-    return sum(map(moved, (*group.leaves, group.result), layouts))
+    return sum(map(moved, (*group.leaves, *group.results), layouts))

@@ -109,7 +109,7 @@ class Tracer:
         self.sites.append(
             Site(
                 kernel_name(op),
-                str(op.result.type),
+                ", ".join(str(result.type) for result in op.results),
                 op.location.nodes,
                 launch.identity,
                 launch.tunables,

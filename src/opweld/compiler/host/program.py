@@ -111,8 +111,10 @@ class _Run:
         self.weights = Ptr.at(frame.words[abi.Word.WEIGHTS], i64)
         self.weight_number = {op: i for i, op in enumerate(self.schedule.constants)}
         launches = [(op, self.schedule.launch(op)) for op in self.schedule.kernel_ops]
-        longest = max((len(op.operands) + len(x.symbols) for op, x in launches), default=0)
-        self.arguments = stack(i64, FIRST_OPERAND + longest + 1)
+        longest = max(
+            (len((*op.operands, *op.results, *x.symbols)) for op, x in launches), default=0
+        )
+        self.arguments = stack(i64, FIRST_OPERAND + longest)
         self.arguments[FRAME] = frame.words.address
 
     def emit(self) -> None:
@@ -200,7 +202,7 @@ class _Run:
         scratch = self._allocate(op, factors, op) if own_scratch else self.scratch
         if launch.common != 0:
             self.arguments[COMMON], scratch = scratch.address, scratch + launch.common
-        pointers = [self._pointer(value).address for value in (*op.operands, op.result)]
+        pointers = [self._pointer(value).address for value in (*op.operands, *op.results)]
         for i, word in enumerate([*pointers, *map(val, launch.symbols)], FIRST_OPERAND):
             self.arguments[i] = word
         timing = self.tracer and self.tracer.launching(op, self.memory, list(self.alive))

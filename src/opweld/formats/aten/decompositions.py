@@ -35,8 +35,7 @@ def _attention_backward(
     queries, keys = q.shape[2], k.shape[2]
     if is_causal:
         mask = torch.where(torch.ones(queries, keys, dtype=torch.bool).tril(), mask, -torch.inf)
-    gradients = torch.ops.opweld.attention_gradients(grad, q, k, v, mask, scale)
-    for_q, for_k, for_v = gradients.split([queries, keys, keys], 2)
+    for_q, for_k, for_v = torch.ops.opweld.attention_gradients(grad, q, k, v, mask, scale)
     if shares != 1:
         for_k, for_v = (x.unflatten(1, (-1, shares)).sum(2) for x in (for_k, for_v))
     # The views that follow count on the strides that PyTorch's kernel gives.
@@ -51,13 +50,13 @@ _LIBRARY.define(  # type: ignore[no-untyped-call]
 )
 _LIBRARY.define(  # type: ignore[no-untyped-call]
     "attention_gradients(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor mask, float scale)"
-    " -> Tensor"
+    " -> (Tensor, Tensor, Tensor)"
 )
 
 
 @torch.library.register_fake("opweld::attention_gradients", lib=_LIBRARY)  # type: ignore[untyped-decorator]
-def _gradients_type(grad: Tensor, q: Tensor, k: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(*q.shape[:2], q.shape[2] + 2 * k.shape[2], q.shape[3])
+def _gradients_type(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, v))
 
 
 @torch.library.register_fake("opweld::fourier", lib=_LIBRARY)  # type: ignore[untyped-decorator]

@@ -176,11 +176,12 @@ class Specialiser:
 class SpecialisingBuilder(FoldingBuilder):
     """Tells the specialiser of every operation and every open block, whoever builds it."""
 
-    def infer(self, op: Operation) -> TensorType | None:
+    def infer(self, op: Operation) -> tuple[TensorType, ...]:
         specialiser().count_operation()
-        if type := super().infer(op):
+        types = super().infer(op)
+        for type in types:
             check_limits(type.shape)
-        return type
+        return types
 
     def fill(self, block: Block, body: Callable[..., Value | Sequence[Value]]) -> Block:
         for argument in block.arguments:

@@ -70,12 +70,13 @@ def _keys_seen(mask: View, top: Val, rows: Val, bound: Val, width: int) -> Int:
     return either(hides_last, scanned, lambda: val(keys))
 
 
-@kernel(transformer.attention_gradients, Form.ANCHOR, dtypes=FLOATS)
+@kernel(transformer.attention_gradients, Form.WHOLE, dtypes=FLOATS)
 def attention_gradients(
     out: Epilogue, grad: View, q: View, k: View, v: View, mask: View, *, scale: float
 ) -> None:
     t, dtype = target().tiling, q.dtype.computed
     (*batch, queries, depth), keys = q.shape, k.shape[-2]
+    d_q, *d_k_and_v = out.results
     mask = mask.broadcast((*batch, queries, keys))
     heads, width, row_axis = [Run(*each) for each in enumerate(batch)], t.width(dtype), len(batch)
     key_panels, depth_panels = ceil_div(keys, width), ceil_div(depth, width)
@@ -94,10 +95,10 @@ def attention_gradients(
     packed_keys, mixed = matrix(depth_panels, keys * width), matrix(t.rows, depth_panels * width)
     spare = matrix(t.rows, depth + width)
 
-    def store_row(index: dict[int, Int], row: Val, by_panel: Rows) -> None:
+    def store_row(into: View, index: dict[int, Int], row: Val, by_panel: Rows) -> None:
         def store(column: Val, count: Int) -> None:
             point = Point(index | {row_axis: row}).along(row_axis + 1, column, width, count)
-            out.store(point, by_panel.row(column // width).load(width))
+            into.store(point, by_panel.row(column // width).load(width))
 
         vectors(depth, width, store)
 
@@ -148,16 +149,16 @@ def attention_gradients(
                 with loop(depth_panels) as p:
                     multiply(t, rows, left, packed_keys.row(p), mixed.from_column(p * width))
                 with loop(rows) as i:
-                    store_row(index, row + i, Rows(mixed.row(i), width))
+                    store_row(d_q, index, row + i, Rows(mixed.row(i), width))
             for across, panels, into in zip(blocks_across, factors, sums, strict=True):
                 with loop(seen_panels) as p, loop(0, depth, t.rows) as d:
                     left = IndirectionBuffer.of(Rows(across.row(block) + d * _BLOCK, _BLOCK), count)
                     part = Rows(into.row(d) + p * width, wide)
                     multiply(t, minimum(depth - d, t.rows), left, panels.row(p), part, True)
-        for number, each in enumerate(sums):  # packing transposes them in registers
+        for result, each in zip(
+            d_k_and_v, sums, strict=True
+        ):  # packing transposes them in registers
             by_key = View(each.first, Layout((keys, depth), (1, wide)))
             pack_panels(by_key, packed_keys.first, width, 0, depth_panels)
             with loop(keys) as key:
-                store_row(
-                    index, key + (queries + number * keys), packed_keys.from_column(key * width)
-                )
+                store_row(result, index, key, packed_keys.from_column(key * width))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from opweld.dsl.layout import Layout
@@ -27,9 +27,10 @@ class Group:
     def __init__(self, op: Operation) -> None:
         if op.definition is fused:
             (body,) = op.blocks
-            self.ops, self.leaves, self.result = list(body)[:-1], body.arguments, body.yielded[0]
+            self.ops, self.leaves, self.results = list(body)[:-1], body.arguments, (*body.yielded,)
         else:
-            self.ops, self.leaves, self.result = [op], tuple(op.operands), op.result
+            self.ops, self.leaves, self.results = [op], tuple(op.operands), op.results
+        self.result = self.results[0]
 
     def having(self, *forms: Form) -> list[Operation]:
         return [op for op in self.ops if form_of(op) in forms and not is_scalar_source(op)]
@@ -43,6 +44,11 @@ class Group:
     def addressing(self) -> list[Operation]:
         """The operations that index their operands themselves."""
         return self.having(Form.POINT, Form.ANCHOR, Form.WHOLE, Form.UPDATE)
+
+    @property
+    def writes_rows(self) -> bool:
+        """Whether its vectors run along the last axis, whatever the layout of its results."""
+        return bool(self.having(Form.ANCHOR)) or len(self.results) > 1
 
     @cached_property
     def domain(self) -> Shape:
@@ -78,8 +84,8 @@ class Group:
 class Epilogue:
     """A fused group bound to memory. An anchor gets it as `out`, and `store` runs the rest."""
 
-    def __init__(self, group: Group, views: Mapping[Value, View], view: View) -> None:
-        self.group, self.views, self.view = group, views, view
+    def __init__(self, group: Group, views: Mapping[Value, View], results: Sequence[View]) -> None:
+        self.group, self.views, self.results, self.view = group, views, results, results[0]
         self.shape = group.domain
         self._streamed = {leaf: views[leaf].broadcast(self.shape) for leaf in group.streamed}
 

@@ -32,7 +32,7 @@ class Form(Enum):
     POINT = auto()  # (point, *operand views) -> value; fuses with what follows it
     REDUCTION = auto()  # (total, value) -> total; the loop nest does the rest
     ANCHOR = auto()  # (out, *operand views); element-wise work fuses into its `out.store`
-    WHOLE = auto()  # (out, *operand views); stands alone
+    WHOLE = auto()  # (out, *operand views); stands alone, and may have several `out.results`
     UPDATE = auto()  # like WHOLE, but `out` is the memory of the first operand, which it changes
     VIEW = auto()  # (layout) -> layout, or None if it needs dense memory; emits no code
     LAUNCHES = auto()  # (launches, out, *operands); lists the launches of a GPU's kernels
@@ -133,7 +133,7 @@ def kernels_on(device: Device, definition: Definition[...]) -> list[Kernel]:
 def request_of(op: Operation, formats: Sequence[Format | None] = ()) -> Request:
     operands = itertools.zip_longest(op.operands, formats)
     inputs = [Tensor(x.dtype, x.shape, format) for x, format in operands]
-    return Request(inputs, Tensor(*op.result.type), op.attributes)
+    return Request(inputs, Tensor(*op.results[0].type), op.attributes)
 
 
 def _select(kernels: Sequence[Kernel], request: Request) -> Kernel | None:

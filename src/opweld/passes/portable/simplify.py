@@ -110,13 +110,15 @@ class _Simplifier:
             _, inferred, op.requirements = op.definition.signature(op.operands, op.attributes)
         except Invalid as reason:
             raise Invalid(explain(op, str(reason))) from None
-        if inferred and inferred != op.result.type:
+        for result, type in zip(op.results, inferred, strict=False):
+            if type == result.type:
+                continue
             # Equal sizes may now be different expressions, and enclosing regions use the old ones.
-            uses, shape = list(op.result.uses), op.result.shape
-            op.result.type = inferred
+            uses, shape = list(result.uses), result.shape
+            result.type = type
             assert op.next is not None
             with Builder.at(op.next):
-                restored = reshape(op.result, shape=shape)
+                restored = reshape(result, shape=shape)
             for user, index in uses:
                 user.set_operand(index, restored)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opweld.ir import Builder, Module, Operation, Value, yield_
+from opweld.ir import Builder, Module, Value, yield_
 from opweld.kernels.core.group import Group
 from opweld.kernels.core.registry import Form, form_of
 from opweld.passes.target.aliases import source_of
@@ -26,16 +26,16 @@ class Destinations:
                     break
                 self.preferred.setdefault(value, Placement(destination, layout))
 
-    def claim(self, op: Operation, group: Group) -> None:
-        """Have a kernel write straight into the destination of its result, if it can."""
-        buffers, placed = self.buffers, self.buffers.placed
-        if op.result not in self.preferred:
+    def claim(self, result: Value, group: Group) -> None:
+        """Have a kernel write straight into the destination of a result, if it can."""
+        buffers, placed, op = self.buffers, self.buffers.placed, result.producer
+        if not op or result not in self.preferred:
             return
-        destination, layout = preferred = self.preferred[op.result]
-        is_free = op.result in buffers.free_order
-        if not (is_free or layout.is_dense(placed[op.result].layout.order)):
+        destination, layout = preferred = self.preferred[result]
+        is_free = result in buffers.free_order
+        if not (is_free or layout.is_dense(placed[result].layout.order)):
             return
-        if group.having(Form.ANCHOR) and not group.output_format and not layout.ends_innermost:
+        if group.writes_rows and not group.output_format and not layout.ends_innermost:
             return
         pinned = {x for each in group.addressing for x in each.operands}
         for user, place in buffers.pending_uses(destination, op):
@@ -44,8 +44,8 @@ class Destinations:
                 return
             if not placed[op.operands[place]].coincides(preferred):
                 return
-        buffers.overwrite(op.result, preferred)
-        buffers.free_order.discard(op.result)
+        buffers.overwrite(result, preferred)
+        buffers.free_order.discard(result)
 
     def deliver(self) -> None:
         """Copy whatever is not yet in its destination, and take those outputs out of the yield."""

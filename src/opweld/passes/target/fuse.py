@@ -49,7 +49,7 @@ class _Fuser:
                 self._survey(op, form)
 
     def _survey(self, op: Operation, form: Form) -> None:
-        self.forms[op], self.domains[op] = form, _Domain(op.result.shape)
+        self.forms[op], self.domains[op] = form, _Domain(op.results[0].shape)
         if form is Form.REDUCTION:
             self.domains[op] = _Domain(op.operands[0].shape, op.attributes["axes"])
         elif form is Form.ANCHOR:
@@ -92,10 +92,12 @@ class _Fuser:
         while pending and len(members) < _LARGEST_GROUP:
             op = self.ops[-heapq.heappop(pending)]
             form = self.forms[op]
+            if op in members or form not in allowed:
+                continue
             shape, axes = self.domains[op] if reduces else _Domain(op.result.shape)
             fits = shape == domain.shape and (None in (axes, domain.axes) or axes == domain.axes)
             private = op is root or open_to_producers.issuperset(op.result.users)
-            if op in members or form not in allowed or not (fits and private):
+            if not (fits and private):
                 continue
             if form is Form.POINT and domain.axes is not None and kernel_of(op).cost > _CHEAP:
                 continue  # each pass over a row would compute it again

@@ -95,21 +95,22 @@ class _Assigner:
         if form_of(op) is Form.UPDATE:
             self._update(op, group)
             return
-        if op.definition is copy:
-            self.buffers.own(op.result, op.attributes["order"])
-        elif group.output_format:
-            self.buffers.own(op.result, group.output_format.order(op.result.rank))
-        else:
-            self.buffers.own(op.result, self._order_like_operands(op, group))
-            self.buffers.free_order.add(op.result)
-        self.destinations.claim(op, group)
+        for result in op.results:
+            if op.definition is copy:
+                self.buffers.own(result, op.attributes["order"])
+            elif group.output_format:
+                self.buffers.own(result, group.output_format.order(result.rank))
+            else:
+                self.buffers.own(result, self._order_like(op.operands, result, group))
+                self.buffers.free_order.add(result)
+            self.destinations.claim(result, group)
 
-    def _order_like_operands(self, op: Operation, group: Group) -> Order:
-        peers = [self.placed[x].layout for x in op.operands if x.rank == op.result.rank]
-        if group.having(Form.ANCHOR):  # whose vectors run along the last axis
-            peers = [x for x in peers if x.shape == op.result.shape and x.ends_innermost]
+    def _order_like(self, operands: Sequence[Value], result: Value, group: Group) -> Order:
+        peers = [self.placed[x].layout for x in operands if x.rank == result.rank]
+        if group.writes_rows:
+            peers = [x for x in peers if x.shape == result.shape and x.ends_innermost]
         model = max(peers, key=lambda layout: len(layout.moving_axes), default=None)
-        return model.order if model else _row_major(op.result)
+        return model.order if model else _row_major(result)
 
     def _update(self, op: Operation, group: Group) -> None:
         """The result lies where the first operand does, which is copied if it must be kept."""
@@ -118,11 +119,11 @@ class _Assigner:
         # A copy of a destination would have to be copied back.
         copies = 2 if preferred and preferred.root is self.placed[op.operands[0]].root else 1
         if not in_place.make_room(buffers, op, destinations.inputs.values(), copies):
-            copied = buffers.copy_operand(op, 0, self._order_like_operands(op, group))
+            copied = buffers.copy_operand(op, 0, self._order_like(op.operands, op.result, group))
             buffers.free_order.add(copied)
             if preferred and copied.producer:
                 destinations.preferred[copied] = preferred
-                destinations.claim(copied.producer, Group(copied.producer))
+                destinations.claim(copied, Group(copied.producer))
         buffers.overwrite(op.result, self.placed[op.operands[0]])
         if buffers.can_reorder(op.operands[0]):
             buffers.free_order.add(op.result)

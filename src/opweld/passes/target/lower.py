@@ -1,5 +1,7 @@
 """Lowering: replacing each operation that has no kernel with ones that do."""
 
+from collections.abc import Sequence
+
 import opweld.kernels  # noqa: F401  (fills the registry)
 from opweld.backend.target import Tiling
 from opweld.errors import Unsupported
@@ -16,8 +18,7 @@ def lower(module: Module, tiling: Tiling) -> None:
     while pending := [op for op in module.body.walk() if _lacks_kernel(op)]:
         for op in pending:
             with FoldingBuilder.at(op):
-                op.result.replace_with(_replacement(op, tiling))
-            op.erase()
+                op.replace_with(_replacement(op, tiling))
 
 
 def _lacks_kernel(op: Operation) -> bool:
@@ -26,14 +27,14 @@ def _lacks_kernel(op: Operation) -> bool:
     return not op.definition.is_structural and find(op) is None
 
 
-def _replacement(op: Operation, tiling: Tiling) -> Value:
+def _replacement(op: Operation, tiling: Tiling) -> Sequence[Value]:
     definition = op.definition
     if definition in LOWERINGS:
-        return LOWERINGS[definition](tiling, *op.operands, **op.attributes)
+        return [LOWERINGS[definition](tiling, *op.operands, **op.attributes)]
     if isinstance(definition, Composite):
-        return definition.expand(op.operands, op.attributes)
+        return definition.expand_all(op.operands, op.attributes)
     if definition.has(Trait.PYTHON):
-        return call_python(op)
+        return [call_python(op)]
     candidates = [each.declaration for each in kernels_on(Device.CPU, definition)]
     reasons = f"\n{verdicts(candidates, request_of(op))}" if candidates else ""
     raise Unsupported(explain(op, f"there is no kernel for {op.result.dtype}") + reasons)

@@ -34,13 +34,14 @@ def prepare_weights(
     body, clones = Block(), dict[Value, Value]()
     for op in fixed:
         body.insert(op.clone(clones))
-    Builder(body).create(yield_, [clones[op.result] for op in wanted])
+    Builder(body).create(yield_, [clones[value] for value in wanted])
     preparation = Module(body, tuple(map(str, range(len(wanted)))))
     remove_dead_code(preparation)
     _check_size_limit(preparation)
-    for op, array in zip(wanted, run(preparation), strict=True):
-        with Builder.at(op):
-            op.result.replace_with(constant(value=array))
+    for value, array in zip(wanted, run(preparation), strict=True):
+        assert value.producer is not None
+        with Builder.at(value.producer):
+            value.replace_with(constant(value=array))
     remove_dead_code(module)
     return True
 
@@ -51,7 +52,7 @@ def _check_size_limit(preparation: Module) -> None:
     def size(value: Value) -> int:
         return value.dtype.bytes * estimate(product(value.shape))
 
-    values = [op.result for op in preparation.body if op.results]
+    values = [value for op in preparation.body for value in op.results]
     most = most_folded_bytes(sum(size(x) for x in values if known_array(x) is not None))
     largest = max(values, key=size)
     if (needed := max(size(largest), sum(map(size, preparation.outputs)))) > most:
@@ -60,14 +61,14 @@ def _check_size_limit(preparation: Module) -> None:
         raise Error(explain(largest.producer, problem))
 
 
-def _frontier(fixed: dict[Operation, None], stays: Callable[[Operation], bool]) -> list[Operation]:
-    """The fixed operations whose results the rest needs."""
+def _frontier(fixed: dict[Operation, None], stays: Callable[[Operation], bool]) -> list[Value]:
+    """The results of fixed operations that the rest needs."""
     staying: set[Operation] = set()
     wanted = []
-    for op in reversed(fixed):
-        if any(user not in fixed or user in staying for user in op.result.users):
+    for op, value in ((each, x) for each in reversed(fixed) for x in each.results):
+        if any(user not in fixed or user in staying for user in value.users):
             if stays(op):
                 staying.add(op)
             elif op.definition is not constant:
-                wanted.append(op)
+                wanted.append(value)
     return wanted[::-1]

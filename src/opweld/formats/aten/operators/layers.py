@@ -149,8 +149,8 @@ def attention(
 @translates("opweld.attention_gradients")
 def attention_backward(
     out: Out, grad: Value, q: Value, k: Value, v: Value, mask: Value, scale: float
-) -> Value:
-    return transformer.attention_gradients(grad, q, k, v, mask, scale=scale)
+) -> tuple[Value, ...]:
+    return transformer.attention_gradients.results(grad, q, k, v, mask, scale=scale)
 
 
 @translates("_cdist_forward")

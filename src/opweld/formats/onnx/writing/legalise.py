@@ -1,5 +1,7 @@
 """Rewriting a module until ONNX has a spelling for every operation in it."""
 
+from collections.abc import Sequence
+
 from opweld import opset
 from opweld.errors import Unsupported
 from opweld.formats.onnx.writing.equivalents import EQUIVALENTS
@@ -29,8 +31,7 @@ def legalise(module: Module, version: int) -> None:
             return
         for op in pending:
             with FoldingBuilder.at(op):
-                op.result.replace_with(_replacement(op))
-            op.erase()
+                op.replace_with(_replacement(op))
         run_passes(module, TIDYING, Log())
 
 
@@ -67,10 +68,10 @@ def _is_writable(op: Operation, version: int) -> bool:
     return bool(spelling and spelling.since <= version and spelling.fits(op))
 
 
-def _replacement(op: Operation) -> Value:
+def _replacement(op: Operation) -> Sequence[Value]:
     definition = op.definition
     if isinstance(definition, Composite) and definition not in _QUANTISED:
-        return definition.expand(op.operands, op.attributes)
+        return definition.expand_all(op.operands, op.attributes)
     if definition not in EQUIVALENTS:
         raise Unsupported(explain(op, "cannot be written as ONNX"))
-    return EQUIVALENTS[definition](*op.operands, **op.attributes)
+    return [EQUIVALENTS[definition](*op.operands, **op.attributes)]
