@@ -6,6 +6,7 @@ from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
+from opweld.backend.caches import bytes_per_core
 from opweld.dtypes import DType
 from opweld.errors import Error
 
@@ -20,7 +21,7 @@ class Tiling:
     vector_bytes: int
     rows: int  # the register tile is `rows` by `vectors` accumulators
     vectors: int
-    l1_bytes: int
+    l1_bytes: int  # of a core. The host's own sizes replace these, so they must not affect results
     l2_bytes: int
     wide: tuple[int, int] = (0, 0)  # the rows and vectors of a second tile, with fewer loads
     has_int8_dot: bool = False  # whether one instruction sums four products of bytes in each lane
@@ -101,11 +102,10 @@ class Target:
 def host() -> Target:
     features = llvm.get_host_cpu_features().flatten()
     target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, TILINGS["sse"])
-    if target.is_arm:
-        return target.tiled_as("neon")
-    if target.has("avx512f"):
-        return target.tiled_as("avx512")
-    return target.tiled_as("avx2") if target.has("avx2") else target
+    on_x86 = "avx512" if target.has("avx512f") else "avx2" if target.has("avx2") else "sse"
+    tiling = target.tiled_as("neon" if target.is_arm else on_x86).tiling
+    sizes = {f"l{level}_bytes": size for level, size in bytes_per_core().items()}
+    return replace(target, tiling=replace(tiling, **sizes))  # type: ignore[arg-type]
 
 
 _X86_LEVELS = {
