@@ -79,7 +79,7 @@ def _new_outputs(program: Program, frame: array.array[int]) -> dict[str, Any]:
     for name, dtype, data, sizes, allocated in program.outputs:
         outputs[name] = None
         if not allocated:
-            outputs[name] = output = tensors.empty(f'output "{name}"', frame[sizes], dtype)
+            outputs[name] = output = program.new_output(name, frame[sizes], dtype)
             frame[data] = address_of(output)
     return outputs
 
@@ -89,7 +89,7 @@ def _collect(program: Program, frame: array.array[int], outputs: dict[str, Any])
     for name, dtype, data, sizes, allocated in program.outputs:
         if allocated:
             try:
-                outputs[name] = output = tensors.empty(f'output "{name}"', frame[sizes], dtype)
+                outputs[name] = output = program.new_output(name, frame[sizes], dtype)
                 ctypes.memmove(address_of(output), frame[data], output.nbytes)
             finally:
                 program.runtime.release(frame[data])

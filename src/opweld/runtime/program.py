@@ -12,6 +12,7 @@ from opweld.dtypes import DType
 from opweld.runtime import abi, callbacks, process
 from opweld.runtime.image import Image
 from opweld.runtime.interop.tensors import address_of
+from opweld.runtime.outputs import Outputs
 from opweld.runtime.system.threads import requested_threads
 from opweld.runtime.workspace import Workspace
 
@@ -44,5 +45,6 @@ class Program:
         self.blank_frame[abi.Word.WEIGHTS] = self._weight_table.buffer_info()[0]
         self.blank_frame[abi.Word.CALLBACK] = callbacks.TRAMPOLINE
         self.spare_workspaces: list[Workspace] = []
+        self.new_output = Outputs().new
         if interface.allocates:
             np.empty(abi.PRIMING_BLOCK, np.uint8)

@@ -11,10 +11,12 @@ import numpy as np
 
 from opweld.dtypes import Array, DType
 from opweld.errors import Error, Status, Unsupported
+from opweld.runtime import abi
 from opweld.runtime.interop import dlpack
 
 _word_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's C interface has it first after Python's header
+_LEAST_ALIGNED = 1 << 17  # bytes; aligning takes half a microsecond
 
 
 def address_of(array: Array) -> int:
@@ -87,10 +89,15 @@ def _place(tensor: Any) -> object:
 
 
 def empty(what: str, shape: Any, dtype: np.dtype[Any]) -> Array:
+    """A large array starts on a cache line, or else each wide store would touch two."""
+    size = math.prod(shape) * dtype.itemsize
     try:
-        return np.empty(shape, dtype)
+        if size < _LEAST_ALIGNED:
+            return np.empty(shape, dtype)
+        block = np.empty(size + abi.ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):
-        raise too_large(what, math.prod(shape) * dtype.itemsize) from None
+        raise too_large(what, size) from None
+    return np.ndarray(shape, dtype, block, -address_of(block) % abi.ALIGNMENT)
 
 
 def too_large(what: str, size: int) -> Error:

@@ -11,7 +11,7 @@ from opweld.runtime.interop.tensors import address_of, too_large
 
 _LEAST_MAPPED = 1 << 18  # bytes; a process may have only so many mappings
 _HUGE_PAGE = 2 << 20
-_ALWAYS_FRESH = 32 << 20  # above this, malloc maps new pages unless a freed block fits
+ALWAYS_FRESH = 32 << 20  # above this, malloc maps new pages unless a freed block fits
 
 
 def allocate(what: str, size: int) -> Array:
@@ -31,7 +31,7 @@ def allocate(what: str, size: int) -> Array:
 
 def prefer_huge(address: int, size: int) -> None:
     """Ask for huge pages for a new tensor. NumPy does so itself, but PyTorch does not."""
-    if size >= _ALWAYS_FRESH:
+    if size >= ALWAYS_FRESH:
         _advise_huge(address + -address % mmap.PAGESIZE, size - mmap.PAGESIZE)
 
 

@@ -1,0 +1,37 @@
+"""Memory for the outputs of calls."""
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from opweld.dtypes import Array
+from opweld.runtime.interop import tensors
+from opweld.runtime.system import pages
+
+
+class Outputs:
+    """Makes a program's outputs, and recycles the memory of huge ones that the caller has dropped.
+
+    malloc would return it to the system, and faulting it in again takes longer than most kernels.
+    """
+
+    def __init__(self) -> None:
+        self._spare: dict[str, Array] = {}  # at most one block for each output
+
+    def new(self, name: str, shape: Any, dtype: np.dtype[Any]) -> Array:
+        what, size = f'output "{name}"', math.prod(shape) * dtype.itemsize
+        if size < pages.ALWAYS_FRESH:
+            return tensors.empty(what, shape, dtype)
+        block = self._spare.pop(name, None)
+        if block is None or not size <= block.size <= 2 * size:
+            block = pages.allocate(what, size + size // 8)  # outputs often grow from call to call
+        lease = np.frombuffer(block.data, dtype, size // dtype.itemsize)  # the base of all views
+        weakref.finalize(lease, _give_back, weakref.ref(self), name, block).atexit = False
+        return lease.reshape(shape)
+
+
+def _give_back(owner: weakref.ref[Outputs], name: str, block: Array) -> None:
+    if outputs := owner():
+        outputs._spare[name] = block
