@@ -1,6 +1,7 @@
 """With passes on or off, each element of a random graph's results is within its own bounds."""
 
 import os
+import random
 
 import numpy as np
 import pytest
@@ -10,11 +11,14 @@ from tests.support.harness import Compiled, module_of, random_inputs
 from tests.support.random_graphs import TYPES, awkward, random_network, random_sizes
 
 FIRST, _, STOP = os.environ.get("OPWELD_SEEDS", "0:200").partition(":")
+HINTS = (1, 3, 700, 100_000)  # wrong ones may cost time, and nothing else
 
 
 @pytest.mark.parametrize("seed", range(int(FIRST), int(STOP)))
 def test_random_graph(seed):
-    programs = [Compiled(random_network(seed), *TYPES, optimise=each) for each in (True, False)]
+    hints = {name: random.Random(f"{seed}{name}").choice(HINTS) for name in "nm" if seed % 2}
+    network = random_network(seed)
+    programs = [Compiled(network, *TYPES, optimise=each, hints=hints) for each in (True, False)]
     for trial in range(5 * seed, 5 * seed + 5):
         arrays = inputs(programs[0].reference, trial)
         expected = bounds_of(programs[0].reference, arrays)

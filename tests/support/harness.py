@@ -15,6 +15,7 @@ from opweld.backend.target import host
 from opweld.compiler.driver import Compilation
 from opweld.dtypes import DType
 from opweld.ir import Symbol, TensorType, build_module
+from opweld.ir.sizes import hinted
 from opweld.opset.interpreter import interpret
 from opweld.runtime import program
 from opweld.runtime.executor import Executor
@@ -67,10 +68,13 @@ def guarded(shape, dtype):
 class Compiled:
     """A function of IR values, compiled once, to check against the reference on many inputs."""
 
-    def __init__(self, function, *types, target=None, optimise=True, threads=2, tracer=None):
+    def __init__(
+        self, function, *types, target=None, optimise=True, threads=2, tracer=None, hints=None
+    ):
         self.reference, self.module = module_of(function, *types), module_of(function, *types)
         options = {"optimise": optimise, "tracer": tracer}
-        image = Compilation(self.module, target or host(), threads, **options).image()
+        with hinted({Symbol(name): size for name, size in (hints or {}).items()}):
+            image = Compilation(self.module, target or host(), threads, **options).image()
         self.tracer = tracer
         self.program = program.Program(image, threads)
 
