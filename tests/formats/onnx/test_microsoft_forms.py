@@ -290,7 +290,7 @@ GEMM = A, F32(0.1), U8(3), B, F32(0.1), I8(0), None
             "segment_ids needs segment_embedding",
         ),
         (case("FusedMatMul", floats(3, 3), floats(3), transA=1), "transA with a vector"),
-        (case("FusedConv", IMAGE, FILTERS, kernel_shape=[2, 2]), "W must have the shape"),
+        (case("FusedConv", IMAGE, FILTERS, kernel_shape=[2, 2]), "kernel_shape is"),
         (case("FusedConv", IMAGE, FILTERS, activation="Clip"), "takes 2 activation_params"),
         (
             case("MatMulIntegerToFloat", A, B, floats(4, 1), F32(1), None, None, floats(4)),

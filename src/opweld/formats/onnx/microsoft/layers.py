@@ -94,11 +94,6 @@ def _activated(y: Value, name: str, parameters: Sequence[float | None]) -> Value
     return activation_named(name, list(map(iter, given)))(y) if name else y
 
 
-def with_window(x: Value, w: Value, kernel_shape: Sequence[int]) -> Value:
-    """`x`, if the filters have the shape that the node states."""
-    return checked(x, W=fits(w, [None, None, *kernel_shape])) if kernel_shape else x
-
-
 @translates("com.microsoft.FusedConv")
 def fused_conv(
     x: Value,
@@ -108,13 +103,12 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
     if (count := _CONV_PARAMETERS.get(activation)) is None:
         raise Unsupported(f"the activation {activation} is not supported")
     check(count in (0, len(activation_params)), f"{activation} takes {count} activation_params")
-    y = conv(with_window(x, w, kernel_shape), w, bias, **attributes)
+    y = conv(x, w, bias, **attributes)
     if residual:
         y += checked(residual, Z=fits(residual, y.shape))
     if activation == "Clip":
@@ -129,13 +123,11 @@ def channels_last_conv(
     x: Value,
     w: Value,
     bias: Value | None = None,
-    *,
-    kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
     """The filters have their channels last too."""
     x, w = moved_axis(x, -1, 1), moved_axis(w, -1, 1)
-    return moved_axis(conv(with_window(x, w, kernel_shape), w, bias, **attributes), 1, -1)
+    return moved_axis(conv(x, w, bias, **attributes), 1, -1)
 
 
 @translates("com.microsoft.FusedGemm")

@@ -1,12 +1,11 @@
 """Layers between quantised tensors, each of which has one scale and one zero point."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from opweld import opset
 from opweld.dtypes import DType
 from opweld.formats.onnx.microsoft.forms import SINGLE, checked, fits, per_tensor, refuse
-from opweld.formats.onnx.microsoft.layers import with_window
 from opweld.formats.onnx.operators.arithmetic import leaky_relu, softmax_axes
 from opweld.formats.onnx.operators.quantised import (
     dequantise_linear,
@@ -147,7 +146,6 @@ def conv(
     bias: Value | None = None,
     *,
     channels_last: int = 0,
-    kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
     operands = (
@@ -160,7 +158,6 @@ def conv(
         per_tensor(zero_point),
         bias,
     )
-    x = with_window(x, w, kernel_shape)
     return channels_first(lambda y: quantised_conv(y, *operands, **attributes), x, channels_last)
 
 

@@ -226,7 +226,7 @@ def deformable_conv(
     check(x.rank > 2 and offset_group > 0, "needs a spatial axis, and a group of offsets")
     check_unrolled(2 ** (x.rank - 2), "corners")
     (batch, channels, *space), window = x.shape, w.shape[2:]
-    g, axes = conv_geometry(x, w, **attributes), len(space)
+    (x, g), axes = conv_geometry(x, w, **attributes), len(space)
     result = opset.conv(x, w, **g).shape[2:]
     points = (batch * offset_group, *window, *result)
     moved = reshape(widened(offsets), shape=(*points[: 1 + axes], axes, *result))

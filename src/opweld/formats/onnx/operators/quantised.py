@@ -152,7 +152,7 @@ def conv_integer(
     **attributes: Any,
 ) -> Value:
     check(w.rank > 2, f"filters of rank {w.rank} have no spatial axis")
-    geometry = conv_geometry(x, w, **attributes)
+    x, geometry = conv_geometry(x, w, **attributes)
     x_zero_point = scalar(x_zero_point) if x_zero_point else literal(0, x.dtype)
     w_zero_point = spread(w_zero_point, w, 0) if w_zero_point else literal(0, w.dtype)
     taps = product(w.shape[2:])

@@ -10,12 +10,12 @@ from opweld.formats.common.size_operands import sizes_in
 from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Shape, Value, check
-from opweld.ir.sizes import greatest, product
+from opweld.ir.sizes import greatest, least, product
 from opweld.opset import libm, mean, reshape, tensor_of
 from opweld.opset.geometry import Geometry, Padding, spans, window_geometry
 from opweld.opset.indexing import checked_index, filled, positions, scatter
 from opweld.opset.norms import p_norm
-from opweld.opset.views import flattened
+from opweld.opset.views import flattened, provided
 from opweld.opset.windows import max_pool_indices
 
 _PADDINGS: dict[str, Padding] = {
@@ -47,9 +47,15 @@ def geometry_of(
 @takes_attributes
 def conv_geometry(
     x: Value, w: Value, *, group: int = 1, kernel_shape: Sequence[int] = (), **attributes: Any
-) -> Geometry:
-    """With "groups". The filters give the window, which `kernel_shape` only repeats."""
-    return geometry_of(x, w.shape[2:], **attributes) | {"groups": group}
+) -> tuple[Value, Geometry]:
+    """`x`, unless `kernel_shape` contradicts the filters, and a geometry with "groups"."""
+    stated, window = tuple(kernel_shape) or w.shape[2:], w.shape[2:]
+    message = f"kernel_shape is {list(stated)}, which is not the shape of the filters' window"
+    check(len(stated) == len(window), message)
+    if stated != window:
+        gaps = (least(a - b, b - a) for a, b in zip(stated, window, strict=True))
+        x = provided(x, margin=least(*gaps), otherwise=message)
+    return x, geometry_of(x, window, **attributes) | {"groups": group}
 
 
 @takes_attributes
@@ -60,7 +66,8 @@ def pool_geometry(x: Value, *, kernel_shape: Sequence[int], **attributes: Any) -
 
 @translates("Conv")
 def conv(x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Value:
-    y = opset.conv(x, w, **conv_geometry(x, w, **attributes))
+    x, geometry = conv_geometry(x, w, **attributes)
+    y = opset.conv(x, w, **geometry)
     return y if bias is None else opset.bias_add(y, bias)
 
 
@@ -75,7 +82,7 @@ def conv_transpose(
     output_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Value:
-    geometry = conv_geometry(x, w, **attributes)
+    x, geometry = conv_geometry(x, w, **attributes)
     axes = x.rank - 2
     extra, wanted = output_padding or [0] * axes, output_shape[-axes:]
     check(len(extra) == axes and len(wanted) in (0, axes), f"needs {axes} spatial axes throughout")
