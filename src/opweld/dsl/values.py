@@ -297,6 +297,11 @@ def maximum(a: Number, b: Number) -> Val:
     return _pick(Val.__gt__, a, b)
 
 
+def larger(a: Val, b: Val) -> Val:
+    """A maximum in one instruction, which drops a NaN in `a`."""
+    return where(a > b, a, b)
+
+
 def minimum(a: Number, b: Number) -> Val:
     return _pick(Val.__lt__, a, b)
 

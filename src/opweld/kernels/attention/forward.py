@@ -10,7 +10,7 @@ from opweld.dsl.layout import Run
 from opweld.dsl.maths import exp_weight
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import Parameter, PointerTo, Routine
-from opweld.dsl.values import Int, Val, Var, fma, lane_bits, maximum, minimum, val, where
+from opweld.dsl.values import Int, Val, Var, fma, lane_bits, larger, maximum, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS, DType, boolean, i64
 from opweld.ir.sizes import Size, ceil_div
@@ -26,10 +26,6 @@ from opweld.kernels.loops.nest import count_of
 
 def scratch_rows(dtype: DType, rows: Size, pitch: Size) -> Rows:
     return Rows(scratch(dtype, rows * pitch), pitch)
-
-
-def _larger(a: Val, b: Val) -> Val:
-    return where(a > b, a, b)  # a NaN that this drops still reaches the sum
 
 
 @cache
@@ -65,10 +61,10 @@ def exponentiate(
         score = fma((scores + key).load(width), scale, mask.load(point))
         score = where(point.mask, score, -math.inf)
         (scores + key).store(score)
-        peak.set(_larger(peak, score))
+        peak.set(larger(peak, score))
 
     vectors(keys, width, add_mask, 0, seen)
-    highest = peak.get().fold(_larger)
+    highest = peak.get().fold(larger)
     highest = where(highest == -math.inf, 0, highest) if safe else highest
     total = _weights_routine(scores.dtype, width)(scores, seen, highest)
     return maximum(total, 1)  # it is below 1 only when there are no keys

@@ -20,6 +20,7 @@ from opweld.dsl.values import (
     first_lanes,
     fma,
     lane_bits,
+    larger,
     maximum,
     minimum,
     val,
@@ -45,10 +46,6 @@ _FEWEST_TERMS = 6  # a window must be this many times the patch's largest input
 _RANGE = 2.0**40  # of that input, either way from 1: the transforms must not overflow or underflow
 
 
-def _larger(a: Val, b: Val) -> Val:
-    return where(b > a, b, a)  # a NaN that this drops still reaches a sum
-
-
 @routine(_FLOATS, i64, i64, i64, i64, _FLOATS, _FLOATS)
 def weigh_channels(
     panels: Ptr, count: Val, width: Val, taps: Val, channels: Val, spare: Ptr, shares: Ptr
@@ -69,7 +66,7 @@ def weigh_channels(
             with loop(channels) as c:
                 weight = abs(weights.row(tap * channels + c).load(lanes))
                 part.set(part + weight)
-                largest.set(_larger(largest, weight))
+                largest.set(larger(largest, weight))
             total.set(total + part)
             weakest_tap.set(minimum(weakest_tap, part))
         lives, rounder = (largest > DEAD_WEIGHT) | (total != total), largest * COARSE_STEPS
@@ -150,19 +147,19 @@ def accuracy_check(points: Ints, window: Ints) -> Routine:
                 inputs, common = [abs(read(row)) for row in rows], read(shares)
                 for total, x in zip(sums, inputs, strict=True):
                     total.set(fma(x, common, total))
-                top.set(_larger(top, reduce(_larger, inputs) * read(shares + channels)))
+                top.set(larger(top, reduce(larger, inputs) * read(shares + channels)))
 
             vectors(channels, lanes, some_channels)
             size = _lane_sums([total.get() for total in sums])
             (sizes + first).store(size)
-            largest_pixel.set(_larger(largest_pixel, size))
+            largest_pixel.set(larger(largest_pixel, size))
             everything.set(everything + size)
-        peak = top.get().fold(_larger)
+        peak = top.get().fold(larger)
         is_in_range = (peak <= _RANGE) & ((peak >= 1 / _RANGE) | (peak == 0))
         with when(~(is_in_range & (everything.get().fold(Val.__add__) < math.inf))):
             leave(0)
-        by_pixel = largest_pixel.get().fold(_larger) * (len(taps) / _PIXEL_TO_MEAN)
-        enough, weak = _larger(by_pixel, peak * _FEWEST_TERMS), val(0)
+        by_pixel = largest_pixel.get().fold(larger) * (len(taps) / _PIXEL_TO_MEAN)
+        enough, weak = larger(by_pixel, peak * _FEWEST_TERMS), val(0)
         width = min(lanes, 1 << outputs[-1].bit_length())
         for start in range(0, outputs[-1] + 1, width):
             windows = reduce(Val.__add__, ((sizes + start + tap).load(width) for tap in taps))
