@@ -64,6 +64,17 @@ def conv(groups=1, **options):
     return lambda x, w: opset.conv(x, w, groups=groups, **geometry(x.rank - 2, **options))
 
 
+def planar(groups=1, **options):
+    return lambda x, w: packed.planar_conv(x, w, groups=groups, **geometry(x.rank - 2, **options))
+
+
+def channels_last(function):
+    def apply(x, *others):
+        return function(views.copy(x, order=(0, *range(2, x.rank), 1)), *others)
+
+    return apply
+
+
 def by_winograd(points, dilations):
     def function(x, w):
         panels = packed.pack(packed.filter_matrices(w, 1), width=32)
@@ -165,6 +176,12 @@ CASES = {
     "conv of broad groups": (conv(groups=2, before=1), "f32[1,6,n]", "f32[134,3,3]"),
     "conv narrow": (conv(stride=2, before=2), "f32[m,3,n,2]", "f32[3,3,3,3]"),
     "conv broad": (conv(dilation=3, before=3), "f32[m,400,n]", "f32[24,400,3]"),
+    "planar": (planar(before=1), "f32[2,3,n,m]", "f32[6,3,3,3]"),
+    "planar strided": (planar(3, stride=2, before=3, after=1), "f16[1,3,n,m]", "f32[3,1,5,4]"),
+    "planar dilated": (planar(2, stride=2, dilation=12, before=9), "f64[1,4,n,70]", "f64[4,2,2,3]"),
+    "planar long": (planar(stride=5, before=4), "i16[n,1,12000]", "f32[3,1,7]"),
+    "planar 3-d": (planar(before=1), "f32[1,2,3,n,m]", "f32[2,2,2,3,3]"),
+    "planar down columns": (planar(), "f32[2,2,n,1]", "f32[1,2,2,1]"),
     "winograd small": (by_winograd((4, 4), (1, 1)), "f32[2,19,n,m]", "f32[70,19,3,2]"),
     "winograd": (by_winograd((6, 6), (1, 1)), "f32[2,19,n,m]", "f32[70,19,3,3]"),
     "winograd dilated": (by_winograd((4, 8), (2, 3)), "f32[1,5,n,m]", "f32[3,5,3,5]"),
@@ -183,6 +200,22 @@ CASES = {
     "average pool": (
         partial(opset.average_pool, window=(3, 3), **geometry(before=1)),
         "f32[1,m,5,n]",
+    ),
+    "max pool channels-last": (
+        channels_last(partial(opset.max_pool, window=(3, 2), **geometry(stride=2, before=1))),
+        "f32[2,m,n,70]",
+    ),
+    "max pool far": (
+        partial(opset.max_pool, window=(2,), **geometry(1, 40000, 70000, 35000)),
+        "f64[1,m,n]",
+    ),
+    "average pool channels-last": (
+        channels_last(partial(opset.average_pool, window=(2, 3, 3), **geometry(3, before=1))),
+        "bf16[1,131,2,n,m]",
+    ),
+    "average pool long": (
+        partial(opset.average_pool, window=(5,), **geometry(1, stride=3, dilation=2, before=7)),
+        "f32[n,2,9000]",
     ),
     "attention": (attention, "f32[2,3,n,8]", "f32[2,3,m,8]", "f32[2,3,m,21]", "f32[2,1,1,m]"),
     "attention shared keys": (attention, "f32[3,n,m]", "f32[1,n,m]", "f32[n,m]", "f32[n,n]"),

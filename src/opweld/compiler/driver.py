@@ -73,7 +73,7 @@ class Compilation:
         self._run(module, pipeline.portable(self.rules))
         self._layers = count_layers(module)
         yield "optimised"
-        self._run(module, pipeline.lowering(self.target.tiling))
+        self._run(module, pipeline.lowering(self.target.tiling, self.calling.channels_last))
         yield "lowered"
         prepare_weights(module, self._compute)
         self._run(module, pipeline.FUSION)

@@ -108,6 +108,15 @@ def depthwise_conv(
     return conv(as_dtype(x, w.dtype), w, groups=groups, **geometry)
 
 
+@composite_with(Trait.INTERNAL)
+def planar_conv(
+    x: Value, w: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape, groups: int
+) -> Value:
+    """`conv` with a row-major result. `x` is converted to the dtype of the filters."""
+    geometry = {"strides": strides, "dilations": dilations, "before": before, "after": after}
+    return conv(as_dtype(x, w.dtype), w, groups=groups, **geometry)
+
+
 def per_word(dtype: DType) -> int:
     return i32.bytes // dtype.bytes
 

@@ -1,6 +1,6 @@
 """The order of the passes, and the driver that verifies the module after each."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from opweld.backend.target import Tiling
@@ -11,6 +11,7 @@ from opweld.passes.portable.hoist import hoist_invariants
 from opweld.passes.portable.simplify import simplify
 from opweld.passes.target.fuse import fuse
 from opweld.passes.target.lower import lower
+from opweld.passes.target.planar import use_planar
 from opweld.passes.target.winograd import use_winograd
 from opweld.rewrite import Rule
 from opweld.rewrite.driver import apply_rules
@@ -52,9 +53,13 @@ def portable(own_rules: Sequence[Rule] = ()) -> list[Pass]:
 TIDYING = [_rewriting("normalise", normalise.RULES), Pass("simplify", simplify)]
 
 
-def lowering(tiling: Tiling) -> list[Pass]:
-    """The target passes, up to the point where weights are prepared."""
+def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
+    """The target passes, up to the point where weights are prepared.
+
+    `channels_last` has the indices of the inputs that the caller will lay out that way.
+    """
     return [
+        Pass("planar", lambda module, log: use_planar(module, log, tiling, channels_last)),
         Pass("winograd", lambda module, log: use_winograd(module, log, tiling)),
         Pass("lower", lambda module, _: lower(module, tiling), optional=False),
         Pass("hoist", hoist_invariants),

@@ -19,6 +19,8 @@ def _depth(op: Operation) -> Size:
         return shapes[0][-1]
     if definition in (packed.packed_conv, packed.dot_conv, packed.depthwise_conv):
         return product((*op.attributes["filters"][2:], shapes[0][1] // op.attributes["groups"]))
+    if definition is packed.planar_conv:
+        return product(shapes[1][1:])
     if definition is winograd.winograd_conv:
         return product(op.attributes["window"]) * shapes[0][1]
     if definition is opset.attention:

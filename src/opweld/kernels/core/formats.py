@@ -30,9 +30,12 @@ class Format(StrEnum):
 
     @staticmethod
     def of(layout: Layout) -> Format:
+        """Channels-last with gaps counts as channels-last, which it is cheapest to copy to."""
         rank = len(layout.shape)
         if layout.is_dense():
             return Format.ND
-        if layout.is_dense(Format.NHWC.order(rank)):
+        order = Format.NHWC.order(rank)
+        innermost = [axis for axis in layout.order if axis in layout.moving_axes][-1:]
+        if layout.is_dense(order) or (rank > 2 and innermost == [1]):
             return {3: Format.NWC, 5: Format.NDHWC}.get(rank, Format.NHWC)
         return Format.STRIDED

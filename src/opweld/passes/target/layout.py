@@ -26,6 +26,10 @@ class CallingConvention(NamedTuple):
     destinations: Mapping[int, int] = {}
     trusted: bool = False  # the caller guarantees dtypes, ranks, strides and static sizes
 
+    @property
+    def channels_last(self) -> list[int]:
+        return [i for i, layout in self.layouts.items() if Format.of(layout).endswith("C")]
+
 
 ANY_STRIDES = CallingConvention()
 

@@ -21,11 +21,12 @@ _TO_TRANSFORM, _TO_PLACE = 7, 100  # to transform a number; to address a pixel o
 _TO_READ, _TO_MAKE = 40, 40  # to read a weight; to transform one that changes with every call
 
 
-def _best_points(op: Operation, tiling: Tiling) -> Ints | None:
+def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, int]:
+    """The cost with each choice of points. None stands for direct sums."""
     (x, w), attributes = op.operands, op.attributes
     is_plain = attributes["groups"] == 1 and set(attributes["strides"]) == {1}
     if not is_plain or x.dtype is not f32 or symbols_in(w.shape) or w.shape[1] not in _CHANNELS:
-        return None
+        return {None: 1}
     (batch, _, *space), (outputs, channels, *window) = (
         map(estimate, value.shape) for value in (op.result, w)
     )
@@ -45,15 +46,21 @@ def _best_points(op: Operation, tiling: Tiling) -> Ints | None:
 
     by_axis = ([1] if taps == 1 else [n for n in winograd.POINTS if n > taps] for taps in window)
     options = (each for each in itertools.product(*by_axis) if 1 < math.prod(each) <= _MOST_POINTS)
-    return min([None, *options], key=time)
+    return {points: time(points) for points in (None, *options)}
+
+
+def _best_points(op: Operation, tiling: Tiling) -> Ints | None:
+    times = _times(op, tiling)
+    return min(times, key=times.__getitem__)
+
+
+def speed_up(op: Operation, tiling: Tiling) -> float:
+    """How many times faster a convolution is expected to be, by the method if that helps."""
+    times = _times(op, tiling)
+    return max(times[None], 1) / max(min(times.values()), 1)
 
 
 def use_winograd(module: Module, log: Log, tiling: Tiling) -> None:
-    for op in module.walk():
-        if op.definition is opset.conv_transpose:  # which expands to a plain convolution
-            with FoldingBuilder.at(op):
-                op.result.replace_with(opset.conv_transpose.expand(op.operands, op.attributes))
-            op.erase()
     for op in module.walk():
         if op.definition is opset.conv and not log.is_full and (points := _best_points(op, tiling)):
             x, w = op.operands
