@@ -12,6 +12,7 @@ import opweld.kernels.cuda
 import opweld.kernels.distances.backward
 import opweld.kernels.distances.forward
 import opweld.kernels.gemm.matmul
+import opweld.kernels.loops.boxes
 import opweld.kernels.loops.elementwise
 import opweld.kernels.loops.gathering
 import opweld.kernels.loops.movement

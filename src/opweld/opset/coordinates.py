@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from opweld.dtypes import i64
-from opweld.ir import Shape, Size, Value, check
+from opweld.ir import Shape, Size, Value, check, composite
 from opweld.ir.sizes import product
 from opweld.opset.division import floor_divide
 from opweld.opset.elementwise import equal, less_equal, maximum, where
+from opweld.opset.geometry import reach_of
 from opweld.opset.indexing import checked_index, filled, gather, positions, scatter
 from opweld.opset.sources import literal, tensor_of
-from opweld.opset.views import as_matrix, broadcast_to, pick, reshape, unsqueeze
+from opweld.opset.views import as_matrix, broadcast_to, pick, provided, reshape, unsqueeze
 
 
 def _as_rows(x: Value, indices: Value, batch_axes: int) -> tuple[Value, Value, Shape]:
@@ -82,3 +83,28 @@ def frames(x: Value, axis: int, length: Size, step: Size) -> Value:
     """An axis as two: the frames that start `step` apart, and the elements of each."""
     grid = ((x.shape[axis] - length) // step + 1, length)
     return gather(x, positions(grid, 0) * tensor_of(step) + positions(grid, 1), axis=axis)
+
+
+@composite
+def overlap_add(
+    blocks: Value, *, space: Shape, strides: tuple[int, ...], dilations: tuple[int, ...]
+) -> Value:
+    """Sums [batch, channels, *window, *positions] into the image that such windows slide over."""
+    axes, (lead, grid) = len(space), (blocks.shape[:2], blocks.shape[2:])
+    check(len(grid) == 2 * len(strides) == 2 * len(dilations) == 2 * axes > 0, "the ranks differ")
+    check(min(*strides, *dilations) > 0, "strides and dilations must be positive")
+    place = literal(0, i64)
+    for i, (size, stride, gap) in enumerate(zip(space, strides, dilations, strict=True)):
+        span = (grid[axes + i] - 1) * stride + reach_of(grid[i], gap)
+        blocks = provided(blocks, margin=size - span, otherwise="the blocks overhang the image")
+        place = (
+            place * tensor_of(size) + positions(grid, i) * gap + positions(grid, axes + i) * stride
+        )
+    image = scatter(
+        filled((*lead, product(space)), 0, blocks.dtype),
+        reshape(place, shape=(1, 1, product(grid))),
+        reshape(blocks, shape=(*lead, product(grid))),
+        axis=2,
+        combine="add",
+    )
+    return reshape(image, shape=(*lead, *space))

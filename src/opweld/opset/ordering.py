@@ -25,13 +25,13 @@ def cumulative(x: Value, *, axis: int, combine: str) -> TensorType:
     return TensorType(common_dtype(x, among=NUMBERS), x.shape)
 
 
-def _argsort(x: Array, *, axis: int, descending: bool) -> Any:
+def stable_order(x: Array, *, axis: int, descending: bool) -> Any:
     if not descending:
         return x.argsort(axis, kind="stable")
     return np.flip(x.shape[axis] - 1 - np.flip(x, axis).argsort(axis, kind="stable"), axis)
 
 
-@primitive(_argsort)
+@primitive(stable_order)
 def argsort(x: Value, *, axis: int, descending: bool = False) -> TensorType:
     """The indices that sort an axis. Equal elements keep their order, and NaN is the largest."""
     common_dtype(x, among=NUMBERS)

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 from opweld.dtypes import DType, f32, f64, i64
 from opweld.ir import Shape, Size, Value, check, composite
-from opweld.ir.sizes import product
+from opweld.ir.sizes import at_most, product
 from opweld.opset import elementwise as e
 from opweld.opset.indexing import gather
 from opweld.opset.libm import round_even
@@ -158,17 +158,28 @@ def resampled(x: Value, axis: int, positions: Value, filter: Filter, stretch: St
         squash = e.minimum(stretch.new / stretch.old, 1)
         reach = e.ceil(_REACHES[filter.mode] / squash)
         offsets = e.as_dtype(iota(count=2 * size_of(e.as_dtype(reach, i64), signed=False)), f64)
-        column = unsqueeze(positions, [1])
-        places = e.floor(column) + (offsets + 1 - reach)
-        weights = kept(places, filter.weight((places - column) * squash))
-        terms = term(places, weights / reduce_sum(weights, axes=(1,)))
-        return squeeze(reduce_sum(terms, axes=(axis + 1,)), [axis + 1])
+        # A row for each tap, so that vectors run across the outputs.
+        places = e.floor(positions) + unsqueeze(offsets + 1 - reach, [1])
+        weights = kept(places, filter.weight((places - positions) * squash))
+        terms = term(places, weights / reduce_sum(weights, axes=(0,)))
+        return squeeze(reduce_sum(terms, axes=(axis,)), [axis])
     taps = filter.taps(positions)
     if filter.exclude_outside and len(taps) > 1:
         shares = [(place, kept(place, weight)) for place, weight in taps if weight]
         total = reduce(e.add, (share for _, share in shares))
         taps = [(place, share / total) for place, share in shares]
     return reduce(e.add, itertools.starmap(term, taps))
+
+
+def cheapest_order(stretches: Mapping[int, Stretch], shape: Shape) -> list[int]:
+    """The axes to resample. Inner ones cost the most, so they come when the tensor is smallest."""
+
+    def shrinks(axis: int) -> bool:
+        return at_most(stretches[axis].size, shape[axis]) or (
+            known_scalar(stretches[axis].old) == 1 and (known_scalar(stretches[axis].new) or 1) < 1
+        )
+
+    return sorted(stretches, key=lambda axis: (0, axis) if shrinks(axis) else (1, -axis))
 
 
 def for_weighting(x: Value, filter: Filter) -> Value:
@@ -197,14 +208,16 @@ def resize(
     filter = Filter(mode, rounding, cubic, exclude_outside)
     y = for_weighting(x, filter)
     factors = unless_same_size(x.shape, shape, [literal(scale, f64) for scale in scales])
-    for axis in reversed(range(x.rank)):
-        size, count = x.shape[axis], shape[axis]
-        if size != count or (factors and known_scalar(factors[axis]) != 1):
-            if factors:
-                stretch = Stretch(count, literal(1, f64), factors[axis])
-            else:
-                stretch = Stretch(count, tensor_of(size, f64), tensor_of(count, f64))
-            y = resampled(y, axis, stretch.positions(size, coordinates, filter), filter, stretch)
+    stretches = {
+        axis: Stretch(count, literal(1, f64), factors[axis])
+        if factors
+        else Stretch(count, tensor_of(size, f64), tensor_of(count, f64))
+        for axis, (size, count) in enumerate(zip(x.shape, shape, strict=True))
+        if size != count or (factors and known_scalar(factors[axis]) != 1)
+    }
+    for axis in cheapest_order(stretches, x.shape):
+        places = stretches[axis].positions(x.shape[axis], coordinates, filter)
+        y = resampled(y, axis, places, filter, stretches[axis])
     return as_dtype_of(y, x)
 
 

@@ -1,17 +1,24 @@
 """Kernels that check indices, read at them, and find them."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
 from opweld import opset
-from opweld.dsl.control import either, loop, when
+from opweld.dsl.control import each_lane, either, loop, repeat_while, vectors, when
+from opweld.dsl.function import target
 from opweld.dsl.layout import Run
-from opweld.dsl.values import Val, Var, val, where
+from opweld.dsl.shuffles import permuted
+from opweld.dsl.storage import from_stored, stored_type
+from opweld.dsl.values import Int, Val, Var, clamp, lane_bits, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import STORED, boolean, i64
+from opweld.dtypes import STORED, boolean, i32, i64
 from opweld.ir import Size
-from opweld.ir.sizes import product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.task import fault_if
+from opweld.kernels.loops.nest import count_of
 from opweld.opset import indexing
 from opweld.opset.indexing import INDEX_OUT_OF_RANGE
 
@@ -33,32 +40,97 @@ def checked_index(index: Val, *, size: Size, wrap: bool) -> Val:
 
 @kernel(indexing.gather_elements, Form.POINT, inputs=[AGNOSTIC, ANY_DTYPE], cost=20)
 def gather_elements(point: Point, x: View, indices: View, *, axis: int) -> Val:
-    def read(point: Point) -> Val:
-        wrapped, outside = wrapped_index(indices.load(point), x.shape[axis])
-        zero = val(0, x.dtype.computed)
-        return either(outside, lambda: zero, lambda: x.load(point.moved({axis: wrapped})))
-
-    return point.lane_by_lane(x.dtype, read)
+    return _Lookup(x, axis, indices, lambda point: point, lambda point: point).at(point)
 
 
 @kernel(opset.gather, Form.POINT, dtypes=STORED, inputs=[AGNOSTIC, ANY_DTYPE], cost=4)
 def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
-    index_axes, size = range(axis, axis + indices.rank), x.shape[axis]
-    source_axis = {i: i for i in range(axis)}
-    source_axis |= {i - 1 + indices.rank: i for i in range(axis + 1, x.rank)}
+    of_indices = {axis + i: i for i in range(indices.rank)}
+    of_x = {i if i < axis else i - 1 + indices.rank: i for i in range(x.rank) if i != axis}
+    return _Lookup(x, axis, indices, partial(_seen, of_indices), partial(_seen, of_x)).at(point)
 
-    def read(point: Point) -> Val:
-        index = indices.load(Point({i - axis: point[i] for i in index_axes}))
-        wrapped, outside = wrapped_index(index, size)
-        at = {source: point[i] for i, source in source_axis.items()} | {axis: wrapped}
-        along = None if point.axis is None else source_axis[point.axis]
+
+def _seen(axes: Mapping[int, int], point: Point) -> Point:
+    """The point in a tensor that has only some of its axes, under other numbers."""
+    index = {own: point[axis] for axis, own in axes.items()}
+    return (
+        Point(index, axes[point.axis], point.lanes, point.count)
+        if point.axis in axes
+        else Point(index)
+    )
+
+
+class _Lookup(NamedTuple):
+    """Reads `x` at `indices` along `axis`. The functions map a point of the result into each."""
+
+    x: View
+    axis: int
+    indices: View
+    in_indices: Callable[[Point], Point]
+    in_x: Callable[[Point], Point]
+
+    def at(self, point: Point) -> Val:
+        index = self.indices.load(self.in_indices(point))
+        if index.lanes == 1:
+            return self._checked(point, index)
+
+        def slowly() -> Val:
+            """For negative indices and faults."""
+            return point.lane_by_lane(self.x.dtype, self.at)
+
+        index = (index if point.count is point.lanes else where(point.mask, index, index[0])).to(
+            i64
+        )
+        size = val(self.x.shape[self.axis])
+
+        def separately() -> Val:
+            return either(_all_below(index, size), lambda: self._lanes(point), slowly)
+
+        if self.in_x(point).axis not in (None, self.axis):
+            is_uniform = _all_below(index - index[0], 1)
+            return either(is_uniform, lambda: self._checked(point, index[0]), separately)
+        if point.lanes * self.x.dtype.computed.bytes > target().tiling.vector_bytes:
+            return separately()
+        # Resampling reads near neighbours, which one vector holds.
+        first = clamp(index[0], 0, size - point.lanes)
+        window = self.in_x(point).along(self.axis, first, point.lanes, point.lanes)
+        is_near = _all_below(index - first, point.lanes) & (first >= 0)
         return either(
-            outside,
-            lambda: val(0, x.dtype.computed, point.lanes),
-            lambda: x.load(Point(at, along, point.lanes, point.count)).splat(point.lanes),
+            is_near & (val(self.x.strides[self.axis]) == 1),
+            lambda: permuted(
+                self.x.pointer(window.index).load(point.lanes), (index - first).to(i32)
+            ),
+            separately,
         )
 
-    return point.lane_by_lane(x.dtype, read) if point.axis in index_axes else read(point)
+    def _checked(self, point: Point, index: Val) -> Val:
+        """All lanes have the same index."""
+        wrapped, outside = wrapped_index(index, self.x.shape[self.axis])
+        place = self.in_x(point).moved({self.axis: wrapped})
+        place = Point(place.index) if place.axis == self.axis else place
+        return either(
+            outside,
+            lambda: val(0, self.x.dtype.computed, point.lanes),
+            lambda: self.x.load(place).splat(point.lanes),
+        )
+
+    def _lanes(self, point: Point) -> Val:
+        """Each lane has an index of its own, which is in range."""
+        assert point.axis is not None
+        x, stored = self.x, stored_type(self.x.dtype)
+        bits = val(0, stored, point.lanes)
+        for lane in range(point.count if isinstance(point.count, int) else point.lanes):
+            real = lane if isinstance(point.count, int) else minimum(point.count - 1, lane)
+            one = Point({**point.index, point.axis: point[point.axis] + real})
+            index = self.indices.load(self.in_indices(one)).to(i64)
+            element = x.pointer({**self.in_x(one).index, self.axis: index})
+            bits = bits.with_lane(lane, element.of(stored).load())
+        return from_stored(bits, x.dtype)
+
+
+def _all_below(index: Val, size: Int) -> Val:
+    """And none negative."""
+    return lane_bits((index | (val(size) - 1 - index)) < 0) == 0
 
 
 @kernel(
@@ -69,17 +141,25 @@ def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
     output=Takes(Format.ND),
 )
 def true_indices(out: Epilogue, mask: View, *, count: Size) -> None:
-    runs = [Run(*each) for each in enumerate(mask.shape)]
-    found = Var(0)
+    runs = [Run(axis, size) for axis, size in enumerate(mask.shape) if size != 1]
+    found, lanes = Var(0), 2 * target().tiling.lanes(boolean)
 
     def append(point: Point) -> None:
-        for axis in range(mask.rank):
-            out.view.store(Point({0: axis, 1: found}), point[axis])
+        with when(found < count):
+            for axis in range(mask.rank):
+                out.view.store(Point({0: axis, 1: found}), point[axis])
         found.set(found + 1)
 
-    with loop(product(mask.shape)) as position:
-        point = Point(unravel(position, runs))
-        with when(mask.load(point) & (found < count)):
-            append(point)
-    with loop(found.get(), count):
+    if runs:
+        *outer, (axis, size) = runs
+        with loop(count_of(outer)) as position:
+            row = Point(unravel(position, outer))
+
+            def search(at: Val, n: Int) -> None:
+                point = row.along(axis, at, lanes, n)
+                with each_lane(mask.load(point) & point.mask) as lane:
+                    append(row.moved({axis: at + lane}))
+
+            vectors(size, lanes, search)
+    with repeat_while(lambda: found < count):
         append(Point())

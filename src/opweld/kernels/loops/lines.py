@@ -1,7 +1,39 @@
 """Walking the lines of a tensor along one axis."""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from opweld.dsl.control import loop, vectors
+from opweld.dsl.function import target
 from opweld.dsl.layout import Run, merge_axes
-from opweld.dsl.view import View
+from opweld.dsl.values import Int, Val, clamp, maximum, minimum
+from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import DType
+from opweld.ir.sizes import Size, ceil_div
+from opweld.kernels.core.task import share, threads
+from opweld.kernels.loops.nest import Body, count_of
+
+WIDEST_STRIP = 1024  # lines
+_CACHE_LINE = 64  # bytes, which two strips do not share
+
+
+class Strip(NamedTuple):
+    """The lines from `start` to `stop` of those that lie side by side along `across`."""
+
+    corner: Point
+    across: Run
+    start: Val
+    stop: Val
+    lanes: int
+
+    def each_vector(self, index: Mapping[int, Int], body: Body) -> None:
+        """At one place along the lines."""
+        row, (axis, width) = self.corner.moved(index), self.across
+
+        def visit(at: Val, count: Int) -> None:
+            body(row.along(axis, at, self.lanes, count))
+
+        vectors(width, self.lanes, visit, self.start, self.stop)
 
 
 def lines_of(axis: int, first: View, *others: View) -> list[Run]:
@@ -13,3 +45,21 @@ def lines_of(axis: int, first: View, *others: View) -> list[Run]:
 def is_innermost(axis: int, x: View) -> bool:
     """Whether neighbours along the axis are the nearest in memory."""
     return [each for each in x.layout.order if x.shape[each] != 1][-1:] in ([axis], [])
+
+
+def each_strip(
+    runs: Sequence[Run], dtype: DType, cost: Size, body: Callable[[Strip], None]
+) -> None:
+    """Share out the lines that `runs` number, as strips of neighbours. `cost` is that of a line.
+
+    Strips are as wide as the threads allow, so that each step along them covers whole rows.
+    """
+    *outer, (_, width) = runs
+    lanes = target().tiling.lanes(dtype)
+    grain = max(_CACHE_LINE // dtype.bytes, lanes)
+    grains, for_threads = ceil_div(width, grain), (threads() - 1) // maximum(count_of(outer), 1) + 1
+    strips = clamp(for_threads, ceil_div(width, WIDEST_STRIP), grains)
+    with loop(*share(strips * count_of(outer), cycles=count_of(runs) * cost)) as unit:
+        edges = ((unit % strips + i) * grains // strips * grain for i in (0, 1))
+        start, stop = (minimum(edge, width) for edge in edges)
+        body(Strip(Point(unravel(unit // strips, outer)), runs[-1], start, stop, lanes))

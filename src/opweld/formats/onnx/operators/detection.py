@@ -6,9 +6,10 @@ from functools import reduce
 
 from opweld import opset
 from opweld.dtypes import f32, i64
-from opweld.formats.common.size_operands import scalar
+from opweld.formats.common.size_operands import scalar, size_in
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check
+from opweld.ir.sizes import clamp
 from opweld.opset import (
     as_dtype,
     gather,
@@ -16,15 +17,14 @@ from opweld.opset import (
     libm,
     literal,
     maximum,
-    minimum,
     reshape,
     tensor_of,
     where,
 )
 from opweld.opset.boxes import non_max_suppression
 from opweld.opset.elementwise import clipped, is_within
-from opweld.opset.indexing import checked_index, filled, positions, stack
-from opweld.opset.loops import Values, scan
+from opweld.opset.indexing import checked_index, positions
+from opweld.opset.loops import scan
 from opweld.opset.resampling import Filter, corners
 from opweld.opset.views import moved_axis, pick
 
@@ -40,29 +40,15 @@ def suppress(
     center_point_box: int = 0,
 ) -> Value:
     check(scores.rank == 3, f"the scores have rank {scores.rank}, not 3")
-    batch, classes, count = scores.shape
-    boxes = reshape(boxes, shape=(batch, count, 4))
-    a, b = (opset.narrow(boxes, axis=2, start=start, count=2) for start in (0, 2))
-    low, high = (a - b * 0.5, a + b * 0.5) if center_point_box else (minimum(a, b), maximum(a, b))
-    edges = opset.swap_last(opset.concat(low, high, axis=2))
-    rows = reshape(scores, shape=(batch * classes, count))
-
-    def one_class(trip: Value, selected: Value) -> tuple[Values, Values]:
-        image = trip / tensor_of(classes)
-        kept = non_max_suppression(
-            gather(edges, image, axis=0),
-            gather(rows, trip, axis=0),
-            scalar(most) if most else literal(0, i64),
-            scalar(overlap) if overlap else literal(0, boxes.dtype),
-            least_score and scalar(least_score),
-        )
-        labels = (
-            opset.broadcast_to(x, shape=kept.shape)
-            for x in (image, trip - image * tensor_of(classes))
-        )
-        return [opset.concat(selected, stack([*labels, kept], 1), axis=0)], []
-
-    return scan(batch * classes, [filled((0, 3), 0, i64)], one_class)[0][0]
+    batch, _, count = scores.shape
+    return non_max_suppression(
+        reshape(boxes, shape=(batch, count, 4)),
+        scores,
+        scalar(overlap) if overlap else literal(0, boxes.dtype),
+        *([scalar(least_score)] if least_score else []),
+        most=clamp(size_in(most), 0, count) if most else 0,
+        centred=bool(center_point_box),
+    )
 
 
 def _stacked(count: Size, shape: Sequence[Size], one_box: Callable[[Value], Value]) -> Value:

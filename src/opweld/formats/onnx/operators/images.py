@@ -19,6 +19,7 @@ from opweld.opset.resampling import (
     Filter,
     Stretch,
     as_dtype_of,
+    cheapest_order,
     corners,
     for_weighting,
     is_inside,
@@ -98,7 +99,8 @@ def _resized(
             for axis, factor in zip(axes, factors, strict=True):
                 stretches[axis] = stretches[axis]._replace(new=factor)
     y = for_weighting(x, filter)
-    for axis, stretch in stretches.items():
+    for axis in cheapest_order(stretches, x.shape):
+        stretch = stretches[axis]
         if stretch.size != x.shape[axis] or (by_scales and opset.known_scalar(stretch.new) != 1):
             places = stretch.positions(x.shape[axis], coordinates, filter)
             y = resampled(y, axis, places, filter, stretch)

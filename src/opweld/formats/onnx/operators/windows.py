@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld import opset
-from opweld.dtypes import i64
 from opweld.formats.common.size_operands import sizes_in
 from opweld.formats.common.table import takes_attributes
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Shape, Value, check
 from opweld.ir.sizes import greatest, least, product
 from opweld.opset import libm, mean, reshape, tensor_of
-from opweld.opset.geometry import Geometry, Padding, spans, window_geometry
-from opweld.opset.indexing import checked_index, filled, positions, scatter
+from opweld.opset.coordinates import overlap_add
+from opweld.opset.geometry import Geometry, Padding, reach_of, spans, window_geometry
+from opweld.opset.indexing import checked_index, filled, scatter
 from opweld.opset.norms import p_norm
 from opweld.opset.views import flattened, provided
 from opweld.opset.windows import max_pool_indices
@@ -155,8 +155,8 @@ def max_unpool(
     axes = zip(x.shape[2:], g["strides"], g["window"], g["before"], g["after"], strict=True)
     space = ((size - 1) * stride + taps - low - high for size, stride, taps, low, high in axes)
     shape = tuple(sizes_in(output_shape)) if output_shape else (*x.shape[:2], *space)
-    places = checked_index(
-        flattened(reshape(indices, shape=x.shape)), size=product(shape), wrap=False
+    places = flattened(
+        checked_index(reshape(indices, shape=x.shape), size=product(shape), wrap=False)
     )
     return reshape(
         scatter(filled((product(shape),), 0, x.dtype), places, flattened(x), axis=0), shape=shape
@@ -173,27 +173,10 @@ def columns_to_image(x: Value, image_shape: Value, block_shape: Value, **attribu
     padded = [
         low + size + high for low, size, high in zip(g["before"], space, g["after"], strict=True)
     ]
-    axes = list(zip(padded, window, g["strides"], g["dilations"], strict=True))
-    grid = (
-        *window,
-        *((size - (taps - 1) * gap - 1) // stride + 1 for size, taps, stride, gap in axes),
-    )
-    place = opset.literal(0, i64)
-    for i, (size, _, stride, gap) in enumerate(axes):
-        place = (
-            place * tensor_of(size)
-            + positions(grid, i) * gap
-            + positions(grid, len(axes) + i) * stride
-        )
-    lead = (x.shape[0], x.shape[1] // product(window))
-    image = scatter(
-        filled((*lead, product(padded)), 0, x.dtype),
-        reshape(place, shape=(1, 1, product(grid))),
-        reshape(x, shape=(*lead, product(grid))),
-        axis=2,
-        combine="add",
-    )
-    image = reshape(image, shape=(*lead, *padded))
+    axes = zip(padded, window, g["strides"], g["dilations"], strict=True)
+    grid = ((size - reach_of(taps, gap)) // stride + 1 for size, taps, stride, gap in axes)
+    blocks = reshape(x, shape=(x.shape[0], x.shape[1] // product(window), *window, *grid))
+    image = overlap_add(blocks, space=tuple(padded), strides=g["strides"], dilations=g["dilations"])
     for axis, (start, size) in enumerate(zip(g["before"], space, strict=True), 2):
         image = opset.narrow(image, axis=axis, start=start, count=size)
     return image

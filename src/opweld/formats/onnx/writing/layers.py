@@ -8,9 +8,10 @@ from opweld import opset
 from opweld.dtypes import f64
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.spellings import SPELLINGS, need_opset, sole_use_of, spells
-from opweld.ir import Operation, Shape, Value
+from opweld.ir import Operation, Shape, Size, Value
 from opweld.ir.sizes import product, symbols_in
 from opweld.opset import known_array, known_scalar
+from opweld.opset.boxes import unsuppressed_boxes
 from opweld.opset.resampling import resize
 from opweld.opset.windows import Ints, max_pool_indices
 
@@ -203,3 +204,25 @@ def resized(
         cubic_coeff_a=filter["cubic"],
         exclude_outside=int(filter["exclude_outside"]),
     )
+
+
+@spells(unsuppressed_boxes)
+def suppression(
+    w: GraphWriter,
+    op: Operation,
+    boxes: Value,
+    scores: Value,
+    *limits: Value,
+    most: Size,
+    centred: bool,
+) -> str:
+    rows = w.node(
+        "NonMaxSuppression",
+        boxes,
+        scores,
+        w.integers([most]),
+        *limits,
+        center_point_box=int(centred),
+    )
+    missing = w.node("Sub", w.integers(op.result.shape), w.node("Shape", rows))
+    return w.node("Pad", rows, w.node("Concat", w.integers([0, 0]), missing, axis=0), w.scalar(-1))
