@@ -19,12 +19,16 @@ from opweld.kernels.core.declaration import Device
 from opweld.kernels.core.registry import KERNELS, Form, kernel, kernels_on
 from opweld.opset import (
     bitwise,
+    boxes,
+    coordinates,
     indexing,
     loops,
     ordering,
     packed,
     quantised,
     random,
+    resampling,
+    taps,
     transformer,
     views,
     windows,
@@ -102,6 +106,27 @@ def times_weights(*shape):
 
 def attention(q, k, v, mask):
     return opset.attention(q, k, v, mask, scale=0.3)
+
+
+def resize(mode, *scales):
+    def function(x):
+        factors = (opset.literal(scale, f32) for scale in scales)
+        shape = tuple(map(resampling.scaled_size, x.shape, factors))
+        options = {"scales": tuple(map(float, scales)), "coordinates": "half_pixel"}
+        return resampling.resize(x, shape=shape, mode=mode, **options)
+
+    return function
+
+
+def overlap_add(stride, dilation):
+    def function(x):
+        axes = x.rank // 2 - 1
+        sizes = zip(x.shape[2:], x.shape[2 + axes :], strict=False)
+        space = tuple(taps * dilation + count * stride for taps, count in sizes)
+        steps = {"strides": (stride,) * axes, "dilations": (dilation,) * axes}
+        return coordinates.overlap_add(x, space=space, **steps)
+
+    return function
 
 
 def cdist_gradient(p):
@@ -354,6 +379,31 @@ CASES = {
     ),
     "callback": (running_sum, "f32[n,m]"),
     "nonzero": (opset.nonzero, "bool[n,m]"),
+    "taps of planes": (
+        partial(taps.gather_taps, axes=(1, 2)),
+        *("f32[2,7,19]", "i64[2,n]", "i64[3,m]", "f32[2,n]", "f32[3,m]"),
+    ),
+    "taps of pixels": (
+        partial(taps.gather_taps, axes=(0, 1)),
+        *("f16[7,5,m]", "i64[n,3]", "i64[2,4]", "f32[n,3]", "f32[2,4]"),
+    ),
+    "taps without weights": (partial(taps.gather_taps, axes=(1,)), "bool[3,n]", "i64[1,m]"),
+    "resize up": (resize("cubic", 1, 2, 3), "f64[2,n,m]"),
+    "resize down": (resize("linear", 0.75, 0.375), "bf16[n,m]"),
+    "resize nearest": (resize("nearest", 2, 0.75), "u8[n,m]"),
+    "resize channels": (resize("nearest", 2, 1.5, 1), "i64[n,3,m]"),
+    "resize turned": (
+        lambda x: resize("linear", 1, 2, 2)(opset.transpose(x, perm=(2, 0, 1))),
+        "f32[3,n,m]",
+    ),
+    "overlap add": (overlap_add(1, 2), "f32[2,3,2,3,n,m]"),
+    "overlap add of long windows": (overlap_add(5, 1), "i32[1,2,n,m]"),
+    "suppression": (
+        lambda x, scores, least: boxes.non_max_suppression(
+            x, scores, opset.literal(0.1, f32), least, most=x.shape[1] // 2, centred=False
+        ),
+        *("f32[2,n,4]", "f32[2,m,n]", "f32[]"),
+    ),
 }
 
 

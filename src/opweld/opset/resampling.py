@@ -1,20 +1,20 @@
 """Reading a tensor between its elements: resizing, and sampling at given places."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 from opweld.dtypes import DType, f32, f64, i64
 from opweld.ir import Shape, Size, Value, check, composite
-from opweld.ir.sizes import at_most, product
+from opweld.ir.sizes import product
 from opweld.opset import elementwise as e
 from opweld.opset.indexing import gather
 from opweld.opset.libm import round_even
 from opweld.opset.reductions import reduce_sum
 from opweld.opset.sources import iota, known_scalar, literal, size_of, tensor_of
-from opweld.opset.views import moved_axis, reshape, squeeze, unsqueeze
+from opweld.opset.taps import as_dtype_of, gather_taps, weight_type
+from opweld.opset.views import as_matrix, broadcast_to, moved_axis, reshape, squeeze, unsqueeze
 
 _FINEST_EXACT = 256  # the denominator of a scale whose products with sizes are exact in float32
 _REACHES = {"linear": 1, "cubic": 2}
@@ -26,6 +26,8 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_ceil": lambda x: e.floor(x + _HALF),
     "even": round_even,
 }
+
+Taps = tuple[Value, Value | None]  # places and any weights, with the taps along the first axis
 
 
 class Filter(NamedTuple):
@@ -45,15 +47,16 @@ class Filter(NamedTuple):
         near = ((a + 2) * d - (a + 3)) * d * d + 1
         return e.where(e.less(d, 1), near, (((far - 5) * far + 8) * far - 4) * a)
 
-    def taps(self, position: Value) -> list[tuple[Value, Value | None]]:
-        """The whole numbers around a position, still as floats, each with its weight."""
+    def taps(self, position: Value) -> Taps:
+        """The whole numbers around a position, still as floats, and their weights."""
         if self.mode == "nearest":
             check(self.rounding in _ROUNDINGS, f"there is no rounding {self.rounding!r}")
-            return [(_ROUNDINGS[self.rounding](position), None)]
+            return unsqueeze(_ROUNDINGS[self.rounding](position), [0]), None
         check(self.mode in _REACHES, f"there is no mode {self.mode!r}")
-        reach, below = _REACHES[self.mode], e.floor(position)
-        places = [below + offset for offset in range(1 - reach, reach + 1)]
-        return [(place, self.weight(place - position)) for place in places]
+        reach = _REACHES[self.mode]
+        offsets = literal(list(range(1 - reach, reach + 1)), position.dtype)
+        places = e.floor(position) + unsqueeze(offsets, range(1, 1 + position.rank))
+        return places, self.weight(places - position)
 
 
 def index_within(place: Value, size: Size) -> Value:
@@ -136,59 +139,52 @@ class Stretch(NamedTuple):
         return e.where(idle, i, places) if idle else places
 
 
-def resampled(x: Value, axis: int, positions: Value, filter: Filter, stretch: Stretch) -> Value:
-    """`x` at these positions along an axis. Past its ends, the last element repeats."""
-    size, rest, idle = x.shape[axis], (1,) * (x.rank - axis - 1), stretch.is_idle()
-
-    def term(place: Value, weight: Value | None) -> Value:
-        picked = gather(x, index_within(place, size), axis=axis)
-        if weight is None:
-            return picked
-        weight = e.as_dtype(reshape(weight, shape=(*weight.shape, *rest)), x.dtype)
-        if idle:  # an axis that is not scaled, such as the batch, must not spread a NaN
-            picked = e.where(e.logical_and(idle, e.equal(weight, 0)), weight, picked)
-        return picked * weight
-
-    def kept(place: Value, weight: Value) -> Value:
-        return (
-            weight * e.as_dtype(is_inside(place, size), f64) if filter.exclude_outside else weight
-        )
-
+def _tables(size: Size, positions: Value, filter: Filter, stretch: Stretch) -> list[Value]:
+    """The indices for `gather_taps`, and any weights. Past an axis's ends, the last repeats."""
     if filter.antialias and filter.mode in _REACHES:
         squash = e.minimum(stretch.new / stretch.old, 1)
         reach = e.ceil(_REACHES[filter.mode] / squash)
         offsets = e.as_dtype(iota(count=2 * size_of(e.as_dtype(reach, i64), signed=False)), f64)
-        # A row for each tap, so that vectors run across the outputs.
         places = e.floor(positions) + unsqueeze(offsets + 1 - reach, [1])
-        weights = kept(places, filter.weight((places - positions) * squash))
-        terms = term(places, weights / reduce_sum(weights, axes=(0,)))
-        return squeeze(reduce_sum(terms, axes=(axis,)), [axis])
-    taps = filter.taps(positions)
-    if filter.exclude_outside and len(taps) > 1:
-        shares = [(place, kept(place, weight)) for place, weight in taps if weight]
-        total = reduce(e.add, (share for _, share in shares))
-        taps = [(place, share / total) for place, share in shares]
-    return reduce(e.add, itertools.starmap(term, taps))
+        weights: Value | None = filter.weight((places - positions) * squash)
+    else:
+        places, weights = filter.taps(positions)
+    indices = index_within(places, size)
+    if weights is None:
+        return [indices]
+    if filter.exclude_outside:
+        weights *= e.as_dtype(is_inside(places, size), f64)
+    if filter.exclude_outside or filter.antialias:
+        weights /= reduce_sum(weights, axes=(0,))
+    if idle := stretch.is_idle():  # an axis that is not scaled must not spread a NaN
+        indices = e.where(e.logical_and(idle, e.equal(weights, 0)), literal(-1, i64), indices)
+    return [indices, weights]
 
 
-def cheapest_order(stretches: Mapping[int, Stretch], shape: Shape) -> list[int]:
-    """The axes to resample. Inner ones cost the most, so they come when the tensor is smallest."""
+def resampled(x: Value, along: Mapping[int, tuple[Stretch, Value]], filter: Filter) -> Value:
+    """`x` at some positions along each of these axes."""
+    y, axes = for_weighting(x, filter) if len(along) > 2 else x, sorted(along)
+    for stop in range(2 - len(axes) % 2, len(axes) + 1, 2):
+        pair = tuple(axes[max(stop - 2, 0) : stop])
+        tables = [_tables(x.shape[i], along[i][1], filter, along[i][0]) for i in pair]
+        weights = (e.as_dtype(each, weight_type(x)) for _, *some in tables for each in some)
+        y = gather_taps(y, *(indices for indices, *_ in tables), *weights, axes=pair)
+    return as_dtype_of(y, x)
 
-    def shrinks(axis: int) -> bool:
-        return at_most(stretches[axis].size, shape[axis]) or (
-            known_scalar(stretches[axis].old) == 1 and (known_scalar(stretches[axis].new) or 1) < 1
-        )
 
-    return sorted(stretches, key=lambda axis: (0, axis) if shrinks(axis) else (1, -axis))
+def stretched(
+    x: Value, stretches: Mapping[int, Stretch], coordinates: str, filter: Filter
+) -> Value:
+    along = {
+        axis: (stretch, stretch.positions(x.shape[axis], coordinates, filter))
+        for axis, stretch in stretches.items()
+    }
+    return resampled(x, along, filter)
 
 
 def for_weighting(x: Value, filter: Filter) -> Value:
     """In a dtype that the filter can mix elements in."""
-    return x if filter.mode == "nearest" else e.as_dtype(x, f64 if x.dtype is f64 else f32)
-
-
-def as_dtype_of(y: Value, x: Value) -> Value:
-    return e.as_dtype(y if x.dtype.is_float or y.dtype is x.dtype else round_even(y), x.dtype)
+    return x if filter.mode == "nearest" else e.as_dtype(x, weight_type(x))
 
 
 @composite
@@ -206,7 +202,6 @@ def resize(
     """ONNX's Resize. Without `scales`, each is the ratio of the two sizes."""
     check(len(shape) == x.rank and len(scales) in (0, x.rank), f"needs sizes for {x.rank} axes")
     filter = Filter(mode, rounding, cubic, exclude_outside)
-    y = for_weighting(x, filter)
     factors = unless_same_size(x.shape, shape, [literal(scale, f64) for scale in scales])
     stretches = {
         axis: Stretch(count, literal(1, f64), factors[axis])
@@ -215,27 +210,42 @@ def resize(
         for axis, (size, count) in enumerate(zip(x.shape, shape, strict=True))
         if size != count or (factors and known_scalar(factors[axis]) != 1)
     }
-    for axis in cheapest_order(stretches, x.shape):
-        places = stretches[axis].positions(x.shape[axis], coordinates, filter)
-        y = resampled(y, axis, places, filter, stretches[axis])
-    return as_dtype_of(y, x)
+    return stretched(x, stretches, coordinates, filter)
 
 
-def corners(
-    x: Value, batch: Value, taps: Sequence[Sequence[tuple[Value, Value | None]]]
-) -> Iterator[Value]:
-    """The weighted terms of interpolating [batch, channels, *space] at points, channels last.
-
-    `batch` and the taps of each spatial axis broadcast to the points. A tap outside gives 0.
-    """
+def _corners(x: Value, batch: Value, taps: Sequence[Taps]) -> tuple[Value, Value, Value | None]:
+    """`x` with a row for each pixel, and each corner's row, or -1 if it is outside, and weight."""
     count, channels, *space = x.shape
-    rows = reshape(moved_axis(x, 1, -1), shape=(count * product(space), channels))
-    for corner in itertools.product(*taps):
-        row, inside = batch, []
-        for size, (place, _) in zip(space, corner, strict=True):
-            row = row * tensor_of(size) + index_within(place, size)
-            inside.append(is_inside(place, size))
-        term = gather(rows, row, axis=0)
-        if weights := [weight for _, weight in corner if weight]:
-            term *= unsqueeze(e.as_dtype(reduce(e.mul, weights), x.dtype), [-1])
-        yield e.where(unsqueeze(reduce(e.logical_and, inside), [-1]), term, literal(0, x.dtype))
+    row, inside, weights = batch, [], []
+    for i, (size, (place, weight)) in enumerate(zip(space, taps, strict=True)):
+        others = [axis for axis in range(len(space)) if axis != i]
+        place = unsqueeze(place, others)
+        row = row * tensor_of(size) + index_within(place, size)
+        inside.append(is_inside(place, size))
+        weights += [unsqueeze(weight, others)] if weight else []
+    row = e.where(reduce(e.logical_and, inside), row, literal(-1, i64))
+    weight = broadcast_to(reduce(e.mul, weights), shape=row.shape) if weights else None
+    return reshape(moved_axis(x, 1, -1), shape=(count * product(space), channels)), row, weight
+
+
+def corner_terms(x: Value, batch: Value, taps: Sequence[Taps]) -> Value:
+    """What `sampled` sums. In front, it has an axis of taps for each spatial one."""
+    pixels, row, weight = _corners(x, batch, taps)
+    terms = gather(pixels, e.maximum(row, 0), axis=0)
+    if weight:
+        terms *= unsqueeze(e.as_dtype(weight, x.dtype), [-1])
+    return e.where(unsqueeze(e.less(row, 0), [-1]), literal(0, x.dtype), terms)
+
+
+def sampled(x: Value, batch: Value, taps: Sequence[Taps]) -> Value:
+    """[batch, channels, *space] at some points, channels last. A tap outside gives 0.
+
+    `batch` and the taps of each spatial axis broadcast to the points.
+    """
+    if taps[0][1] is None:
+        return squeeze(corner_terms(x, batch, taps), range(len(taps)))
+    pixels, row, weight = _corners(x, batch, taps)
+    assert weight is not None
+    tables = (as_matrix(each, len(taps)) for each in (row, e.as_dtype(weight, weight_type(x))))
+    total = gather_taps(pixels, *tables, axes=(0,))
+    return reshape(total, shape=(*row.shape[len(taps) :], x.shape[1]))

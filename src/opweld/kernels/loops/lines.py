@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from opweld.dsl.control import loop, vectors
+from opweld.dsl.control import loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run, merge_axes
 from opweld.dsl.values import Int, Val, clamp, maximum, minimum
@@ -63,3 +63,13 @@ def each_strip(
         edges = ((unit % strips + i) * grains // strips * grain for i in (0, 1))
         start, stop = (minimum(edge, width) for edge in edges)
         body(Strip(Point(unravel(unit // strips, outer)), runs[-1], start, stop, lanes))
+
+
+def each_point(runs: Sequence[Run], cost: Size, body: Body) -> None:
+    """Share out the points of `runs`, which cost too little for a division each."""
+    *outer, (axis, size) = runs
+    first, stop = share(count_of(runs), cycles=count_of(runs) * cost)
+    with when(first < stop), loop(first // size, (stop - 1) // size + 1) as number:
+        row, start = Point(unravel(number, outer)), number * size
+        with loop(maximum(first - start, 0), minimum(stop - start, size)) as i:
+            body(row.moved({axis: i}))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 
 from opweld import opset
 from opweld.dtypes import f32, i64
@@ -25,7 +24,7 @@ from opweld.opset.boxes import non_max_suppression
 from opweld.opset.elementwise import clipped, is_within
 from opweld.opset.indexing import checked_index, positions
 from opweld.opset.loops import scan
-from opweld.opset.resampling import Filter, corners
+from opweld.opset.resampling import Filter, corner_terms, sampled
 from opweld.opset.views import moved_axis, pick
 
 
@@ -87,15 +86,19 @@ def roi_align(
                 sampling_ratio
                 or opset.size_of(as_dtype(opset.ceil(opset.relu(extent)), i64), signed=False)
             )
-            shape = (parts, counts[-1], *(1, 1) * (1 - axis))
-            which, within = (as_dtype(positions(shape, i), dtype) for i in (0, 1))
+            shape = (*(1, 1) * axis, parts, counts[-1], *(1, 1) * (1 - axis))
+            which, within = (as_dtype(positions(shape, 2 * axis + i), dtype) for i in (0, 1))
             position = (
                 start + which * extent + (within + 0.5) * extent / tensor_of(counts[-1], dtype)
             )
             near.append(is_within(position, -1, tensor_of(size, dtype)))
             taps.append(Filter("linear").taps(clipped(position, 0, tensor_of(size - 1, dtype))))
         image = checked_index(gather(images, trip, axis=0), size=x.shape[0], wrap=False)
-        samples = reduce(opset.add if mode == "avg" else maximum, corners(wide, image, taps))
+        if mode == "avg":
+            samples = sampled(wide, image, taps)
+        else:
+            terms = corner_terms(wide, image, taps)
+            samples = opset.squeeze(opset.reduce_max(terms, axes=(0, 1)), [0, 1])
         samples = where(opset.unsqueeze(opset.logical_and(*near), [-1]), samples, literal(0, dtype))
         total = tensor_of(counts[0] * counts[1], dtype)
         if mode == "avg":

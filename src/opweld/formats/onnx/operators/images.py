@@ -1,6 +1,5 @@
 """Resizing, and sampling between pixels."""
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -11,23 +10,23 @@ from opweld.formats.common.size_operands import check_unrolled, sizes_in, static
 from opweld.formats.onnx.operators.windows import conv_geometry, geometry_of
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check, count_axis
-from opweld.ir.sizes import product
+from opweld.ir.sizes import estimate, product
 from opweld.opset import as_dtype, libm, literal, reshape, tensor_of, where
 from opweld.opset.elementwise import clipped, widened
 from opweld.opset.indexing import positions
 from opweld.opset.resampling import (
     Filter,
     Stretch,
-    as_dtype_of,
-    cheapest_order,
-    corners,
     for_weighting,
     is_inside,
     resampled,
     resize,
+    sampled,
     scaled_size,
+    stretched,
     unless_same_size,
 )
+from opweld.opset.taps import as_dtype_of
 from opweld.opset.views import moved_axis, pick
 
 
@@ -98,13 +97,12 @@ def _resized(
             factors = unless_same_size(old, new, [stretches[axis].new for axis in axes])
             for axis, factor in zip(axes, factors, strict=True):
                 stretches[axis] = stretches[axis]._replace(new=factor)
-    y = for_weighting(x, filter)
-    for axis in cheapest_order(stretches, x.shape):
-        stretch = stretches[axis]
-        if stretch.size != x.shape[axis] or (by_scales and opset.known_scalar(stretch.new) != 1):
-            places = stretch.positions(x.shape[axis], coordinates, filter)
-            y = resampled(y, axis, places, filter, stretch)
-    return as_dtype_of(y, x)
+    changed = {
+        axis: stretch
+        for axis, stretch in stretches.items()
+        if stretch.size != x.shape[axis] or (by_scales and opset.known_scalar(stretch.new) != 1)
+    }
+    return stretched(x, changed, coordinates, filter)
 
 
 def _by_scales(x: Value, scales: Value, filter: Filter) -> Value:
@@ -160,11 +158,12 @@ def resize_image(
         by_scales = sizes is None or keep_aspect_ratio_policy != "stretch"
         return _resized(x, stretches, filter, coordinate_transformation_mode, by_scales=by_scales)
     edges = _elements(roi or literal([0] * len(along) + [1] * len(along), f64), 2 * len(along))
-    y, inside = for_weighting(x, filter), []
+    crops, inside = {}, []
     for i, (axis, stretch) in enumerate(stretches.items()):
         places = _cropped(x, axis, stretch, edges[i :: len(along)])
-        y = resampled(y, axis, places, filter, stretch)
+        crops[axis] = stretch, places
         inside.append(opset.unsqueeze(is_inside(places, x.shape[axis]), range(1, x.rank - axis)))
+    y = resampled(for_weighting(x, filter), crops, filter)
     return as_dtype_of(
         where(reduce(opset.logical_and, inside), y, literal(extrapolation_value, y.dtype)), x
     )
@@ -198,18 +197,13 @@ def grid_sample(
             position = _reflected(position, -margin, last + margin)
         elif padding_mode == "border":  # where every tap is the edge, and the weights are finite
             position = clipped(position, -2, last + 2)
-        around = filter.taps(position)
+        places, weights = filter.taps(position)
         if padding_mode == "reflection":
-            around = [
-                (_reflected(place, -margin, last + margin), weight) for place, weight in around
-            ]
-        taps.append(
-            around if padding_mode == "zeros" else [(clipped(p, 0, last), w) for p, w in around]
-        )
-    check_unrolled(math.prod(map(len, taps)), "corners")
-    total = reduce(
-        opset.add, corners(for_weighting(x, filter), positions(grid.shape[:-1], 0), taps)
-    )
+            places = _reflected(places, -margin, last + margin)
+        taps.append((places if padding_mode == "zeros" else clipped(places, 0, last), weights))
+    check_unrolled(estimate(product(places.shape[0] for places, _ in taps)), "corners")
+    y = x if x.dtype.is_float else for_weighting(x, filter)
+    total = sampled(y, positions(grid.shape[:-1], 0), taps)
     return moved_axis(as_dtype(total, x.dtype), -1, 1)
 
 
@@ -245,7 +239,7 @@ def deformable_conv(
             Filter("linear").taps(as_dtype(regular, moved.dtype) + pick(moved, 1 + axes, i))
         )
     planes = reshape(x, shape=(points[0], channels // offset_group, *space))
-    samples = reduce(opset.add, corners(planes, positions(points, 0), taps))
+    samples = sampled(planes, positions(points, 0), taps)
     if mask:
         samples *= reshape(mask, shape=(*points, 1))
     columns = reshape(
