@@ -75,7 +75,7 @@ class DType(Enum):
     def limits(self) -> tuple[float, float]:
         """The least and the greatest finite number."""
         if self.is_float:
-            known = importlib.import_module("ml_dtypes").finfo(self.numpy)
+            known = self._library.finfo(self.numpy)
             return float(known.min), float(known.max)
         lowest = -(1 << self.bits - 1) if self.kind == "int" else 0
         return lowest, lowest + (1 << self.bits) - 1
@@ -85,11 +85,14 @@ class DType(Enum):
         """The type of a complex number's real and imaginary parts. Any other is its own."""
         return {DType.c64: DType.f32, DType.c128: DType.f64}.get(self, self)
 
+    @property
+    def _library(self) -> Any:
+        """ml_dtypes is slow to import, so only the types that NumPy lacks do so."""
+        return importlib.import_module("ml_dtypes") if self is DType.bf16 or self.is_narrow else np
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.bf16 or self.is_narrow:
-            importlib.import_module("ml_dtypes")  # slow to import; it teaches NumPy the name
-        return np.dtype(self.full_name)
+        return np.dtype(getattr(self._library, self.full_name))
 
     @staticmethod
     def named(full_name: str) -> DType:

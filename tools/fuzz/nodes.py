@@ -6,10 +6,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from opweld.formats.onnx.functions import NEWEST_OPSET, standard_schema
+from opweld.formats.onnx.functions import standard_schema
 from opweld.formats.onnx.table import TRANSLATIONS
 from tools.fuzz.mutations import float_, integer
 
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
 _WORDS = ("", "linear", "cubic", "reflect", "avg", "TF", "ij,jk", "SAME_UPPER", "Relu", "gguf:q4_0")
 _KINDS = {"Sequence[int]": "INTS", "Sequence[float]": "FLOATS", "Sequence[str]": "STRINGS"}
 _KINDS |= {"int": "INT", "float": "FLOAT", "str": "STRING"}

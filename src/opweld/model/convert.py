@@ -92,7 +92,7 @@ def optimize(
         file = source if isinstance(source, Path) else None
         in_place = _superseded(file, imported, destination) if file and not pack_at(path) else []
         with updating(in_place):
-            after = _write(imported, destination, opset or max([DEFAULT_OPSET, *own]), file)
+            after = _write(imported, destination, opset or max([DEFAULT_OPSET, *own]), source)
     return Optimisation(before, after, log.rewrites)
 
 
@@ -152,7 +152,7 @@ def _operation_counts(module: Module) -> Counter[str]:
     return Counter(op.name for op in module.walk() if op.name not in ("constant", "yield"))
 
 
-def _write(imported: Imported, path: Path, opset: int, source: Path | None = None) -> Counter[str]:
+def _write(imported: Imported, path: Path, opset: int, source: object = None) -> Counter[str]:
     module, original = imported.module, imported.original
     _drop_idle_random_state(module)
     if format_of(path) is OPW:
@@ -163,5 +163,9 @@ def _write(imported: Imported, path: Path, opset: int, source: Path | None = Non
     names = [value.name for value in module.inputs]
     if RANDOM_STATE in names:
         raise Unsupported("a model that draws random numbers cannot be written as ONNX")
-    defaults = default_values(original, names, source) if original else {}
+    defaults = (
+        default_values(original, names, source)
+        if original and isinstance(source, Path | bytes)
+        else {}
+    )
     return operator_counts(writing.write(module, path, opset, original, defaults).graph)

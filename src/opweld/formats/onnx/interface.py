@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-
-import onnx
+from typing import Any
 
 from opweld import opset
 from opweld.dtypes import DType, boolean, i64
 from opweld.errors import Unsupported
 from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed, pieces
+from opweld.formats.onnx.messages import imported, pb
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Malformed, Size, Symbol, TensorType, Value
 from opweld.opset.indexing import filled
@@ -19,7 +19,7 @@ from opweld.runtime.specialisation import Specialisation
 _UNNAMED = ("", "?", "-1")
 
 
-def declared(name: str, type: onnx.TypeProto, *, lenient: bool = False) -> TensorInfo:
+def declared(name: str, type: pb.TypeProto, *, lenient: bool = False) -> TensorInfo:
     """An output need not be annotated, so it is read `lenient`ly: its dtype may be unknown."""
     is_optional = type.HasField("optional_type")
     type = type.optional_type.elem_type if is_optional else type
@@ -58,7 +58,7 @@ def type_name(info: TensorInfo) -> str:
     return f"a sequence of {info.dtype}" if info.is_sequence else info.dtype
 
 
-def description_of(model: onnx.ModelProto) -> Description:
+def description_of(model: pb.ModelProto) -> Description:
     graph = model.graph
     defaults = {
         each.name for each in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
@@ -128,16 +128,15 @@ def output_tensors(name: str, item: Item) -> dict[str, Value]:
     return {name + suffix: piece for suffix, piece in zip(suffixes, pieces(item), strict=True)}
 
 
-def type_proto(item: Item | None) -> onnx.TypeProto:
+def type_proto(item: Item | None) -> Any:
+    helper = imported("onnx.helper")
     if isinstance(item, Optional):
-        return onnx.helper.make_optional_type_proto(type_proto(item.content))
+        return helper.make_optional_type_proto(type_proto(item.content))
     if item is None:
-        return onnx.TypeProto()
-    element = onnx.helper.np_dtype_to_tensor_dtype(item.dtype.numpy)
+        return pb.TypeProto()
+    element = helper.np_dtype_to_tensor_dtype(item.dtype.numpy)
     if not isinstance(item, Value):
-        return onnx.helper.make_sequence_type_proto(
-            onnx.helper.make_tensor_type_proto(element, None)
-        )
-    return onnx.helper.make_tensor_type_proto(
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
+    return helper.make_tensor_type_proto(
         element, [n if isinstance(n, int) else str(n) for n in item.shape]
     )

@@ -4,20 +4,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from opweld.errors import Error, NotAModel, reading_file
+from opweld.formats.onnx.messages import pb
 from opweld.formats.onnx.nodes import subgraphs
+from opweld.formats.onnx.outline import opened, outline
 from opweld.limits import DEEPEST_NESTING, MOST_NODES
 
 
-def parse(source: Path | bytes) -> onnx.ModelProto:
+def parse(source: Path | bytes) -> pb.ModelProto:
+    """Its large tensors only refer to their data, so they must be read with a `TensorReader`."""
     name = source.name if isinstance(source, Path) else "the model"
-    with reading_file(source):
-        data = source.read_bytes() if isinstance(source, Path) else source
+    with reading_file(source), opened(source) as file:
+        data = outline(file)
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        model: pb.ModelProto = pb.ModelProto.FromString(data)
     except DecodeError as error:
         raise NotAModel(f"{name} {_diagnosis(data, error)}") from None
     if not model.HasField("graph"):
@@ -37,13 +39,13 @@ def _diagnosis(data: bytes, error: DecodeError) -> str:
     return "is cut short or damaged"
 
 
-def node_count(model: onnx.ModelProto) -> int:
+def node_count(model: pb.ModelProto) -> int:
     """With each call counted as its function's body. Past a limit, the model is refused."""
     bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
     calling: set[tuple[str, str, str]] = set()
     measured: dict[tuple[tuple[str, str, str], int], int] = {}
 
-    def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+    def count(nodes: Iterable[pb.NodeProto], depth: int) -> int:
         if depth > DEEPEST_NESTING:
             raise Error(f"subgraphs and functions nest over {DEEPEST_NESTING} deep")
         total = 0
@@ -70,7 +72,7 @@ def _mend_text(message: Any) -> None:
     def mended(text: str | bytes) -> str:
         return text if isinstance(text, str) else text.decode(errors="backslashreplace")
 
-    if isinstance(message, onnx.TensorProto):  # listing its fields would copy its data
+    if message.DESCRIPTOR is pb.TensorProto.DESCRIPTOR:  # listing its fields would copy its data
         named = message.DESCRIPTOR.fields_by_name
         fields = [(named[name], getattr(message, name)) for name in ("name", "external_data")]
     else:

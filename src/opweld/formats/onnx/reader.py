@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-import onnx
 from google.protobuf.message import EncodeError
 
 from opweld.dtypes import Array
@@ -18,7 +17,9 @@ from opweld.formats.files import beside
 from opweld.formats.onnx import microsoft, operators  # noqa: F401  (they fill the table)
 from opweld.formats.onnx.functions import default_opset, schema_at, standard_schema
 from opweld.formats.onnx.interface import description_of, input_item, input_types, output_tensors
+from opweld.formats.onnx.messages import imported, pb
 from opweld.formats.onnx.nodes import DEFAULT_DOMAIN, all_nodes, operator_of, subgraphs
+from opweld.formats.onnx.outline import place_of
 from opweld.formats.onnx.parsing import node_count, parse
 from opweld.formats.onnx.table import TRANSLATIONS, OnnxTranslation
 from opweld.formats.onnx.tensors import TensorReader, dtype_of, external_fields
@@ -65,7 +66,7 @@ def read(
 
 def _module(
     translator: Translator,
-    graph: onnx.GraphProto,
+    graph: pb.GraphProto,
     inputs: Sequence[TensorInfo],
     specialisation: Specialisation,
 ) -> Module:
@@ -88,10 +89,12 @@ def _module(
 
 
 def default_values(
-    model: onnx.ModelProto, names: Collection[str], file: Path | None
+    model: pb.ModelProto, names: Collection[str], source: Path | bytes
 ) -> dict[str, Array]:
     """The initializer of each named input that has one."""
-    return {t.name: TensorReader(file).read(t) for t in model.graph.initializer if t.name in names}
+    return {
+        t.name: TensorReader(source).read(t) for t in model.graph.initializer if t.name in names
+    }
 
 
 def with_initializers(
@@ -108,11 +111,11 @@ def with_initializers(
             if (array.dtype, array.shape) != (dtype, shape):
                 given = f"{array.dtype}{list(array.shape)}"
                 raise Error(f'initializer "{tensor.name}" is {dtype}{list(shape)}, not {given}')
-        elif tensor.data_location == tensor.EXTERNAL:
+        elif tensor.data_location == tensor.EXTERNAL or place_of(tensor.raw_data):
             array = reader.read(tensor)
         else:
             continue
-        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+        tensor.CopyFrom(imported("onnx.numpy_helper").from_array(array, tensor.name))
     try:
         data: bytes = model.SerializeToString()
     except (EncodeError, ValueError):
@@ -131,7 +134,7 @@ def external_files(path: Path) -> tuple[str, ...]:
     return _external_files(parse(path))
 
 
-def _external_files(model: onnx.ModelProto) -> tuple[str, ...]:
+def _external_files(model: pb.ModelProto) -> tuple[str, ...]:
     external = (t for t in _every_tensor(model) if t.data_location == t.EXTERNAL)
     names = dict.fromkeys(external_fields(tensor).get("location", "") for tensor in external)
     for name in names:
@@ -139,7 +142,7 @@ def _external_files(model: onnx.ModelProto) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _every_tensor(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+def _every_tensor(model: pb.ModelProto) -> list[pb.TensorProto]:
     nodes = _every_node(model)
     graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
     attributes = [each for node in nodes for each in node.attribute]
@@ -153,11 +156,11 @@ def _every_tensor(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     ]
 
 
-def operator_counts(graph: onnx.GraphProto) -> Counter[str]:
+def operator_counts(graph: pb.GraphProto) -> Counter[str]:
     return Counter(map(operator_of, all_nodes(graph.node)))
 
 
-def _every_node(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+def _every_node(model: pb.ModelProto) -> list[pb.NodeProto]:
     """The nodes of the graph, and of the model's functions that it calls."""
     bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
     nodes = list(all_nodes(model.graph.node))
@@ -166,7 +169,7 @@ def _every_node(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return nodes
 
 
-def _refuse_unknown_operators(model: onnx.ModelProto, known: Collection[str], name: str) -> None:
+def _refuse_unknown_operators(model: pb.ModelProto, known: Collection[str], name: str) -> None:
     opset, local = default_opset(model.opset_import), {(f.domain, f.name) for f in model.functions}
     unknown: list[str] = []
     for node in _every_node(model):

@@ -1,42 +1,60 @@
 """ONNX's tensors and types, with data that lies in other files."""
 
-import contextlib
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnx
 
-from opweld.dtypes import STORED, Array, DType
-from opweld.errors import Error, Unsupported
+from opweld.dtypes import STORED, Array, DType, f32, f64, i32, i64, u32, u64
+from opweld.errors import Error, Unsupported, reading_file
 from opweld.formats.files import data_file
+from opweld.formats.onnx.messages import imported, pb
+from opweld.formats.onnx.outline import opened, place_of
 from opweld.ir import Invalid, check
 from opweld.ir.requirements import check_limits
 from opweld.limits import most_folded_bytes
+from opweld.runtime.system import pages
+
+_SPELLINGS = {f32: "FLOAT", f64: "DOUBLE", DType.f8e8m0: "FLOAT8E8M0"} | {
+    dtype: f"FLOAT{dtype.name[1:].upper()}" for dtype in (DType.f4e2m1, DType.f6e2m3, DType.f6e3m2)
+}
+_DTYPES = {
+    pb.TensorProto.DataType.Value(_SPELLINGS.get(x) or x.full_name.replace("_", "").upper()): x
+    for x in STORED
+}
+# Without `raw_data`, the field that has the elements, and its own type. For the rest it is int32.
+_FIELDS = {
+    f32: ("float_data", f32),
+    f64: ("double_data", f64),
+    i64: ("int64_data", i64),
+    u32: ("uint64_data", u64),
+    u64: ("uint64_data", u64),
+}
 
 
 def dtype_of(element_type: int) -> DType:
-    with contextlib.suppress(KeyError, Unsupported):
-        if (dtype := DType.of(onnx.helper.tensor_dtype_to_np_dtype(element_type))) in STORED:
-            return dtype
-    known = element_type in onnx.TensorProto.DataType.values()
-    name = onnx.TensorProto.DataType.Name(element_type) if known else element_type
+    if element_type in _DTYPES:
+        return _DTYPES[element_type]
+    known = element_type in pb.TensorProto.DataType.values()
+    name = pb.TensorProto.DataType.Name(element_type) if known else element_type
     raise Unsupported(f"the element type {name} is not supported")
 
 
-def external_fields(tensor: onnx.TensorProto) -> dict[str, str]:
+def external_fields(tensor: pb.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
 class TensorReader:
     """External data lies beside the `model`'s file. A model that was given as bytes has none."""
 
-    def __init__(self, model: Path | bytes | None) -> None:
+    def __init__(self, model: Path | bytes) -> None:
         self.model, self._files = model, dict[str, Path]()
         self._dense_bytes = self._sparse_bytes = 0
 
-    def read(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
-        is_sparse = isinstance(tensor, onnx.SparseTensorProto)
+    def read(self, tensor: Any) -> Array:
+        """A tensor, or a sparse one."""
+        is_sparse = tensor.DESCRIPTOR is pb.SparseTensorProto.DESCRIPTOR
         what = f'tensor "{tensor.values.name if is_sparse else tensor.name}"'
         try:
             if min(tensor.dims, default=0) < 0:
@@ -58,16 +76,19 @@ class TensorReader:
             raise _unreadable(name, error) from None
         return self._files[name]
 
-    def _stored(self, tensor: onnx.TensorProto) -> Array:
+    def _stored(self, tensor: pb.TensorProto) -> Array:
         dtype = dtype_of(tensor.data_type)
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if tensor.data_location == pb.TensorProto.EXTERNAL:
             return self._external(tensor, dtype)
-        held = len(tensor.raw_data or tensor.int32_data) if dtype.bits < 8 else math.inf
-        if held < _byte_count(tensor, dtype):  # unpacking would allocate first, and pad with zeros
-            raise Invalid("it has too little data for its shape")
-        return onnx.numpy_helper.to_array(tensor)
+        check(not tensor.HasField("segment"), "it is only a segment")
+        if not tensor.HasField("raw_data"):
+            return _from_numbers(tensor, dtype)
+        if place := place_of(data := tensor.raw_data):
+            with reading_file(self.model):
+                return _from_bytes(_read(self.model, *place), tensor, dtype)
+        return _from_bytes(np.frombuffer(data, np.uint8), tensor, dtype)
 
-    def _dense(self, sparse: onnx.SparseTensorProto) -> Array:
+    def _dense(self, sparse: pb.SparseTensorProto) -> Array:
         values, indices = self.read(sparse.values), self.read(sparse.indices)
         self._sparse_bytes += values.nbytes + indices.nbytes
         self._dense_bytes += math.prod(sparse.dims) * values.itemsize
@@ -81,7 +102,7 @@ class TensorReader:
         dense.reshape(-1)[places] = values
         return dense
 
-    def _external(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
+    def _external(self, tensor: pb.TensorProto, dtype: DType) -> Array:
         fields = external_fields(tensor)
         name, size = fields.get("location", ""), _byte_count(tensor, dtype)
         path, offset = self.located(name), int(fields.get("offset", 0))
@@ -95,18 +116,46 @@ class TensorReader:
                     f'the data of tensor "{tensor.name}" is in "{name}", which is too short to'
                     " hold it"
                 )
-            data = np.fromfile(path, np.uint8, size, offset=offset)
+            data = _read(path, offset, size)
         except OSError as error:
             raise _unreadable(name, error) from None
-        if dtype.bits < 8:  # several to a byte
-            inline = onnx.TensorProto(
-                dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
-            )
-            return onnx.numpy_helper.to_array(inline)
+        return _from_bytes(data, tensor, dtype)
+
+
+def _read(source: Path | bytes, offset: int, size: int) -> Array:
+    """Not mapped: the process would be killed if the file were cut short meanwhile."""
+    data = pages.allocate("a tensor", size)
+    with opened(source) as file:
+        file.seek(offset)
+        return data[: file.readinto(data.data)]
+
+
+def _from_bytes(data: Array, tensor: pb.TensorProto, dtype: DType) -> Array:
+    if dtype.bits >= 8:
+        needed = _byte_count(tensor, dtype)
+        check(data.size == needed, f"its shape needs {needed:,} bytes of data, not {data.size:,}")
         return data.view(dtype.numpy).reshape(tuple(tensor.dims))
+    inline = pb.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
+    return _unpacked(inline, dtype, data.size)
 
 
-def _byte_count(tensor: onnx.TensorProto, dtype: DType) -> int:
+def _from_numbers(tensor: pb.TensorProto, dtype: DType) -> Array:
+    if dtype.bits < 8:
+        return _unpacked(tensor, dtype, len(tensor.int32_data))
+    field, held = _FIELDS.get(dtype, ("int32_data", i32))
+    numbers = np.array(getattr(tensor, field), held.numpy)
+    bits = numbers if held is dtype else numbers.astype(f"u{dtype.bytes}")
+    return _from_bytes(bits.view(np.uint8), tensor, dtype)
+
+
+def _unpacked(tensor: pb.TensorProto, dtype: DType, held_bytes: int) -> Array:
+    """Elements that lie several to a byte. onnx would allocate first, and pad them with zeros."""
+    check(held_bytes >= _byte_count(tensor, dtype), "it has too little data for its shape")
+    array: Array = imported("onnx.numpy_helper").to_array(tensor)
+    return array
+
+
+def _byte_count(tensor: pb.TensorProto, dtype: DType) -> int:
     return -(-math.prod(tensor.dims) * dtype.bits // 8)
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import onnx
 
 from opweld import opset
 from opweld.dtypes import i64
@@ -23,7 +22,8 @@ from opweld.formats.onnx.functions import (
     standard_schema,
 )
 from opweld.formats.onnx.interface import check_output, declared, type_proto
-from opweld.formats.onnx.nodes import in_order, name_of, operator_of, subgraphs
+from opweld.formats.onnx.messages import pb
+from opweld.formats.onnx.nodes import attribute_value, in_order, name_of, operator_of, subgraphs
 from opweld.formats.onnx.table import Node, OnnxTranslation, Subgraph
 from opweld.formats.onnx.tensors import TensorReader
 from opweld.ir import Block, Location, TensorType, Value, check
@@ -58,16 +58,18 @@ class Translator:
     file: str
     tensors: TensorReader
     translations: Mapping[str, OnnxTranslation]
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Mapping[tuple[str, str, str], pb.FunctionProto]
     randomness: Randomness
     trips: tuple[Value, ...] = ()  # of the enclosing loops
     depth: int = 0  # how many subgraphs and functions' bodies enclose this
     is_named: bool = True  # the user wrote these nodes, so that their names mean something
 
-    def graph(self, graph: onnx.GraphProto, given: Mapping[str, Item], outer: Scope) -> list[Item]:
+    def graph(self, graph: pb.GraphProto, given: Mapping[str, Item], outer: Scope) -> list[Item]:
         scope = outer.new_child(dict(given))
-        for tensor in (*graph.initializer, *graph.sparse_initializer):
-            name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
+        names = (each.name for each in graph.initializer)
+        sparse_names = (each.values.name for each in graph.sparse_initializer)
+        tensors = (*graph.initializer, *graph.sparse_initializer)
+        for name, tensor in zip((*names, *sparse_names), tensors, strict=True):
             if name not in given:
                 self._define(scope, name, opset.constant(value=self.tensors.read(tensor)))
         self._nodes(graph.node, scope)
@@ -78,20 +80,20 @@ class Translator:
             check_output(declared(info.name, info.type, lenient=True), item)
         return items
 
-    def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
+    def _nodes(self, nodes: Sequence[pb.NodeProto], scope: Scope) -> None:
         check(self.depth <= DEEPEST_NESTING, f"graphs nest over {DEEPEST_NESTING} deep")
         for node in in_order(nodes):
             with self._at(node) if self.is_named else nullcontext():
                 self._node(node, scope)
 
-    def _at(self, node: onnx.NodeProto) -> AbstractContextManager[None]:
+    def _at(self, node: pb.NodeProto) -> AbstractContextManager[None]:
         nests = (node.domain, node.op_type, node.overload) in self.functions or bool(
             subgraphs(node)
         )
         location = Location((name_of(node),), self.file)
         return at_node(node.op_type, location, next(iter(node.output), ""), nests=nests)
 
-    def _node(self, node: onnx.NodeProto, scope: Scope) -> None:
+    def _node(self, node: pb.NodeProto, scope: Scope) -> None:
         inputs = [_look_up(scope, name) if name else None for name in node.input]
         results: Sequence[Item | None]
         if translation := self.translations.get(operator_of(node)):
@@ -115,8 +117,8 @@ class Translator:
 
     def _call(
         self,
-        function: onnx.FunctionProto,
-        node: onnx.NodeProto,
+        function: pb.FunctionProto,
+        node: pb.NodeProto,
         inputs: Sequence[Item | None],
         outer: Scope,
     ) -> list[Item | None]:
@@ -129,11 +131,11 @@ class Translator:
         )
         return [scope[name] for name in function.output]
 
-    def _attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
+    def _attribute(self, attribute: pb.AttributeProto, scope: Scope) -> Any:
         is_given = attribute.type and not attribute.ref_attr_name
         check(is_given, f"the attribute {attribute.name} has no value")
-        value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.GraphProto):
+        kind, value = attribute.type, attribute_value(attribute)
+        if kind == attribute.GRAPH:
             names = [info.name for info in value.input]
 
             def build(arguments: Sequence[Item], trips: Sequence[Value]) -> list[Item]:
@@ -145,9 +147,9 @@ class Translator:
                 for infos in (value.input, value.output)
             )
             return Subgraph(build, inputs, outputs)
-        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+        if kind in (attribute.TENSOR, attribute.SPARSE_TENSOR):
             return self.tensors.read(value)
-        if attribute.type == attribute.STRINGS:
+        if kind == attribute.STRINGS:
             return [each.decode(errors="replace") for each in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 

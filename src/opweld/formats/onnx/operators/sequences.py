@@ -1,7 +1,5 @@
 """Sequences and optionals."""
 
-import onnx
-
 from opweld import opset
 from opweld.dtypes import boolean, i64
 from opweld.formats.common.size_operands import size_in, sizes_in
@@ -16,6 +14,7 @@ from opweld.formats.onnx.containers import (
     pieces,
 )
 from opweld.formats.onnx.interface import absent, declared
+from opweld.formats.onnx.messages import pb
 from opweld.formats.onnx.table import translates
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Invalid, Value, count_axis
@@ -45,7 +44,7 @@ def identity(x: Item) -> Item:
 
 
 @translates("SequenceEmpty")
-def empty(*, dtype: int = onnx.TensorProto.FLOAT) -> Sequence:
+def empty(*, dtype: int = pb.TensorProto.FLOAT) -> Sequence:
     return Listed((), dtype_of(dtype))
 
 
@@ -129,7 +128,7 @@ def join(items: Item, *, axis: int, new_axis: int = 0) -> Value:
 
 
 @translates("Optional", containers=True)
-def optional(item: Item | None = None, *, type: onnx.TypeProto | None = None) -> Optional:
+def optional(item: Item | None = None, *, type: pb.TypeProto | None = None) -> Optional:
     if item:
         return Optional.of(item)
     if type is None:

@@ -1,0 +1,96 @@
+"""A model's bytes without the data of its large tensors, which protobuf would copy twice.
+
+Each such `raw_data` is replaced by a reference to its place in the file.
+"""
+
+import os
+import struct
+from io import BufferedReader, BytesIO
+from pathlib import Path
+from typing import BinaryIO
+
+_LARGE = 1 << 16  # bytes
+_DEEPEST = 30
+_MARK = os.urandom(16)  # so that no file's own data can pass for a reference
+_REFERENCE = struct.Struct("<16sQQ")
+_VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+
+# For each message, the numbers of the fields that lead to a tensor's data.
+_HOLDERS = {
+    "model": {7: "graph"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+    "tensor": {9: "data"},
+}
+
+
+def opened(source: Path | bytes) -> BufferedReader | BytesIO:
+    return source.open("rb") if isinstance(source, Path) else BytesIO(source)
+
+
+def outline(file: BinaryIO) -> bytes:
+    size = file.seek(0, os.SEEK_END)
+    try:
+        return _shortened(file, "model", 0, size, 0)
+    except ValueError:  # protobuf will say what is wrong with it
+        return _read(file, 0, size)
+
+
+def place_of(raw_data: bytes) -> tuple[int, int] | None:
+    """The offset and length in the file, if this is a reference."""
+    return _REFERENCE.unpack(raw_data)[1:] if raw_data.startswith(_MARK) else None
+
+
+def _shortened(file: BinaryIO, message: str, start: int, end: int, depth: int) -> bytes:
+    if message == "data":
+        return _REFERENCE.pack(_MARK, start, end - start)
+    if end - start < _LARGE or depth > _DEEPEST:
+        return _read(file, start, end)
+    pieces, copied, position = list[bytes](), start, file.seek(start)
+    while position < end:
+        number, wire_type = divmod(_varint(file), 8)
+        after_tag = file.tell()
+        length = _skipped_bytes(file, wire_type)
+        position = file.tell() + length
+        if position > end:
+            raise ValueError("a field is longer than its message")
+        if length >= _LARGE and (inner := _HOLDERS[message].get(number)):
+            content = _shortened(file, inner, position - length, position, depth + 1)
+            pieces += [_read(file, copied, after_tag), _as_varint(len(content)), content]
+            copied = position
+        file.seek(position)
+    return b"".join([*pieces, _read(file, copied, end)])
+
+
+def _skipped_bytes(file: BinaryIO, wire_type: int) -> int:
+    """Read as much of a field as it takes to tell how much is left of it."""
+    if wire_type in _FIXED_BYTES:
+        return _FIXED_BYTES[wire_type]
+    if wire_type not in (_VARINT, _DELIMITED):
+        raise ValueError("ONNX has no such field")
+    number = _varint(file)
+    return number if wire_type == _DELIMITED else 0
+
+
+def _read(file: BinaryIO, start: int, end: int) -> bytes:
+    file.seek(start)
+    return file.read(end - start)
+
+
+def _varint(file: BinaryIO) -> int:
+    number = 0
+    for shift in range(0, 70, 7):
+        (byte,) = file.read(1)
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number
+    raise ValueError("a number is too long")
+
+
+def _as_varint(number: int) -> bytes:
+    return (
+        bytes([number])
+        if number < 0x80
+        else bytes([number & 0x7F | 0x80]) + _as_varint(number >> 7)
+    )
