@@ -87,7 +87,7 @@ def lstm_cell(
 
     `peepholes` has the same order, without c. If `coupled`, the forget gate is 1 - i.
     """
-    (gating, renewing, squashing), hidden = activations, recurrent.weights.shape[1]
+    (gating, renewing, squashing), hidden = activations, recurrent.weights.shape[0] // 4
     gates = _gates(given + recurrent(h), order, hidden)
     peeps = _gates(peepholes, order.replace("c", ""), hidden) if peepholes else None
 

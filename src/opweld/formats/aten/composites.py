@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import _reduction, functional
 from torch.utils._pytree import tree_leaves
 
-from opweld.formats.aten import resampling
+from opweld.formats.aten import recurrent, resampling
 from opweld.formats.aten.translator import example_of
 
 aten = torch.ops.aten
@@ -97,6 +97,7 @@ _CORRECTED: dict[Any, Callable[..., Any]] = {
     **{function: _with_exact_out(function) for function in (torch.aminmax, torch.complex)},
     functional.multilabel_margin_loss: _multilabel_margin_loss,
     aten.multilabel_margin_loss.default: _multilabel_margin,
+    **recurrent.CORRECTED,
     **resampling.CORRECTED,
 }
 
