@@ -47,7 +47,7 @@ def compiled(function, dynamic=None, **options):
 def agree(function, *inputs, ours=None, **tolerances):
     """In results, their strides, gradients, and what happens to the inputs."""
     outcomes = []
-    for each in (ours or compiled(function), function):
+    for each in (compiled(function) if ours is None else ours, function):
         given = copy.deepcopy(inputs)
         results = torch.utils._pytree.tree_leaves(each(*given))
         leaves = [x for x in given if isinstance(x, torch.Tensor) and x.requires_grad]
@@ -252,6 +252,21 @@ def test_as_strided_counts_from_the_start_of_the_memory():
     assert [ours(x).tolist() for x in (whole[:4].clone(), whole[4:8])] == [[2, 3]] * 2
     with warnings.catch_warnings(action="ignore"):
         assert_close(compiled(rewritten, fallback=True)(whole[2:8]), rewritten(whole[2:8]))
+
+
+def test_operators_on_lists():
+    def function(x, y):
+        sums = torch._foreach_add([x, y], [x.sin(), y], alpha=2)
+        torch._foreach_mul_(sums, [2.0, -1.0])
+        torch._foreach_addcdiv_(sums, [x, y], torch._foreach_exp([x, y]), 0.5)
+        norms = torch._foreach_norm(sums, 1)
+        return (
+            torch._foreach_maximum(sums, 0.1),
+            torch._foreach_pow(2, torch._foreach_div(sums, 9)),
+            norms,
+        )
+
+    agree(function, learnt(3, 17), learnt(5))
 
 
 def test_sizes_that_depend_on_data():

@@ -70,7 +70,7 @@ def test_random_function(seed, monkeypatch):
         assert_close(found, outcome(case.function(), call, case.used), rtol=0, atol=0)
         named = (re.match(r"opweld runs (.*) in eager", str(w.message)) for w in caught)
         eager &= {"a graph"}  # said once, when it is compiled
-        eager |= {name[1] for name in named if name} - {"aten._foreach_add.Scalar"}
+        eager |= {name[1] for name in named if name}
         assert not eager or may_be_eager or inputs_overlap(call)
         if not eager:
             assert runs

@@ -1,7 +1,7 @@
 """Sharing prepared weights between frozen programs.
 
-Each shape or graph break gives a program, and most of them prepare a weight in the same way. Weights
-are matched by content, so a parameter that changed between two compilations is never confused.
+Each shape or graph break gives a program, and most of them prepare a weight in the same way.
+Weights are matched by content, so one that changed between two compilations is never confused.
 """
 
 import hashlib

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opweld.formats.aten.checks import CHECKED
+from opweld.formats.aten.foreach import FOREACH
 
 aten = torch.ops.aten
 
@@ -115,8 +116,17 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, *rest
     return torch.where(share == 0, others, others + share * x[:, :, :1, :1])
 
 
+def _embedding_renorm(weight: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
+    rows = weight[places := indices.flatten()]
+    norms = torch.linalg.vector_norm(rows, p, 1, keepdim=True)
+    shrunk = torch.where(norms > most, rows * (most / (norms + 1e-7)), rows)
+    return weight.index_put((places,), shrunk)
+
+
 OURS: dict[Any, Callable[..., Any]] = {
     **CHECKED,
+    **FOREACH,
+    aten.embedding_renorm.default: _embedding_renorm,
     aten.grid_sampler_2d.default: _grid_sample,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
     aten._fft_r2c.default: _real_to_complex,

@@ -1,11 +1,10 @@
 """Operators that read or write at indices."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opweld import opset
 from opweld.dtypes import DType, boolean, i64
-from opweld.formats.aten.operators.assertions import ensure_all
 from opweld.formats.aten.table import (
     Out,
     Scalar,
@@ -30,77 +29,21 @@ from opweld.opset.views import flattened, with_size
 Indices = Sequence[Value | None]
 
 
-def _from_zero(index: Value, size: Size) -> Value:
+def from_zero(index: Value, size: Size) -> Value:
     """For the operators that take no negative index."""
     return checked_index(index, size=size, wrap=False)
-
-
-@translates("embedding")
-def embedding(out: Out, weight: Value, indices: Value, *_: Any) -> Value:
-    return opset.gather(weight, _from_zero(indices, weight.shape[0]), axis=0)
-
-
-@translates("embedding_dense_backward")
-def embedding_backward(
-    out: Out, grad: Value, indices: Value, count: Size, padding: Size, by_frequency: bool
-) -> Value:
-    rows = opset.reshape(_from_zero(indices, count), shape=(product(indices.shape), 1))
-    grad = widened(opset.reshape(grad, shape=(rows.shape[0], out.shape[1])))
-    if by_frequency:
-        ones, none = filled(rows.shape, 1, grad.dtype), filled((count, 1), 0, grad.dtype)
-        grad = grad / gather_elements(
-            scatter(none, rows, ones, axis=0, combine="add"), rows, axis=0
-        )
-    if padding != -1:
-        grad = opset.where(opset.equal(rows, tensor(padding, i64)), tensor(0, grad.dtype), grad)
-    return scatter(filled(out.shape, 0, grad.dtype), rows, grad, axis=0, combine="add")
-
-
-@translates("_embedding_bag", "_embedding_bag_forward_only")
-def embedding_bag(
-    out: Out,
-    weight: Value,
-    indices: Value,
-    offsets: Value,
-    by_frequency: bool = False,
-    mode: int = 0,
-    sparse: bool = False,
-    factors: Value | None = None,
-    has_last_offset: bool = False,
-    padding: int = -1,
-) -> list[Value | None]:
-    (count,), (bags, width) = indices.shape, out.shape
-    rows = widened(opset.gather(weight, _from_zero(indices, weight.shape[0]), axis=0))
-    rows = rows * tensor(opset.unsqueeze(factors, [1]), rows.dtype) if factors else rows
-    first = opset.narrow(offsets, axis=0, start=0, count=1)
-    ensure_all(opset.equal(first, 0), "embedding_bag: the first offset is not 0")
-    pairs = (opset.narrow(offsets, axis=0, start=i, count=offsets.shape[0] - 1) for i in (0, 1))
-    ensure_all(opset.less_equal(*pairs), "embedding_bag: an offset is under the one before it")
-    none, ones = filled((count + 1,), 0, i64), filled(offsets.shape, 1, i64)
-    starts = scatter(none, _from_zero(offsets, count + 1), ones, axis=0, combine="add")
-    bag = cumulative(opset.narrow(starts, axis=0, start=0, count=count), axis=0, combine="add") - 1
-    # Padding, and what follows the last offset, go to one more bag, which is dropped.
-    bag = opset.where(opset.equal(tensor(indices, i64), padding), tensor(bags, i64), bag)
-    bag, dtype = opset.unsqueeze(bag, [1]), rows.dtype
-    sizes = scatter(
-        filled((bags + 1, 1), 0, dtype), bag, filled(bag.shape, 1, dtype), axis=0, combine="add"
-    )
-    start = filled((bags + 1, width), lowest(dtype) if mode == 2 else 0, dtype)
-    totals = scatter(start, bag, rows, axis=0, combine="max" if mode == 2 else "add")
-    totals = opset.where(opset.equal(sizes, 0), sizes, totals / sizes if mode == 1 else totals)
-    return [opset.narrow(totals, axis=0, start=0, count=bags), None, None, None]
 
 
 @translates("index_select")
 def index_select(out: Out, x: Value, dim: int, index: Value) -> Value:
     x, axis = with_axis(x, dim)
-    return opset.gather(x, _from_zero(flattened(index), x.shape[axis]), axis=axis)
+    return opset.gather(x, from_zero(flattened(index), x.shape[axis]), axis=axis)
 
 
 @translates("gather")
 def gather(out: Out, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
     x, axis = with_axis(x, dim)
-    return gather_elements(x, _from_zero(with_axis(index, 0)[0], x.shape[axis]), axis=axis)
+    return gather_elements(x, from_zero(with_axis(index, 0)[0], x.shape[axis]), axis=axis)
 
 
 _COMBINE = {
@@ -128,7 +71,7 @@ def scatter_(
         return x
     reduce = "sum" if "scatter_add" in str(out.node.target) else reduce
     (x, axis), (index, _) = with_axis(widened(x) if reduce else x, dim), with_axis(index, 0)
-    index, updates = _from_zero(index, x.shape[axis]), unwrapped(source, x.dtype)
+    index, updates = from_zero(index, x.shape[axis]), unwrapped(source, x.dtype)
     for each, count in enumerate(index.shape if updates.rank else ()):
         updates = opset.narrow(updates, axis=each, start=0, count=count)
     updates, combine = opset.broadcast_to(updates, shape=index.shape), _COMBINE.get(reduce, reduce)

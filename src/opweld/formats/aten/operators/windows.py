@@ -29,6 +29,12 @@ def _geometry(
     return window_geometry(x, window, _numbers(stride), _numbers(dilation), (widths, widths))
 
 
+def _conv_geometry(
+    x: Value, w: Value, stride: Sizes, padding: Sizes, dilation: Sizes, groups: Size
+) -> Geometry:
+    return _geometry(x, w.shape[2:], stride, padding, dilation) | {"groups": int(number(groups))}
+
+
 def _padded_for(space: Shape, counts: Shape, window: Shape, geometry: Geometry) -> Geometry:
     """With the least padding at the end that gives so many windows."""
     after = ending_at(space, counts, window, geometry)["after"]
@@ -53,8 +59,7 @@ def convolution(
     output_padding: Sizes,
     groups: Size,
 ) -> Value:
-    geometry = _geometry(x, w.shape[2:], stride, padding, dilation)
-    geometry["groups"] = int(number(groups))
+    geometry = _conv_geometry(x, w, stride, padding, dilation, groups)
     y = _transposed(x, w, out.shape[2:], geometry) if transposed else opset.conv(x, w, **geometry)
     return opset.bias_add(y, bias) if bias else y
 
@@ -88,8 +93,7 @@ def convolution_backward(
     groups: Size,
     wanted: Sequence[bool],
 ) -> list[Value | None]:
-    geometry = _geometry(x, w.shape[2:], stride, padding, dilation)
-    geometry["groups"] = int(number(groups))
+    geometry = _conv_geometry(x, w, stride, padding, dilation, groups)
     for_x = for_w = None
     if wanted[0] and transposed:
         for_x = opset.conv(grad, w, **geometry)

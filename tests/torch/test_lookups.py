@@ -1,0 +1,55 @@
+"""Embeddings, bags of them and `grid_sample`, with their gradients."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from tests.torch.test_backend import agree, compiled, fresh, learnt  # noqa: F401
+
+INDICES = torch.tensor([3, 1, 1, 6, 2, 2, 0, 3, 5])
+OFFSETS = torch.tensor([0, 3, 3, 4, 6])  # one bag is empty, and one has only index 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_embedding_bag(dynamic):
+    def bags(table, factors, indices, offsets):
+        closed = F.pad(offsets, (0, 1), value=indices.shape[0]).int()
+        return (
+            F.embedding_bag(indices, table, offsets, mode="sum"),
+            F.embedding_bag(indices.int(), table, closed, mode="mean", include_last_offset=True),
+            F.embedding_bag(indices, table, offsets, mode="max", padding_idx=2),
+            F.embedding_bag(indices, table, offsets, mode="mean", padding_idx=2),
+            F.embedding_bag(
+                indices, table, offsets, mode="sum", per_sample_weights=factors, padding_idx=1
+            ),
+        )
+
+    agree(bags, learnt(7, 17), learnt(9), INDICES, OFFSETS, ours=compiled(bags, dynamic))
+
+
+def test_the_first_of_equal_maxima_gets_the_gradient():
+    table = torch.randn(7, 17).round().requires_grad_()
+    agree(lambda table: F.embedding_bag(INDICES, table, OFFSETS, mode="max"), table)
+
+
+@pytest.mark.filterwarnings("ignore:opweld runs")
+@pytest.mark.parametrize("option", ["sparse", "scale_grad_by_freq"])
+def test_gradients_of_bags_that_eager_computes(option):
+    bags = nn.EmbeddingBag(7, 5, padding_idx=2, **{option: True})
+    results = [
+        each(INDICES, OFFSETS).square().sum() for each in (compiled(bags, fallback=True), bags)
+    ]
+    assert_close(*(torch.autograd.grad(y, bags.weight)[0].to_dense() for y in results))
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_max_norm_changes_the_rows_that_are_read(kind):
+    theirs = copy.deepcopy(ours := kind(8, 17, max_norm=13, norm_type=1))
+    results = [each(INDICES.view(3, 3)) for each in (compiled(ours), theirs)]
+    torch.autograd.backward([y.square().sum() for y in results])
+    assert_close(*results)
+    assert_close((ours.weight, ours.weight.grad), (theirs.weight, theirs.weight.grad))
