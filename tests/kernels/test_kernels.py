@@ -209,6 +209,7 @@ CASES = {
     "planar down columns": (planar(), "f32[2,2,n,1]", "f32[1,2,2,1]"),
     "winograd small": (by_winograd((4, 4), (1, 1)), "f32[2,19,n,m]", "f32[70,19,3,2]"),
     "winograd": (by_winograd((6, 6), (1, 1)), "f32[2,19,n,m]", "f32[70,19,3,3]"),
+    "winograd in slices": (by_winograd((6, 1), (2, 1)), "f32[2,19,n,m]", "f32[70,19,3,3]"),
     "winograd dilated": (by_winograd((4, 8), (2, 3)), "f32[1,5,n,m]", "f32[3,5,3,5]"),
     "winograd 1-d": (by_winograd((8,), (1,)), "f32[m,33,n]", "f32[20,33,7]"),
     "winograd down columns": (by_winograd((8, 1), (1, 2)), "f32[2,7,n,m]", "f32[9,7,3,1]"),

@@ -3,6 +3,8 @@
 Along each axis, the patch's inputs and the taps are both evaluated as polynomials at a few points.
 The values are multiplied, and the outputs are interpolated from the products.
 
+The last axis may instead have one point, and be summed directly. Its taps then act as more channels.
+
 That spreads rounding error over the patch, so patches where it would show are summed directly.
 """
 
@@ -35,6 +37,11 @@ LARGEST_WEIGHT, LEAST_SHARE = 2.0**30, 2.0**-40  # which keep the transforms fro
 
 def finite_points(count: int) -> list[float]:
     return [0.0, *(sign * point for point in POINTS[count] for sign in (1, -1))]
+
+
+def transformed_window(points: Ints, window: Ints) -> Ints:
+    """Without the taps of a last axis that is summed directly."""
+    return (*window[:-1], 1) if points[-1] == 1 else window
 
 
 def filter_transform(count: int, taps: int) -> Array:
@@ -109,6 +116,8 @@ def winograd_conv(
     after: Shape,
 ) -> Value:
     """`packed_conv`, given also the panels' `winograd_filters` and `channel_shares`."""
+    is_dilated = points[-1] == 1 and window[-1] > 1 and dilations[-1] > 1
+    check(not is_dilated, "an axis that is summed directly cannot be dilated")
     return packed_conv(
         x,
         panels,
@@ -122,8 +131,6 @@ def winograd_conv(
 
 
 def convolve(x: Value, panels: Value, points: Ints, window: Ints, **geometry: Any) -> Value:
-    method: dict[str, Any] = {"points": points, "window": window}
     shares = channel_shares(panels, taps=math.prod(window))
-    return winograd_conv(
-        x, panels, winograd_filters(panels, **method), shares, **method, **geometry
-    )
+    filters = winograd_filters(panels, points=points, window=transformed_window(points, window))
+    return winograd_conv(x, panels, filters, shares, points=points, window=window, **geometry)

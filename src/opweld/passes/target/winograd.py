@@ -40,11 +40,13 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, int]:
         for size, count, taps, gap in zip(
             space, points, window, attributes["dilations"], strict=True
         ):
-            patches *= -(-size // ((count - taps + 1) * gap)) * gap
-        per_patch = weights + _TO_TRANSFORM * (channels + outputs) + _TO_PLACE
-        return math.prod(points) * (patches * per_patch + weights * per_weight)
+            patches *= -(-size // (max(count - taps + 1, 1) * gap)) * gap
+        products = weights * (window[-1] if points[-1] == 1 else 1)
+        per_patch = products + _TO_TRANSFORM * (channels + outputs) + _TO_PLACE
+        return math.prod(points) * (patches * per_patch + products * per_weight)
 
-    by_axis = ([1] if taps == 1 else [n for n in winograd.POINTS if n > taps] for taps in window)
+    by_axis = [[1] if taps == 1 else [n for n in winograd.POINTS if n > taps] for taps in window]
+    by_axis[-1] += [1] * (attributes["dilations"][-1] == 1)
     options = (each for each in itertools.product(*by_axis) if 1 < math.prod(each) <= _MOST_POINTS)
     return {points: time(points) for points in (None, *options)}
 
