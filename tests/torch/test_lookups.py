@@ -53,3 +53,22 @@ def test_max_norm_changes_the_rows_that_are_read(kind):
     torch.autograd.backward([y.square().sum() for y in results])
     assert_close(*results)
     assert_close((ours.weight, ours.weight.grad), (theirs.weight, theirs.weight.grad))
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding", "aligned", "space", "dynamic"),
+    [
+        ("bilinear", "zeros", False, (5, 7), True),
+        ("bilinear", "border", True, (5, 9), False),
+        ("bilinear", "reflection", False, (3, 1, 4), False),
+        ("bicubic", "reflection", True, (5, 7), False),
+        ("nearest", "zeros", False, (5, 7), False),
+    ],
+)
+def test_grid_sample(mode, padding, aligned, space, dynamic):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, mode, padding, aligned)
+
+    grid = torch.randn(2, *(n + 1 for n in space), len(space)) * 1.5
+    grid.view(-1)[:6] = torch.tensor([-1, 1, 0, 0.5, 1, -1])  # on the edges, and on pixels
+    agree(sample, learnt(2, 17, *space), grid.requires_grad_(), ours=compiled(sample, dynamic))

@@ -47,6 +47,15 @@ class Filter(NamedTuple):
         near = ((a + 2) * d - (a + 3)) * d * d + 1
         return e.where(e.less(d, 1), near, (((far - 5) * far + 8) * far - 4) * a)
 
+    def slope(self, offset: Value) -> Value:
+        """The derivative of a tap's weight. At a corner, it is the one to the right."""
+        d, a = e.absolute(offset), self.cubic
+        outward = literal(-1, d.dtype)
+        if self.mode == "cubic":
+            near, far = (3 * (a + 2) * d - 2 * (a + 3)) * d, ((3 * d - 10) * d + 8) * a
+            outward = e.where(e.less(d, 1), near, far)
+        return e.where(e.less(offset, 0), -outward, outward)
+
     def taps(self, position: Value) -> Taps:
         """The whole numbers around a position, still as floats, and their weights."""
         if self.mode == "nearest":
@@ -213,7 +222,7 @@ def resize(
     return stretched(x, stretches, coordinates, filter)
 
 
-def _corners(x: Value, batch: Value, taps: Sequence[Taps]) -> tuple[Value, Value, Value | None]:
+def corners(x: Value, batch: Value, taps: Sequence[Taps]) -> tuple[Value, Value, Value | None]:
     """`x` with a row for each pixel, and each corner's row, or -1 if it is outside, and weight."""
     count, channels, *space = x.shape
     row, inside, weights = batch, [], []
@@ -230,7 +239,7 @@ def _corners(x: Value, batch: Value, taps: Sequence[Taps]) -> tuple[Value, Value
 
 def corner_terms(x: Value, batch: Value, taps: Sequence[Taps]) -> Value:
     """What `sampled` sums. In front, it has an axis of taps for each spatial one."""
-    pixels, row, weight = _corners(x, batch, taps)
+    pixels, row, weight = corners(x, batch, taps)
     terms = gather(pixels, e.maximum(row, 0), axis=0)
     if weight:
         terms *= unsqueeze(e.as_dtype(weight, x.dtype), [-1])
@@ -244,7 +253,7 @@ def sampled(x: Value, batch: Value, taps: Sequence[Taps]) -> Value:
     """
     if taps[0][1] is None:
         return squeeze(corner_terms(x, batch, taps), range(len(taps)))
-    pixels, row, weight = _corners(x, batch, taps)
+    pixels, row, weight = corners(x, batch, taps)
     assert weight is not None
     tables = (as_matrix(each, len(taps)) for each in (row, e.as_dtype(weight, weight_type(x))))
     total = gather_taps(pixels, *tables, axes=(0,))

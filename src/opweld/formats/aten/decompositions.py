@@ -104,18 +104,6 @@ def _complex_to_complex(z: Tensor, axes: list[int], normalisation: int, forward:
     )
 
 
-def _grid_sample(x: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, *rest: Any) -> Any:
-    """Outside the image, the decomposition gives 0 times the first pixel, which may be NaN."""
-    sample = torch._decomp.decomposition_table[aten.grid_sampler_2d.default]
-    if padding:
-        return sample(x, grid, mode, padding, *rest)
-    rows, columns = (torch.arange(size, device=x.device) == 0 for size in x.shape[2:])
-    is_first = rows.unsqueeze(1) & columns
-    share = sample(is_first.to(x.dtype).expand(x.shape[0], 1, -1, -1), grid, mode, 0, *rest)
-    others = sample(x.masked_fill(is_first, 0), grid, mode, 0, *rest)
-    return torch.where(share == 0, others, others + share * x[:, :, :1, :1])
-
-
 def _embedding_renorm(weight: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
     rows = weight[places := indices.flatten()]
     norms = torch.linalg.vector_norm(rows, p, 1, keepdim=True)
@@ -127,7 +115,6 @@ OURS: dict[Any, Callable[..., Any]] = {
     **CHECKED,
     **FOREACH,
     aten.embedding_renorm.default: _embedding_renorm,
-    aten.grid_sampler_2d.default: _grid_sample,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
     aten._fft_r2c.default: _real_to_complex,
     aten._fft_c2r.default: _complex_to_real,

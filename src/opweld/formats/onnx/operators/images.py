@@ -10,9 +10,10 @@ from opweld.formats.common.size_operands import check_unrolled, sizes_in, static
 from opweld.formats.onnx.operators.windows import conv_geometry, geometry_of
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check, count_axis
-from opweld.ir.sizes import estimate, product
-from opweld.opset import as_dtype, libm, literal, reshape, tensor_of, where
-from opweld.opset.elementwise import clipped, widened
+from opweld.ir.sizes import product
+from opweld.opset import as_dtype, literal, reshape, tensor_of, where
+from opweld.opset.elementwise import widened
+from opweld.opset.grids import PADDINGS, Sampler
 from opweld.opset.indexing import positions
 from opweld.opset.resampling import (
     Filter,
@@ -169,12 +170,6 @@ def resize_image(
     )
 
 
-def _reflected(place: Value, low: Value, high: Value) -> Value:
-    span = high - low
-    phase = libm.fmod(opset.absolute(place - low), opset.maximum(2 * span, 1))
-    return low + opset.minimum(phase, opset.maximum(2 * span - phase, 0))
-
-
 @translates("GridSample")
 def grid_sample(
     x: Value,
@@ -185,26 +180,11 @@ def grid_sample(
     align_corners: int = 0,
 ) -> Value:
     check(x.rank == grid.rank > 2, f"needs equal ranks over 2, not {x.rank} and {grid.rank}")
-    check(padding_mode in ("zeros", "border", "reflection"), f"no padding_mode is {padding_mode}")
+    check(padding_mode in PADDINGS, f"no padding_mode is {padding_mode}")
     filter, space = Filter(mode.removeprefix("bi")), x.shape[2:]
     grid = reshape(widened(grid), shape=(x.shape[0], *grid.shape[1:-1], len(space)))
-    taps = []
-    for axis, size in enumerate(space):
-        unit, last = pick(grid, -1, len(space) - 1 - axis) + 1, tensor_of(size - 1, grid.dtype)
-        position = unit * 0.5 * last if align_corners else (unit * (last + 1) - 1) * 0.5
-        margin = literal(0 if align_corners else 0.5, grid.dtype)
-        if padding_mode == "reflection":
-            position = _reflected(position, -margin, last + margin)
-        elif padding_mode == "border":  # where every tap is the edge, and the weights are finite
-            position = clipped(position, -2, last + 2)
-        places, weights = filter.taps(position)
-        if padding_mode == "reflection":
-            places = _reflected(places, -margin, last + margin)
-        taps.append((places if padding_mode == "zeros" else clipped(places, 0, last), weights))
-    check_unrolled(estimate(product(places.shape[0] for places, _ in taps)), "corners")
-    y = x if x.dtype.is_float else for_weighting(x, filter)
-    total = sampled(y, positions(grid.shape[:-1], 0), taps)
-    return moved_axis(as_dtype(total, x.dtype), -1, 1)
+    check_unrolled({"linear": 2, "cubic": 4}.get(filter.mode, 1) ** len(space), "corners")
+    return as_dtype(Sampler(filter, padding_mode, bool(align_corners))(x, grid), x.dtype)
 
 
 @translates("DeformConv")
