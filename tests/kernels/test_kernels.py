@@ -245,6 +245,11 @@ CASES = {
     ),
     "attention": (attention, "f32[2,3,n,8]", "f32[2,3,m,8]", "f32[2,3,m,21]", "f32[2,1,1,m]"),
     "attention shared keys": (attention, "f32[3,n,m]", "f32[1,n,m]", "f32[n,m]", "f32[n,n]"),
+    "attention grouped heads": (
+        attention,
+        *("f32[2,3,n,37]", "f32[2,1,m,37]", "f32[2,1,m,5]", "f32[3,n,m]"),
+    ),
+    "attention of one query": (attention, "f32[n,2,1,9]", "f32[n,1,m,9]", "f32[m,40]", "f32[m]"),
     "attention f16": (attention, "f16[n,16]", "f16[m,16]", "f16[m,16]", "f16[]"),
     "attention f64": (attention, "f64[n,5]", "f64[m,5]", "f64[m,3]", "f64[m]"),
     "attention gradients": (
@@ -638,6 +643,16 @@ def test_attention_gradients_skip_hidden_keys_but_not_their_nans(spoilt):
     mask[np.triu_indices(150, 1, 141)] = mask[:, 100:] = mask[:64] = -np.inf
     if spoilt is not None:
         [*arrays, mask][spoilt][..., -1, 0] = np.nan
+    compiled.check(*arrays, mask)
+
+
+@pytest.mark.parametrize("spoilt", [None, *range(4)])
+def test_attention_skips_hidden_keys_but_not_their_nans(spoilt):
+    compiled = fenced(*CASES["attention grouped heads"])
+    *arrays, mask = compiled.inputs(n=90, m=141)
+    mask[:, *np.triu_indices(90, 1, 141)] = mask[1, 80:, 3:] = -np.inf
+    if spoilt is not None:
+        [*arrays, mask][spoilt][..., -1, -1] = np.nan
     compiled.check(*arrays, mask)
 
 

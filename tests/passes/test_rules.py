@@ -62,6 +62,19 @@ def attention(x, axis=-1, mask=(1,), scale=(), factor=1):
     return opset.softmax(scores, axes=(axis,)) @ x
 
 
+def cleared_rows(x, hidden):
+    return where(hidden, opset.literal(0, f32), opset.softmax(x, axes=(2,))) @ x
+
+
+def repeated_heads(q, mask=(5,), rows=5):
+    k, v = (
+        opset.broadcast_to(weight(1, 2, 1, each, 4), shape=(q.shape[0], 2, 3, 5, 4))
+        for each in (5, rows)
+    )
+    k, v = (opset.reshape(x, shape=(q.shape[0], 6, 5, 4)) for x in (k, v))
+    return opset.attention(q, k, v, weight(*mask), scale=0.5)
+
+
 def conv_then_norm(x, groups=1, shift=(6, 1, 1)):
     y = opset.conv(x, weight(6, 6 // groups, 3, 3), groups=groups, **SAME)
     y = y + weight(*shift) if shift else y
@@ -307,6 +320,16 @@ CASES = {
             lambda x: attention(x, mask=(2, 1, 1, 1)),
             lambda x: attention(x, scale=(5,)),
         ],
+    ),
+    "clear_rows_after_attention": (
+        CUBE,
+        [lambda x: cleared_rows(x, less(weight(5, 1), 0))],
+        [lambda x: cleared_rows(x, less(weight(5), 0))],
+    ),
+    "find_grouped_heads": (
+        "f32[n,6,3,4]",
+        [repeated_heads, lambda q: repeated_heads(q, mask=(6, 1, 5))],
+        [lambda q: repeated_heads(q, rows=1)],
     ),
     "fold_attention_scale": (
         CUBE,

@@ -1,26 +1,41 @@
 """Attention, a micro-panel of queries at a time, so that memory is linear in the length."""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 
 from opweld import opset
-from opweld.dsl.control import leave, loop, repeat_while, vectors, when
+from opweld.dsl import values
+from opweld.dsl.control import choose, leave, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
 from opweld.dsl.maths import exp_weight
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import Parameter, PointerTo, Routine
-from opweld.dsl.values import Int, Val, Var, fma, lane_bits, larger, maximum, minimum, val, where
+from opweld.dsl.values import (
+    Int,
+    Val,
+    Var,
+    first_lanes,
+    fma,
+    lane_bits,
+    larger,
+    maximum,
+    minimum,
+    val,
+    where,
+)
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS, DType, boolean, i64
-from opweld.ir.sizes import Size, ceil_div
+from opweld.dtypes import FLOATS, DType, boolean, i32, i64
+from opweld.ir.sizes import Size, ceil_div, clamp, greatest, least
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share
 from opweld.kernels.gemm.blocking import MicroPanel
-from opweld.kernels.gemm.packing import micro_panels_of, pack_panels
-from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
+from opweld.kernels.gemm.in_place import multiply_in_place
+from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_panels
+from opweld.kernels.gemm.tile import CACHE_LINE, IndirectionBuffer, Panels, multiply
 from opweld.kernels.loops.nest import count_of
 
 
@@ -46,6 +61,27 @@ def _weights_routine(dtype: DType, width: int) -> Routine:
     return Routine(f"opweld_weights_{dtype}_{width}", parameters, dtype, body=body)
 
 
+def _add_mask(scores: Ptr, mask: View, scale: float, seen: Int) -> Val:
+    """Scale the first `seen` scores of a row, add the mask's row, and give the highest."""
+    width = target().tiling.width(scores.dtype)
+    peak = Var(val(-math.inf, scores.dtype, width))
+
+    def add(key: Val, count: Int) -> None:
+        point = Point().along(0, key, width, count)
+        score = fma((scores + key).load(width), scale, mask.load(point))
+        score = where(point.mask, score, -math.inf)
+        (scores + key).store(score)
+        peak.set(larger(peak, score))
+
+    vectors(mask.shape[0], width, add, 0, seen)
+    return peak.get().fold(larger)
+
+
+def _weigh(scores: Ptr, seen: Int, highest: Val) -> Val:
+    routine = _weights_routine(scores.dtype, target().tiling.width(scores.dtype))
+    return maximum(routine(scores, seen, highest), 1)  # it is below 1 only when there are no keys
+
+
 def exponentiate(
     scores: Ptr, mask: View, row: Val, scale: float, *, safe: bool = False, seen: Int | None = None
 ) -> Val:
@@ -53,21 +89,9 @@ def exponentiate(
 
     With `safe`, a fully masked row gets zeros instead of NaN. Keys after `seen` are left out.
     """
-    keys, width = mask.shape[1], target().tiling.width(scores.dtype)
-    peak, seen = Var(val(-math.inf, scores.dtype, width)), keys if seen is None else seen
-
-    def add_mask(key: Val, count: Int) -> None:
-        point = Point({0: row}).along(1, key, width, count)
-        score = fma((scores + key).load(width), scale, mask.load(point))
-        score = where(point.mask, score, -math.inf)
-        (scores + key).store(score)
-        peak.set(larger(peak, score))
-
-    vectors(keys, width, add_mask, 0, seen)
-    highest = peak.get().fold(larger)
-    highest = where(highest == -math.inf, 0, highest) if safe else highest
-    total = _weights_routine(scores.dtype, width)(scores, seen, highest)
-    return maximum(total, 1)  # it is below 1 only when there are no keys
+    seen = mask.shape[1] if seen is None else seen
+    highest = _add_mask(scores, mask.row({0: row}), scale, seen)
+    return _weigh(scores, seen, where(highest == -math.inf, 0, highest) if safe else highest)
 
 
 def _split(scale: float) -> tuple[float, float]:
@@ -88,68 +112,135 @@ def _scaled(source: Rows, factor: float, rows: Val, depth: Size, into: Rows) -> 
     return into
 
 
-def _is_finite(row: Ptr, count: Size, width: int) -> Val:
-    zero = Var(val(0, row.dtype, width))
-    with loop(0, count, width) as place:
-        zero.set(fma((row + place).load(width), 0, zero))
-    return lane_bits(zero != 0) == 0
+def _is_finite(first: Ptr, count: Int, width: int) -> Val:
+    spoilt = Var(val(0, i32, width))
+
+    def look(place: Val, lanes: Int) -> None:
+        is_spoilt = first_lanes(lanes, width) & ((first + place).load(width) * 0 != 0)
+        spoilt.set(where(is_spoilt, 1, spoilt))
+
+    vectors(count, width, look)
+    return lane_bits(spoilt != 0) == 0
+
+
+def _keys_seen(mask_of: Callable[[Val], View], rows: Val, keys: Size, width: int) -> Val:
+    """How many keys are left without the last panels, which the mask hides from all these rows."""
+    seen = Var(least(keys, width))
+    with loop(rows) as i:
+        mask, end = mask_of(rows - 1 - i), Var(keys)  # a causal mask's last row sees the most
+        with repeat_while(lambda: end > seen):
+            start = (end - 1) // width * width
+            point = Point().along(0, start, width, end - start)
+            is_shown = point.mask & (mask.load(point) != -math.inf)
+            seen.set(where(lane_bits(is_shown) != 0, end, seen))
+            end.set(start)
+    return seen.get()
+
+
+def _prefetch(matrix: View, first: Val, count: Int) -> None:
+    with loop(first, minimum(first + count, matrix.shape[0])) as i:
+        row = matrix.pointer({0: i})
+        with loop(0, matrix.shape[1], CACHE_LINE // matrix.dtype.bytes) as j:
+            (row + j).prefetch()
 
 
 @kernel(opset.attention, Form.ANCHOR, dtypes=FLOATS)
 def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: float) -> None:
+    """A head with one micro-panel of queries reads its keys and values in place. Others pack."""
     t, dtype = target().tiling, q.dtype.computed
-    *batch, queries, features = out.shape
-    keys, depth = k.shape[-2:]
-    q, k, v = (x.broadcast((*batch, *x.shape[-2:])) for x in (q, k, v))
-    mask = mask.broadcast((*batch, queries, keys))
-    heads = [Run(*each) for each in enumerate(batch)]
-    width, query_axis = t.width(dtype), len(batch)
-    micro_panels = ceil_div(queries, t.rows)
+    *leading, features = out.shape
+    (keys, depth), width, last = k.shape[-2:], t.width(dtype), len(leading)
+    k, v = (x.broadcast((*leading[:-1], *x.shape[-2:])) for x in (k, v))
+    q, mask = q.broadcast((*leading, depth)), mask.broadcast((*leading, keys))
+    # Heads that share their keys and values are just more queries.
+    head_axes = [axis for axis in range(last - 1) if (k.strides[axis], v.strides[axis]) != (0, 0)]
+    row_axes = [axis for axis in range(last) if axis not in head_axes]
+    heads, queries = (
+        [Run(axis, leading[axis]) for axis in axes if leading[axis] != 1]
+        for axes in (head_axes, row_axes)
+    )
+    height = count_of(queries)
+    micro_panels = ceil_div(height, t.rows)
     key_panels, value_panels = ceil_div(keys, width), ceil_div(features, width)
+    is_short = height <= t.rows if isinstance(height, int) else val(height) <= t.rows
 
-    matrix = partial(scratch_rows, dtype)
-
-    packed_keys = matrix(key_panels, depth * width)
-    packed_values = matrix(value_panels, keys * width)
-    scores, mixed = matrix(t.rows, key_panels * width), matrix(t.rows, value_panels * width)
-    spare, totals = matrix(t.rows, depth + width), scratch(dtype, t.rows)
+    matrix, packs = partial(scratch_rows, dtype), clamp(micro_panels - 1, 0, 1)
+    packed_keys = matrix(packs * key_panels, depth * width)
+    packed_values = matrix(packs * value_panels, keys * width)
+    # The padding keeps rows from the same sets of the cache.
+    scores = matrix(t.rows, key_panels * width + CACHE_LINE // dtype.bytes)
+    mixed, spare = matrix(t.rows, value_panels * width), matrix(t.rows, depth + width)
+    totals, may_skip = scratch(dtype, t.rows), Var(val(False, boolean))
     first_scale, scale = _split(scale)
-    queries_of = micro_panels_of(q, range(query_axis), [query_axis], query_axis + 1)
+    queries_of = micro_panels_of(q, head_axes, row_axes, last)
 
-    cycles = count_of(heads) * queries * key_panels * t.vectors * (depth + features + 40) // 2
-    first, stop = share(count_of(heads) * micro_panels, cycles=cycles)
+    work = greatest(height, t.rows) * key_panels * t.vectors * (depth + features + 40) // 2
+    first, stop = share(count_of(heads) * micro_panels, cycles=count_of(heads) * work)
     with loop(first, stop) as unit:
-        head, row = unit // micro_panels, unit % micro_panels * t.rows
-        index, rows = unravel(head, heads), minimum(queries - row, t.rows)
-        with when((unit == first) | (row == 0)):
-            transposed = k.matrix(index).transposed((1, 0))
-            pack_panels(transposed, packed_keys.first, width, 0, key_panels)
-            pack_panels(v.matrix(index), packed_values.first, width, 0, value_panels)
+        head, number = unit // micro_panels, unit % micro_panels
+        index, row = unravel(head, heads), number * t.rows
+        rows, seen = minimum(height - row, t.rows), Var(keys)
+        own_keys, own_values = k.matrix(index).transposed((1, 0)), v.matrix(index)
         micro_panel = queries_of(MicroPanel(head, row, rows, val(0), val(depth)), spare)
-        part = IndirectionBuffer.of(_scaled(micro_panel, first_scale, rows, depth, spare), depth)
-        with loop(key_panels) as p:
-            multiply(t, rows, part, packed_keys.row(p), scores.from_column(p * width))
+        own_queries = _scaled(micro_panel, first_scale, rows, depth, spare)
+
+        def locate(i: Val) -> dict[int, Int]:
+            return index | unravel(row + i, queries)
+
+        def score_in_place() -> None:
+            multiply_in_place(rows, own_queries, Matrix.of(own_keys), scores)
+
+        def score_by_panels() -> None:
+            is_masked = mask.strides[-1] != 0
+            with when((unit == first) | (number == 0)):
+                pack_panels(own_keys, packed_keys.first, width, 0, key_panels)
+                pack_panels(own_values, packed_values.first, width, 0, value_panels)
+                if is_masked:  # a hidden NaN or infinity still spoils the result
+                    may_skip.set(
+                        _is_finite(packed_keys.first, key_panels * depth * width, width)
+                        & _is_finite(packed_values.first, value_panels * keys * width, width)
+                    )
+            if is_masked:
+                with when(may_skip):
+                    seen.set(_keys_seen(lambda i: mask.row(locate(i)), rows, keys, width))
+            following, each = unravel(head + 1, heads), ceil_div(keys, micro_panels)
+            for x in (k, v):
+                _prefetch(x.matrix(following), number * each, each)
+            panels = Panels(*packed_keys, values.ceil_div(seen, width))
+            multiply(t, rows, IndirectionBuffer.of(own_queries, depth), panels, scores)
+
+        def mix_in_place() -> None:
+            multiply_in_place(rows, scores, Matrix.of(own_values), mixed)
+
+        def mix_by_panels() -> None:
+            panels = Panels(*packed_values, value_panels)
+            multiply(t, rows, IndirectionBuffer.of(scores, seen), panels, mixed)
+
+        choose(is_short, score_in_place, score_by_panels)
+        # In two loops, so that no row's exponentials wait for its maximum.
         with loop(rows) as i:
-            totals[i] = exponentiate(scores.row(i), mask.matrix(index), row + i, scale)
-        weights, pending = IndirectionBuffer.of(scores, keys), Var(val(True, boolean))
+            totals[i] = _add_mask(scores.row(i), mask.row(locate(i)), scale, seen)
+        with loop(rows) as i:
+            totals[i] = _weigh(scores.row(i), seen, totals[i])
+        pending = Var(val(True, boolean))
         with repeat_while(pending.get):
-            with loop(value_panels) as p:
-                multiply(t, rows, weights, packed_values.row(p), mixed.from_column(p * width))
+            choose(is_short, mix_in_place, mix_by_panels)
             # Unnormalised weights can overflow with huge values: normalise, and multiply again.
             pending.set(False)
             with (
+                when(~_is_finite(mixed.first, rows * mixed.pitch, width), rarely=True),
                 loop(rows) as i,
                 when(~_is_finite(mixed.row(i), features, width) & (totals[i] > 1)),
             ):
-                with loop(keys) as key:
+                with loop(seen) as key:
                     scores.row(i)[key] /= totals[i]
                 totals[i] = 1
                 pending.set(True)
         with loop(rows) as i:
-            origin, factor = Point(index | {query_axis: row + i}), 1 / totals[i]
+            origin, factor = Point(locate(i)), 1 / totals[i]
 
             def store(column: Val, count: Int) -> None:
-                point = origin.along(query_axis + 1, column, width, count)
+                point = origin.along(last, column, width, count)
                 out.store(point, (mixed.row(i) + column).load(width) * factor)
 
             vectors(features, width, store)

@@ -32,6 +32,7 @@ from opweld.opset import (
     transpose,
     where,
 )
+from opweld.opset.transformer import in_groups
 from opweld.rewrite.rules import need, need_scalar, rule, rules_in
 
 Axes = tuple[int, ...]
@@ -211,6 +212,14 @@ def _need_factor(factor: Value | None, divisor: Value | None) -> float:
     return above / below
 
 
+@rule(lambda hidden, x, v, *, axes: where(hidden, 0, softmax(x, axes=axes)) @ v)
+def clear_rows_after_attention(hidden: Value, x: Value, v: Value, *, axes: Axes) -> Value:
+    """A query whose keys are all masked gives zeros, whatever their values are."""
+    need(axes == (x.rank - 1,), "the softmax is not over the keys")
+    need(hidden.shape[-1:] in ((), (1,)), "it clears parts of rows")
+    return where(hidden, literal(0, v.dtype), softmax(x, axes=axes) @ v)
+
+
 @rule(
     lambda q, kt, v, scale, mask, *, axes: softmax(q @ kt * scale + mask, axes=axes) @ v,
     lambda q, kt, v, scale, *, axes: softmax(q @ kt * scale, axes=axes) @ v,
@@ -255,6 +264,31 @@ def fold_attention_scale(
     need(q.dtype.computed is q.dtype, "unscaled scores could overflow a half type")
     need(factor.rank <= min(q.rank, k.rank), "the factor adds axes")
     return attention(q, transpose(k, perm=perm) if perm else k, v, mask, scale=scale * number)
+
+
+def _repeated(x: Value, copies: Shape, heads: Shape) -> Value:
+    return opset.reshape(opset.broadcast_to(x, shape=copies), shape=heads)
+
+
+@rule(
+    lambda q, k, v, mask, *, scale, k_copies, k_heads, v_copies, v_heads: attention(
+        q, _repeated(k, k_copies, k_heads), _repeated(v, v_copies, v_heads), mask, scale=scale
+    )
+)
+def find_grouped_heads(
+    q: Value, k: Value, v: Value, mask: Value, *, scale: float, **shapes: Shape
+) -> Value:
+    """Exporters repeat each head of keys and values for its group of queries."""
+    need(q.rank == 4 and len(shapes["k_copies"]) == 5, "the axes are not batch, heads and matrix")
+    batch, groups, members = shapes["k_copies"][:3]
+    for name, x in (("k", k), ("v", v)):
+        copies, heads, matrix = shapes[f"{name}_copies"], shapes[f"{name}_heads"], x.shape[-2:]
+        need(copies == (batch, groups, members, *matrix), "more than the heads are repeated")
+        need(heads == (batch, groups * members, *matrix), "the repeats do not become heads")
+    need(q.shape[1] == groups * members, "the queries have other heads")
+    need(mask.rank < 3 or mask.shape[-3] in (1, q.shape[1]), "the mask has other heads")
+    y = attention(in_groups(q, groups), k, v, in_groups(mask, groups), scale=scale)
+    return opset.reshape(y, shape=(y.shape[0], q.shape[1], *y.shape[3:]))
 
 
 def _rotated(x: Value, cos: Value, sin: Value, *, half: Size) -> Value:
