@@ -27,6 +27,7 @@ from opweld.opset import (
     packed,
     quantised,
     random,
+    recurrent,
     resampling,
     taps,
     transformer,
@@ -127,6 +128,19 @@ def overlap_add(stride, dilation):
         return coordinates.overlap_add(x, space=space, **steps)
 
     return function
+
+
+def recurrent_case(gates, dtype, steps, batch, hidden, backward):
+    ways, columns = len(backward), len(gates) * hidden
+
+    def layer(x, w, r, bias, lengths, *initial):
+        projections = recurrent.Projection(w, bias), recurrent.Projection(r * 0.1, -bias)
+        return recurrent.recurrent_layer(gates, x, initial, projections, lengths, backward)
+
+    shapes = [(steps, batch, 3), (ways, columns, 3), (ways, columns, hidden), (ways, columns)]
+    types = [f"{dtype}[{','.join(map(str, shape))}]" for shape in shapes]
+    states = [f"{dtype}[{ways},{batch},{hidden}]"] * (1 + ("f" in gates))
+    return layer, *types, f"i64[{batch}]", *states
 
 
 def cdist_gradient(p):
@@ -250,6 +264,10 @@ CASES = {
         *("f32[2,3,n,37]", "f32[2,1,m,37]", "f32[2,1,m,5]", "f32[3,n,m]"),
     ),
     "attention of one query": (attention, "f32[n,2,1,9]", "f32[n,1,m,9]", "f32[m,40]", "f32[m]"),
+    "lstm both ways": recurrent_case("iofc", "f32", 3, "n", 37, [False, True]),
+    "gru backward": recurrent_case("rzn", "f64", 3, 2, 130, [True]),
+    "rnn": recurrent_case("t", "f32", "n", 1, 1, [False]),
+    "rnn with relu": recurrent_case("p", "f32", 2, "n", 16, [False]),
     "attention f16": (attention, "f16[n,16]", "f16[m,16]", "f16[m,16]", "f16[]"),
     "attention f64": (attention, "f64[n,5]", "f64[m,5]", "f64[m,3]", "f64[m]"),
     "attention gradients": (
@@ -663,6 +681,18 @@ def test_fully_masked_attention_rows_follow_the_formula():
     (result,) = compiled.check(q, k, v, mask)
     np.testing.assert_allclose(result[0], v.mean(0), atol=1e-6)
     assert np.isnan(result[1]).all()
+
+
+@pytest.mark.parametrize("backward", [[False], [False, True]])
+def test_teams_of_any_size_take_the_same_recurrent_steps(backward):
+    case = recurrent_case("ifco", "f32", 12, "n", 150, backward)
+    one, *others = (Compiled(*case, threads=threads) for threads in (1, 2, 7))
+    for n in (1, 19):
+        arrays = one.inputs(n=n)
+        arrays[4][:] = 12 - np.arange(n)
+        expected = one.check(*arrays)
+        for compiled in others:
+            assert_all_close(compiled(*arrays), expected, looser=0)
 
 
 def test_nan_survives_relu_pooling_and_reduction():

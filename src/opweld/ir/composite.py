@@ -7,6 +7,7 @@ from opweld.ir.builder import Builder
 from opweld.ir.definition import Definition, Types
 from opweld.ir.graph import Block, Value
 from opweld.ir.requirements import Invalid, Requirement, check
+from opweld.ir.sizes import symbols_in
 from opweld.ir.traits import Trait
 
 P = ParamSpec("P")
@@ -40,8 +41,14 @@ class Composite(Definition[P]):
             block = self.trace(operands, attributes)
         except Invalid as error:
             raise Invalid(str(error).partition("\n")[0]) from None
-        check(not any(op.defines for op in block), "a composite's sizes cannot depend on data")
-        requirements = dict.fromkeys(r for op in block for r in op.requirements)
+        # A loop may have sizes of its own. What it requires of them is checked if it is expanded.
+        inner = {symbol for op in block for symbol in op.defines}
+        is_known = inner.isdisjoint(symbols_in(tuple(value.shape for value in block.yielded)))
+        reads_sizes = any(op.defines and not op.blocks for op in block)
+        check(is_known and not reads_sizes, "a composite's sizes cannot depend on data")
+        requirements = dict.fromkeys(
+            r for op in block for r in op.requirements if inner.isdisjoint(symbols_in(r.margin))
+        )
         return tuple(value.type for value in block.yielded), tuple(requirements)
 
 

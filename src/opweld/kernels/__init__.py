@@ -21,4 +21,5 @@ import opweld.kernels.loops.resampling
 import opweld.kernels.loops.scans
 import opweld.kernels.loops.scatter
 import opweld.kernels.loops.sources
+import opweld.kernels.recurrent.layer
 import opweld.kernels.sums  # noqa: F401

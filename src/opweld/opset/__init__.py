@@ -3,7 +3,7 @@
 # isort: skip_file
 import typing
 
-from opweld.opset import boxes, coordinates, ordering, packed, random, resampling  # noqa: F401  (so that their operations are defined too)
+from opweld.opset import boxes, coordinates, ordering, packed, random, recurrent, resampling  # noqa: F401  (so that their operations are defined too)
 
 # `name as name` tells type checkers that the name is public.
 from opweld.opset.activations import (

@@ -36,7 +36,7 @@ def pack(b: Value, *, width: int) -> Value:
     return as_dtype(cut, b.dtype.computed)
 
 
-def _unpack(panels: Value, columns: Size, like: Value) -> Value:
+def unpack(panels: Value, columns: Size, like: Value) -> Value:
     check(panels.rank >= 3, "panels have at least three axes")
     *batch, count, depth, width = panels.shape
     whole = reshape(swap_axes(panels, -3, -2), shape=(*batch, depth, count * width))
@@ -45,7 +45,7 @@ def _unpack(panels: Value, columns: Size, like: Value) -> Value:
 
 @composite_with(Trait.INTERNAL)
 def packed_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
-    return matmul(a, _unpack(panels, columns, a))
+    return matmul(a, unpack(panels, columns, a))
 
 
 @composite_with(Trait.INTERNAL)
@@ -64,7 +64,7 @@ def filter_matrices(w: Value, groups: int) -> Value:
 def _filters(panels: Value, filters: Shape, groups: int, like: Value) -> Value:
     check(len(filters) > 2 and groups > 0, "needs filters with a window, and a group")
     outputs, channels, *window = filters
-    rows = swap_last(_unpack(panels, outputs // groups, like))
+    rows = swap_last(unpack(panels, outputs // groups, like))
     return moved_axis(reshape(rows, shape=(outputs, *window, channels)), -1, 1)
 
 
@@ -143,7 +143,7 @@ def _from_words(words: Value, axis: int, other: Value) -> Value:
 @composite_with(Trait.INTERNAL)
 def dot_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
     """Multiplies i16s by i16s, or u8s by i8s. `panels` is `pack(in_words(b))`."""
-    b = _unpack(panels, columns, panels)
+    b = unpack(panels, columns, panels)
     return exact_matmul(a, _from_words(b, b.rank - 2, a))
 
 

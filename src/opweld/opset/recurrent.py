@@ -1,20 +1,28 @@
 """RNN, GRU and LSTM cells, and running one along [time, batch, features]."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-from opweld.dtypes import i64
-from opweld.ir import Size, Value
-from opweld.opset.activations import sigmoid
-from opweld.opset.elementwise import as_dtype, less, tanh, where
-from opweld.opset.indexing import gather, gather_elements, positions
+from opweld.dtypes import FLOATS, i64
+from opweld.ir import Shape, Size, Trait, Value, check, composite
+from opweld.ir.composite import composite_with
+from opweld.ir.requirements import require_equal
+from opweld.opset.activations import relu, sigmoid
+from opweld.opset.elementwise import as_dtype, common_dtype, less, tanh, where
+from opweld.opset.indexing import gather, gather_elements, positions, stack
 from opweld.opset.loops import scan
-from opweld.opset.sources import literal
+from opweld.opset.packed import pack, unpack
+from opweld.opset.sources import literal, tensor_of
 from opweld.opset.views import (
     broadcast_to,
     chunks,
+    copy,
+    flattened,
     flipped,
+    pick,
     reshape,
+    swap_axes,
     swap_last,
     unsqueeze,
     with_size,
@@ -107,39 +115,139 @@ def reversed_within(x: Value, lengths: Value, time_axis: int, batch_axis: int) -
     return gather_elements(x, broadcast_to(source, shape=x.shape), axis=time_axis)
 
 
-def _backward_in_time(x: Value, lengths: Value | None) -> Value:
-    return reversed_within(x, lengths, 0, 1) if lengths else flipped(x, 0)
-
-
-def recurrent_layer(
-    cell: Cell,
-    x: Value,
-    initial: list[Value],
-    projections: tuple[Projection, Projection],
-    lengths: Value | None = None,
-    *,
-    backward: bool = False,
+def _one_way(
+    cell: Cell, of_output: Projection, given: Value, is_live: Value | None, initial: list[Value]
 ) -> list[Value]:
-    """The outputs of all steps, and the last states. Past its length, a sequence gives zeros.
-
-    The projections are of the input, whose steps all go through one product, and of the output.
-    """
-    of_input, of_output = projections
-    projected = of_input(_backward_in_time(x, lengths) if backward else x)
-    zero = literal(0, projected.dtype)
-    length = unsqueeze(as_dtype(lengths, i64), [1]) if lengths else None
-
     def step(trip: Value, *states: Value) -> tuple[list[Value], list[Value]]:
-        following = cell(of_output, gather(projected, trip, axis=0), *states)
+        following = cell(of_output, gather(given, trip, axis=0), *states)
         following = [
             reshape(new, shape=old.shape) for new, old in zip(following, states, strict=True)
         ]
-        if length is None:
+        if is_live is None:
             return following, following[:1]
-        live = less(trip, length)
+        live = gather(is_live, trip, axis=0)
         kept = [where(live, new, old) for new, old in zip(following, states, strict=True)]
-        return kept, [where(live, following[0], zero)]
+        return kept, [where(live, following[0], literal(0, given.dtype))]
 
-    shape = (projected.shape[1], initial[0].shape[-1])
-    final, (y,) = scan(projected.shape[0], [reshape(s, shape=shape) for s in initial], step)
-    return [_backward_in_time(y, lengths) if backward else y, *final]
+    final, (y,) = scan(given.shape[0], initial, step)
+    return [y, *final]
+
+
+def _as_loops(
+    cells: Sequence[Cell],
+    given: Value,
+    of_output: Projection,
+    lengths: Value | None,
+    initial: Sequence[Value],
+    backward: Sequence[int],
+) -> list[Value]:
+    results = []
+    for way, (cell, is_backward) in enumerate(zip(cells, backward, strict=True)):
+        in_order = partial(flipped, axis=0) if is_backward else lambda x: x
+        times = in_order(positions((given.shape[0], 1, 1), 0))
+        is_live = less(times, unsqueeze(lengths, [1])) if lengths else None
+        own = Projection(*(pick(x, 0, way) for x in of_output))
+        states = [pick(state, 0, way) for state in initial]
+        y, *final = _one_way(cell, own, in_order(pick(given, 2, way)), is_live, states)
+        results.append([in_order(y), *final])
+    outputs, *finals = zip(*results, strict=True)
+    return [stack(outputs, 2), *(stack(each, 0) for each in finals)]
+
+
+# The cells that have a kernel, by the order of their gates. t is tanh, and p the positive part.
+STANDARD_CELLS: dict[str, Cell] = {
+    "t": partial(rnn_cell, activations=[tanh]),
+    "p": partial(rnn_cell, activations=[relu]),
+    "rzn": partial(gru_cell, order="rzn"),
+    "zrn": partial(gru_cell, order="zrn"),
+    "ifco": partial(lstm_cell, order="ifco"),
+    "iofc": partial(lstm_cell, order="iofc"),
+}
+
+
+@composite
+def recurrent(
+    given: Value,
+    weights: Value,
+    bias: Value,
+    lengths: Value,
+    *initial: Value,
+    gates: str,
+    backward: tuple[int, ...],
+) -> list[Value]:
+    """`recurrent_layer` with a standard cell, from the projected input."""
+    check(gates in STANDARD_CELLS, f"there is no cell with the gates {gates!r}")
+    check(len(initial) == 1 + ("f" in gates), f"cannot have {len(initial)} states")
+    check((given.rank, weights.rank) == (4, 3) and backward, "needs a direction, and ranks 4 and 3")
+    check(lengths.dtype is i64, "needs lengths in i64")
+    common_dtype(given, weights, bias, *initial, among=FLOATS)
+    (steps, batch, *_), ways, hidden = given.shape, len(backward), weights.shape[2]
+    columns = len(gates) * hidden
+    shapes = [(steps, batch, ways, columns), (ways, columns, hidden), (ways, columns), (batch,)]
+    shapes += [(ways, batch, hidden)] * len(initial)
+    operands = map(_shaped, (given, weights, bias, lengths, *initial), shapes)
+    given, weights, bias, lengths, *states = operands
+    cells = [STANDARD_CELLS[gates]] * ways
+    return _as_loops(cells, given, Projection(weights, bias), lengths, states, backward)
+
+
+def _shaped(x: Value, shape: Shape) -> Value:
+    check(x.rank == len(shape), f"an operand has rank {x.rank}, not {len(shape)}")
+    for sizes in zip(x.shape, shape, strict=True):
+        require_equal(*sizes, "sizes {} and {} differ")
+    return reshape(x, shape=shape)
+
+
+def pack_gates(weights: Value, gates: int, width: int) -> Value:
+    """Panels of recurrent weights. Those of all gates for the same hidden units are neighbours."""
+    ways, _, hidden = weights.shape
+    panels = pack(swap_last(reshape(weights, shape=(ways, gates, hidden, hidden))), width=width)
+    interleaved = copy(swap_axes(panels, 1, 2), order=tuple(range(panels.rank)))
+    return reshape(interleaved, shape=(ways, gates * panels.shape[2], hidden, width))
+
+
+@composite_with(Trait.INTERNAL)
+def packed_recurrent(
+    given: Value,
+    panels: Value,
+    bias: Value,
+    lengths: Value,
+    *initial: Value,
+    gates: str,
+    backward: tuple[int, ...],
+) -> Any:
+    check(panels.rank == 4 and gates, "needs gates, and panels of rank 4")
+    ways, count, hidden, width = panels.shape
+    blocks = reshape(panels, shape=(ways, count // len(gates), len(gates), hidden, width))
+    matrices = swap_last(unpack(swap_axes(blocks, 1, 2), hidden, given))
+    weights = reshape(matrices, shape=(ways, len(gates) * hidden, hidden))
+    attributes = {"gates": gates, "backward": backward}
+    return recurrent.expand_all([given, weights, bias, lengths, *initial], attributes)
+
+
+def recurrent_layer(
+    cells: str | Sequence[Cell],
+    x: Value,
+    initial: Sequence[Value],
+    projections: tuple[Projection, Projection],
+    lengths: Value | None,
+    backward: Sequence[bool],
+) -> Sequence[Value]:
+    """The outputs, as [time, batch, directions, hidden], and the last states.
+
+    `cells` are the gates of a standard cell, or a cell for each direction. The states, and the
+    projections of the input and of the output, have the directions as their first axis. Past its
+    length, a sequence gives zeros.
+    """
+    (weights, bias), of_output = projections
+    (steps, batch, _), (ways, columns, features) = x.shape, weights.shape
+    joined = reshape(weights, shape=(ways * columns, features)), flattened(bias)
+    given = reshape(Projection(*joined)(x), shape=(steps, batch, ways, columns))
+    states = [reshape(s, shape=(ways, batch, of_output.weights.shape[2])) for s in initial]
+    lengths = lengths and as_dtype(lengths, i64)
+    if isinstance(cells, str) and steps != 1:
+        lengths = broadcast_to(lengths or tensor_of(steps), shape=(batch,))
+        operands = [given, *of_output, lengths, *states]
+        return recurrent.results(*operands, gates=cells, backward=tuple(map(int, backward)))
+    cells = [STANDARD_CELLS[cells]] * len(backward) if isinstance(cells, str) else cells
+    return _as_loops(cells, given, of_output, lengths, states, backward)

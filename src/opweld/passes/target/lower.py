@@ -30,7 +30,8 @@ def _lacks_kernel(op: Operation) -> bool:
 def _replacement(op: Operation, tiling: Tiling) -> Sequence[Value]:
     definition = op.definition
     if definition in LOWERINGS:
-        return [LOWERINGS[definition](tiling, *op.operands, **op.attributes)]
+        results = LOWERINGS[definition](tiling, *op.operands, **op.attributes)
+        return [results] if isinstance(results, Value) else results
     if isinstance(definition, Composite):
         return definition.expand_all(op.operands, op.attributes)
     if definition.has(Trait.PYTHON):

@@ -1,6 +1,6 @@
 """Lowering matmul and convolution to the operations on packed weights, which have kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opweld import opset
@@ -9,7 +9,7 @@ from opweld.dtypes import DType, f32, i32, u8
 from opweld.ir import Definition, Value
 from opweld.ir.context import current_builder
 from opweld.ir.sizes import at_most, estimate, round_up
-from opweld.opset import as_dtype, packed, quantised, views
+from opweld.opset import as_dtype, packed, quantised, recurrent, views
 from opweld.opset.indexing import padded
 from opweld.opset.quantised import centred
 from opweld.passes.target.aliases import view_root
@@ -134,7 +134,15 @@ def _integer_conv(
     return sums - zero_point * opset.per_channel(_total(w, tuple(range(1, w.rank))), sums)
 
 
-LOWERINGS: dict[Definition[...], Callable[..., Value]] = {
+def _recurrent(
+    tiling: Tiling, given: Value, weights: Value, *others: Value, **attributes: Any
+) -> Sequence[Value]:
+    panels = recurrent.pack_gates(weights, len(attributes["gates"]), tiling.width(weights.dtype))
+    return recurrent.packed_recurrent.results(given, panels, *others, **attributes)
+
+
+LOWERINGS: dict[Definition[...], Callable[..., Value | Sequence[Value]]] = {
+    recurrent.recurrent: _recurrent,
     opset.matmul: _matmul,
     opset.conv: _conv,
     quantised.integer_matmul: _integer_matmul,

@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from opweld.ir.sizes import greatest
 from opweld.opset import literal, where
 from opweld.opset.activations import elu, leaky_relu, selu, softplus, softsign
 from opweld.opset.elementwise import clipped
-from opweld.opset.indexing import filled, stack
+from opweld.opset.indexing import filled
 from opweld.opset.recurrent import (
     Activation,
     Cell,
@@ -61,6 +61,7 @@ def _with_clip(activation: Activation, limit: float) -> Activation:
 def _run(
     cell_for: Callable[[int], Cell],
     usual: Sequence[str],
+    standard: Mapping[str, str],
     operands: Sequence[Value | None],
     states: Sequence[Value | None],
     *,
@@ -72,7 +73,10 @@ def _run(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
 ) -> list[Value]:
-    """`cell_for` gives the cell of a direction, from its number. `usual` are its activations."""
+    """`cell_for` gives the cell of a direction, from its number. `usual` are its activations.
+
+    `standard` has the gates of the standard cell that it is with certain activations.
+    """
     x, w, r, bias, lengths = operands
     assert x and w and r
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(
@@ -92,31 +96,26 @@ def _run(
             opset.reshape(opset.reduce_max(opset.as_dtype(lengths, i64), axes=(0,)), shape=())
         )
         x = provided(x, margin=steps - greatest(longest, 0), otherwise="a length is past the end")
-    results = []
-    for number, back in enumerate(backward):
-        biases = pick(bias, 0, number) if bias else filled((2 * width,), 0, x.dtype)
-        input_bias, recurrent_bias = chunks(biases, 0, [width, width])
+    ways, cells = len(backward), []
+    for number in range(ways):
         own = functions[number * len(usual) :][: len(usual)]
         if clip is not None:  # an LSTM's third activation is of its state, which is not clipped
             own[:2] = [_with_clip(function, clip) for function in own[:2]]
-        projections = (
-            Projection(pick(w, 0, number), input_bias),
-            Projection(pick(r, 0, number), recurrent_bias),
-        )
-        initial = [
-            pick(s, layout, number) if s else filled((batch, hidden), 0, x.dtype) for s in states
-        ]
-        cell = partial(cell_for(number), activations=own)
-        y, *final = recurrent_layer(cell, x, initial, projections, lengths, backward=back)
-        if lengths:  # an empty sequence ends in zeros, not in its first state
-            is_empty = opset.unsqueeze(opset.less_equal(lengths, 0), [1])
-            final = [where(is_empty, literal(0, x.dtype), state) for state in final]
-        results.append([y, *final])
-    outputs, *lasts = zip(*results, strict=True)
-    return [
-        moved_axis(stack(outputs, 1), 2, 2 - 2 * layout),
-        *(stack(s, layout) for s in lasts),
+        cells.append(partial(cell_for(number), activations=own))
+    spelt = {" ".join(names[way * len(usual) :][: len(usual)]).lower() for way in range(ways)}
+    gates = standard.get(spelt.pop()) if clip is None and len(spelt) == 1 else None
+    input_bias, recurrent_bias = chunks(
+        bias or filled((ways, 2 * width), 0, x.dtype), 1, [width] * 2
+    )
+    projections = Projection(w, input_bias), Projection(r, recurrent_bias)
+    initial = [
+        moved_axis(s, layout, 0) if s else filled((ways, batch, hidden), 0, x.dtype) for s in states
     ]
+    y, *final = recurrent_layer(gates or cells, x, initial, projections, lengths, backward)
+    if lengths:  # an empty sequence ends in zeros, not in its first state
+        is_empty = opset.unsqueeze(opset.less_equal(lengths, 0), [1])
+        final = [where(is_empty, literal(0, x.dtype), state) for state in final]
+    return [moved_axis(y, 1, 2 - 2 * layout), *(moved_axis(s, 0, layout) for s in final)]
 
 
 @translates("RNN")
@@ -129,7 +128,8 @@ def rnn(
     h: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    return _run(lambda _: rnn_cell, ["Tanh"], [x, w, r, bias, lengths], [h], **attributes)
+    standard = {"tanh": "t", "relu": "p"}
+    return _run(lambda _: rnn_cell, ["Tanh"], standard, [x, w, r, bias, lengths], [h], **attributes)
 
 
 @translates("GRU")
@@ -145,7 +145,10 @@ def gru(
     **attributes: Any,
 ) -> list[Value]:
     cell = partial(gru_cell, order="zrn", resets_first=not linear_before_reset)
-    return _run(lambda _: cell, ["Sigmoid", "Tanh"], [x, w, r, bias, lengths], [h], **attributes)
+    standard = {"sigmoid tanh": "zrn"} if linear_before_reset else {}
+    return _run(
+        lambda _: cell, ["Sigmoid", "Tanh"], standard, [x, w, r, bias, lengths], [h], **attributes
+    )
 
 
 @translates("LSTM")
@@ -166,6 +169,12 @@ def lstm(
         peeps = peepholes and pick(peepholes, 0, number)
         return partial(lstm_cell, order="iofc", peepholes=peeps, coupled=bool(input_forget))
 
+    standard = {} if peepholes or input_forget else {"sigmoid tanh tanh": "iofc"}
     return _run(
-        cell_for, ["Sigmoid", "Tanh", "Tanh"], [x, w, r, bias, lengths], [h, c], **attributes
+        cell_for,
+        ["Sigmoid", "Tanh", "Tanh"],
+        standard,
+        [x, w, r, bias, lengths],
+        [h, c],
+        **attributes,
     )

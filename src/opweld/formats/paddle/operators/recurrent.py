@@ -1,21 +1,14 @@
 """The `rnn` operator: stacked SimpleRNN, GRU and LSTM layers."""
 
-from functools import partial
 from typing import Literal
 
 from opweld import opset
 from opweld.formats.paddle.table import Blank, Item, translates
 from opweld.ir import Value, check
 from opweld.opset.indexing import stack
-from opweld.opset.recurrent import Cell, Projection, gru_cell, lstm_cell, recurrent_layer, rnn_cell
-from opweld.opset.views import pick
+from opweld.opset.recurrent import Projection, recurrent_layer
 
-_CELLS: dict[str, Cell] = {
-    "RNN_TANH": partial(rnn_cell, activations=[opset.tanh]),
-    "RNN_RELU": partial(rnn_cell, activations=[opset.relu]),
-    "GRU": partial(gru_cell, order="rzn"),
-    "LSTM": partial(lstm_cell, order="ifco"),
-}
+_GATES = {"RNN_TANH": "t", "RNN_RELU": "p", "GRU": "rzn", "LSTM": "ifco"}
 
 
 @translates("rnn")
@@ -43,22 +36,15 @@ def rnn(
     check({each.rank for each in (x, *states)} == {3}, "its input and states need rank 3")
     check(not lengths or lengths.rank == 1, "the lengths must be a vector")
     finals = []
-    for layer in range(num_layers):
-        outputs = []
-        for way in range(ways):
-            number = layer * ways + way
-            w, r, w_bias, r_bias = (
-                weights[2 * (number + i) + j] for i in (0, count) for j in (0, 1)
-            )
-            check(
-                w.rank == r.rank == 2 and w_bias.rank == r_bias.rank == 1, "a weight is misshapen"
-            )
-            projections = Projection(w, w_bias), Projection(r, r_bias)
-            initial = [pick(state, 0, number) for state in states]
-            y, *final = recurrent_layer(
-                _CELLS[mode], x, initial, projections, lengths, backward=bool(way)
-            )
-            outputs.append(y)
-            finals.append(final)
-        x = opset.concat(*outputs, axis=-1) if is_bidirec else outputs[0]
-    return x, Blank.UNSET, [stack(each, 0) for each in zip(*finals, strict=True)]
+    for first in range(0, count, ways):
+        w, r, w_bias, r_bias = (
+            stack(weights[2 * (first + i) + j :: 2][:ways], 0) for i in (0, count) for j in (0, 1)
+        )
+        check(w.rank == r.rank == 3 and w_bias.rank == r_bias.rank == 2, "a weight is misshapen")
+        projections = Projection(w, w_bias), Projection(r, r_bias)
+        initial = [opset.narrow(state, axis=0, start=first, count=ways) for state in states]
+        backward = [False, True][:ways]
+        y, *final = recurrent_layer(_GATES[mode], x, initial, projections, lengths, backward)
+        x = opset.reshape(y, shape=(*y.shape[:2], ways * y.shape[3]))
+        finals.append(final)
+    return x, Blank.UNSET, [opset.concat(*each, axis=0) for each in zip(*finals, strict=True)]

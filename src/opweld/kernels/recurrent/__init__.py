@@ -1,0 +1,1 @@
+"""Recurrent layers, with all their steps in one kernel."""

@@ -1,0 +1,168 @@
+"""A recurrent layer's steps, which are bound by the speed at which the weights can be read.
+
+A chain is one direction of a few samples, and needs nothing from other chains. With fewer chains
+than threads, a team shares each by its hidden units, so that a member's weights stay in its own L2
+cache. Steps read them forward and backward by turns: if they do not fit, the last read still do.
+"""
+
+from opweld.dsl import values
+from opweld.dsl.control import loop, vectors
+from opweld.dsl.function import target
+from opweld.dsl.memory import Ptr, words
+from opweld.dsl.values import Int, Val, clamp, minimum, where
+from opweld.dsl.view import Point, View
+from opweld.dtypes import FLOATS, i64
+from opweld.ir.sizes import ceil_div, greatest, least
+from opweld.kernels.core.formats import Format
+from opweld.kernels.core.group import Epilogue
+from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
+from opweld.kernels.core.rows import Rows
+from opweld.kernels.core.task import common, phase, scratch, share, threads, tunable
+from opweld.kernels.gemm.matmul import PANELS
+from opweld.kernels.gemm.tile import CACHE_LINE, IndirectionBuffer, Panels, multiply, side_by_side
+from opweld.kernels.recurrent.cells import next_states
+from opweld.kernels.recurrent.lockstep import PART_WORDS, in_lockstep
+from opweld.opset.recurrent import packed_recurrent
+
+_CHAIN_MICRO_PANELS = 4  # at most
+_MOST_MEMBERS = 16
+_LEAST_PART = 1000  # cycles, to be worth the wait for another core
+_CELL_CYCLES = 12  # for a vector of one gate
+_DENSE = Takes(Format.ND)
+
+
+class _Layer:
+    def __init__(
+        self, out: Epilogue, given: View, panels: View, bias: View, lengths: View, gates: str
+    ) -> None:
+        self.given, self.panels, self.bias, self.lengths = given, panels, bias, lengths
+        self.gates, (self.y, *self.last) = gates, out.results
+        self.steps, self.batch, self.ways, self.hidden = self.y.shape
+        self.t, dtype = target().tiling, panels.dtype
+        self.width = self.t.width(dtype)
+        self.blocks = ceil_div(self.hidden, self.width)  # of hidden units, with a panel per gate
+        self.pitch = self.blocks * self.width
+        # Two of each state: a step writes one while other threads still read the other.
+        self.states = [common(dtype, 2 * self.ways * self.batch * self.pitch) for _ in self.last]
+        self.most_rows = least(self.batch, _CHAIN_MICRO_PANELS * self.t.rows)
+        columns = len(gates) * self.pitch
+        self.sums = Rows(scratch(dtype, self.most_rows * columns), columns)
+
+    def state_rows(self, state: Ptr, step: Int, way: Val) -> Rows:
+        """A state before a step, with a row for each sample."""
+        return Rows(state + (way * 2 + step % 2) * self.batch * self.pitch, self.pitch)
+
+    def copy_states(self, views: list[View], step: Int, *, into_views: bool) -> None:
+        with loop(self.ways) as way, loop(self.batch) as sample:
+
+            def copy(unit: Val, count: Int) -> None:
+                point = Point({0: way, 1: sample}).along(2, unit, self.width, count)
+                for state, view in zip(self.states, views, strict=True):
+                    place = self.state_rows(state, step, way).row(sample) + unit
+                    if into_views:
+                        view.store(point, place.load(self.width))
+                    else:
+                        place.store(view.load(point).splat(self.width))
+
+            vectors(self.hidden, self.width, copy)
+
+    def project(self, step: Val, way: Val, samples: tuple[Val, Val], low: Val, high: Val) -> None:
+        """The sums of blocks `low` to `high`, from the outputs of the step before."""
+        t, h = self.t, self.state_rows(self.states[0], step, way)
+        first, stop = low * len(self.gates), high * len(self.gates)
+        together = side_by_side(t, 1)
+        groups = values.ceil_div(stop - first, together)
+        with loop(groups) as turn, loop(*samples, t.rows) as sample:
+            panel = first + where(step % 2 == 0, turn, groups - 1 - turn) * together
+            left = IndirectionBuffer.of(Rows(h.row(sample), h.pitch), self.hidden)
+            weights = self.panels.pointer({0: way, 1: panel})
+            right = Panels(weights, self.hidden * self.width, minimum(stop - panel, together))
+            sums = Rows(self.sums.row(sample - samples[0]) + panel * self.width, self.sums.pitch)
+            multiply(t, minimum(samples[1] - sample, t.rows), left, right, sums)
+
+    def prefetch(self, index: dict[int, Int], low: Val, high: Val) -> None:
+        """What `update` reads and writes for a sample."""
+        line = CACHE_LINE // self.y.dtype.bytes
+        with loop(low * self.width, high * self.width, line) as unit:
+            self.y.pointer(index | {3: unit}).prefetch()
+            for gate in range(len(self.gates)):
+                self.given.pointer(index | {3: unit + gate * self.hidden}).prefetch()
+
+    def update(self, step: Val, index: dict[int, Int], sums: Ptr, low: Val, high: Val) -> None:
+        """The cell, for the time, sample and direction in `index`."""
+        time, sample, way = map(values.val, index.values())
+        width, is_live = self.width, time < self.lengths.pointer({0: sample}).load()
+        before, after = (
+            [self.state_rows(state, each, way).row(sample) for state in self.states]
+            for each in (step, step + 1)
+        )
+
+        def some_units(unit: Val, count: Int) -> None:
+            given, recalled = {}, {}
+            for gate, name in enumerate(self.gates):
+                column = unit + gate * self.hidden
+                given[name] = self.given.pointer(index | {3: column}).load(width, count)
+                bias = self.bias.pointer({0: way, 1: column}).load(width, count)
+                recalled[name] = (sums + unit * len(self.gates) + gate * width).load(width) + bias
+            old = [(row + unit).load(width) for row in before]
+            new = next_states(given, recalled, *old)
+            for row, following, kept in zip(after, new, old, strict=True):
+                (row + unit).store(where(is_live, following, kept))
+            self.y.store(Point(index).along(3, unit, width, count), where(is_live, new[0], 0))
+
+        vectors(self.hidden, width, some_units, low * width, minimum(high * width, self.hidden))
+
+
+@kernel(
+    packed_recurrent,
+    Form.WHOLE,
+    dtypes=FLOATS,
+    inputs=[_DENSE, PANELS, _DENSE, ANY_DTYPE],
+    output=_DENSE,
+)
+def recurrent(
+    out: Epilogue,
+    given: View,
+    panels: View,
+    bias: View,
+    lengths: View,
+    *initial: View,
+    gates: str,
+    backward: tuple[int, ...],
+) -> None:
+    layer = _Layer(out, given, panels, bias, lengths, gates)
+    t, steps, batch, ways, blocks = layer.t, layer.steps, layer.batch, layer.ways, layer.blocks
+    progress_words = ways * ceil_div(batch, t.rows) * _MOST_MEMBERS * PART_WORDS
+    progress = common(i64, progress_words)
+    with phase():
+        layer.copy_states(list(initial), 0, into_views=False)
+        with loop(0, progress_words, PART_WORDS) as word:
+            progress[word] = 0
+    with phase():
+        each = values.ceil_div(batch, values.ceil_div(threads(), ways))
+        height = clamp(values.ceil_div(each, t.rows), 1, _CHAIN_MICRO_PANELS) * t.rows
+        chains = values.ceil_div(batch, height) * ways
+        per_sample = blocks * len(gates) * t.vectors * (layer.hidden // 2 + _CELL_CYCLES)
+        per_step = per_sample * greatest(layer.most_rows, 2)  # one row waits for the cache
+        worthwhile = least(tunable("team", per_step // _LEAST_PART), blocks, _MOST_MEMBERS)
+        members = values.maximum(minimum(threads() // values.maximum(chains, 1), worthwhile), 1)
+        cycles = steps * ways * greatest(batch, 2) * per_sample
+        with loop(*share(chains * members, cycles=cycles)) as seat:
+            chain = seat // members
+            way, top = chain % ways, chain // ways * height
+            samples, is_backward = (top, minimum(top + height, batch)), words(backward)[way] != 0
+
+            def work(step: Val, part: Val) -> None:
+                low, high = (blocks * (part + i) // members for i in (0, 1))
+                time = where(is_backward, steps - 1 - step, step)
+                with loop(*samples) as sample:
+                    layer.prefetch({0: time, 1: sample, 2: way}, low, high)
+                layer.project(step, way, samples, low, high)
+                with loop(*samples) as sample:
+                    sums = layer.sums.row(sample - top)
+                    layer.update(step, {0: time, 1: sample, 2: way}, sums, low, high)
+
+            team = progress + chain * (_MOST_MEMBERS * PART_WORDS)
+            in_lockstep(team, seat % members, members, steps, work)
+    with phase():
+        layer.copy_states(layer.last, values.val(steps), into_views=True)
