@@ -238,6 +238,49 @@ class _Generator:
         w = self.random.choice([w, w, opset.ceil(w), opset.relu(w)]) / 16
         return opset.conv(y, w, before=ones, after=ones, **same)
 
+    def make_joined_convs(self, _):
+        """Convolutions and pools read slices of channels, and write parts of a concat or a pad."""
+        choose = self.random.choice
+        x = choose([y for y in self.values if y.rank in (3, 4) and isinstance(y.shape[1], int)])
+        ones = (1,) * (x.rank - 2)
+
+        def layer(y, outputs, taps, groups=1):
+            w = self.weight(outputs, y.shape[1] // groups, *(taps for _ in ones))
+            same = {"before": (taps // 2,) * len(ones), "after": (taps // 2,) * len(ones)}
+            w /= (y.shape[1] // groups * taps ** len(ones)) ** 0.5
+            return opset.conv(y, w, strides=ones, dilations=ones, groups=groups, **same)
+
+        def following(y):
+            count, window = y.shape[1], self.window(y) | {"strides": ones}
+            options = [
+                lambda: layer(y, choose([16, 19, 32]), choose([1, 3])),
+                lambda: layer(y, count, 3, groups=count),
+                lambda: opset.relu(layer(y, count, 3) + y),
+                lambda: opset.max_pool(y, window=(3,) * len(ones), **window),
+            ]
+            return choose(options)()
+
+        widths = [choose([3, 16, 32]), choose([17, 32])]
+        pieces = chunks(layer(x, sum(widths), 1), 1, widths)
+        for _ in range(choose([1, 2])):
+            pieces.append(following(pieces[-1]))
+        self.values.append(choose(pieces))
+        joined = opset.concat(*pieces[choose([0, 0, 1]) :], axis=1)
+        joined = choose([lambda y: y, self.make_pad, self.make_slice])(joined)
+        return following(joined)
+
+    def make_many_pieces(self, x):
+        axis = self.axis(x)
+        row = opset.narrow(x, axis=axis, start=0, count=1)
+        options = [x, row, row, self.make_unary(row), self.make_unary(x)]
+        return opset.concat(*self.random.choices(options, k=10), axis=axis)
+
+    def make_padded_piece(self, x):
+        """The result of a kernel lies in a pad, which lies in a concat."""
+        self.values.append(inner := self.make_unary(x))
+        padded = self.make_pad(inner)
+        return opset.concat(self.make_unary(padded), padded, axis=self.axis(x))
+
     def make_pool(self, x):
         pool = self.random.choice([opset.max_pool, opset.average_pool])
         return pool(x, window=(3,) * (x.rank - 2), **self.window(x))

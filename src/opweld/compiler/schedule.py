@@ -6,6 +6,7 @@ from opweld.backend.target import Target
 from opweld.dsl.layout import Layout
 from opweld.ir import Module, Operation, Shape, Symbol, Value
 from opweld.ir.sizes import symbols_in
+from opweld.kernels.core.group import has_code
 from opweld.kernels.core.registry import Form, form_of
 from opweld.kernels.core.task import Tuning
 from opweld.kernels.launch import Launch, launch_of
@@ -57,12 +58,7 @@ class Schedule:
     @cached_property
     def kernel_ops(self) -> dict[Operation, None]:
         """In program order, the operations that launch a kernel."""
-        return dict.fromkeys(
-            op
-            for op in self.ops
-            if op.definition is fused or form_of(op) not in (None, Form.VIEW)
-            if op.definition is not constant and not self._is_assembled(op)
-        )
+        return dict.fromkeys(op for op in self.ops if has_code(op) and not self._is_assembled(op))
 
     def _is_assembled(self, op: Operation) -> bool:
         """Whether the operands already lie where they belong in the result."""

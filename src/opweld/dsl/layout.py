@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opweld.ir.sizes import Shape, Size, estimate, least
+from opweld.ir.sizes import Shape, Size, at_most, estimate, least
+
+_SHORTEST_RUN = 16  # elements; with fewer between gaps, a copy is faster
 
 
 class Run(NamedTuple):
@@ -38,6 +40,22 @@ class Layout:
         return all(
             n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
         )
+
+    def is_pitched(self, order: Sequence[int]) -> bool:
+        """Whether the last axis in `order` is long and contiguous, and the one before clears it."""
+        *_, rows, inner = order
+        length, strides = self.shape[inner], self.regular(order).strides
+        is_long = estimate(length) >= _SHORTEST_RUN
+        return is_long and strides[inner] == 1 and at_most(length, strides[rows])
+
+    def regular(self, order: Sequence[int]) -> Layout:
+        """The same elements. An axis of size 1 gets the stride that follows from this order."""
+        strides = list(self.strides)
+        step: Size = 1
+        for axis in reversed(order):
+            strides[axis] = step if self.shape[axis] == 1 else strides[axis]
+            step = strides[axis] * self.shape[axis]
+        return Layout(self.shape, tuple(strides), self.offset)
 
     @property
     def moving_axes(self) -> list[int]:

@@ -11,6 +11,7 @@ from opweld.passes.portable.hoist import hoist_invariants
 from opweld.passes.portable.simplify import simplify
 from opweld.passes.target.fuse import fuse
 from opweld.passes.target.lower import lower
+from opweld.passes.target.pieces import merge_pieces
 from opweld.passes.target.planar import use_planar
 from opweld.passes.target.winograd import use_winograd
 from opweld.rewrite import Rule
@@ -67,7 +68,10 @@ def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
     ]
 
 
-FUSION = [Pass("fuse", lambda module, _: fuse(module))]
+FUSION = [
+    Pass("merge pieces", lambda module, _: merge_pieces(module)),
+    Pass("fuse", lambda module, _: fuse(module)),
+]
 
 
 def run_passes(module: Module, passes: Iterable[Pass], log: Log, *, optimise: bool = True) -> None:

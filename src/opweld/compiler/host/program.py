@@ -18,7 +18,7 @@ from opweld.dtypes import i32, i64
 from opweld.errors import Status
 from opweld.ir import Block, Operation, Shape, Symbol, Value
 from opweld.kernels.launch import COMMON, FIRST_OPERAND, FRAME, PHASE
-from opweld.opset import constant, if_, name_size, read_size, while_
+from opweld.opset import concat, constant, if_, name_size, read_size, while_
 from opweld.opset.callbacks import callback
 from opweld.opset.indexing import append
 from opweld.runtime import abi
@@ -99,7 +99,7 @@ class _Run:
         self.heap = {
             owner: heap + _ENTRY_WORDS * number for owner, number in memory.on_heap.items()
         }
-        self.interrupts = Interrupts(frame)
+        self.interrupts, self.checked = Interrupts(frame), set[Operation]()
         frame.bind_inputs()
         for op, word in frame.planned_sizes.items():
             bind(op.defines[0], word[0])
@@ -143,7 +143,7 @@ class _Run:
 
     def _block(self, block: Block) -> None:
         for op in list(block)[:-1]:
-            self.frame.check_requirements(op, planned=False)
+            self._check(op)
             self.alive |= dict.fromkeys(x for x in self.memory.born[op] if x in self.memory.slot_of)
             if op.definition is constant:
                 self.buffers[op.result] = Ptr.at(self.weights[self.weight_number[op]])
@@ -159,6 +159,15 @@ class _Run:
                 self.alive.pop(root, None)
                 if root in self.heap:
                     self._release(root)
+
+    def _check(self, op: Operation) -> None:
+        """A concat with no kernel is checked before the first of its pieces is written."""
+        users = (user for result in op.results for user in result.users)
+        joins = (u for u in users if u.definition is concat and u not in self.schedule.kernel_ops)
+        for each in (op, *joins):
+            if each not in self.checked:
+                self.checked.add(each)
+                self.frame.check_requirements(each, planned=False)
 
     def _release(self, owner: Value | Operation) -> None:
         system.free(self.heap[owner][0])
@@ -208,8 +217,7 @@ class _Run:
         timing = self.tracer and self.tracer.launching(op, self.memory, list(self.alive))
         with timing or nullcontext(launch.routine.address) as kernel:
             for phase, cycles in enumerate(launch.cycles):
-                if len(launch.cycles) > 1:
-                    self.arguments[PHASE] = phase
+                self.arguments[PHASE] = phase
                 _PARALLEL(words, kernel, self.arguments, cycles, scratch, launch.scratch)
         if own_scratch:
             self._release(op)

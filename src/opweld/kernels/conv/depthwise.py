@@ -119,13 +119,13 @@ def _axis_to_slide_along(axes: list[Axis], shape: Shape) -> Axis:
     packed.depthwise_conv,
     Form.ANCHOR,
     dtypes=[f32, f64],
-    inputs=[Takes(Format.NHWC, dtype="any"), Takes(Format.ND)],
-    output=Takes(Format.NHWC),
+    inputs=[Takes(Format.NHWC, dtype="any", pitched=True), Takes(Format.ND)],
+    output=Takes(Format.NHWC, pitched=True),
 )
 def depthwise(
     out: Epilogue, x: View, panels: View, *, filters: Shape, groups: int, **geometry: Any
 ) -> None:
-    x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(x.rank)))
+    x = View(x.origin, x.layout.regular(Format.NHWC.order(x.rank)))
     outputs, inputs, *window = map(sizes.estimate, filters)
     count, depth, width = map(sizes.estimate, panels.shape)
     axes = axes_of(x, filters[2:], **geometry)

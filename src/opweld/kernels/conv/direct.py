@@ -10,7 +10,7 @@ from typing import Any
 from opweld.backend.target import MOST_ROWS
 from opweld.dsl.control import each_lane, leave, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
-from opweld.dsl.layout import Layout, merge_axes
+from opweld.dsl.layout import merge_axes
 from opweld.dsl.memory import Ptr, stack, zeros
 from opweld.dsl.record import Record, Word
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
@@ -80,6 +80,7 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
     def body(
         geometry: Ptr,
         x: Ptr,
+        image_pitch: Val,
         segment: Val,
         table: Ptr,
         row: Val,
@@ -95,7 +96,7 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
         shifts = [
             corner * (axis.pitch * dtype.bytes) for corner, axis in zip(corners, axes, strict=True)
         ]
-        origin = sum(shifts[:-1], x.address + image * (axes[0].size * axes[0].pitch * dtype.bytes))
+        origin = sum(shifts[:-1], x.address + image * (image_pitch * dtype.bytes))
         last = axes[-1]
         blank = zeros(KC_BYTES).address
         done, count = Var(0), Var(0)
@@ -133,7 +134,7 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
     parameters: list[Parameter] = [
         WORDS,
         PointerTo(dtype),
-        i64,
+        *[i64] * 2,
         WORDS,
         *[i64] * 4,
         PointerTo(dtype.computed),
@@ -160,8 +161,9 @@ def _windows(
     groups: int,
 ) -> LeftOperand:
     _, channels, *window = filters
-    # The window's last axis and the channels are contiguous, unless it has groups or dilation.
-    joined = window[-1] if groups == 1 and dilations[-1] == 1 else 1
+    # The window's last axis and the channels are contiguous, but for groups, dilation or gaps.
+    is_contiguous = groups == dilations[-1] == 1 and x.strides[-1] == x.shape[1]
+    joined = window[-1] if is_contiguous else 1
     taps, segment = [*window[:-1], window[-1] // joined], greatest(channels * joined, 1)
     geometry = stack(i64, len(window) * _Axis.size_in_words())
     for i in range(len(window)):
@@ -181,7 +183,7 @@ def _windows(
         return IndirectionBuffer(
             table,
             _indirection_routine(x.dtype, len(window))(
-                geometry, group, segment, table, *part[1:], *spare
+                geometry, group, x.strides[0], segment, table, *part[1:], *spare
             ),
         )
 
@@ -192,8 +194,8 @@ def _windows(
     packed.packed_conv,
     Form.ANCHOR,
     dtypes=FLOATS,
-    inputs=[Takes(Format.NHWC), PANELS],
-    output=Takes(Format.NHWC),
+    inputs=[Takes(Format.NHWC, pitched=True), PANELS],
+    output=Takes(Format.NHWC, pitched=True),
 )
 def conv(
     out: Epilogue,
@@ -208,7 +210,7 @@ def conv(
     after: Shape,
     groups: int,
 ) -> None:
-    x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(x.rank)))
+    x = View(x.origin, x.layout.regular(Format.NHWC.order(x.rank)))
     row_axes = [0, *range(2, x.rank)]
     left: LeftOperand
     if groups == 1 and {*filters[2:], *strides} == {1} and {*before, *after} == {0}:
@@ -232,7 +234,7 @@ def conv(
     Form.ANCHOR,
     dtypes=[i32],
     inputs=[Takes(Format.NHWC, dtype="any"), PANELS],
-    output=Takes(Format.NHWC),
+    output=Takes(Format.NHWC, pitched=True),
 )
 def dot_conv(out: Epilogue, x: View, panels: View, **attributes: Any) -> None:
     conv(out, as_words(x, Format.NHWC), panels, ADD_DOT[x.dtype], **attributes)

@@ -26,7 +26,7 @@ from opweld.kernels.loops.nest import count_of
 from opweld.opset.reductions import lowest
 from opweld.opset.windows import max_pool_indices
 
-_CHANNELS_LAST = Takes(Format.NHWC)
+_CHANNELS_LAST = Takes(Format.NHWC, pitched=True)
 _CHANNELS = 128  # in a unit of work
 _LINE = 4096  # elements in a unit of work, unless the window needs more
 _FARTHEST = 1 << 16  # reach or stride for which a line's padding is written out

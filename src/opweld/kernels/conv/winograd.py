@@ -15,7 +15,7 @@ import numpy as np
 
 from opweld.backend.target import MOST_ROWS, Tiling
 from opweld.dsl.control import loop, when
-from opweld.dsl.layout import Layout, Run
+from opweld.dsl.layout import Run
 from opweld.dsl.memory import Ptr, stack, words
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
 from opweld.dsl.values import (
@@ -225,8 +225,8 @@ class _Prefetches:
     winograd.winograd_conv,
     Form.ANCHOR,
     dtypes=[f32],
-    inputs=[Takes(Format.NHWC), PANELS, PANELS, Takes(Format.ND)],
-    output=Takes(Format.NHWC),
+    inputs=[Takes(Format.NHWC, pitched=True), PANELS, PANELS, Takes(Format.ND)],
+    output=Takes(Format.NHWC, pitched=True),
 )
 def conv(
     out: Epilogue,
@@ -242,7 +242,7 @@ def conv(
     before: Shape,
     after: Shape,
 ) -> None:
-    x = View(x.origin, Layout.dense(x.shape, Format.NHWC.order(x.rank)))
+    x = View(x.origin, x.layout.regular(Format.NHWC.order(x.rank)))
     t, (planes, panels, depth, width) = tiling_of(transformed), transformed.shape
     channels, taps = shares.shape[1], winograd.transformed_window(points, window)
     slices = window[-1] // taps[-1]  # in a patch

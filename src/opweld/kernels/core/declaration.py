@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
+from opweld.dsl.layout import Layout
 from opweld.dtypes import DType
 from opweld.ir import Shape
 from opweld.kernels.core.formats import Format
@@ -46,6 +47,13 @@ class Port:
     agnostic: bool = True
     shape: tuple[int, ...] = ANY_RANK
     param_type: Literal["required", "optional", "dynamic"] = "required"
+    pitched: bool = False  # it also takes a slice of a tensor in its format
+
+    def takes(self, layout: Layout) -> bool:
+        order = self.format.order(len(layout.shape))
+        return (
+            self.agnostic or layout.is_dense(order) or (self.pitched and layout.is_pitched(order))
+        )
 
     def __str__(self) -> str:
         mark = {"required": "", "optional": "?", "dynamic": "*"}[self.param_type]

@@ -39,3 +39,9 @@ class Format(StrEnum):
         if layout.is_dense(order) or (rank > 2 and innermost == [1]):
             return {3: Format.NWC, 5: Format.NDHWC}.get(rank, Format.NHWC)
         return Format.STRIDED
+
+    @staticmethod
+    def ignoring_gaps(layout: Layout) -> Format:
+        exact, rank = Format.of(layout), len(layout.shape)
+        is_slice = exact is Format.STRIDED and rank > 2
+        return Format.NHWC if is_slice and layout.is_pitched(Format.NHWC.order(rank)) else exact

@@ -10,15 +10,22 @@ from opweld.dsl.values import Val
 from opweld.dsl.view import Point, View
 from opweld.ir import Operation, Shape, Value
 from opweld.ir.sizes import product
-from opweld.kernels.core.formats import Format
+from opweld.kernels.core.declaration import Port
 from opweld.kernels.core.registry import Form, form_of, kernel_of
 from opweld.kernels.core.task import current_task
 from opweld.opset.control import fused
+from opweld.opset.sources import constant
 
 
 def is_scalar_source(op: Operation) -> bool:
     """Whether it is a scalar with no operands, which each kernel that uses it can recompute."""
     return not op.operands and form_of(op) is Form.POINT and product(op.result.shape) == 1
+
+
+def has_code(op: Operation) -> bool:
+    """Whether a kernel computes it, unlike a view, a constant or control flow."""
+    is_kernel = form_of(op) not in (None, Form.VIEW) and op.definition is not constant
+    return is_kernel or op.definition is fused
 
 
 class Group:
@@ -62,23 +69,22 @@ class Group:
         users = self.having(Form.ELEMENT, Form.REDUCTION)
         return [leaf for leaf in self.leaves if any(leaf in op.operands for op in users)]
 
-    @property
-    def input_formats(self) -> list[Format | None]:
-        """For each leaf, the memory format that a kernel of the group requires, if any."""
-        declared = {
-            operand: port.format
-            for op in self.ops
-            for operand, port in zip(
-                op.operands, kernel_of(op).declaration.input_ports(len(op.operands)), strict=True
-            )
-            if not port.agnostic
-        }
+    @cached_property
+    def input_ports(self) -> list[Port | None]:
+        """For each leaf, the strictest port that requires a memory format of it, if one does."""
+        declared: dict[Value, Port] = {}
+        for op in self.ops:
+            ports = kernel_of(op).declaration.input_ports(len(op.operands))
+            for operand, port in zip(op.operands, ports, strict=True):
+                if not port.agnostic and (operand not in declared or declared[operand].pitched):
+                    declared[operand] = port
         return [declared.get(leaf) for leaf in self.leaves]
 
     @property
-    def output_format(self) -> Format | None:
+    def output_port(self) -> Port | None:
+        """The port that requires a memory format of the result, if one does."""
         ports = (kernel_of(op).declaration.output for op in self.ops)
-        return next((port.format for port in ports if not port.agnostic), None)
+        return min((p for p in ports if not p.agnostic), key=lambda p: p.pitched, default=None)
 
 
 class Epilogue:

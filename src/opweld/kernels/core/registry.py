@@ -39,17 +39,21 @@ class Form(Enum):
 
 
 class Takes(NamedTuple):
-    """What a kernel accepts for one operand or its result. With no format, any strides do."""
+    """What a kernel accepts for one operand or its result. With no format, any strides do.
+
+    With `pitched`, it may be a slice of a tensor in the format, such as some of NHWC's channels.
+    """
 
     format: Format | None = None
     shape: tuple[int, ...] = ANY_RANK
     dtype: DType | Literal["variant's", "any"] = "variant's"
+    pitched: bool = False
 
     def port(self, name: str, variant: DType, *, dynamic: bool = False) -> Port:
         named: dict[object, DType | None] = {"variant's": variant, "any": None}
         dtype = self.dtype if isinstance(self.dtype, DType) else named[self.dtype]
         layout = (self.format or Format.ND, self.format is None, self.shape)
-        return Port(name, dtype, *layout, "dynamic" if dynamic else "required")
+        return Port(name, dtype, *layout, "dynamic" if dynamic else "required", self.pitched)
 
 
 AGNOSTIC, ANY_DTYPE = Takes(), Takes(dtype="any")

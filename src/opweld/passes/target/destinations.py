@@ -35,7 +35,7 @@ class Destinations:
         is_free = result in buffers.free_order
         if not (is_free or layout.is_dense(placed[result].layout.order)):
             return
-        if group.writes_rows and not group.output_format and not layout.ends_innermost:
+        if group.writes_rows and not group.output_port and not layout.ends_innermost:
             return
         pinned = {x for each in group.addressing for x in each.operands}
         for user, place in buffers.pending_uses(destination, op):

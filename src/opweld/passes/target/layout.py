@@ -1,5 +1,6 @@
 """Layout assignment: a buffer and strides for each value, and copies where kernels need them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,13 +8,14 @@ from opweld.dsl.layout import Layout
 from opweld.ir import Block, Module, Operation, Shape, Symbol, Value
 from opweld.ir.sizes import estimate, product
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Group
+from opweld.kernels.core.group import Group, has_code
 from opweld.kernels.core.registry import Form, form_of, kernel_of, reselect
 from opweld.opset import concat, constant, if_, while_
 from opweld.opset.views import copy
 from opweld.passes.target import in_place
 from opweld.passes.target.buffers import Buffers, Order, Placement, Placements
 from opweld.passes.target.destinations import Destinations
+from opweld.passes.target.joining import join_in_place
 
 
 class CallingConvention(NamedTuple):
@@ -55,6 +57,7 @@ def assign_layouts(module: Module, calling: CallingConvention = ANY_STRIDES) -> 
     if calling.destinations:
         destinations.deliver()
     assigner.hand_over(module.body, list(map(_row_major, module.outputs)))
+    join_in_place(buffers, module)
     return buffers.placed
 
 
@@ -92,20 +95,22 @@ class _Assigner:
         group = Group(op)
         operands = dict(zip(group.leaves, op.operands, strict=True))
         for each in group.addressing:
-            reselect(each, [Format.of(self.placed[operands[x]].layout) for x in each.operands])
-        for index, format in enumerate(group.input_formats):
-            if format:
-                self.buffers.conform(op, index, format.order(op.operands[index].rank))
+            layouts = (self.placed[operands[x]].layout for x in each.operands)
+            reselect(each, list(map(Format.ignoring_gaps, layouts)))
+        for index, (x, port) in enumerate(zip(op.operands, group.input_ports, strict=True)):
+            if port and not port.takes(self.placed[x].layout):
+                self.buffers.conform(op, index, port.format.order(x.rank))
         if form_of(op) is Form.UPDATE:
             self._update(op, group)
             return
         for result in op.results:
             if op.definition is copy:
                 self.buffers.own(result, op.attributes["order"])
-            elif group.output_format:
-                self.buffers.own(result, group.output_format.order(result.rank))
+            elif port := group.output_port:
+                self.buffers.own(result, port.format.order(result.rank))
             else:
-                self.buffers.own(result, self._order_like(op.operands, result, group))
+                order = self._order_of_pieces(op) if op.definition is concat else None
+                self.buffers.own(result, order or self._order_like(op.operands, result, group))
                 self.buffers.free_order.add(result)
             self.destinations.claim(result, group)
 
@@ -115,6 +120,19 @@ class _Assigner:
             peers = [x for x in peers if x.shape == result.shape and x.ends_innermost]
         model = max(peers, key=lambda layout: len(layout.moving_axes), default=None)
         return model.order if model else _row_major(result)
+
+    def _order_of_pieces(self, op: Operation) -> Order | None:
+        """Where a concat's pieces differ in order: the one that a user needs, or the commonest."""
+        layouts = [self.placed[x].layout for x in op.operands]
+        most, elements = max(len(layout.moving_axes) for layout in layouts), Counter[Order]()
+        for layout in (each for each in layouts if len(each.moving_axes) == most):
+            elements[layout.order] += estimate(product(layout.shape))
+        if len(elements) == 1:
+            return None
+        users = (each for each in op.result.uses if each[0].definition is not concat)
+        ports = (Group(user).input_ports[place] for user, place in users if has_code(user))
+        port = next(filter(None, ports), None)
+        return port.format.order(op.result.rank) if port else elements.most_common(1)[0][0]
 
     def _update(self, op: Operation, group: Group) -> None:
         """The result lies where the first operand does, which is copied if it must be kept."""
