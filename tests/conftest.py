@@ -26,6 +26,13 @@ def private_cache(tmp_path_factory):
     os.environ["OPWELD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def verifying_each_pass():
+    from opweld.compiler.driver import Compilation
+
+    Compilation.verifies_each_pass = True
+
+
 @pytest.fixture
 def open_folder():
     """Like `tmp_path`, but other users can reach it."""

@@ -85,12 +85,13 @@ def test_a_large_model_says_that_its_file_has_changed(tmp_path):
     [
         (reading, "read_model", False, 3),
         (reading, "read_model", True, None),
-        (Compilation, "image", True, 2),
+        (Compilation, "image", False, 3),
+        (Compilation, "image", True, None),
     ],
 )
 def test_a_change_during_the_first_load(tmp_path, monkeypatch, owner, step, external, loaded):
-    def then_changed(*arguments):
-        result = original(*arguments)
+    def then_changed(*arguments, **options):
+        result = original(*arguments, **options)
         weight[0] = 3
         return result
 

@@ -116,10 +116,10 @@ def test_an_edit_to_any_source_file_changes_the_key(tmp_path, monkeypatch):
     sources = {path: path.read_bytes() for path in root.rglob("*.py")}
     monkeypatch.setattr(build, "compiler_identity", build.compiler_identity.__wrapped__)
     monkeypatch.setattr(Path, "read_bytes", lambda path: sources[path])
-    keys = {entries.ModelEntry(b"model", ()).listing()}
+    keys = {entries.ModelEntry(b"model", ()).listing}
     for path in sources:
         sources[path] += b"#"
-        keys.add(entries.ModelEntry(b"model", ()).listing())
+        keys.add(entries.ModelEntry(b"model", ()).listing)
     assert len(keys) == len(sources) + 1 > 300
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from opweld.backend.linker import Library
 from opweld.backend.target import host
-from opweld.compiler.objects import compiling_ahead
+from opweld.compiler.objects import generating_code
 from opweld.dsl.control import leave
 from opweld.dsl.routine import Routine, units_of
 from opweld.dsl.values import val
@@ -24,9 +24,10 @@ def cache(tmp_path, monkeypatch):
 def answer(number, target=None):
     """Every routine that this makes has the same name."""
     routine = Routine("answer", [], i64, lambda: leave(val(number)))
-    with compiling_ahead() as ahead:
-        (unit,) = ahead(units_of([routine], target or host()))
-    library = Library([unit.code], ["answer"], {})
+    with generating_code() as generator:
+        (unit,) = generator.start(units_of([routine], target or host()))
+        code = generator.code(unit)
+    library = Library([code], ["answer"], {})
     return ctypes.CFUNCTYPE(ctypes.c_int64)(library["answer"])()
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,8 +14,9 @@ from opweld.compiler.diagnostics.report import count_layers, report_lines
 from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.host.program import host_routines
 from opweld.compiler.memory import MemoryPlan
-from opweld.compiler.objects import compiling_ahead
+from opweld.compiler.objects import generating_code
 from opweld.compiler.schedule import Schedule
+from opweld.compiler.weights import PendingImage, Weight, gathered, prepared
 from opweld.dsl.routine import Unit, units_of
 from opweld.dtypes import Array
 from opweld.ir import Module, Size, Symbol, Value
@@ -27,10 +29,8 @@ from opweld.passes.target.layout import ANY_STRIDES, CallingConvention
 from opweld.passes.target.prepare import prepare_weights
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log
-from opweld.runtime.executor import Executor
-from opweld.runtime.image import Image, Interface, TensorInfo, suballocate
+from opweld.runtime.image import Image, Interface, TensorInfo
 from opweld.runtime.native.library import ROUTINES
-from opweld.runtime.program import Program
 
 
 class Emitted(NamedTuple):
@@ -38,8 +38,16 @@ class Emitted(NamedTuple):
 
     interface: Interface
     units: list[Unit]
-    weights: list[Array]
+    weights: Sequence[Weight]
     functions: list[object]
+
+
+@contextmanager
+def compiling_for(target: Target) -> Iterator[None]:
+    """Start on the runtime, since LLVM has nothing else to do until the passes are through."""
+    with generating_code() as generator:
+        generator.start(units_of(ROUTINES, target))
+        yield
 
 
 class Compilation:
@@ -47,6 +55,8 @@ class Compilation:
 
     Without `optimise`, only the mandatory passes are run.
     """
+
+    verifies_each_pass = False  # which is slow; it is always done for a user's rules
 
     def __init__(
         self,
@@ -75,60 +85,66 @@ class Compilation:
         yield "optimised"
         self._run(module, pipeline.lowering(self.target.tiling, self.calling.channels_last))
         yield "lowered"
-        prepare_weights(module, self._compute)
+        prepare_weights(module, self._prepared)
         self._run(module, pipeline.FUSION)
+        pipeline.verify_after(module, "a pass")
         yield "fused"
 
     def image(self) -> Image:
-        with self._progress:
-            with compiling_ahead() as ahead:  # LLVM has nothing else to do during the passes
-                ahead(units_of(ROUTINES, self.target))
-                for _ in self.stages():
-                    pass
+        with self._progress, compiling_for(self.target):
+            for _ in self.stages():
+                pass
             return self.finish()
 
     def emitted(self, suffix: str = "") -> Emitted:
         """For linking with other programs: `suffix` ends the names of its plan and run."""
-        with self._progress:
+        with self._progress, generating_code():
             for _ in self.stages():
                 pass
             schedule = Schedule(self.module, self.target, self.calling)
-            return self._emit(schedule, "compiling", suffix=suffix)
+            emitted = self._emit(schedule, "compiling", suffix=suffix)
+            return emitted._replace(weights=list(map(np.asarray, emitted.weights)))
 
     def finish(self) -> Image:
         """The image of a module that is through all the stages."""
         schedule = Schedule(self.module, self.target, self.calling, self.tuning)
-        return self._image(schedule, "compiling", _gathered, self.tracer)
+        with generating_code():
+            weights, finish = self._started(schedule, "compiling", tracer=self.tracer)
+            return finish(gathered(weights))
 
     def _run(self, module: Module, passes: list[pipeline.Pass]) -> None:
         tracked = self._progress.track(passes, "optimising")
-        pipeline.run_passes(module, tracked, self.log, optimise=self.optimise)
+        verify = self.verifies_each_pass or bool(self.rules)
+        pipeline.run_passes(module, tracked, self.log, optimise=self.optimise, verify=verify)
 
-    def _compute(self, preparation: Module) -> Sequence[Array]:
+    def _prepared(self, preparation: Module) -> Sequence[Weight]:
         """Weights are prepared on this machine, but packed for the target's tiling."""
-        self._run(preparation, pipeline.FUSION)
-        schedule = Schedule(preparation, replace(host(), tiling=self.target.tiling))
-        program = Program(self._image(schedule, "preparing weights", _in_place), self.threads)
-        return list(Executor(program, {}).run().values())
+        here = replace(host(), tiling=self.target.tiling)
 
-    def _image(
+        def start(batch: Module) -> PendingImage:
+            self._run(batch, pipeline.FUSION)
+            return self._started(Schedule(batch, here), "preparing weights", _for_one_run)
+
+        return prepared(preparation, start, self.threads)
+
+    def _started(
         self,
         schedule: Schedule,
         doing: str,
-        place: Callable[[list[Array]], list[Array]],
+        adapt: Callable[[Unit], Unit] = lambda unit: unit,
         tracer: Tracer | None = None,
-    ) -> Image:
-        with compiling_ahead() as ahead:
-            runtime = ahead(units_of(ROUTINES, schedule.target))
-            interface, units, weights, functions = self._emit(schedule, doing, ahead, tracer)
-            weights = place(weights)
-        return Image(
-            interface,
-            runtime=[unit.compile() for unit in runtime],
-            objects=[unit.compile() for unit in units],
-            weights=weights,
-            functions=functions,
-        )
+    ) -> PendingImage:
+        with generating_code() as generator:
+            runtime = generator.start(units_of(ROUTINES, schedule.target))
+            interface, units, weights, functions = self._emit(
+                schedule, doing, lambda units: generator.start(map(adapt, units)), tracer
+            )
+
+        def finish(placed: list[Array]) -> Image:
+            shared, own = (list(map(generator.code, each)) for each in (runtime, units))
+            return Image(interface, shared, own, placed, functions)
+
+        return PendingImage(weights, finish)
 
     def _emit(
         self,
@@ -157,15 +173,9 @@ class Compilation:
         return Emitted(interface, units, weights, functions)
 
 
-def _in_place(weights: list[Array]) -> list[Array]:
-    return [np.require(array, None, ["C", "A"]) for array in weights]
-
-
-def _gathered(weights: list[Array]) -> list[Array]:
-    places = suballocate([array.nbytes for array in weights])
-    for place, array in zip(places, weights, strict=True):
-        place.view(array.dtype).reshape(array.shape)[...] = array
-    return places
+def _for_one_run(unit: Unit) -> Unit:
+    """A kernel that leaves its work to shared routines runs for less time than optimising takes."""
+    return unit.unoptimised if unit.only_delegates else unit
 
 
 def _info(name: str, value: Value) -> TensorInfo:

@@ -1,9 +1,10 @@
 """Turning units into object code on other threads, while Python emits the next."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 
 from opweld.dsl.routine import Unit
 from opweld.runtime.system import forks
@@ -14,34 +15,53 @@ _MOST_THREADS = 4  # Python cannot emit fast enough for more
 _SWITCH_INTERVAL = 2**-13  # seconds
 
 
-@contextmanager
-def compiling_ahead() -> Iterator[Callable[[Iterable[Unit]], list[Unit]]]:
-    """A function that starts compiling units. The block ends when all of them are done."""
-    cache, started = ObjectCache(), set[Unit]()
-    llvm = ThreadPoolExecutor(min(available_cores(), _MOST_THREADS), "opweld compiler")
+class CodeGenerator:
+    """Its threads see only LLVM IR, so they need none of the compiler's context."""
 
-    def compile_(unit: Unit) -> None:
-        if unit.optimise and not unit.code:  # the others belong to one model, and are quick
-            unit.code = cache.get_or_compile(unit.source, unit.target, unit.compile)
-        else:
-            unit.compile()
+    def __init__(self) -> None:
+        self._cache, self._started = ObjectCache(), dict[Unit, Future[None]]()
+        self._llvm = ThreadPoolExecutor(min(available_cores(), _MOST_THREADS), "opweld compiler")
 
-    def ahead(units: Iterable[Unit]) -> list[Unit]:
+    def start(self, units: Iterable[Unit]) -> list[Unit]:
         emitted = []
         for unit in units:
             emitted.append(unit)
-            if not unit.code and unit not in started:
-                started.add(unit)
-                with suppress(RuntimeError):  # no thread starts once the interpreter is ending
-                    llvm.submit(compile_, unit)
+            if not unit.code and unit not in self._started:
+                with suppress(RuntimeError):  # no thread starts once it is closed, or Python ends
+                    self._started[unit] = self._llvm.submit(self._compile, unit)
         return emitted
 
-    with forks.COMPILING, closing(cache), _quick_switching():
+    def code(self, unit: Unit) -> bytes:
+        if (started := self._started.get(unit)) and not started.cancelled():
+            started.result()
+        return unit.compile()
+
+    def close(self) -> None:
+        self._llvm.shutdown(cancel_futures=True)
+        self._cache.close()
+
+    def _compile(self, unit: Unit) -> None:
+        if unit.optimise:
+            unit.code = self._cache.get_or_compile(unit.source, unit.target, unit.compile)
+        else:  # it is quick, and most such units belong to one model
+            unit.compile()
+
+
+_current = ContextVar[CodeGenerator | None]("code generator", default=None)
+
+
+@contextmanager
+def generating_code() -> Iterator[CodeGenerator]:
+    """An inner block shares the threads of an outer one."""
+    if outer := _current.get():
+        yield outer
+        return
+    with forks.COMPILING, _quick_switching(), closing(CodeGenerator()) as generator:
+        token = _current.set(generator)
         try:
-            yield ahead
-            llvm.shutdown()
+            yield generator
         finally:
-            llvm.shutdown(cancel_futures=True)
+            _current.reset(token)
 
 
 @contextmanager

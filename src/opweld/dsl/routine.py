@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeAlias
 
 from opweld.backend import codegen
@@ -33,6 +35,15 @@ class Unit:
     optimise: bool
     callees: tuple[Routine, ...]
     code: bytes = b""  # once it is compiled
+
+    @property
+    def only_delegates(self) -> bool:
+        """Whether it calls other routines, and has no vector code of its own."""
+        return bool(self.callees) and not re.search(r"<\d+ x ", self.source)
+
+    @cached_property
+    def unoptimised(self) -> Unit:
+        return replace(self, optimise=False)
 
     def compile(self) -> bytes:
         if not self.code:
@@ -104,9 +115,11 @@ def _wrap(argument: Operand, type: Parameter) -> Val | Ptr:
 
 
 def routine(
-    *parameters: Parameter, result: DType | None = None
+    *parameters: Parameter, result: DType | None = None, optimise: bool = True
 ) -> Callable[[Callable[..., None]], Routine]:
-    return lambda body: Routine(f"opweld_{body.__name__}", parameters, result, body)
+    return lambda body: Routine(
+        f"opweld_{body.__name__}", parameters, result, body, optimise=optimise
+    )
 
 
 def units_of(routines: Iterable[Routine], target: Target) -> Iterator[Unit]:

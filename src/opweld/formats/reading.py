@@ -10,6 +10,7 @@ from opweld.formats.contents import refuse_other_formats
 from opweld.formats.registry import format_of
 from opweld.ir import Module, Trait
 from opweld.ir.printer import explain
+from opweld.opset import constant, known_array
 from opweld.runtime.interop.containers import is_piece
 from opweld.runtime.specialisation import NO_SPECIALISATION, RANDOM_STATE, Specialisation
 from opweld.runtime.system import interrupts
@@ -19,14 +20,22 @@ def read_model(
     source: Path | bytes | Module,
     operators: Operators,
     specialisation: Specialisation = NO_SPECIALISATION,
+    *,
+    lazily: bool = False,
 ) -> Imported:
-    """A module of the caller's own is copied, so that compiling does not change it."""
+    """A module of the caller's own is copied, so that compiling does not change it.
+
+    If it is read `lazily`, large constants may refer to the model's files, which must not change.
+    """
     if isinstance(source, Module):
         source.verify()
         return _checked(Imported(source.clone()))
     refuse_other_formats(source)
     try:
-        return _checked(_read(source, operators, specialisation))
+        imported = _checked(_read(source, operators, specialisation))
+        if not lazily:
+            _load_constants(imported.module)
+        return imported
     except MemoryError:
         raise Error("there is not enough memory to read the model", Status.RUNTIME_FAULT) from None
 
@@ -41,6 +50,12 @@ def _read(source: Path | bytes, operators: Operators, specialisation: Specialisa
         read = pkgutil.resolve_name(format.reader)
     imported: Imported = read(source, specialisation, operators)
     return imported
+
+
+def _load_constants(module: Module) -> None:
+    for op in module.walk():
+        if op.definition is constant:
+            op.attributes["value"] = known_array(op.result)
 
 
 def _checked(imported: Imported) -> Imported:

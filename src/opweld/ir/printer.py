@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opweld.dtypes import Array, DType
+from opweld.ir.lazy import LazyArray
 from opweld.ir.sizes import Size, Symbol, Symbolic, substitute
 from opweld.ir.types import TensorType
 
@@ -41,7 +42,7 @@ class _Printer:
         self.names: dict[Value, str] = {}
         self.taken: Counter[str] = Counter()
         self.symbols: dict[Symbol, Size] = {}
-        self.references: dict[int, tuple[str, Array]] = {}
+        self.references: dict[int, tuple[str, Array | LazyArray]] = {}
 
     def value(self, value: Value) -> str:
         if value not in self.names:
@@ -69,13 +70,13 @@ class _Printer:
             return f"[{','.join(map(self.attribute, value))}]"
         if isinstance(value, Symbolic):
             return str(substitute(value, self.symbols))
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray | LazyArray):
             return f"{TensorType(DType.of(value.dtype), value.shape)}<{self.contents(value)}>"
         return json.dumps(value) if isinstance(value, str) else repr(value)
 
-    def contents(self, array: Array) -> str:
+    def contents(self, array: Array | LazyArray) -> str:
         if array.size <= _LONGEST_LITERAL:
-            return ",".join(map(_element, array.flat))
+            return ",".join(map(_element, np.asarray(array).flat))
         return "@" + self.references.setdefault(id(array), (f"w{len(self.references)}", array))[0]
 
     def call(self, op: Operation, operands: str) -> str:
@@ -109,7 +110,7 @@ def format_with_weights(
     """The text, and the large constants that it refers to, which belong in `weights_file`."""
     printer = _Printer(locations)
     body = "\n".join(printer.block(module.body, "module", ""))
-    weights = dict(printer.references.values())
+    weights = {name: np.asarray(array) for name, array in printer.references.values()}
     stored = f" weights {json.dumps(weights_file)}" if weights and weights_file else ""
     outputs = ", ".join(map(_quoted, module.output_names))
     return f"opweld {VERSION}{stored}\n{body} -> ({outputs})\n", weights

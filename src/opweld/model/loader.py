@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,8 +19,9 @@ from opweld.runtime.image import Image
 from opweld.runtime.program import Program
 from opweld.runtime.specialisation import NO_SPECIALISATION, Specialisation
 from opweld.runtime.system import interrupts
-from opweld.runtime.system.threads import requested_threads
-from opweld.store.cache import ModelEntry, Stale, get_or_compile
+from opweld.runtime.system.threads import in_parallel, requested_threads
+from opweld.store import hashing
+from opweld.store.cache import ModelEntry, Stale, compiling, get_or_compile
 from opweld.store.model_pack import ModelPack
 from opweld.store.snapshot import FileChanged, FileSnapshot
 
@@ -53,7 +55,7 @@ class Loader:
     """All that a model is made from, which is also all that its pickle holds."""
 
     def __init__(self, source: ModelPack | Path | bytes | Module, options: Options) -> None:
-        self.options, self.pack = options, None
+        self.options, self.pack, self._pack_is_checked = options, None, False
         self._source: FileSnapshot | bytes | _HeldModule
         if isinstance(source, ModelPack):
             self.pack, self._source = source, FileSnapshot(source.source, source.files)
@@ -73,6 +75,10 @@ class Loader:
         return Variants(first, lambda variant: Program(self._image(variant), first.threads))
 
     def _first_image(self) -> Image:
+        source = self._source
+        if isinstance(source, FileSnapshot) and not self.pack and hashing.is_new(source.path):
+            with suppress(OSError):  # a new file is seldom in the cache
+                in_parallel([_import_compiler, partial(source.hash_of, source.path.name)])
         try:
             return self._image(NO_SPECIALISATION)
         except FileChanged:
@@ -104,8 +110,10 @@ class Loader:
 
     def _check_pack(self) -> None:
         """Verify the model pack's source files, which are about to be compiled."""
-        if self.pack and isinstance(self._source, FileSnapshot) and not self._source.is_loaded:
+        is_loaded = isinstance(self._source, FileSnapshot) and self._source.is_loaded
+        if self.pack and not (is_loaded or self._pack_is_checked):
             self.pack.checked()
+            self._pack_is_checked = True
 
     def compile(self, specialisation: Specialisation, target: Target, options: Options) -> Image:
         source = self._source.module if isinstance(self._source, _HeldModule) else self._source
@@ -137,30 +145,39 @@ class _HeldModule:
         self.module = parse(text, resolve=lambda file, key, type: weights[key])
 
 
+def _import_compiler() -> None:
+    """This is done late, so that a warm start loads none of it."""
+    with compiling(), interrupts.deferred():
+        importlib.import_module("opweld.compiler.driver")
+        importlib.import_module("opweld.formats.reading")
+
+
 def compiled(
     source: FileSnapshot | Path | bytes | Module,
     specialisation: Specialisation,
     target: Target,
     options: Options,
 ) -> Image:
-    with interrupts.deferred():  # imported here so that a warm start loads none of this
-        from opweld.compiler.driver import Compilation
-        from opweld.formats.reading import read_model
-        from opweld.ir import definition, sizes
+    _import_compiler()
+    from opweld.compiler.driver import Compilation, compiling_for
+    from opweld.formats.reading import read_model
+    from opweld.ir import definition, sizes
 
-    with source.as_loaded() if isinstance(source, FileSnapshot) else nullcontext(source) as pinned:
-        imported = read_model(pinned, options.operators or {}, specialisation)
-    has_users_code = not all(op.definition.is_built_in for op in imported.module.walk())
-    with sizes.hinted(by_symbol(options.hints, imported)):
-        image = Compilation(
-            imported.module,
-            target,
-            options.threads,
-            optimise=options.optimise,
-            rules=options.rules,
-            tracer=options.tracer,
-            tuning=options.tuning,
-        ).image()
+    files = source.as_loaded() if isinstance(source, FileSnapshot) else nullcontext(source)
+    with compiling_for(target), files as pinned:
+        operators, lazily = options.operators or {}, not options.rules
+        imported = read_model(pinned, operators, specialisation, lazily=lazily)
+        has_users_code = not all(op.definition.is_built_in for op in imported.module.walk())
+        with sizes.hinted(by_symbol(options.hints, imported)):
+            image = Compilation(
+                imported.module,
+                target,
+                options.threads,
+                optimise=options.optimise,
+                rules=options.rules,
+                tracer=options.tracer,
+                tuning=options.tuning,
+            ).image()
     interface = replace(
         image.interface,
         description=imported.described(image.interface),

@@ -80,6 +80,7 @@ from opweld.opset.sources import (
     from_sizes as from_sizes,
     iota as iota,
     is_fixed as is_fixed,
+    is_constant as is_constant,
     known_array as known_array,
     known_scalar as known_scalar,
     literal as literal,

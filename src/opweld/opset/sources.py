@@ -21,14 +21,15 @@ from opweld.ir import (
     structural,
 )
 from opweld.ir.definition import no_regions
+from opweld.ir.lazy import LazyArray
 from opweld.ir.requirements import require
 from opweld.ir.sizes import at_most, estimate, product, symbols_in
 
 _LONGEST_SIZE = 100  # characters
 
 
-@primitive(lambda *, value: value)
-def constant(*, value: Array) -> TensorType:
+@primitive(lambda *, value: np.asarray(value))
+def constant(*, value: np.ndarray | LazyArray) -> TensorType:
     dtype = DType.of(value.dtype)
     check(not dtype.is_complex, "cannot be complex")
     return TensorType(dtype, value.shape)
@@ -110,16 +111,19 @@ def size_of(x: Value, *, signed: bool = True) -> Size:
     return symbol
 
 
+def is_constant(x: Value) -> bool:
+    return x.producer is not None and x.producer.definition is constant
+
+
 def known_array(x: Value) -> Array | None:
-    """The contents of a constant."""
-    op = x.producer
-    return op.attributes["value"] if op and op.definition is constant else None
+    """The contents of a constant. Those of a large one may have to be read from its file."""
+    return np.asarray(x.producer.attributes["value"]) if x.producer and is_constant(x) else None
 
 
 def known_scalar(x: Value) -> float | None:
     """The only element of a constant."""
-    array = known_array(x)
-    return array.item() if array is not None and array.size == 1 else None
+    array = known_array(x) if all(size == 1 for size in x.shape) else None
+    return None if array is None else array.item()
 
 
 _fixed: WeakKeyDictionary[Value, bool] = WeakKeyDictionary()

@@ -1,4 +1,4 @@
-"""The order of the passes, and the driver that verifies the module after each."""
+"""The order of the passes, and the driver that runs them."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -74,12 +74,18 @@ FUSION = [
 ]
 
 
-def run_passes(module: Module, passes: Iterable[Pass], log: Log, *, optimise: bool = True) -> None:
+def run_passes(
+    module: Module, passes: Iterable[Pass], log: Log, *, optimise: bool = True, verify: bool = True
+) -> None:
     for name, run, optional in passes:
         if optimise or not optional:
             run(module, log)
-            try:
-                module.verify()
-            except Invalid as fault:
-                message = f'the pass "{name}" broke the module: {fault}'
-                raise Error(message, Status.INTERNAL) from None
+            if verify:
+                verify_after(module, f'the pass "{name}"')
+
+
+def verify_after(module: Module, culprit: str) -> None:
+    try:
+        module.verify()
+    except Invalid as fault:
+        raise Error(f"{culprit} broke the module: {fault}", Status.INTERNAL) from None

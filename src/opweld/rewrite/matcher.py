@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from opweld.ir import Definition, Module, Operation, Trait, Value, check
-from opweld.opset import constant, known_array
+from opweld.ir.lazy import LazyArray
+from opweld.opset import constant, is_constant
 from opweld.rewrite.pattern import Capture, Pattern, PatternFunction
 
 Kind = Literal["edge", "topo", "op"]
@@ -182,7 +183,7 @@ class Matcher:
         bodies = [block for op in state.covered for block in op.blocks]
         inner = [op for block in bodies for op in list(block)[:-1] if op.definition is not constant]
         inputs = [state.values[x] for x in self.pattern.inputs.values()]
-        outside = all(x.block not in bodies or known_array(x) is not None for x in inputs)
+        outside = all(x.block not in bodies or is_constant(x) for x in inputs)
         same_depth = all(
             bool(a.parent) == (b.block in bodies)
             for a, b in state.pairs.items()
@@ -211,6 +212,8 @@ def _attributes(wanted: Operation, op: Operation, state: _State) -> _State | Non
 
 def _agrees(name: str, expected: Any, op: Operation) -> bool:
     actual = op.attributes[name]
+    if isinstance(actual, LazyArray):  # which is larger than any that a pattern spells out
+        return actual is expected
     if isinstance(actual, np.ndarray):
         if isinstance(expected, int | float):
             return actual.size == 1 and _is_number(actual.reshape(()), expected)

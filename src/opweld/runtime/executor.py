@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import ctypes
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -101,6 +101,14 @@ def run_once(program: Program, plan: Planned) -> dict[str, Array]:
     run_with_lent_workspace(program, frame)
     _collect(program, frame, outputs)
     return outputs
+
+
+def run_into(program: Program, inputs: Mapping[str, object], outputs: Sequence[Array]) -> None:
+    """For the compiler, which knows that the outputs' sizes are static, and that these fit."""
+    frame, _held = plan_frame(program, inputs)
+    for (_, _, data, _, _), output in zip(program.outputs, outputs, strict=True):
+        frame[data] = address_of(output)
+    run_with_lent_workspace(program, frame)
 
 
 def _pins(given: Mapping[str, Any], *, written: bool = False) -> list[tensors.Pin]:

@@ -7,8 +7,11 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -17,12 +20,15 @@ import numpy as np
 from opweld.dtypes import Array
 from opweld.runtime import abi
 from opweld.runtime.system import pages
+from opweld.runtime.system.threads import in_parallel
 
 T = TypeVar("T")
 
 UNKNOWN_DTYPE = "undefined"  # of an output that the file does not declare, until it is compiled
-_MAGIC = b"opweld\x00\x01"  # the last byte is the file format's version
-_PREFIX = struct.Struct("<8sQQI")  # magic, header length, data length, checksum of both
+_MAGIC = b"opweld\x00\x02"  # the last byte is the file format's version
+_TRAILER = struct.Struct("<8sQII")  # magic, length of the index, its checksum, that of the parts
+_WORTH_MAPPING = 16 << 20  # bytes
+_SPAN = 4 << 20  # bytes that a thread checks at a time
 
 
 @dataclass(frozen=True)
@@ -104,44 +110,87 @@ class Image:
         return sum(map(len, (*self.runtime, *self.objects))) + sum(x.nbytes for x in self.weights)
 
     def write(self, file: BinaryIO, key: str = "") -> None:
-        """Only the same `key` reads it back, so that one image cannot pass for another."""
-        parts = [memoryview(code) for code in (*self.runtime, *self.objects)]
-        parts += [array.reshape(-1).view(np.uint8).data for array in self.weights]
-        counts = [len(self.runtime), len(self.objects)]
-        header = json.dumps([asdict(self.interface), counts, list(map(len, parts))]).encode()
-        pieces = [piece for p in parts for piece in (p, bytes(-len(p) % abi.ALIGNMENT))]
-        checksum = zlib.crc32(key.encode() + header)
-        for piece in pieces:
-            checksum = zlib.crc32(piece, checksum)
-        file.write(_PREFIX.pack(_MAGIC, len(header), sum(map(len, pieces)), checksum) + header)
-        file.writelines(pieces)
+        """Only the same `key` reads it back, so that one image cannot pass for another.
+
+        The weights come first, so that they start on a page. Then the code, an index and a trailer.
+        """
+        parts = [array.reshape(-1).view(np.uint8).data for array in self.weights]
+        parts += [memoryview(code) for code in (*self.runtime, *self.objects)]
+        counts = [len(self.weights), len(self.runtime)]
+        index = json.dumps([asdict(self.interface), counts, list(map(len, parts))]).encode()
+        checksum = _checksum(parts, partial(file.writelines, _huge_pages(parts)))
+        file.write(index + _TRAILER.pack(_MAGIC, len(index), _index_checksum(key, index), checksum))
 
     @staticmethod
-    def from_file(path: Path) -> Image | None:
+    def from_file(path: Path, *, check: bool = True) -> Image | None:
         """The image that was written with the file's stem as its key. It may raise `OSError`."""
         with path.open("rb") as file:
-            return Image.read(file, os.fstat(file.fileno()).st_size, path.stem)
+            size = os.fstat(file.fileno()).st_size
+            if is_mapped(size):
+                with suppress(OSError, ValueError):  # not every file system can
+                    return _parsed(pages.mapped(file), path.stem, check=check)
+            return Image.read(file, size, path.stem)
 
     @staticmethod
     def read(file: BinaryIO, size: int, key: str = "") -> Image | None:
         """The image in a file of `size` bytes, or None if that is damaged or of another version."""
-        if size < _PREFIX.size:
-            return None
-        magic, header_length, data_length, checksum = _PREFIX.unpack(file.read(_PREFIX.size))
-        if magic != _MAGIC or size != _PREFIX.size + header_length + data_length:
-            return None
-        header, data = file.read(header_length), pages.allocate("the model", data_length)
-        file.readinto(data.data)  # type: ignore[attr-defined]
-        if zlib.crc32(data.data, zlib.crc32(key.encode() + header)) != checksum:
-            return None
-        fields, (runtime, objects), lengths = json.loads(header)
-        if fields.get("description"):
-            fields["description"] = _restored(Description, fields["description"])
-        parts = suballocate(lengths, data)
-        code = [part.tobytes() for part in parts[: runtime + objects]]
-        return Image(
-            _restored(Interface, fields), code[:runtime], code[runtime:], parts[runtime + objects :]
-        )
+        data = pages.allocate("the model", size)
+        return _parsed(data[: file.readinto(data.data)], key)  # type: ignore[attr-defined]
+
+
+def is_mapped(size: int) -> bool:
+    """Whether an image of that size is used in its file, which Windows could then not delete."""
+    return size >= _WORTH_MAPPING and os.name == "posix"
+
+
+def _parsed(data: Array, key: str, *, check: bool = True) -> Image | None:
+    if data.size < _TRAILER.size:
+        return None
+    data, trailer = data[: -_TRAILER.size], data[-_TRAILER.size :].tobytes()
+    magic, index_length, index_checksum, checksum = _TRAILER.unpack(trailer)
+    if magic != _MAGIC or not 0 < index_length <= data.size:
+        return None
+    data, index = data[:-index_length], data[-index_length:].tobytes()
+    if _index_checksum(key, index) != index_checksum:
+        return None
+    fields, (weights, runtime), lengths = json.loads(index)
+    parts = suballocate(lengths, data)
+    if data.size != offsets_of(lengths)[-1]:
+        return None
+    if check and _checksum([part.data for part in parts]) != checksum:
+        return None
+    if fields.get("description"):
+        fields["description"] = _restored(Description, fields["description"])
+    code = [part.tobytes() for part in parts[weights:]]
+    return Image(_restored(Interface, fields), code[:runtime], code[runtime:], parts[:weights])
+
+
+def _index_checksum(key: str, index: bytes) -> int:
+    return zlib.crc32(key.encode() + index)
+
+
+def _checksum(parts: Sequence[memoryview], meanwhile: Callable[[], object] = tuple) -> int:
+    spans = [part[i : i + _SPAN] for part in parts for i in range(0, len(part), _SPAN)]
+    ends = itertools.accumulate(map(len, spans))
+    shares = defaultdict[int, list[memoryview]](list)
+    for end, span in zip(ends, spans, strict=True):
+        shares[end // _SPAN].append(span)
+    calls = [meanwhile, *(partial(list, map(zlib.crc32, each)) for each in shares.values())]
+    _, *sums = in_parallel(calls) if len(shares) > 1 else [call() for call in calls]
+    return zlib.crc32(repr(sums).encode())
+
+
+def _huge_pages(parts: Iterable[memoryview]) -> Iterator[bytes | memoryview]:
+    """The aligned parts, cut anew. Linux caches a file in pages no larger than its writes."""
+    page, room = list[memoryview](), pages.HUGE_PAGE
+    for part in parts:
+        for piece in part, memoryview(bytes(-len(part) % abi.ALIGNMENT)):
+            while len(piece) >= room:
+                yield b"".join([*page, piece[:room]]) if page else piece[:room]
+                piece, page, room = piece[room:], [], pages.HUGE_PAGE
+            page.append(piece)
+            room -= len(piece)
+    yield b"".join(page)
 
 
 def _restored(kind: type[T], fields: dict[str, Any]) -> T:
@@ -153,8 +202,13 @@ def _restored(kind: type[T], fields: dict[str, Any]) -> T:
     return kind(**{name: restored(value) for name, value in fields.items()})
 
 
+def offsets_of(lengths: Iterable[int]) -> list[int]:
+    """Where aligned pieces start, and then where the last one ends."""
+    return list(itertools.accumulate((n + -n % abi.ALIGNMENT for n in lengths), initial=0))
+
+
 def suballocate(lengths: Sequence[int], memory: Array | None = None) -> list[Array]:
     """Aligned pieces of one block of memory, so that small ones can share huge pages."""
-    starts = list(itertools.accumulate((n + -n % abi.ALIGNMENT for n in lengths), initial=0))
+    starts = offsets_of(lengths)
     memory = pages.allocate("the model", starts[-1]) if memory is None else memory
     return [memory[start : start + n] for start, n in zip(starts, lengths, strict=False)]

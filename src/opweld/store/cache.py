@@ -6,14 +6,15 @@ A failure of the cache is never an error: the program is compiled again.
 import gc
 import hashlib
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from opweld.backend.target import host
 from opweld.errors import Error
-from opweld.runtime.image import Image
+from opweld.runtime.image import Image, is_mapped
 from opweld.runtime.system import forks
 from opweld.store import build, cache_folder
 from opweld.store.hashing import digest
@@ -21,6 +22,7 @@ from opweld.store.snapshot import FileSnapshot
 from opweld.store.writing import write_whole
 
 _WORTH_COLLECTING = 2**24  # bytes of weights
+_YOUNG_OBJECTS = 500_000
 
 
 class Stale(Exception):
@@ -32,7 +34,8 @@ class Entry(Protocol):
 
     def load(self) -> Image | None: ...
 
-    def save(self, image: Image) -> None: ...
+    def save(self, image: Image) -> Image | None:
+        """It may return the same image, with its weights mapped from the cache."""
 
 
 def get_or_compile(
@@ -49,16 +52,28 @@ def get_or_compile(
     with suppress(Error, OSError, ValueError):
         if entry and (image := entry.load()):
             return image
-    with forks.COMPILING:
+    with compiling():
         image = compile_()
     if entry and not image.has_users_code:
         if image.size < cache_folder.limit():
             with suppress(Error, OSError):
-                entry.save(image)
+                image = entry.save(image) or image
         cache_folder.trim_after_write(image.size)
     if image.size > _WORTH_COLLECTING:
-        gc.collect()  # the IR has reference cycles, which keep the unpacked weights alive
+        gc.collect(1)  # the IR has reference cycles, which keep the weights' other copies alive
     return image
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Forks wait, and garbage is collected rarely, since most objects last until the end."""
+    with forks.COMPILING:
+        usual = gc.get_threshold()
+        try:
+            gc.set_threshold(usual[0] and max(usual[0], _YOUNG_OBJECTS))
+            yield
+        finally:
+            gc.set_threshold(*usual)
 
 
 class ModelEntry:
@@ -71,6 +86,7 @@ class ModelEntry:
     def __init__(self, source: FileSnapshot | bytes, options: object) -> None:
         self._source, self._options = source, options
 
+    @cached_property
     def listing(self) -> Path:
         if isinstance(source := self._source, bytes):
             name, content = "", hashlib.sha256(source).hexdigest()
@@ -79,19 +95,18 @@ class ModelEntry:
         key = digest(build.compiler_identity(), host(), self._options, name, content)
         return cache_folder.location() / f"{key}.files"
 
-    def _image_path(self, listing: Path, files: Iterable[str]) -> Path:
+    def _image_path(self, files: Iterable[str]) -> Path:
         contents = () if isinstance(self._source, bytes) else map(self._source.hash_of, files)
-        return listing.with_name(f"{digest(listing.stem, *contents)}.image")
+        return self.listing.with_name(f"{digest(self.listing.stem, *contents)}.image")
 
     def load(self) -> Image | None:
-        listing = self.listing()
-        path = self._image_path(listing, filter(None, listing.read_text("utf-8").split("\0")))
+        path = self._image_path(filter(None, self.listing.read_text("utf-8").split("\0")))
         image = Image.from_file(path)
-        cache_folder.mark_used(path, listing)
+        cache_folder.mark_used(path, self.listing)
         return image
 
-    def save(self, image: Image) -> None:
-        listing, files = self.listing(), image.interface.files
-        path = self._image_path(listing, files)
+    def save(self, image: Image) -> Image | None:
+        path = self._image_path(files := image.interface.files)
         write_whole(path, lambda file: image.write(file, path.stem), private=True)
-        write_whole(listing, lambda file: file.write("\0".join(files).encode()), private=True)
+        write_whole(self.listing, lambda file: file.write("\0".join(files).encode()), private=True)
+        return Image.from_file(path, check=False) if is_mapped(image.size) else None

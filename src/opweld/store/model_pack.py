@@ -6,7 +6,6 @@ are used only by the compiler version that built them; any other recompiles the 
 
 from __future__ import annotations
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,13 +16,14 @@ from opweld.runtime.specialisation import Fault, Specialisation
 from opweld.store import manifest, reads
 from opweld.store.build import Build
 from opweld.store.cache import Stale
+from opweld.store.hashing import content_hash
 
 MANIFEST, VERSION = "opweld-pack.json", 1
 
 
 def sha256_of(path: Path) -> str:
-    with reading_file(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with reading_file(path):
+        return content_hash(path)
 
 
 class ModelPack(NamedTuple):

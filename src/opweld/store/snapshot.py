@@ -15,6 +15,13 @@ class FileChanged(Error):
     """The model's files have changed since it was loaded."""
 
 
+def _stamp(path: Path) -> object:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
 class FileSnapshot:
     """Each file is hashed before it is first read, so that later changes are detected."""
 
@@ -91,17 +98,25 @@ class FileSnapshot:
                     path.write_bytes(data)
                 yield Path(folder, self.path.name)
             return
-        self._pin(self.path)
+        stamps = dict[Path, object]()
+
+        def note(path: Path) -> None:
+            stamps.setdefault(path, _stamp(path))
+            self._pin(path)
+
+        note(self.path)
         try:
-            with reads.listening(self._pin):
+            with reads.listening(note):
                 yield self.path
         except Exception:
-            self._check()  # which may be why it failed
+            self._check(stamps)  # which may be why it failed
             raise
-        self._check()
+        self._check(stamps)
 
-    def _check(self) -> None:
-        if path := self._changed():
+    def _check(self, stamps: Mapping[Path, object]) -> None:
+        """The stamps show a file that was changed, and then changed back."""
+        touched = (path for path, stamp in stamps.items() if _stamp(path) != stamp)
+        if path := self._changed() or next(touched, None):
             raise self._refusal(path) from None
 
     def __getstate__(self) -> tuple[str, dict[str, bytes]]:

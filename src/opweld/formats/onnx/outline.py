@@ -9,7 +9,7 @@ from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
-_LARGE = 1 << 16  # bytes
+LARGE = 1 << 16  # bytes
 _DEEPEST = 30
 _MARK = os.urandom(16)  # so that no file's own data can pass for a reference
 _REFERENCE = struct.Struct("<16sQQ")
@@ -45,7 +45,7 @@ def place_of(raw_data: bytes) -> tuple[int, int] | None:
 def _shortened(file: BinaryIO, message: str, start: int, end: int, depth: int) -> bytes:
     if message == "data":
         return _REFERENCE.pack(_MARK, start, end - start)
-    if end - start < _LARGE or depth > _DEEPEST:
+    if end - start < LARGE or depth > _DEEPEST:
         return _read(file, start, end)
     pieces, copied, position = list[bytes](), start, file.seek(start)
     while position < end:
@@ -55,7 +55,7 @@ def _shortened(file: BinaryIO, message: str, start: int, end: int, depth: int) -
         position = file.tell() + length
         if position > end:
             raise ValueError("a field is longer than its message")
-        if length >= _LARGE and (inner := _HOLDERS[message].get(number)):
+        if length >= LARGE and (inner := _HOLDERS[message].get(number)):
             content = _shortened(file, inner, position - length, position, depth + 1)
             pieces += [_read(file, copied, after_tag), _as_varint(len(content)), content]
             copied = position

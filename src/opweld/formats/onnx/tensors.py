@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import STORED, Array, DType, f32, f64, i32, i64, u32, u64
-from opweld.errors import Error, Unsupported, reading_file
+from opweld.dtypes import STORED, Array, DType, f32, f64, i32, i64, u8, u32, u64
+from opweld.errors import Error, Unsupported
 from opweld.formats.files import data_file
 from opweld.formats.onnx.messages import imported, pb
-from opweld.formats.onnx.outline import opened, place_of
+from opweld.formats.onnx.outline import LARGE, place_of
 from opweld.ir import Invalid, check
+from opweld.ir.lazy import FileArray
 from opweld.ir.requirements import check_limits
 from opweld.limits import most_folded_bytes
-from opweld.runtime.system import pages
 
 _SPELLINGS = {f32: "FLOAT", f64: "DOUBLE", DType.f8e8m0: "FLOAT8E8M0"} | {
     dtype: f"FLOAT{dtype.name[1:].upper()}" for dtype in (DType.f4e2m1, DType.f6e2m3, DType.f6e3m2)
@@ -54,6 +54,10 @@ class TensorReader:
 
     def read(self, tensor: Any) -> Array:
         """A tensor, or a sparse one."""
+        return np.asarray(self.lazily(tensor))
+
+    def lazily(self, tensor: Any) -> Array | FileArray:
+        """Like `read`, but a large tensor stays in its file."""
         is_sparse = tensor.DESCRIPTOR is pb.SparseTensorProto.DESCRIPTOR
         what = f'tensor "{tensor.values.name if is_sparse else tensor.name}"'
         try:
@@ -76,7 +80,7 @@ class TensorReader:
             raise _unreadable(name, error) from None
         return self._files[name]
 
-    def _stored(self, tensor: pb.TensorProto) -> Array:
+    def _stored(self, tensor: pb.TensorProto) -> Array | FileArray:
         dtype = dtype_of(tensor.data_type)
         if tensor.data_location == pb.TensorProto.EXTERNAL:
             return self._external(tensor, dtype)
@@ -84,8 +88,7 @@ class TensorReader:
         if not tensor.HasField("raw_data"):
             return _from_numbers(tensor, dtype)
         if place := place_of(data := tensor.raw_data):
-            with reading_file(self.model):
-                return _from_bytes(_read(self.model, *place), tensor, dtype)
+            return _at(self.model, *place, tensor, dtype)
         return _from_bytes(np.frombuffer(data, np.uint8), tensor, dtype)
 
     def _dense(self, sparse: pb.SparseTensorProto) -> Array:
@@ -102,7 +105,7 @@ class TensorReader:
         dense.reshape(-1)[places] = values
         return dense
 
-    def _external(self, tensor: pb.TensorProto, dtype: DType) -> Array:
+    def _external(self, tensor: pb.TensorProto, dtype: DType) -> Array | FileArray:
         fields = external_fields(tensor)
         name, size = fields.get("location", ""), _byte_count(tensor, dtype)
         path, offset = self.located(name), int(fields.get("offset", 0))
@@ -116,18 +119,20 @@ class TensorReader:
                     f'the data of tensor "{tensor.name}" is in "{name}", which is too short to'
                     " hold it"
                 )
-            data = _read(path, offset, size)
         except OSError as error:
             raise _unreadable(name, error) from None
-        return _from_bytes(data, tensor, dtype)
+        return _at(path, offset, size, tensor, dtype)
 
 
-def _read(source: Path | bytes, offset: int, size: int) -> Array:
-    """Not mapped: the process would be killed if the file were cut short meanwhile."""
-    data = pages.allocate("a tensor", size)
-    with opened(source) as file:
-        file.seek(offset)
-        return data[: file.readinto(data.data)]
+def _at(
+    source: Path | bytes, offset: int, size: int, tensor: pb.TensorProto, dtype: DType
+) -> Array | FileArray:
+    if isinstance(source, bytes):
+        return _from_bytes(np.frombuffer(source, np.uint8, size, offset), tensor, dtype)
+    if size >= LARGE and size == math.prod(tensor.dims) * dtype.bytes and dtype.bits >= 8:
+        return FileArray(dtype.numpy, tuple(tensor.dims), source, offset)
+    data = np.asarray(FileArray(u8.numpy, (size,), source, offset))
+    return _from_bytes(data, tensor, dtype)
 
 
 def _from_bytes(data: Array, tensor: pb.TensorProto, dtype: DType) -> Array:

@@ -71,7 +71,7 @@ class Translator:
         tensors = (*graph.initializer, *graph.sparse_initializer)
         for name, tensor in zip((*names, *sparse_names), tensors, strict=True):
             if name not in given:
-                self._define(scope, name, opset.constant(value=self.tensors.read(tensor)))
+                self._define(scope, name, opset.constant(value=self.tensors.lazily(tensor)))
         self._nodes(graph.node, scope)
         outputs = [_look_up(scope, info.name) for info in graph.output]
         check(None not in outputs, "a graph's output is an input that was left out")

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from opweld.ir import Block, Builder, Invalid, Module, Operation, Size, Symbol, TensorType, Value
+from opweld.ir.lazy import LazyArray
 from opweld.ir.printer import explain
 from opweld.ir.sizes import at_most, substitute
 from opweld.opset import if_, known_scalar, name_size, read_size, reshape
@@ -23,6 +24,8 @@ def simplify(module: Module, log: Log) -> None:
 
 
 def _key(attribute: object) -> Hashable:
+    if isinstance(attribute, LazyArray):
+        return attribute
     if not isinstance(attribute, np.ndarray):
         return repr(attribute)  # which tells 0.0 from -0.0
     if attribute.nbytes > _LARGEST_COMPARED:

@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.ir import Block, Builder, Module, Operation, Trait, Value, yield_
+from opweld.ir.lazy import LazyArray
 from opweld.ir.printer import explain
 from opweld.ir.sizes import estimate, product
 from opweld.limits import most_folded_bytes
-from opweld.opset import constant, known_array
+from opweld.opset import constant, is_constant
 from opweld.opset.effects import may_fault
 from opweld.passes.portable.simplify import remove_dead_code
 
 
 def prepare_weights(
     module: Module,
-    run: Callable[[Module], Sequence[Array]],
+    run: Callable[[Module], Sequence[Array | LazyArray]],
     stays: Callable[[Operation], bool] = lambda op: op.definition.has(Trait.VIEW),
 ) -> bool:
     """Replace such results with constants, which `run` computes. Returns whether there were any.
@@ -53,7 +54,7 @@ def _check_size_limit(preparation: Module) -> None:
         return value.dtype.bytes * estimate(product(value.shape))
 
     values = [value for op in preparation.body for value in op.results]
-    most = most_folded_bytes(sum(size(x) for x in values if known_array(x) is not None))
+    most = most_folded_bytes(sum(size(x) for x in values if is_constant(x)))
     largest = max(values, key=size)
     if (needed := max(size(largest), sum(map(size, preparation.outputs)))) > most:
         assert largest.producer is not None

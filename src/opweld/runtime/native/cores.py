@@ -28,7 +28,7 @@ def _setting(name: str) -> Val:
     return either(found != 0, lambda: _leading_number(Ptr.at(found), stack(i64, 1)), lambda: val(0))
 
 
-@routine(BYTES, i64, result=i64)
+@routine(BYTES, i64, result=i64, optimise=False)
 def number_in_file(path: Ptr, place: Val) -> None:
     """One of the numbers on a file's first line, or -1 if there is no such file."""
     line, rest, number = stack(u8, _LINE_BYTES), stack(i64, 1), Var(-1)
@@ -58,7 +58,7 @@ def _read_affinity(mask: Ptr) -> Val:
     return system.call("sched_getaffinity", val(0, i32), 8 * _MASK_WORDS, mask) == 0
 
 
-@routine(result=i64)
+@routine(result=i64, optimise=False)
 def usable_cores() -> None:
     if target().is_linux:
         with when(_read_affinity(mask := stack(i64, _MASK_WORDS))):
@@ -66,7 +66,7 @@ def usable_cores() -> None:
     leave(_online_cores())
 
 
-@routine(result=i64)
+@routine(result=i64, optimise=False)
 def default_threads() -> None:
     """`OPWELD_NUM_THREADS`, or else the least of the system's limits. Under 1 is no limit."""
     limits = [usable_cores(), _setting("OMP_NUM_THREADS")]
@@ -86,7 +86,7 @@ def _joined(path: Ptr, *parts: Ptr) -> Ptr:
     return path
 
 
-@routine(BYTES, WORDS, result=i64)
+@routine(BYTES, WORDS, result=i64, optimise=False)
 def physical_cores(cpus: Ptr, allowed: Ptr) -> None:
     """The physical cores behind the allowed CPUs, or 0 if unknown. Hyperthreads count once."""
     path, digits, cores = stack(u8, _PATH_BYTES), stack(u8, 5), stack(i64, _MASK_WORDS)
@@ -108,7 +108,7 @@ def _find(string: Ptr, character: str, *, last: bool = False) -> Ptr:
     return Ptr.at(system.call(function, string, val(ord(character), i32), result=i64))
 
 
-@routine(BYTES, BYTES, i64, result=i64)
+@routine(BYTES, BYTES, i64, result=i64, optimise=False)
 def lowered_by_quota(groups: Ptr, group: Ptr, cores: Val) -> None:
     path, least = stack(u8, 2 * _PATH_BYTES), Var(cores)
 
@@ -123,7 +123,7 @@ def lowered_by_quota(groups: Ptr, group: Ptr, cores: Val) -> None:
     leave(least.get())
 
 
-@routine(BYTES, BYTES, result=i64)
+@routine(BYTES, BYTES, result=i64, optimise=False)
 def least_quota(memberships: Ptr, groups: Ptr) -> None:
     """The least CPU quota, in cores, of this process's cgroup and its ancestors."""
     line, least = stack(u8, _PATH_BYTES), Var(lowered_by_quota(groups, text(""), MOST_THREADS))

@@ -11,7 +11,7 @@ from opweld.runtime.native.gil_handoff import run_with_handoff
 from opweld.runtime.native.pool import parallel
 
 
-@routine(WORDS, BYTES, i64)
+@routine(WORDS, BYTES, i64, optimise=False)
 def describe(frame: Ptr, out: Ptr, capacity: Val) -> None:
     """Write the last failure's template, with its details in place of the marks."""
     template = Ptr.at(frame[abi.Word.MESSAGE])
@@ -52,7 +52,7 @@ def describe(frame: Ptr, out: Ptr, capacity: Val) -> None:
     out[written] = 0
 
 
-@routine(i64)
+@routine(i64, optimise=False)
 def release(address: Val) -> None:
     """Free an output that the program allocated."""
     system.free(address)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from typing import BinaryIO
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from opweld.runtime import abi
 from opweld.runtime.interop.tensors import address_of, too_large
 
 _LEAST_MAPPED = 1 << 18  # bytes; a process may have only so many mappings
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 ALWAYS_FRESH = 32 << 20  # above this, malloc maps new pages unless a freed block fits
 
 
@@ -20,13 +21,20 @@ def allocate(what: str, size: int) -> Array:
         block, alignment = np.empty(size + abi.ALIGNMENT, np.uint8), abi.ALIGNMENT
     else:
         try:
-            pages = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)  # copied by a fork
+            pages = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)  # copied by a fork
         except (OSError, OverflowError):
             raise too_large(what, size) from None
-        block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
+        block, alignment = np.frombuffer(pages, np.uint8), HUGE_PAGE
     start = -address_of(block) % alignment
     _advise_huge(address_of(block) + start, size)
     return block[start : start + size]
+
+
+def mapped(file: BinaryIO) -> Array:
+    """A file's own pages, which all processes share. They outlast its deletion or replacement."""
+    block = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    _advise_huge(address_of(block), block.size)
+    return block
 
 
 def prefer_huge(address: int, size: int) -> None:
@@ -36,5 +44,5 @@ def prefer_huge(address: int, size: int) -> None:
 
 
 def _advise_huge(address: int, size: int) -> None:
-    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         ctypes.CDLL(None).madvise(*map(ctypes.c_size_t, (address, size)), mmap.MADV_HUGEPAGE)

@@ -4,10 +4,18 @@ import array
 import ctypes
 import os
 import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
+from typing import TypeVar
 
 from opweld.errors import Error
 from opweld.runtime.abi import MOST_THREADS, Word
+
+T = TypeVar("T")
+
+_MOST_HELPERS = 3
 
 
 def requested_threads(requested: int | None) -> int | None:
@@ -24,6 +32,25 @@ def requested_threads(requested: int | None) -> int | None:
 def available_cores() -> int:
     """For work that comes before the native runtime, which also knows about quotas."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def in_parallel(calls: Sequence[Callable[[], T]]) -> list[T]:
+    """The results of calls that release the GIL. The first is made on this thread."""
+    helpers = min(len(calls) - 1, available_cores() - 1, _MOST_HELPERS)
+    if helpers < 1:
+        return [call() for call in calls]
+    results, shared = dict[int, T](), dict[int, Future[T]]()
+    pool = ThreadPoolExecutor(helpers, "opweld loader")
+    try:
+        with suppress(RuntimeError):  # no thread starts once Python is ending
+            for i, call in enumerate(calls[1:], 1):
+                shared[i] = pool.submit(call)
+        for i, call in enumerate(calls):
+            if i not in shared or shared[i].cancel():
+                results[i] = call()
+        return [results[i] if i in results else shared[i].result() for i in range(len(calls))]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def use_torch_threads(frame: "array.array[int]") -> None:

@@ -1,0 +1,49 @@
+"""Constants whose elements are not in memory, so that compiling holds few weights at a time."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opweld.dtypes import Array
+from opweld.errors import Error, reading_file
+
+
+@dataclass(frozen=True, eq=False)
+class LazyArray(ABC):
+    """`np.asarray` gives its elements."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @abstractmethod
+    def __array__(self, dtype: object = None, copy: object = None) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class FileArray(LazyArray):
+    """It is read each time, and not mapped: truncating the file would then kill the process."""
+
+    path: Path
+    offset: int
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        self.read_into(data := np.empty(self.nbytes, np.uint8))
+        return data.view(self.dtype).reshape(self.shape)
+
+    def read_into(self, place: Array) -> None:
+        with reading_file(self.path), self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(place.data) != self.nbytes:
+                raise Error(f"{self.path} has been cut short")
