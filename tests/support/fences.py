@@ -62,11 +62,15 @@ class Fences:
 
     @contextmanager
     def launching(self, op, memory, _):
-        launch, values = memory.schedule.launch(op), (*op.operands, *op.results)
+        schedule, launch = memory.schedule, memory.schedule.launch(op)
+        if op not in schedule.kernel_ops:  # a chain, which only calls other kernels
+            yield launch.routine.address
+            return
+        values = schedule.tensors(op)
         words = [launch.routine.address, len(values), len(launch.symbols)]
         words += [launch.scratch, launch.common]
-        for value, layout in zip(values, memory.schedule.layouts(op), strict=True):
-            words += _reach(layout, value.dtype.bytes)
+        for value in values:
+            words += _reach(schedule.placed[value].layout, value.dtype.bytes)
         for i, word in enumerate(words):
             Ptr.at(self._launch.ctypes.data, i64)[i] = word
         yield val(ctypes.cast(self._stand_in, ctypes.c_void_p).value)

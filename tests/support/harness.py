@@ -74,9 +74,9 @@ class Compiled:
         self.reference, self.module = module_of(function, *types), module_of(function, *types)
         options = {"optimise": optimise, "tracer": tracer}
         with hinted({Symbol(name): size for name, size in (hints or {}).items()}):
-            image = Compilation(self.module, target or host(), threads, **options).image()
+            self.image = Compilation(self.module, target or host(), threads, **options).image()
         self.tracer = tracer
-        self.program = program.Program(image, threads)
+        self.program = program.Program(self.image, threads)
 
     def __call__(self, *arrays):
         margins = []

@@ -101,16 +101,20 @@ class Compilation:
         with self._progress, generating_code():
             for _ in self.stages():
                 pass
-            schedule = Schedule(self.module, self.target, self.calling)
-            emitted = self._emit(schedule, "compiling", suffix=suffix)
+            emitted = self._emit(self._schedule(), "compiling", suffix=suffix)
             return emitted._replace(weights=list(map(np.asarray, emitted.weights)))
 
     def finish(self) -> Image:
         """The image of a module that is through all the stages."""
-        schedule = Schedule(self.module, self.target, self.calling, self.tuning)
         with generating_code():
-            weights, finish = self._started(schedule, "compiling", tracer=self.tracer)
+            weights, finish = self._started(self._schedule(), "compiling", tracer=self.tracer)
             return finish(gathered(weights))
+
+    def _schedule(self) -> Schedule:
+        schedule = Schedule(self.module, self.target, self.calling, self.tuning)
+        if self.optimise:
+            schedule.form_chains()
+        return schedule
 
     def _run(self, module: Module, passes: list[pipeline.Pass]) -> None:
         tracked = self._progress.track(passes, "optimising")

@@ -78,7 +78,8 @@ class MemoryPlan:
         placed, last_use = self.schedule.placed, dict[Value, Operation]()
         partner: dict[Value, Value] = {}
         for op in block:
-            for root in (placed[result].root for result in op.results):
+            results, read = self._touched(op)
+            for root in (placed[result].root for result in results):
                 writer = root.producer
                 if writer and writer.block is block and writer.definition is not constant:
                     self.born[op] += [] if root in last_use else [root]
@@ -86,16 +87,26 @@ class MemoryPlan:
             if op.definition is while_:  # its result may end in the buffer of its initial value
                 pairs = zip(op.results, op.operands[1:], strict=True)
                 partner.update(pair for pair in pairs if pair[0] not in self.on_heap)
-            for user in (op, *(inner for each in op.blocks for inner in each.walk())):
-                for operand in user.operands:
-                    placement = placed.get(operand)
-                    if placement and placement.root in last_use:
-                        last_use[placement.root] = op
+            for operand in read:
+                placement = placed.get(operand)
+                if placement and placement.root in last_use:
+                    last_use[placement.root] = op
         last_use.update({initial: last_use[result] for result, initial in partner.items()})
         for root, op in last_use.items():
             self.dying[op].append(root)
 
+    def _touched(self, op: Operation) -> tuple[list[Value], list[Value]]:
+        """What it writes and what it reads. In bands, the layers of a chain all run at once."""
+        users = (op, *(inner for block in op.blocks for inner in block.walk()))
+        written, read = list(op.results), [x for user in users for x in user.operands]
+        if chain := self.schedule.chains.get(op):
+            written.append(chain.ops[-1].result)
+            read += [x.value for x in chain.outside]
+        return written, read
+
     def _assign_scratch(self, op: Operation) -> None:
+        if chain := self.schedule.chains.get(op):
+            self.scratch.buffers[self.schedule.scratch_factors(chain)] = None
         scratch = self.schedule.scratch_factors(op)
         if self.schedule.is_planned(scratch):
             self.scratch.buffers[scratch] = None

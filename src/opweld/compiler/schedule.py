@@ -3,6 +3,8 @@
 from functools import cached_property
 
 from opweld.backend.target import Target
+from opweld.compiler.bands.chains import Chain, find_chains
+from opweld.compiler.bands.kernel import chain_launch, whole_launch
 from opweld.dsl.layout import Layout
 from opweld.ir import Module, Operation, Shape, Symbol, Value
 from opweld.ir.sizes import symbols_in
@@ -34,7 +36,8 @@ class Schedule:
             op for op in module.body.walk() if not op.parent or op.parent.definition is not fused
         ]
         self.constants = [op for op in self.ops if op.definition is constant]
-        self._launches: dict[Operation, Launch] = {}
+        self._launches: dict[Operation | Chain, Launch] = {}
+        self.chains: dict[Operation, Chain] = {}  # of each kernel that is in one
         strides = [self.placed[value].layout.strides for value in module.inputs]
         self.planned = {THREADS, *module.body.defines, *symbols_in(strides)}
         self.plan_definitions: list[Operation] = []  # those that define a symbol, and plan can run
@@ -69,7 +72,7 @@ class Schedule:
             for i, part in parts.items()
         )
 
-    def scratch_factors(self, op: Operation) -> Shape:
+    def scratch_factors(self, op: Operation | Chain) -> Shape:
         """The factors of a kernel's scratch size: its common memory, then each thread's own."""
         launch = self.launch(op)
         if launch.common == 0:
@@ -79,7 +82,28 @@ class Schedule:
     def layouts(self, op: Operation) -> list[Layout]:
         return [self.placed[value].layout for value in (*op.operands, *op.results)]
 
-    def launch(self, op: Operation) -> Launch:
-        if op not in self._launches:
+    def tensors(self, op: Operation) -> list[Value]:
+        """Those whose addresses its kernel takes."""
+        if chain := self.chains.get(op):
+            return [x.value for x in chain.layers[chain.ops.index(op)].tensors]
+        return [*op.operands, *op.results]
+
+    def form_chains(self) -> None:
+        """Let chains of kernels run band by band, whenever the sizes of a call make that pay."""
+        target, tuning = self.target, self.tuning
+        for chain in find_chains(
+            self.module.body, self.kernel_ops, self.placed, self.is_planned, target.tiling
+        ):
+            launches = [
+                launch_of(x.kernel.op, x.kernel.layouts, target, tuning) for x in chain.layers
+            ]
+            if banded := chain_launch(chain, launches, target, tuning):
+                self._launches[chain] = banded
+                for layer, launch in zip(chain.layers, launches, strict=True):
+                    self.chains[layer.op] = chain
+                    self._launches[layer.op] = whole_launch(layer, launch)
+
+    def launch(self, op: Operation | Chain) -> Launch:
+        if isinstance(op, Operation) and op not in self._launches:
             self._launches[op] = launch_of(op, self.layouts(op), self.target, self.tuning)
         return self._launches[op]

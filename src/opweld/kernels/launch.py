@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,7 +36,8 @@ class Launch:
     """
 
     routine: Routine
-    symbols: tuple[Symbol, ...]
+    operands: int  # how many words they and the results take
+    symbols: tuple[Size, ...]  # their values
     cycles: tuple[Size, ...]
     scratch: Size
     common: Size
@@ -53,7 +54,29 @@ def launch_of(op: Operation, layouts: Sequence[Layout], target: Target, tuning: 
     """`layouts` are those of the operands, then the results. Their offsets are the caller's job."""
     group = Group(op)
     layouts = [Layout(layout.shape, layout.strides) for layout in layouts]
-    description = _describe(group, layouts)
+
+    def emit(addresses: Ptr) -> None:
+        views = [
+            View(Ptr.at(addresses[i], value.dtype), layouts[i])
+            for i, value in enumerate((*group.leaves, *group.results))
+        ]
+        operands = dict(zip(group.leaves, views, strict=False))
+        _emit_loops(Epilogue(group, operands, views[len(group.leaves) :]), target.tiling.lanes(f32))
+
+    name, description = (group.anchor or group.ops[-1]).name, _describe(group, layouts)
+    return shared_launch(name, description, len(layouts), emit, target, tuning, group.ops)
+
+
+def shared_launch(
+    name: str,
+    description: tuple[object, ...],
+    operands: int,
+    emit: Callable[[Ptr], None],
+    target: Target,
+    tuning: Tuning,
+    ops: Sequence[Operation] = (),
+) -> Launch:
+    """`emit` is given the operands' words, unless a kernel of this description already exists."""
     symbols = symbols_in(description)
     numbered = {s: Symbol(f"s{i}", signed=s.signed) for i, s in enumerate(symbols)}
     # Kernels choose their loops by the hints, so other hints can give other code.
@@ -65,12 +88,13 @@ def launch_of(op: Operation, layouts: Sequence[Layout], target: Target, tuning: 
         if key not in _emitted:
             if len(_emitted) >= _CACHE_SIZE:
                 del _emitted[next(iter(_emitted))]
-            _emitted[key] = _emit(key, group, layouts, symbols, target, factors)
+            _emitted[key] = _emit(f"opweld_{name}_{key}", operands, emit, symbols, target, factors)
         routine, originals, needs = _emitted[key]
     amounts = (tuple(needs.cycles or [0]), needs.scratch, needs.common)
     cycles, scratch, common = substitute(amounts, dict(zip(originals, symbols, strict=True)))
-    faults = tuple((group.ops[place], message) for place, message in needs.faults)
-    return Launch(routine, symbols, cycles, scratch, common, faults, identity, (*needs.tunables,))
+    faults = tuple((ops[place], message) for place, message in needs.faults)
+    tunables = tuple(needs.tunables)
+    return Launch(routine, operands, symbols, cycles, scratch, common, faults, identity, tunables)
 
 
 def _digest(*parts: object) -> str:
@@ -107,9 +131,9 @@ def _emit_loops(epilogue: Epilogue, lanes: int) -> None:
 
 
 def _emit(
-    key: str,
-    group: Group,
-    layouts: Sequence[Layout],
+    name: str,
+    operands: int,
+    emit: Callable[[Ptr], None],
     symbols: tuple[Symbol, ...],
     target: Target,
     factors: Factors,
@@ -118,18 +142,11 @@ def _emit(
 
     def body(arguments: Ptr, first: Val, stop: Val, count: Val, scratch: Ptr) -> None:
         for i, symbol in enumerate(symbols):
-            bind(symbol, arguments[FIRST_OPERAND + len(layouts) + i])
-        views = [
-            View(Ptr.at(arguments[FIRST_OPERAND + i], value.dtype), layouts[i])
-            for i, value in enumerate((*group.leaves, *group.results))
-        ]
-        operands = dict(zip(group.leaves, views, strict=False))
-        epilogue = Epilogue(group, operands, views[len(group.leaves) :])
+            bind(symbol, arguments[FIRST_OPERAND + operands + i])
         frame, common = Ptr.at(arguments[FRAME], i64), Ptr.at(arguments[COMMON])
         with Task(frame, arguments[PHASE], common, first, stop, count, scratch, needs).emitting():
-            _emit_loops(epilogue, target.tiling.lanes(f32))
+            emit(arguments + FIRST_OPERAND)
 
-    name = f"opweld_{(group.anchor or group.ops[-1]).name}_{key}"
     routine = Routine(name, KERNEL.parameters, body=body)
     routine.freeze(target)
     return routine, symbols, needs

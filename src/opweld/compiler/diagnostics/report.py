@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from opweld.compiler.bands.chains import Chain
 from opweld.compiler.memory import MemoryPlan
 from opweld.compiler.schedule import Schedule
 from opweld.ir import Composite, Module, Operation
@@ -22,7 +23,13 @@ def _steps(op: Operation) -> list[Operation]:
     return [each for each in Group(op).ops if not is_scalar_source(each)] or [op]
 
 
-def kernel_name(op: Operation) -> str:
+def _layers(chain: Chain) -> str:
+    return ", ".join(layer.name for layer in chain.layers)
+
+
+def kernel_name(op: Operation | Chain) -> str:
+    if isinstance(op, Chain):
+        return f"bands of {_layers(op)}"
     return " + ".join(each.name for each in _steps(op))
 
 
@@ -40,6 +47,8 @@ def report_lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -
     yield f"kernels:   {len(launched)} launches of {distinct} distinct"
     for name, count in Counter(map(kernel_name, launched)).most_common():
         yield f"{count:9}  {name}"
+    for names, count in Counter(map(_layers, dict.fromkeys(schedule.chains.values()))).items():
+        yield f"bands:     {count} x {names}, if the tensors are large"
     if schedule.tuning:
         yield f"tuned:     {len(schedule.tuning)} kernels"
     yield f"weights:   {weights / 1e6:.1f} MB, prepared once"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opweld.compiler.bands.chains import Chain
 from opweld.compiler.diagnostics import flops
 from opweld.compiler.diagnostics.report import kernel_name
 from opweld.compiler.host.frame import byte_count
@@ -15,7 +16,7 @@ from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import Routine
 from opweld.dsl.values import Int, Val, val
 from opweld.dtypes import i64
-from opweld.ir import Operation, Value
+from opweld.ir import Location, Operation, Value
 from opweld.runtime.native import system
 from opweld.runtime.native.pool import KERNEL
 
@@ -94,7 +95,9 @@ class Tracer:
         self._log(_TASK, start, system.nanoseconds(), system.thread_identity())
 
     @contextmanager
-    def launching(self, op: Operation, memory: MemoryPlan, alive: list[Value]) -> Iterator[Val]:
+    def launching(
+        self, op: Operation | Chain, memory: MemoryPlan, alive: list[Value]
+    ) -> Iterator[Val]:
         """Emit the timing of a launch. It gives the address to call in place of the kernel's."""
         schedule = memory.schedule
         launch = schedule.launch(op)
@@ -103,14 +106,18 @@ class Tracer:
         yield self._timed.address
         end = system.nanoseconds()
         buffers = [schedule.scratch_factors(op), *map(byte_factors, alive)]
-        moved = flops.bytes_moved(op, schedule.layouts(op))
+        if isinstance(op, Chain):
+            ops, moved = op.ops, op.bytes_moved
+        else:
+            ops, moved = [op], flops.bytes_moved(op, schedule.layouts(op))
+        multiply_adds = sum((val(flops.multiply_adds(each)) for each in ops), val(0))
         in_use = sum(map(byte_count, buffers), val(0))
-        self._log(len(self.sites), start, end, flops.multiply_adds(op), moved, in_use)
+        self._log(len(self.sites), start, end, multiply_adds, moved, in_use)
         self.sites.append(
             Site(
                 kernel_name(op),
-                ", ".join(str(result.type) for result in op.results),
-                op.location.nodes,
+                ", ".join(str(result.type) for result in ops[-1].results),
+                Location.merge(each.location for each in ops).nodes,
                 launch.identity,
                 launch.tunables,
             )

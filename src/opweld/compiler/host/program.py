@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
+from opweld.compiler.bands.chains import Chain
 from opweld.compiler.host.frame import NUMBER, Frame, byte_count, slot_offsets, template
 from opweld.compiler.host.interrupts import Interrupts
 from opweld.compiler.memory import MemoryPlan, byte_factors
@@ -17,7 +18,7 @@ from opweld.dsl.values import Val, Var, bind, maximum, val, where
 from opweld.dtypes import i32, i64
 from opweld.errors import Status
 from opweld.ir import Block, Operation, Shape, Symbol, Value
-from opweld.kernels.launch import COMMON, FIRST_OPERAND, FRAME, PHASE
+from opweld.kernels.launch import COMMON, FIRST_OPERAND, FRAME, PHASE, Launch
 from opweld.opset import concat, constant, if_, name_size, read_size, while_
 from opweld.opset.callbacks import callback
 from opweld.opset.indexing import append
@@ -110,10 +111,10 @@ class _Run:
         self.buffers |= {value: Ptr.at(record[0]) for value, record in frame.inputs.items()}
         self.weights = Ptr.at(frame.words[abi.Word.WEIGHTS], i64)
         self.weight_number = {op: i for i, op in enumerate(self.schedule.constants)}
-        launches = [(op, self.schedule.launch(op)) for op in self.schedule.kernel_ops]
-        longest = max(
-            (len((*op.operands, *op.results, *x.symbols)) for op, x in launches), default=0
+        launches = map(
+            self.schedule.launch, [*self.schedule.kernel_ops, *self.schedule.chains.values()]
         )
+        longest = max((x.operands + len(x.symbols) for x in launches), default=0)
         self.arguments = stack(i64, FIRST_OPERAND + longest)
         self.arguments[FRAME] = frame.words.address
 
@@ -153,6 +154,9 @@ class _Run:
                 self._branch(op)
             elif op.definition is while_:
                 self._loop(op)
+            elif chain := self.schedule.chains.get(op):
+                if op is chain.ops[-1]:
+                    self._launch_chain(chain)
             elif op in self.schedule.kernel_ops:
                 self._launch(op)
             for root in self.memory.dying[op]:
@@ -197,25 +201,54 @@ class _Run:
             self.frame.fail_if(address == 0, Status.RUNTIME_FAULT, template(op, _NO_MEMORY), size)
             entry[0], entry[1] = address, 2 * size
 
+    def _allocate_results(self, op: Operation) -> None:
+        for root in self.memory.born[op]:
+            if root in self.heap:
+                self._allocate(root, byte_factors(root), op)
+
+    def _pass(self, launch: Launch, operands: Sequence[Val], scratch: Ptr) -> Ptr:
+        """Fill in a kernel's arguments. Gives the part of the scratch that is the threads' own."""
+        for i, word in enumerate([*operands, *map(val, launch.symbols)], FIRST_OPERAND):
+            self.arguments[i] = word
+        if launch.common != 0:
+            self.arguments[COMMON], scratch = scratch.address, scratch + launch.common
+        return scratch
+
+    def _timing(self, op: Operation | Chain) -> AbstractContextManager[Val]:
+        timing = self.tracer and self.tracer.launching(op, self.memory, list(self.alive))
+        return timing or nullcontext(self.schedule.launch(op).routine.address)
+
+    def _launch_chain(self, chain: Chain) -> None:
+        """In bands if its kernel's first phase finds that they pay, or else layer by layer."""
+        launch = self.schedule.launch(chain)
+        self._allocate_results(chain.ops[0])
+        kernels = [self.schedule.launch(op).routine.address for op in chain.ops]
+        pointers = [self._pointer(x.value).address for x in chain.outside]
+        scratch = self._pass(launch, [*kernels, *pointers], self.scratch)
+        self.arguments[PHASE] = 0
+        launch.routine(self.arguments, 0, 1, 1, scratch)
+        is_banded = self.scratch.of(i64)[0] > 0
+        with when(is_banded), self._timing(chain) as kernel:
+            self.arguments[PHASE] = 1
+            cycles = launch.cycles[1]
+            _PARALLEL(self.frame.words, kernel, self.arguments, cycles, scratch, launch.scratch)
+        with when(~is_banded):
+            for op in chain.ops:
+                self._launch(op)
+
     def _launch(self, op: Operation) -> None:
         launch, words = self.schedule.launch(op), self.frame.words
         if op.definition is callback:  # a pending signal would be lost on the way into Python
             self.interrupts.poll(op)
         if op.definition is append:
             self._grow(op)
-        for root in self.memory.born[op]:
-            if root in self.heap:
-                self._allocate(root, byte_factors(root), op)
+        self._allocate_results(op)
         own_scratch = op in self.heap
         factors = self.schedule.scratch_factors(op)
         scratch = self._allocate(op, factors, op) if own_scratch else self.scratch
-        if launch.common != 0:
-            self.arguments[COMMON], scratch = scratch.address, scratch + launch.common
-        pointers = [self._pointer(value).address for value in (*op.operands, *op.results)]
-        for i, word in enumerate([*pointers, *map(val, launch.symbols)], FIRST_OPERAND):
-            self.arguments[i] = word
-        timing = self.tracer and self.tracer.launching(op, self.memory, list(self.alive))
-        with timing or nullcontext(launch.routine.address) as kernel:
+        pointers = [self._pointer(value).address for value in self.schedule.tensors(op)]
+        scratch = self._pass(launch, pointers, scratch)
+        with self._timing(op) as kernel:
             for phase, cycles in enumerate(launch.cycles):
                 self.arguments[PHASE] = phase
                 _PARALLEL(words, kernel, self.arguments, cycles, scratch, launch.scratch)

@@ -173,7 +173,7 @@ def multiply_by_blocks(
     streamed = values.ceil_div(ceil_div(panels, MAX_NC), for_threads) * for_threads
     column_blocks = where(val(tiles) == 1, minimum(streamed, panels), reused)
     pitch = where(val(tiles) == 1, MAX_NC, nc) * width
-    held = greatest(nc * (1 if k_blocks == 1 else mc), MAX_NC)
+    held = greatest(nc * (1 if k_blocks == 1 else least(tiles, max_mc)), MAX_NC)
     sums, padded = Rows(scratch(dtype, t.rows * width * held), pitch), kc + width
     spare = Rows(scratch(dtype, t.rows * padded), padded)
     fetching = panel_row // t.vectors // _BYTES_PER_CYCLE  # cycles, the limit with few rows

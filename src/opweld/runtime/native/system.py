@@ -32,6 +32,10 @@ def copy(destination: Ptr, source: Ptr, size: Int) -> None:
     call("memcpy", destination, source, size, result=i64)
 
 
+def move(destination: Ptr, source: Ptr, size: Int) -> None:
+    call("memmove", destination, source, size, result=i64)
+
+
 def clear(memory: Ptr, size: Int) -> None:
     call("memset", memory, val(0, i32), size, result=i64)
 

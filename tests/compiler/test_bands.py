@@ -1,0 +1,148 @@
+"""Chains of layers give the same bits in bands as they do layer by layer."""
+
+import random
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from opweld import opset
+from opweld.backend.target import host
+from opweld.compiler.bands import chains, kernel
+from opweld.compiler.diagnostics.tracing import Tracer
+from opweld.compiler.schedule import Schedule
+from opweld.runtime.program import Program
+from tests.support.harness import Compiled
+
+SMALL_CACHE = replace(host(), tiling=replace(host().tiling, l2_bytes=32 << 10))
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """The longest chains and the shortest bands, whatever they cost."""
+    monkeypatch.setattr(chains, "_gain", lambda chain, _: len(chain.layers) ** 2)
+    monkeypatch.setattr(chains.Chain, "fewest_rows", lambda *_: 1)
+    monkeypatch.setattr(kernel._Runner, "_pays", lambda _, units, *__: units > 0)
+
+
+def weights(*shape):
+    values = np.random.default_rng(shape).standard_normal(shape) / np.prod(shape[1:]) ** 0.5
+    return opset.constant(value=values.astype(np.float32))
+
+
+def window(taps=1, stride=1, dilation=1, before=None):
+    reach = (taps - 1) * dilation
+    before = reach // 2 if before is None else before
+    sizes = {"strides": stride, "dilations": dilation, "before": before, "after": reach - before}
+    return {name: (size, size) for name, size in sizes.items()}
+
+
+def conv(x, outputs, taps=1, groups=1, **geometry):
+    w = weights(outputs, x.shape[1] // groups, taps, taps)
+    return opset.conv(x, w, groups=groups, **window(taps, **geometry))
+
+
+def depthwise(x, taps=3, **geometry):
+    return conv(x, x.shape[1], taps, x.shape[1], **geometry)
+
+
+def channels_first(x):
+    return opset.transpose(x, perm=(0, 3, 1, 2))
+
+
+def inverted_residual(x):
+    return x + conv(opset.tanh(depthwise(opset.tanh(conv(x, 48)))), x.shape[1])
+
+
+def convnext(x):
+    y = opset.transpose(depthwise(x, 5), perm=(0, 2, 3, 1))
+    y = y - opset.reduce_max(y, axes=(3,))
+    return x + channels_first(opset.tanh(y @ weights(32, 40)) @ weights(40, 32))
+
+
+def stem(x):
+    pooled = opset.max_pool(x, window=(2, 2), **window(2))
+    both = opset.concat(pooled, conv(conv(x, 32, 2, dilation=2), 32), axis=1)
+    return conv(both, 32, 3, stride=2)
+
+
+def excited(x):
+    return conv(conv(x * opset.tanh(conv(opset.reduce_max(x, axes=(2, 3)), 32)), 40), 32)
+
+
+BLOCKS = {
+    "inverted residual": inverted_residual,
+    "convnext": convnext,
+    "stem": stem,
+    "squeeze and excite": excited,
+    "own residual": lambda x: x + depthwise(x),
+    "skipped rows": lambda x: conv(depthwise(x, stride=2, before=0), 32, stride=3),
+    "dilated": lambda x: depthwise(depthwise(x, dilation=3), 2, before=1),
+    "average": lambda x: opset.average_pool(x, window=(3, 3), **window(3, 2)),
+}
+SIZES = [(1, 37, 9), (3, 11, 21), (2, 1, 8), (1, 64, 1), (0, 5, 5)]
+
+
+def network(*blocks):
+    def function(x):
+        x = conv(channels_first(x), 32)
+        for block in blocks:
+            x = block(x)
+        return opset.transpose(conv(x, 32), perm=(0, 2, 3, 1))
+
+    return function
+
+
+def banded_launches(tracer):
+    return [name for event in tracer.take() if "bands" in (name := tracer.sites[event.site].name)]
+
+
+def assert_same_bits(function, type, all_sizes, target=SMALL_CACHE):
+    """Gives the chains that ran in bands."""
+    banded = Compiled(function, type, target=target, tracer=Tracer())
+    with mock.patch.object(Schedule, "form_chains"):
+        plain = Compiled(function, type)
+    for sizes in all_sizes:
+        arrays = plain.inputs(**dict(zip("nhw", sizes, strict=False)))
+        expected = [x.tobytes() for x in plain.check(*arrays)]
+        for threads in (1, 2, 5):
+            banded.program = Program(banded.image, threads)
+            assert [x.tobytes() for x in banded(*arrays)] == expected
+    return banded_launches(banded.tracer)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block(always, name):
+    assert assert_same_bits(network(BLOCKS[name]), "f32[n,h,w,24]", SIZES)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_blocks_of_static_size(always, seed):
+    blocks = random.Random(seed).sample(list(BLOCKS.values()), 2)
+    assert assert_same_bits(network(*blocks), f"f32[{1 + seed},45,8,24]", [()])
+
+
+@pytest.mark.parametrize("type", ["f32[h,24]", "f32[n,h,24]"])
+def test_a_feed_forward_block(always, type):
+    def function(x):
+        return x + opset.tanh(x @ weights(24, 100)) @ weights(100, 24)
+
+    assert assert_same_bits(function, type, [(2, 301), (3, 2), (1, 0)])
+
+
+def test_a_result_that_others_read_ends_its_chain(always):
+    def function(x):
+        y = conv(conv(channels_first(x), 32), 40)
+        return conv(depthwise(y), 32), y
+
+    assert max(x.count(",") for x in assert_same_bits(function, "f32[n,h,w,24]", SIZES[:1])) < 3
+
+
+def test_only_large_tensors_run_in_bands():
+    compiled = Compiled(network(inverted_residual), "f32[n,h,w,24]", tracer=Tracer())
+    assert "bands:" in compiled.program.interface.report
+    compiled.check(n=1, h=9, w=9)
+    assert not banded_launches(compiled.tracer)
+    compiled.check(n=1, h=400, w=128)
+    assert banded_launches(compiled.tracer)
