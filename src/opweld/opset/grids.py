@@ -10,8 +10,9 @@ from opweld.opset import elementwise as e
 from opweld.opset.indexing import concat, filled, positions, scatter
 from opweld.opset.libm import fmod
 from opweld.opset.reductions import reduce_sum
-from opweld.opset.resampling import Filter, Taps, corners, for_weighting, sampled
+from opweld.opset.resampling import Filter, Taps, for_weighting, sampled, tables_of
 from opweld.opset.sources import literal, tensor_of
+from opweld.opset.taps import corners, weight_type
 from opweld.opset.views import as_matrix, moved_axis, narrow, pick, reshape, unsqueeze
 
 PADDINGS = ("zeros", "border", "reflection")
@@ -42,7 +43,8 @@ class Sampler(NamedTuple):
 
     def image_gradient(self, grad: Value, x: Value, grid: Value) -> Value:
         taps = [axis.taps for axis in self._axes(x, grid)]
-        pixels, row, weight = corners(x, positions(grid.shape[:-1], 0), taps)
+        tables = tables_of(x.shape[2:], taps, weight_type(x))
+        pixels, row, weight = corners(x, positions(grid.shape[:-1], 0), *tables)
         (count, channels), shares = pixels.shape, moved_axis(grad, 1, -1)
         shares = shares * unsqueeze(weight, [-1]) if weight else shares
         # Row -1, for what is outside, wraps to a spare one.

@@ -1,20 +1,19 @@
 """Reading a tensor between its elements: resizing, and sampling at given places."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 from opweld.dtypes import DType, f32, f64, i64
 from opweld.ir import Shape, Size, Value, check, composite
-from opweld.ir.sizes import product
+from opweld.ir.sizes import estimate
 from opweld.opset import elementwise as e
-from opweld.opset.indexing import gather
 from opweld.opset.libm import round_even
 from opweld.opset.reductions import reduce_sum
 from opweld.opset.sources import iota, known_scalar, literal, size_of, tensor_of
-from opweld.opset.taps import as_dtype_of, gather_taps, weight_type
-from opweld.opset.views import as_matrix, broadcast_to, moved_axis, reshape, squeeze, unsqueeze
+from opweld.opset.taps import gather_taps, repeat_each, sample_taps, weight_type
+from opweld.opset.views import reshape, unsqueeze
 
 _FINEST_EXACT = 256  # the denominator of a scale whose products with sizes are exact in float32
 _REACHES = {"linear": 1, "cubic": 2}
@@ -25,6 +24,14 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda x: e.ceil(x - _HALF),
     "round_prefer_ceil": lambda x: e.floor(x + _HALF),
     "even": round_even,
+}
+# The coordinates and roundings for which a whole scale repeats each element.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    ("tf_half_pixel_for_nn", "floor"),
+    *itertools.product(
+        ("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")
+    ),
 }
 
 Taps = tuple[Value, Value | None]  # places and any weights, with the taps along the first axis
@@ -148,7 +155,7 @@ class Stretch(NamedTuple):
         return e.where(idle, i, places) if idle else places
 
 
-def _tables(size: Size, positions: Value, filter: Filter, stretch: Stretch) -> list[Value]:
+def _tables(size: Size, stretch: Stretch, positions: Value, filter: Filter) -> list[Value]:
     """The indices for `gather_taps`, and any weights. Past an axis's ends, the last repeats."""
     if filter.antialias and filter.mode in _REACHES:
         squash = e.minimum(stretch.new / stretch.old, 1)
@@ -171,19 +178,38 @@ def _tables(size: Size, positions: Value, filter: Filter, stretch: Stretch) -> l
 
 
 def resampled(x: Value, along: Mapping[int, tuple[Stretch, Value]], filter: Filter) -> Value:
-    """`x` at some positions along each of these axes."""
-    y, axes = for_weighting(x, filter) if len(along) > 2 else x, sorted(along)
-    for stop in range(2 - len(axes) % 2, len(axes) + 1, 2):
-        pair = tuple(axes[max(stop - 2, 0) : stop])
-        tables = [_tables(x.shape[i], along[i][1], filter, along[i][0]) for i in pair]
-        weights = (e.as_dtype(each, weight_type(x)) for _, *some in tables for each in some)
-        y = gather_taps(y, *(indices for indices, *_ in tables), *weights, axes=pair)
-    return as_dtype_of(y, x)
+    """`x` at some positions along each of these axes. Short filters take two axes at a time."""
+    y, axes = x, sorted(along)
+    while axes:
+        count = 1 if filter.antialias or len(axes) % 2 else 2
+        now, axes = tuple(axes[:count]), axes[count:]
+        tables = [_tables(x.shape[axis], *along[axis], filter) for axis in now]
+        weights = [e.as_dtype(each, weight_type(x)) for _, *some in tables for each in some]
+        dtype = weight_type(x) if axes and weights else x.dtype
+        y = gather_taps(y, *(indices for indices, *_ in tables), *weights, axes=now, dtype=dtype)
+    return y
+
+
+def _whole_factor(size: Size, stretch: Stretch) -> Size | None:
+    """The scale, if it is known to be a whole number."""
+    old, new = known_scalar(stretch.old), known_scalar(stretch.new)
+    if size == 1:
+        return stretch.size
+    if old is None or new is None:  # so it is the ratio of the sizes, or is not known
+        factor = estimate(stretch.size) // max(estimate(size), 1)
+    else:
+        factor = int(new / old) if old and new % old == 0 else 0
+    return factor if factor and stretch.size == size * factor else None
 
 
 def stretched(
     x: Value, stretches: Mapping[int, Stretch], coordinates: str, filter: Filter
 ) -> Value:
+    if filter.mode == "nearest" and (coordinates, filter.rounding) in _REPEATING and stretches:
+        factors = {axis: _whole_factor(x.shape[axis], each) for axis, each in stretches.items()}
+        whole = {axis: factor for axis, factor in factors.items() if factor is not None}
+        if len(whole) == len(factors):
+            return repeat_each(x, times=tuple(whole.get(axis, 1) for axis in range(x.rank)))
     along = {
         axis: (stretch, stretch.positions(x.shape[axis], coordinates, filter))
         for axis, stretch in stretches.items()
@@ -222,39 +248,15 @@ def resize(
     return stretched(x, stretches, coordinates, filter)
 
 
-def corners(x: Value, batch: Value, taps: Sequence[Taps]) -> tuple[Value, Value, Value | None]:
-    """`x` with a row for each pixel, and each corner's row, or -1 if it is outside, and weight."""
-    count, channels, *space = x.shape
-    row, inside, weights = batch, [], []
-    for i, (size, (place, weight)) in enumerate(zip(space, taps, strict=True)):
-        others = [axis for axis in range(len(space)) if axis != i]
-        place = unsqueeze(place, others)
-        row = row * tensor_of(size) + index_within(place, size)
-        inside.append(is_inside(place, size))
-        weights += [unsqueeze(weight, others)] if weight else []
-    row = e.where(reduce(e.logical_and, inside), row, literal(-1, i64))
-    weight = broadcast_to(reduce(e.mul, weights), shape=row.shape) if weights else None
-    return reshape(moved_axis(x, 1, -1), shape=(count * product(space), channels)), row, weight
+def tables_of(space: Shape, taps: Sequence[Taps], dtype: DType) -> list[Value]:
+    """For `sample_taps`, from the taps of each spatial axis. A tap outside counts for nothing."""
+    indices = [
+        e.as_dtype(e.where(is_inside(places, size), places, literal(-1, places.dtype)), i64)
+        for size, (places, _) in zip(space, taps, strict=True)
+    ]
+    return [*indices, *(e.as_dtype(weights, dtype) for _, weights in taps if weights)]
 
 
-def corner_terms(x: Value, batch: Value, taps: Sequence[Taps]) -> Value:
-    """What `sampled` sums. In front, it has an axis of taps for each spatial one."""
-    pixels, row, weight = corners(x, batch, taps)
-    terms = gather(pixels, e.maximum(row, 0), axis=0)
-    if weight:
-        terms *= unsqueeze(e.as_dtype(weight, x.dtype), [-1])
-    return e.where(unsqueeze(e.less(row, 0), [-1]), literal(0, x.dtype), terms)
-
-
-def sampled(x: Value, batch: Value, taps: Sequence[Taps]) -> Value:
-    """[batch, channels, *space] at some points, channels last. A tap outside gives 0.
-
-    `batch` and the taps of each spatial axis broadcast to the points.
-    """
-    if taps[0][1] is None:
-        return squeeze(corner_terms(x, batch, taps), range(len(taps)))
-    pixels, row, weight = corners(x, batch, taps)
-    assert weight is not None
-    tables = (as_matrix(each, len(taps)) for each in (row, e.as_dtype(weight, weight_type(x))))
-    total = gather_taps(pixels, *tables, axes=(0,))
-    return reshape(total, shape=(*row.shape[len(taps) :], x.shape[1]))
+def sampled(x: Value, images: Value, taps: Sequence[Taps]) -> Value:
+    """[batch, channels, *space] at some points, channels last."""
+    return sample_taps(x, images, *tables_of(x.shape[2:], taps, weight_type(x)))

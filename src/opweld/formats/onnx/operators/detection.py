@@ -1,10 +1,9 @@
 """Operators on boxes."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from opweld import opset
-from opweld.dtypes import f32, i64
+from opweld.dtypes import DType, f32, i64
 from opweld.formats.common.size_operands import scalar, size_in
 from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check
@@ -23,9 +22,10 @@ from opweld.opset import (
 from opweld.opset.boxes import non_max_suppression
 from opweld.opset.elementwise import clipped, is_within
 from opweld.opset.indexing import checked_index, positions
-from opweld.opset.loops import scan
-from opweld.opset.resampling import Filter, corner_terms, sampled
-from opweld.opset.views import moved_axis, pick
+from opweld.opset.loops import Values, scan
+from opweld.opset.resampling import Filter, Taps, sampled, tables_of
+from opweld.opset.taps import corner_terms, weight_type
+from opweld.opset.views import flattened, moved_axis, pick
 
 
 @translates("NonMaxSuppression")
@@ -50,9 +50,23 @@ def suppress(
     )
 
 
-def _stacked(count: Size, shape: Sequence[Size], one_box: Callable[[Value], Value]) -> Value:
-    """One box at a time, since each takes its own number of samples."""
-    return scan(count, [], lambda trip: ([], [reshape(one_box(trip), shape=tuple(shape))]))[1][0]
+def _along(rois: Value, column: int) -> Value:
+    """A number for each box, in a shape that broadcasts to [boxes, rows, columns]."""
+    return opset.unsqueeze(pick(rois, 1, column), [1, 2])
+
+
+def _bins(parts: Size, axis: int, dtype: DType) -> Value:
+    return as_dtype(positions((1, parts, parts), 1 + axis), dtype)
+
+
+def _steps(counts: Value | int, dtype: DType) -> Value:
+    """Along a new first axis, as many as the bin that takes the most."""
+    if isinstance(counts, Value):
+        most = opset.reduce_max(flattened(as_dtype(counts, i64)), axes=(0,))
+        size = opset.size_of(reshape(maximum(most, 0), shape=()), signed=False)
+    else:
+        size = counts
+    return as_dtype(positions((size, 1, 1, 1), 0), dtype)
 
 
 @translates("RoiAlign")
@@ -69,45 +83,45 @@ def roi_align(
     spatial_scale: float = 1,
     node: Node,
 ) -> Value:
+    """A bin's average is a separable filter, whose taps are those of all its samples."""
     check(
         x.rank == 4 and rois.rank == 2 and mode in ("avg", "max"), "needs images, boxes and a mode"
     )
     centred = (coordinate_transformation_mode or "half_pixel" * (node.opset >= 16)) == "half_pixel"
     dtype, bins = x.dtype.computed, (output_height, output_width)
-    wide = as_dtype(x, dtype)
-
-    def one_box(trip: Value) -> Value:
-        box = as_dtype(gather(rois, trip, axis=0), dtype) * spatial_scale - 0.5 * centred
-        taps, counts, near = [], [], []
-        for axis, (parts, size) in enumerate(zip(bins, x.shape[2:], strict=True)):
-            start, end = pick(box, 0, 1 - axis), pick(box, 0, 3 - axis)
-            extent = (end - start if centred else maximum(end - start, 1)) / parts
-            counts.append(
-                sampling_ratio
-                or opset.size_of(as_dtype(opset.ceil(opset.relu(extent)), i64), signed=False)
-            )
-            shape = (*(1, 1) * axis, parts, counts[-1], *(1, 1) * (1 - axis))
-            which, within = (as_dtype(positions(shape, 2 * axis + i), dtype) for i in (0, 1))
-            position = (
-                start + which * extent + (within + 0.5) * extent / tensor_of(counts[-1], dtype)
-            )
-            near.append(is_within(position, -1, tensor_of(size, dtype)))
-            taps.append(Filter("linear").taps(clipped(position, 0, tensor_of(size - 1, dtype))))
-        image = checked_index(gather(images, trip, axis=0), size=x.shape[0], wrap=False)
-        if mode == "avg":
-            samples = sampled(wide, image, taps)
-        else:
-            terms = corner_terms(wide, image, taps)
-            samples = opset.squeeze(opset.reduce_max(terms, axes=(0, 1)), [0, 1])
-        samples = where(opset.unsqueeze(opset.logical_and(*near), [-1]), samples, literal(0, dtype))
-        total = tensor_of(counts[0] * counts[1], dtype)
-        if mode == "avg":
-            return opset.reduce_sum(samples, axes=(1, 3)) / maximum(total, 1)
-        return where(less(0, total), opset.reduce_max(samples, axes=(1, 3)), total)
-
-    return as_dtype(
-        moved_axis(_stacked(rois.shape[0], (*bins, x.shape[1]), one_box), -1, 1), x.dtype
+    boxes = as_dtype(rois, dtype) * spatial_scale - 0.5 * centred
+    images = reshape(
+        checked_index(images, size=x.shape[0], wrap=False), shape=(rois.shape[0], 1, 1)
     )
+
+    def taps_of(boxes: Value, axis: int) -> Taps:
+        start, end, size = _along(boxes, 1 - axis), _along(boxes, 3 - axis), x.shape[2 + axis]
+        extent = (end - start if centred else maximum(end - start, 1)) / bins[axis]
+        count = literal(sampling_ratio, dtype) if sampling_ratio else opset.ceil(opset.relu(extent))
+        step = _steps(sampling_ratio or count, dtype)
+        position = start + _bins(bins[axis], axis, dtype) * extent + (step + 0.5) * extent / count
+        counts = opset.logical_and(
+            is_within(position, -1, tensor_of(size, dtype)), less(step, count)
+        )
+        places, weights = Filter("linear").taps(clipped(position, 0, tensor_of(size - 1, dtype)))
+        assert weights is not None
+        shape = (2 * step.shape[0], *position.shape[1:])
+        places = where(counts, places, literal(-1, dtype))
+        weights = weights / count if mode == "avg" else weights
+        return reshape(places, shape=shape), reshape(weights, shape=shape)
+
+    def largest_terms(trip: Value) -> tuple[Values, Values]:
+        """One box at a time, since each term is stored."""
+        box, image = (opset.unsqueeze(gather(each, trip, axis=0), [0]) for each in (boxes, images))
+        tables = tables_of(x.shape[2:], [taps_of(box, axis) for axis in (0, 1)], weight_type(x))
+        terms = corner_terms(x, image, *tables)
+        largest = reshape(opset.reduce_max(terms, axes=(0, 1)), shape=(*bins, x.shape[1]))
+        is_empty = opset.equal(tensor_of(terms.shape[0] * terms.shape[1]), 0)
+        return [], [as_dtype(where(is_empty, literal(0, largest.dtype), largest), x.dtype)]
+
+    if mode == "avg":
+        return moved_axis(sampled(x, images, [taps_of(boxes, axis) for axis in (0, 1)]), -1, 1)
+    return moved_axis(scan(rois.shape[0], [], largest_terms)[1][0], -1, 1)
 
 
 @translates("MaxRoiPool")
@@ -115,28 +129,16 @@ def max_roi_pool(
     x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1
 ) -> Value:
     check(x.rank == 4 and rois.rank == len(pooled_shape) == 2, "needs images, boxes and two sizes")
-
-    def one_box(trip: Value) -> Value:
-        row = as_dtype(gather(rois, trip, axis=0), f32)
-        box = libm.trunc(row * spatial_scale + libm.copysign(0.5, row))
-        y = gather(
-            x, checked_index(as_dtype(pick(row, 0, 0), i64), size=x.shape[0], wrap=False), axis=0
+    rois = as_dtype(rois, f32)
+    boxes, taps = libm.trunc(rois * spatial_scale + libm.copysign(0.5, rois)), []
+    for axis, (parts, size) in enumerate(zip(pooled_shape, x.shape[2:], strict=True)):
+        start, end = _along(boxes, 2 - axis), _along(boxes, 4 - axis)
+        which, extent = _bins(parts, axis, f32), maximum(end - start + 1, 1) / parts
+        low, high = (
+            clipped(start + edge, 0, tensor_of(size, f32))
+            for edge in (opset.floor(which * extent), opset.ceil((which + 1) * extent))
         )
-        filled_bins = []
-        for axis, parts in enumerate(pooled_shape, 1):
-            start, end = pick(box, 0, 3 - axis), pick(box, 0, 5 - axis)
-            extent, size = maximum(end - start + 1, 1) / parts, x.shape[axis + 1]
-            which, place = (
-                as_dtype(positions((parts, size, *(1,) * (2 - axis)), i), f32) for i in (0, 1)
-            )
-            inside = is_within(
-                place - start, opset.floor(which * extent), opset.ceil((which + 1) * extent) - 1
-            )
-            spread = where(inside, opset.unsqueeze(y, [axis]), literal(-math.inf, x.dtype))
-            y = opset.squeeze(opset.reduce_max(spread, axes=(axis + 1,)), [axis + 1])
-            filled_bins.append(
-                opset.squeeze(opset.reduce_max(as_dtype(inside, i64), axes=(1,)), [1])
-            )
-        return where(less(0, opset.mul(*filled_bins)), y, literal(0, x.dtype))
-
-    return _stacked(rois.shape[0], (x.shape[1], *pooled_shape), one_box)
+        places = low + _steps(high - low, f32)
+        taps.append((where(less(places, high), places, literal(-1, f32)), None))
+    images = checked_index(as_dtype(_along(rois, 0), i64), size=x.shape[0], wrap=False)
+    return moved_axis(sampled(x, images, taps), -1, 1)

@@ -27,7 +27,7 @@ from opweld.opset.resampling import (
     stretched,
     unless_same_size,
 )
-from opweld.opset.taps import as_dtype_of
+from opweld.opset.taps import rounded_to
 from opweld.opset.views import moved_axis, pick
 
 
@@ -165,8 +165,8 @@ def resize_image(
         crops[axis] = stretch, places
         inside.append(opset.unsqueeze(is_inside(places, x.shape[axis]), range(1, x.rank - axis)))
     y = resampled(for_weighting(x, filter), crops, filter)
-    return as_dtype_of(
-        where(reduce(opset.logical_and, inside), y, literal(extrapolation_value, y.dtype)), x
+    return rounded_to(
+        where(reduce(opset.logical_and, inside), y, literal(extrapolation_value, y.dtype)), x.dtype
     )
 
 
