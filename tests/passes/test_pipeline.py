@@ -33,6 +33,29 @@ def test_rules_fire_inside_regions():
     assert optimised(network, ROWS, "bool[]") == {"if": 1, "gelu": 1, "layer_norm": 1}
 
 
+def test_products_that_share_their_left_operand_are_merged():
+    def projections(x):
+        q = opset.softmax(x @ weight(8, 5) + weight(5), axes=(1,))
+        k, v = x @ weight(8, 5, low=0), x @ opset.swap_last(weight(33, 8))
+        return opset.attention(q, k, v, opset.literal(0, x.dtype), scale=0.5)
+
+    def gated(x):
+        return opset.silu(x @ weight(8, 6)) * (x @ weight(8, 6, low=0))
+
+    def tied(x):
+        return x @ weight(8, 8) @ weight(8, 8), opset.softmax(x @ weight(8, 3), axes=(1,))
+
+    for network, rows, count in [
+        (projections, "n", 1),
+        (gated, 1, 1),
+        (gated, 40, 2),
+        (tied, 9, 3),
+    ]:
+        compiled = Compiled(network, f"f32[{rows},8]")
+        compiled.check(n=19)
+        assert operations(compiled.module)["unpacked_matmul"] == count
+
+
 def test_common_and_dead_operations_go():
     def network(x):
         opset.exp(x)

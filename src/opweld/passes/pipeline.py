@@ -11,6 +11,7 @@ from opweld.passes.portable.hoist import hoist_invariants
 from opweld.passes.portable.simplify import simplify
 from opweld.passes.target.fuse import fuse
 from opweld.passes.target.lower import lower
+from opweld.passes.target.merging import merge_products
 from opweld.passes.target.pieces import merge_pieces
 from opweld.passes.target.planar import use_planar
 from opweld.passes.target.winograd import use_winograd
@@ -60,6 +61,7 @@ def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
     `channels_last` has the indices of the inputs that the caller will lay out that way.
     """
     return [
+        Pass("merge", merge_products),
         Pass("planar", lambda module, log: use_planar(module, log, tiling, channels_last)),
         Pass("winograd", lambda module, log: use_winograd(module, log, tiling)),
         Pass("lower", lambda module, _: lower(module, tiling), optional=False),
