@@ -160,7 +160,7 @@ CASES = {
         "i64[239]",
     ),
     "matmul tall": (opset.matmul, "f32[7,n,700]", "f32[700,9]"),
-    "matmul batches broadcast": (opset.matmul, "f32[2,1,n,5]", "f32[3,5,m]"),
+    "matmul batches broadcast": (opset.matmul, "f32[2,1,n,9]", "f32[3,9,m]"),
     "matmul left transposed": (lambda a, b: opset.swap_last(a) @ b, "f32[m,n]", "f32[m,20]"),
     "matmul right transposed": (lambda a, b: a @ opset.swap_last(b), "f32[9,m]", "f32[n,m]"),
     "matmul epilogue": (
@@ -171,6 +171,10 @@ CASES = {
         f"matmul {t}": (opset.matmul, f"{t}[n,m]", f"{t}[m,19]")
         for t in ("f16", "bf16", "f64", "i32", "i64", "u8")
     },
+    "matmul shallow": (lambda a, b, c: a @ b + c, "f32[2,n,3]", "f32[3,m]", "f32[n,1]"),
+    "matmul shallow and narrow": (times_weights(2, 8, 3), "f16[n,1,700,8]"),
+    "matmul shallow transposed": (lambda a: a @ opset.swap_last(a), "i32[n,m,1]"),
+    "matmul of one column": (times_weights(2, 1), "f64[n,2]"),
     "matmul packed": (times_weights(800, 477), "f32[n,800]"),
     "matmul packed batches": (times_weights(3, 20, 70), "f16[n,1,m,20]"),
     "matmul of few rows": (

@@ -59,6 +59,9 @@ def _contracted(a: _Labelled, b: _Labelled, needed: set[str]) -> _Labelled:
 
     def matrices(each: _Labelled, own: list[str]) -> Value:
         lead, outer = (tuple(map(each.size, labels)) for labels in (batch, own))
+        if own and each.labels[-1] in own:  # if merging axes needs a copy, it transposes nothing
+            whole = broadcast_to(each.arranged(batch + inner + own), shape=lead + depth + outer)
+            return swap_last(reshape(whole, shape=(*lead, product(depth), product(outer))))
         whole = broadcast_to(each.arranged(batch + own + inner), shape=lead + outer + depth)
         return reshape(whole, shape=(*lead, product(outer), product(depth)))
 

@@ -309,9 +309,7 @@ def conv(
         with loop(count) as s:
             for view in streamed:
                 ahead.add(view, corner_of(start + s), column, end)
-            with when(
-                block == column_blocks - 1
-            ):  # what the next block is the first to read
+            with when(block == column_blocks - 1):  # what the next block is the first to read
                 corner = corner_of(following + s)
                 ends = zip(axes, window, strict=True)
                 fresh = {a.number: corner[a.number] + (n - 1) * a.gap - a.before for a, n in ends}

@@ -24,7 +24,7 @@ from opweld.ir import Size
 from opweld.ir.sizes import ceil_div, clamp, estimate, greatest, least, round_up
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.rows import Rows
-from opweld.kernels.core.task import scratch, share, threads
+from opweld.kernels.core.task import scratch, share, threads, tunable
 from opweld.kernels.gemm.tile import (
     CACHE_LINE,
     PREFETCH_EVERY,
@@ -145,7 +145,7 @@ def depth_blocks(depth: Size, dtype: DType) -> tuple[Size, Size]:
 def block_width(t: Tiling, dtype: DType, extents: Extents) -> Size:
     """`nc`, where several micro-panels share a block."""
     width, (_, kc) = t.width(dtype), depth_blocks(extents.depth, dtype)
-    fitting = t.l2_bytes // 3 // (kc * width * dtype.bytes)
+    fitting = tunable("nc", t.l2_bytes // 3) // (kc * width * dtype.bytes)
     return clamp(fitting, 1, least(ceil_div(extents.columns, width), MAX_NC))
 
 
@@ -164,9 +164,10 @@ def multiply_by_blocks(
     panel_row, lanes = width * dtype.bytes, width & -width  # the epilogue needs a power of two
     tiles, panels = ceil_div(rows, t.rows), ceil_div(columns, width)
     (k_blocks, kc), nc = depth_blocks(depth, dtype), block_width(t, dtype, extents)
-    mc = ceil_div(tiles, ceil_div(tiles, max_mc))
+    mc = ceil_div(tiles, ceil_div(tiles, greatest(tunable("mc", max_mc), 1)))
     # With few rows, use narrower blocks: nothing prefetches the first, and threads must share them.
-    narrow = ceil_div(panels * kc * panel_row, greatest(tiles, 1) * _BYTES_PER_MICRO_PANEL)
+    block_bytes = greatest(tiles * tunable("few rows", _BYTES_PER_MICRO_PANEL), 1)
+    narrow = ceil_div(panels * kc * panel_row, block_bytes)
     for_threads = values.ceil_div(threads(), greatest(batches * tiles, 1))
     reused = maximum(ceil_div(panels, nc), minimum(maximum(for_threads, narrow), panels))
     # One micro-panel reuses nothing. Each thread takes one wide part, the same in every call.

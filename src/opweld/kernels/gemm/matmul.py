@@ -27,6 +27,7 @@ from opweld.kernels.gemm.blocking import (
 )
 from opweld.kernels.gemm.in_place import multiply_in_place
 from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_matrix, pack_panels
+from opweld.kernels.gemm.shallow import is_shallow, multiply_shallow
 from opweld.kernels.gemm.tile import AddProduct, IndirectionBuffer, Panels, multiply
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
@@ -82,6 +83,9 @@ def matmul(
 @kernel(packed.unpacked_matmul, Form.ANCHOR, dtypes=NUMBERS)
 def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
     """One micro-panel reads `b` in place. For more, each thread packs a block at a time."""
+    if is_shallow(a.shape[-1]):
+        multiply_shallow(out, a, b)
+        return
     p, dtype, tiling = _Product(out, a, b, 2), b.dtype.computed, target().tiling
     _, rows, depth, columns = p.extents
     width = tiling.width_for(dtype, columns if isinstance(columns, int) else 0)

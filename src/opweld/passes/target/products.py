@@ -9,6 +9,7 @@ from opweld.dtypes import DType, f32, i32, u8
 from opweld.ir import Definition, Value
 from opweld.ir.context import current_builder
 from opweld.ir.sizes import at_most, estimate, round_up
+from opweld.kernels.gemm.shallow import is_shallow
 from opweld.opset import as_dtype, packed, quantised, recurrent, views
 from opweld.opset.indexing import padded
 from opweld.opset.quantised import centred
@@ -17,7 +18,7 @@ from opweld.passes.target.depthwise import depthwise, is_exact_in_floats, panel_
 
 _NARROW = 64  # columns, which about make one block
 _FEW = 4  # rows or columns
-_SHALLOW = 31  # a depth that hardly fills a few vectors
+_SHORT = 31  # a depth that hardly fills a few vectors
 
 
 def panels_of(tiling: Tiling, b: Value) -> Value:
@@ -36,16 +37,21 @@ def _in_rows(a: Value) -> Value:
     return views.copy(a, order=tuple(range(a.rank)))
 
 
+def _is_by_columns(x: Value) -> bool:
+    op = x.producer
+    return bool(op and op.definition is opset.transpose and op.attributes["perm"][-1] != x.rank - 1)
+
+
 def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    if at_most(columns, _FEW) and not at_most(rows, columns) and not at_most(depth, _SHALLOW):
+    if is_shallow(depth):
+        return packed.unpacked_matmul(a, _in_rows(b) if _is_by_columns(b) else b)
+    if at_most(columns, _FEW) and not at_most(rows, columns) and not at_most(depth, _SHORT):
         # Few columns would leave most lanes idle, but as few rows they fill them.
         left = _in_rows(opset.swap_last(b)) if opset.is_fixed(b) else opset.swap_last(b)
         return opset.swap_last(_matmul(tiling, left, opset.swap_last(a)))
-    if (op := a.producer) and op.definition is opset.transpose:
-        # The tile reads rows. One transpose is cheaper than a gather for each block of columns.
-        is_by_columns = op.attributes["perm"][-1] != a.rank - 1 and estimate(columns) > _NARROW
-        a = _in_rows(a) if is_by_columns and not at_most(rows, _FEW) else a
+    if _is_by_columns(a) and estimate(columns) > _NARROW and not at_most(rows, _FEW):
+        a = _in_rows(a)  # one transpose is cheaper than a gather for each block of columns
     if _is_reused(b):
         return packed.packed_matmul(a, panels_of(tiling, b), columns=columns)
     if {*a.shape[:-1], *b.shape[:-2]} == {1} and b.dtype.is_float and at_most(columns, _NARROW):
