@@ -377,11 +377,23 @@ CASES = {
     ),
     "cumulative": (partial(ordering.cumulative, axis=1, combine="add"), "f32[n,m]"),
     "cumulative across": (partial(ordering.cumulative, axis=0, combine="min"), "i32[n,m]"),
+    "cumulative wide": (partial(ordering.cumulative, axis=1, combine="add"), "f32[2,n,1100]"),
     "argsort": (lambda x: ordering.argsort(opset.sqrt(opset.floor(x)), axis=1), "f32[n,m]"),
     "argsort descending": (partial(ordering.argsort, axis=0, descending=True), "u8[n,m]"),
     "top indices": (
         lambda x: ordering.top_indices(x, axis=1, count=x.shape[1] // 5, descending=True),
         "f16[n,m]",
+    ),
+    "top few": (
+        lambda x: [
+            ordering.top_indices(opset.sqrt(opset.floor(x)), axis=i, count=3, descending=i == 0)
+            for i in (0, 2)
+        ],
+        "f32[9,n,5]",
+    ),
+    "top few integers": (
+        partial(ordering.top_indices, axis=0, count=8, descending=False),
+        "i64[11,2,n]",
     ),
     "argmin": (
         lambda x: [ordering.arg_extreme(opset.sqrt(x), axis=i, largest=False) for i in (0, 1)],
@@ -438,6 +450,8 @@ CASES = {
         "f32[3,n,m]",
     ),
     "overlap add": (overlap_add(1, 2), "f32[2,3,2,3,n,m]"),
+    "overlap add strided": (overlap_add(3, 1), "f32[1,2,2,4,3,n]"),
+    "overlap add sparse": (overlap_add(5, 6), "f64[1,2,n,m]"),
     "overlap add of long windows": (overlap_add(5, 1), "i32[1,2,n,m]"),
     "suppression": (
         lambda x, scores, least: boxes.non_max_suppression(

@@ -17,6 +17,7 @@ import opweld.kernels.loops.elementwise
 import opweld.kernels.loops.gathering
 import opweld.kernels.loops.movement
 import opweld.kernels.loops.ordering
+import opweld.kernels.loops.overlap_add
 import opweld.kernels.loops.padding
 import opweld.kernels.loops.resampling
 import opweld.kernels.loops.scans

@@ -8,7 +8,7 @@ from opweld.dsl.values import Int, Val, Var, is_one, lane_numbers, minimum, val,
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import i32, i64
 from opweld.ir import Size
-from opweld.ir.sizes import at_most, ceil_div, greatest, least
+from opweld.ir.sizes import at_most, ceil_div, estimate, greatest, least
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import ANY_DTYPE, Form, kernel
 from opweld.kernels.core.task import common, phase, share
@@ -20,6 +20,7 @@ from opweld.opset.reductions import highest
 
 _SHORTEST_PART = 1 << 14  # elements, whose keys stay in the cache
 _PART_PER_WINNER = 128  # elements of a part for each that it selects, so that merging is cheap
+_FEW, _SHORT_LINE = 8, 48  # winners and elements, up to which lines are sorted side by side
 _SORTING = 30  # cycles for each element
 
 
@@ -32,6 +33,16 @@ def argsort(out: Epilogue, x: View, *, axis: int, descending: bool) -> None:
 def top_indices(out: Epilogue, x: View, *, axis: int, count: Size, descending: bool) -> None:
     """A long line is cut into parts. Each selects its own, and a second phase selects of those."""
     size, runs, dtype = x.shape[axis], lines_of(axis, x, out.view), key_type(x.dtype)
+    is_short = estimate(size) <= _SHORT_LINE or not is_innermost(axis, x)
+    if (
+        isinstance(count, int)
+        and count <= _FEW
+        and is_short
+        and runs
+        and estimate(runs[-1].size) >= _FEW
+    ):
+        _insert_few(x, out.view, axis, count, descending)
+        return
     part_size = greatest(count * _PART_PER_WINNER, _SHORTEST_PART)
     parts = 1 if count == size else greatest(size // part_size, 1)
     lines, lanes = count_of(runs), target().tiling.lanes(dtype)
@@ -75,6 +86,29 @@ def top_indices(out: Epilogue, x: View, *, axis: int, count: Size, descending: b
     if parts != 1:
         with phase(), loop(*share(cut_lines, cycles=cut_lines * finalists * _SORTING)) as number:
             merge_parts(number)
+
+
+def _insert_few(x: View, out: View, axis: int, count: int, descending: bool) -> None:
+    """An insertion sort in registers, with a line in each lane."""
+    size, dtype = x.shape[axis], key_type(x.dtype)
+    lanes, counter = target().tiling.lanes(dtype), dtype if at_most(size, highest(i32)) else i64
+
+    def select(line: Point) -> None:
+        keys, places = (
+            [Var(val(0, each, lanes)) for _ in range(count)] for each in (dtype, counter)
+        )
+        with loop(size) as i:
+            element = x.load(line.moved({axis: i})).splat(lanes)
+            key = key_of(element, descending=descending, nan_first=descending)
+            precedes = [(key < held) | (i <= rank) for rank, held in enumerate(keys)]
+            for column, new in ((keys, key), (places, i.to(counter))):
+                for rank in reversed(range(count)):
+                    arrival = where(precedes[rank - 1], column[rank - 1], new) if rank else new
+                    column[rank].set(where(precedes[rank], arrival, column[rank]))
+        for rank, place in enumerate(places):
+            out.store(line.moved({axis: rank}), place.to(i64))
+
+    sweep(lines_of(axis, x, out), lanes, size * (3 * count + 8), select, piece=8)
 
 
 @kernel(ordering.arg_extreme, Form.WHOLE, dtypes=[i64], inputs=[ANY_DTYPE])

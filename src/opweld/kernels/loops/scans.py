@@ -1,9 +1,11 @@
 """Kernels that carry a value along an axis."""
 
 from opweld.dsl.control import loop
+from opweld.dsl.function import target
 from opweld.dsl.values import Val, Var, val
 from opweld.dsl.view import Point, View
 from opweld.dtypes import NUMBERS, f64
+from opweld.ir.sizes import estimate
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.task import scratch
@@ -13,6 +15,8 @@ from opweld.kernels.loops.nest import sweep
 from opweld.opset import ordering
 from opweld.opset.indexing import COMBINERS
 from opweld.opset.reductions import highest, lowest
+
+_IN_REGISTERS = 8  # vectors of totals
 
 
 @kernel(ordering.cumulative, Form.WHOLE, dtypes=NUMBERS)
@@ -26,7 +30,7 @@ def cumulative(out: Epilogue, x: View, *, axis: int, combine: str) -> None:
         return total
 
     def along_line(start: Point) -> None:
-        total = Var(val(identity, wide))
+        total = Var(val(identity, wide, start.lanes))
         with loop(size) as i:
             total.set(advance(start.moved({axis: i}), total.get()))
 
@@ -45,5 +49,9 @@ def cumulative(out: Epilogue, x: View, *, axis: int, combine: str) -> None:
     size, runs = x.shape[axis], lines_of(axis, x, out.view)
     if is_innermost(axis, x):
         sweep(runs, 1, size * 4, along_line)
+    elif (width := estimate(runs[-1].size)) <= _IN_REGISTERS * target().tiling.lanes(wide):
+        sweep(
+            runs, 1 << max(width - 1, 1).bit_length(), size * (width // 8 + 4), along_line, piece=1
+        )
     else:
         each_strip(runs, x.dtype, size, along_strip)

@@ -3,26 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 
-from opweld.dsl.control import choose, loop, vectors, when
-from opweld.dsl.function import target
-from opweld.dsl.layout import Layout, Run
-from opweld.dsl.values import Val, lane_bits, val
+from opweld.dsl.control import choose, loop, when
+from opweld.dsl.values import Val, lane_bits
 from opweld.dsl.view import Point, View
-from opweld.dtypes import NUMBERS
-from opweld.ir.sizes import Shape, product
-from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
-from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
+from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, kernel
 from opweld.kernels.loops.elementwise import ELEMENTS
 from opweld.kernels.loops.gathering import wrapped_index
 from opweld.kernels.loops.lines import Strip, each_strip, is_innermost, lines_of
 from opweld.kernels.loops.nest import sweep
-from opweld.kernels.loops.strides import with_usual_strides
-from opweld.opset import coordinates, indexing
+from opweld.opset import indexing
 from opweld.opset.indexing import COMBINERS
-from opweld.opset.windows import Ints
-
-_SHORTEST_VECTOR = 4  # elements
 
 
 @kernel(indexing.scatter, Form.UPDATE, inputs=[AGNOSTIC, ANY_DTYPE])
@@ -78,41 +69,3 @@ def _update(out: View, indices: View, updates: View, axis: int, combine: str) ->
         sweep(runs, 1, count * 4, along_line)
     else:
         each_strip(runs, out.dtype, count, along_strip)
-
-
-@kernel(coordinates.overlap_add, Form.WHOLE, dtypes=NUMBERS, output=Takes(Format.ND))
-def overlap_add(
-    out: Epilogue, blocks: View, *, space: Shape, strides: Ints, dilations: Ints
-) -> None:
-    """The image, seen through the windows, has the blocks' shape. Each plane adds them in order."""
-    lanes, last, steps = target().tiling.lanes(blocks.dtype), blocks.rank - 1, out.view.strides[2:]
-    moves = (step * n for each in (dilations, strides) for step, n in zip(steps, each, strict=True))
-    image = View(out.view.origin, Layout(blocks.shape, (*out.view.strides[:2], *moves)))
-    # Vectors need neighbours in the image: the positions, or else taps that seldom overlap.
-    if strides[-1] == 1:
-        vector_axis = last
-    elif dilations[-1] == 1 and strides[-1] >= _SHORTEST_VECTOR:
-        vector_axis = last - len(space)
-    else:
-        vector_axis = -1
-
-    def add(blocks: View, point: Point, axis: int) -> None:
-        if axis > last:
-            image.store(point, image.load(point) + blocks.load(point))
-        elif axis == vector_axis:
-            size = blocks.shape[axis]
-            vectors(
-                size, lanes, lambda at, n: add(blocks, point.along(axis, at, lanes, n), axis + 1)
-            )
-        else:
-            with loop(blocks.shape[axis]) as i:
-                add(blocks, point.moved({axis: i}), axis + 1)
-
-    def one_plane(plane: Point) -> None:
-        first, zeros = out.view.pointer(plane.index), val(0, blocks.dtype.computed, lanes)
-        vectors(product(space), lanes, lambda at, n: (first + at).store(zeros, n))
-        with_usual_strides(lambda usual: add(usual, plane, 2), blocks)
-
-    sweep(
-        [Run(axis, blocks.shape[axis]) for axis in (0, 1)], 1, product(blocks.shape[2:]), one_plane
-    )
