@@ -137,11 +137,9 @@ def _keys_seen(mask_of: Callable[[Val], View], rows: Val, keys: Size, width: int
     return seen.get()
 
 
-def _prefetch(matrix: View, first: Val, count: Int) -> None:
-    with loop(first, minimum(first + count, matrix.shape[0])) as i:
-        row = matrix.pointer({0: i})
-        with loop(0, matrix.shape[1], CACHE_LINE // matrix.dtype.bytes) as j:
-            (row + j).prefetch()
+def _prefetch(row: View) -> None:
+    with loop(0, row.shape[0], CACHE_LINE // row.dtype.bytes) as j:
+        (row.origin + j).prefetch()
 
 
 @kernel(opset.attention, Form.ANCHOR, dtypes=FLOATS)
@@ -203,9 +201,6 @@ def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: fl
             if is_masked:
                 with when(may_skip):
                     seen.set(_keys_seen(lambda i: mask.row(locate(i)), rows, keys, width))
-            following, each = unravel(head + 1, heads), ceil_div(keys, micro_panels)
-            for x in (k, v):
-                _prefetch(x.matrix(following), number * each, each)
             panels = Panels(*packed_keys, values.ceil_div(seen, width))
             multiply(t, rows, IndirectionBuffer.of(own_queries, depth), panels, scores)
 
@@ -218,9 +213,16 @@ def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: fl
 
         choose(is_short, score_in_place, score_by_panels)
         # In two loops, so that no row's exponentials wait for its maximum.
+        # They also prefetch, a little for each row, since a burst of prefetches would stall.
+        following, each = unravel(head + 1, heads), packs * ceil_div(keys, greatest(height, 1))
         with loop(rows) as i:
             totals[i] = _add_mask(scores.row(i), mask.row(locate(i)), scale, seen)
+            _prefetch(out.view.row(locate(i)))
         with loop(rows) as i:
+            _prefetch(q.row(locate(i + t.rows)))
+            with loop((row + i) * each, minimum((row + i + 1) * each, keys)) as key:
+                for x in (k, v):
+                    _prefetch(x.row(following | {last - 1: key}))
             totals[i] = _weigh(scores.row(i), seen, totals[i])
         pending = Var(val(True, boolean))
         with repeat_while(pending.get):
