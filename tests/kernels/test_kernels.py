@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 
 import numpy as np
@@ -483,6 +484,18 @@ def test_a_row_keeps_its_bits_whatever_the_other_rows_and_the_caches():
     (whole,) = usual.check(a)
     for compiled, rows in itertools.product((usual, cramped), (1, 2, 3, 5, 19)):
         np.testing.assert_array_equal(compiled(a[:rows])[0], whole[:rows])
+
+
+@pytest.mark.parametrize("factor", [Fraction(1, 1000), Fraction(4)])
+def test_tuned_blocks_keep_a_products_bits_and_bounds(factor):
+    class Everywhere(dict):
+        def get(self, *_):
+            return dict.fromkeys(["mc", "nc", "few rows"], factor)
+
+    case = times_weights(800, 200), "f32[n,800]"
+    usual, tuned = Compiled(*case), fenced(*case, tuning=Everywhere(every={}))
+    arrays = usual.inputs(n=600)
+    assert_all_close(tuned(*arrays), usual(*arrays), looser=0)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "i32"])

@@ -69,10 +69,18 @@ class Compiled:
     """A function of IR values, compiled once, to check against the reference on many inputs."""
 
     def __init__(
-        self, function, *types, target=None, optimise=True, threads=2, tracer=None, hints=None
+        self,
+        function,
+        *types,
+        target=None,
+        optimise=True,
+        threads=2,
+        tracer=None,
+        hints=None,
+        tuning=None,
     ):
         self.reference, self.module = module_of(function, *types), module_of(function, *types)
-        options = {"optimise": optimise, "tracer": tracer}
+        options = {"optimise": optimise, "tracer": tracer, "tuning": tuning}
         with hinted({Symbol(name): size for name, size in (hints or {}).items()}):
             self.image = Compilation(self.module, target or host(), threads, **options).image()
         self.tracer = tracer

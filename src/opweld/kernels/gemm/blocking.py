@@ -164,7 +164,8 @@ def multiply_by_blocks(
     panel_row, lanes = width * dtype.bytes, width & -width  # the epilogue needs a power of two
     tiles, panels = ceil_div(rows, t.rows), ceil_div(columns, width)
     (k_blocks, kc), nc = depth_blocks(depth, dtype), block_width(t, dtype, extents)
-    mc = ceil_div(tiles, ceil_div(tiles, greatest(tunable("mc", max_mc), 1)))
+    tallest = greatest(tunable("mc", max_mc), 1)
+    mc = ceil_div(tiles, ceil_div(tiles, tallest))
     # With few rows, use narrower blocks: nothing prefetches the first, and threads must share them.
     block_bytes = greatest(tiles * tunable("few rows", _BYTES_PER_MICRO_PANEL), 1)
     narrow = ceil_div(panels * kc * panel_row, block_bytes)
@@ -174,7 +175,7 @@ def multiply_by_blocks(
     streamed = values.ceil_div(ceil_div(panels, MAX_NC), for_threads) * for_threads
     column_blocks = where(val(tiles) == 1, minimum(streamed, panels), reused)
     pitch = where(val(tiles) == 1, MAX_NC, nc) * width
-    held = greatest(nc * (1 if k_blocks == 1 else least(tiles, max_mc)), MAX_NC)
+    held = greatest(nc * (1 if k_blocks == 1 else least(tiles, tallest)), MAX_NC)
     sums, padded = Rows(scratch(dtype, t.rows * width * held), pitch), kc + width
     spare = Rows(scratch(dtype, t.rows * padded), padded)
     fetching = panel_row // t.vectors // _BYTES_PER_CYCLE  # cycles, the limit with few rows
