@@ -26,6 +26,7 @@ from opweld.opset import (
     loops,
     ordering,
     packed,
+    products,
     quantised,
     random,
     recurrent,
@@ -46,7 +47,7 @@ ELEMENTWISE = [
     d
     for d in KERNELS
     if d.has(Trait.ELEMENTWISE)
-    and d not in (opset.cast, indexing.checked_index, bitwise.reinterpret)
+    and d not in (opset.cast, indexing.checked_index, bitwise.reinterpret, quantised.quantise)
 ]
 REDUCTIONS = [d for d in KERNELS if d.has(Trait.REDUCTION)]
 
@@ -294,6 +295,12 @@ CASES = {
         "f32[n,3,m]",
         "f32[3,m]",
         "f32[m]",
+    ),
+    "determinant": (products.determinant, "f64[m,n,n]"),
+    "quantise": (
+        lambda x, zero: quantised.quantise(x, opset.literal(0.25, f32), zero),
+        "f32[n,m]",
+        "i8[m]",
     ),
     "mean of apart axes": (partial(opset.mean, axes=(0, 2)), "f32[3,n,m]"),
     "concat": (lambda a, b: opset.concat(a, b, a, axis=1), "f32[3,n]", "f32[3,m]"),

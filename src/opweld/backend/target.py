@@ -29,6 +29,11 @@ class Tiling:
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.computed.bytes, 4)
 
+    @property
+    def chains(self) -> int:
+        """How many vectors a chain of dependent steps should work on at once, to hide latency."""
+        return 4 if self.rows * self.vectors >= 16 else 2
+
     def width(self, dtype: DType) -> int:
         """The columns of a register tile, and so of a packed panel."""
         return self.lanes(dtype) * self.vectors

@@ -1,6 +1,6 @@
 """Rearranging the lanes of vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opweld.dsl.values import Val
 
@@ -18,6 +18,16 @@ def picked(vectors: Sequence[Val], picks: Sequence[int]) -> Val:
         ]
         result, chosen = result.interleaved(vectors[number], mixed), list(range(lanes))
     return result.shuffled(chosen)
+
+
+def fold_groups(vectors: Sequence[Val], combine: Callable[[Val, Val], Val]) -> Val:
+    """A lane for each group of `len(vectors)` neighbouring lanes, folded as `Val.fold` would."""
+    while (width := len(vectors)) > 1:
+        low = [i for i in range(2 * vectors[0].lanes) if i % width < width // 2]
+        high = [i + width // 2 for i in low]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(a.interleaved(b, low), a.interleaved(b, high)) for a, b in pairs]
+    return vectors[0]
 
 
 def permuted(vector: Val, picks: Val) -> Val:

@@ -146,14 +146,12 @@ class Val:
         if dtype is boolean:
             return self != 0
         if source.is_float and not dtype.is_float:
-            if dtype.bits < 32:  # LLVM's saturating conversion goes a lane at a time
-                return where(self == self, clamp(self, *dtype.limits), 0).truncated(i32).to(dtype)
-            if dtype is i32:
-                whole = where(self == self, maximum(self, -(2.0**31)), 0).truncated(i32)
-                return where(self >= 2.0**31, 2**31 - 1, whole)
-            name = f"llvm.fpto{'s' if dtype.kind == 'int' else 'u'}i.sat"
-            name += f".{mangled(type)}.{mangled(llvm_type(source, self.lanes))}"
-            return Val(current().call(name, type, [self.llvm]), dtype, self.lanes)
+            low, high = dtype.limits  # LLVM's saturating conversion would go a lane at a time
+            above = where(self > float(low), self, float(low))
+            above = where(self == self, above, 0) if low else above
+            if dtype.bits < 32:
+                return minimum(above, high).truncated(i32).to(dtype)
+            return where(self >= float(high + 1), high, above.truncated(dtype))
         if source.is_float:
             name = "fpext" if dtype.bits > source.bits else "fptrunc"
         elif dtype.is_float:

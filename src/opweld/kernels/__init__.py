@@ -9,6 +9,7 @@ import opweld.kernels.conv.planar
 import opweld.kernels.conv.pooling
 import opweld.kernels.conv.winograd
 import opweld.kernels.cuda
+import opweld.kernels.determinant
 import opweld.kernels.distances.backward
 import opweld.kernels.distances.forward
 import opweld.kernels.gemm.matmul

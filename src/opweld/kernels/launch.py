@@ -7,21 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opweld.backend.target import Target
+from opweld.backend.target import Target, Tiling
 from opweld.dsl.layout import Layout
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import Routine
 from opweld.dsl.values import Val, bind
 from opweld.dsl.view import View
-from opweld.dtypes import f32, i64
+from opweld.dtypes import i64
 from opweld.ir import Operation, Size, Symbol
 from opweld.ir.sizes import estimate, substitute, symbols_in
 from opweld.kernels.core.group import Epilogue, Group
-from opweld.kernels.core.registry import Form, kernel_of
+from opweld.kernels.core.registry import kernel_of
 from opweld.kernels.core.task import Factors, Resources, Task, Tuning
-from opweld.kernels.loops.nest import runs_of, sweep
-from opweld.kernels.loops.row_reduction import RowReduction
-from opweld.kernels.loops.split_reduction import SplitReduction, should_split
+from opweld.kernels.loops.groups import emit_group
 from opweld.runtime.native.pool import KERNEL
 
 FRAME, PHASE, COMMON, FIRST_OPERAND = range(4)
@@ -61,7 +59,7 @@ def launch_of(op: Operation, layouts: Sequence[Layout], target: Target, tuning: 
             for i, value in enumerate((*group.leaves, *group.results))
         ]
         operands = dict(zip(group.leaves, views, strict=False))
-        _emit_loops(Epilogue(group, operands, views[len(group.leaves) :]), target.tiling.lanes(f32))
+        _emit_loops(Epilogue(group, operands, views[len(group.leaves) :]), target.tiling)
 
     name, description = (group.anchor or group.ops[-1]).name, _describe(group, layouts)
     return shared_launch(name, description, len(layouts), emit, target, tuning, group.ops)
@@ -117,17 +115,13 @@ def _describe(group: Group, layouts: Sequence[Layout]) -> tuple[object, ...]:
     return (*types, *steps, *(layout.strides for layout in layouts), number[group.result])
 
 
-def _emit_loops(epilogue: Epilogue, lanes: int) -> None:
+def _emit_loops(epilogue: Epilogue, tiling: Tiling) -> None:
     group = epilogue.group
     if anchor := group.anchor:
         operands = (epilogue.views[operand] for operand in anchor.operands)
         kernel_of(anchor).emit(epilogue, *operands, **anchor.attributes)
-    elif group.having(Form.REDUCTION):
-        rows = RowReduction(epilogue, 2 * lanes)  # two accumulators hide the latency of an addition
-        (SplitReduction(rows) if should_split(rows) else rows).emit()
     else:
-        runs = runs_of(epilogue, epilogue.view.layout.order)
-        sweep(runs, lanes, epilogue.cost, lambda point: epilogue.finish(point, {}))
+        emit_group(epilogue, tiling)
 
 
 def _emit(

@@ -18,6 +18,7 @@ from opweld.opset.elementwise import (
     minimum,
     tanh,
     where,
+    widened,
 )
 from opweld.opset.libm import C_FUNCTIONS
 from opweld.opset.reductions import reduce_max, reduce_sum
@@ -64,8 +65,9 @@ def gelu(x: Value, *, approximate: bool = False) -> Value:
 
 @composite
 def softmax(x: Value, *, axes: tuple[int, ...]) -> Value:
-    weights = exp(x - reduce_max(x, axes=axes))
-    return weights / reduce_sum(weights, axes=axes)
+    wide = widened(x)
+    weights = exp(wide - reduce_max(wide, axes=axes))
+    return as_dtype(weights * (1 / reduce_sum(weights, axes=axes)), x.dtype)
 
 
 def log_of_one_plus(x: Value) -> Value:
@@ -110,7 +112,7 @@ def leaky_relu(x: Value, slope: float) -> Value:
 
 
 def elu(x: Value, alpha: float, *, by_expm1: bool = False) -> Value:
-    """`expm1` is accurate near zero, but calls the C library for each element."""
+    """`expm1` is more accurate near zero, and a little slower."""
     return where(less(0, x), x, (C_FUNCTIONS["expm1"](x) if by_expm1 else exp(x) - 1) * alpha)
 
 

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 import math
 from collections.abc import Callable
@@ -36,6 +36,14 @@ def mv(a: Value, x: Value) -> TensorType:
     check((a.rank, x.rank) == (2, 1), f"needs ranks 2 and 1, not {a.rank} and {x.rank}")
     require_equal(a.shape[1], x.shape[0], "the matrix has {} columns, the vector has length {}")
     return TensorType(common_dtype(a, x, among=FLOATS | COMPLEX), a.shape[:1])
+
+
+@primitive(lambda x: np.linalg.det(x.astype(np.float64)))
+def determinant(x: Value) -> TensorType:
+    """Of each matrix in the last two axes."""
+    check(x.rank >= 2, f"a tensor of rank {x.rank} is not a matrix")
+    require_equal(*x.shape[-2:], "a matrix of {} rows and {} columns is not square")
+    return TensorType(common_dtype(x, among=FLOATS), x.shape[:-2])
 
 
 @composite

@@ -15,16 +15,16 @@ from opweld.opset.elementwise import (
     where,
     widened,
 )
-from opweld.opset.indexing import concat, gather, padded, stack
+from opweld.opset.indexing import concat, gather, padded
 from opweld.opset.products import matmul
 from opweld.opset.reductions import reduce_max, reduce_sum
 from opweld.opset.sources import iota, literal, tensor_of
 from opweld.opset.views import (
     broadcast_to,
     chunks,
+    flipped,
     moved_axis,
     narrow,
-    pick,
     reshape,
     swap_last,
     unsqueeze,
@@ -144,6 +144,7 @@ def rotated_pairs(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Val
     turning, rest = chunks(x, -1, [2 * half, x.shape[-1] - 2 * half])
     axis, pair = (-1, (half, 2)) if interleaved else (-2, (2, half))
     pairs = reshape(turning, shape=(*x.shape[:-1], *pair))
-    a, b = (pick(pairs, axis, i) for i in (0, 1))
-    y = reshape(stack([a * cos - b * sin, b * cos + a * sin], axis), shape=turning.shape)
+    cos, sin = (unsqueeze(each, [axis]) for each in (cos, sin))
+    signs = reshape(literal([-1, 1], x.dtype), shape=(2,) if interleaved else (2, 1))
+    y = reshape(pairs * cos + flipped(pairs, axis) * signs * sin, shape=turning.shape)
     return y if rest.shape[-1] == 0 else concat(y, rest, axis=-1)

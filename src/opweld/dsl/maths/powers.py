@@ -49,7 +49,7 @@ def positive_power(x: Val, y: Val) -> Val:
     nearest, whole = nearest_integer(exponent)
     # y · n may be large, so its integer part is subtracted before anything is rounded.
     fraction = fma(y, rest, fma(y, n, -nearest) * math.log(2))
-    return scaled(small_exp(clamp(fraction, -1.0, 1.0)), whole)
+    return scaled(small_exp(clamp(fraction, -1.0, 1.0)), nearest, whole)
 
 
 def hypot(x: Val, y: Val) -> Val:

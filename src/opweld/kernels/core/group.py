@@ -93,12 +93,12 @@ class Epilogue:
     def __init__(self, group: Group, views: Mapping[Value, View], results: Sequence[View]) -> None:
         self.group, self.views, self.results, self.view = group, views, results, results[0]
         self.shape = group.domain
-        self._streamed = {leaf: views[leaf].broadcast(self.shape) for leaf in group.streamed}
+        self.streamed = {leaf: views[leaf].broadcast(self.shape) for leaf in group.streamed}
 
     @property
     def addressed(self) -> list[View]:
         """The views that are read or written at each point."""
-        return [*self._streamed.values(), self.view.broadcast(self.shape)]
+        return [*self.streamed.values(), self.view.broadcast(self.shape)]
 
     @property
     def layouts(self) -> list[Layout]:
@@ -111,7 +111,7 @@ class Epilogue:
     def at(self, value: Value, point: Point, known: dict[Value, Val]) -> Val:
         """Emit `value` at `point`. `known` caches the values already emitted there."""
         if value not in known:
-            leaf = self._streamed.get(value)
+            leaf = self.streamed.get(value)
             known[value] = leaf.load(point) if leaf else self._compute(value, point, known)
         return known[value]
 

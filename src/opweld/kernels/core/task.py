@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -90,6 +90,16 @@ def phase() -> Iterator[None]:
     task.needs.cycles.append(0)
     with when(task.phase == len(task.needs.cycles) - 1):
         yield
+
+
+@contextmanager
+def fallback() -> Iterator[None]:
+    """A version of the kernel for rare cases. It runs in the first phase, at that phase's cost."""
+    task = current_task()
+    cycles, task.needs.cycles = task.needs.cycles, []
+    with when(task.phase == 0) if len(cycles) > 1 else nullcontext():
+        yield
+    task.needs.cycles = cycles
 
 
 def threads() -> Val:

@@ -41,12 +41,14 @@ from opweld.dtypes import (
     boolean,
     f32,
     f64,
+    i8,
     i32,
+    u8,
 )
 from opweld.ir import Definition
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.task import fault_if
-from opweld.opset import bitwise, libm
+from opweld.opset import bitwise, libm, quantised
 from opweld.opset.elementwise import conj
 from opweld.opset.reductions import MONOIDS
 
@@ -121,6 +123,12 @@ def cast(x: Val, *, to: DType) -> Val:
 @kernel(bitwise.reinterpret, Form.ELEMENT, dtypes=STORED, inputs=[ANY_DTYPE])
 def reinterpret(x: Val, *, source: DType, to: DType) -> Val:
     return from_stored(to_stored(x, source).bitcast(stored_type(to)), to)
+
+
+@kernel(quantised.quantise, Form.ELEMENT, dtypes=[i8, u8], inputs=[Takes(dtype=f32)] * 2, cost=6)
+def quantise(x: Val, scale: Val, zero_point: Val) -> Val:
+    """The conversion saturates, so the operation's own clipping is not needed."""
+    return (intrinsic("rint", x / scale) + zero_point.to(f32)).to(zero_point.dtype)
 
 
 @kernel(conj, Form.ELEMENT, dtypes=COMPLEX)

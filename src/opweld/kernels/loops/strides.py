@@ -12,8 +12,13 @@ from opweld.ir.sizes import Size, estimate, symbols_in
 _LONGEST_GUESS = 8  # a longer innermost stride probably depends on a size
 
 
-def with_usual_strides(body: Callable[..., None], *views: View) -> None:
-    """Emit `body` for the strides of dense inputs, whose axes merge, and again for any others."""
+def with_usual_strides(
+    body: Callable[..., None], *views: View, otherwise: Callable[[], None] | None = None
+) -> None:
+    """Emit `body` for the strides of dense inputs, whose axes merge, and again for any others.
+
+    `otherwise` takes the place of that second version.
+    """
     usual = [View(x.origin, _usual(x.layout)) for x in views]
     if all(a.layout == b.layout for a, b in zip(views, usual, strict=True)):
         body(*views)
@@ -23,7 +28,7 @@ def with_usual_strides(body: Callable[..., None], *views: View) -> None:
         for size, stride, guess in zip(actual.shape, actual.strides, guessed.strides, strict=True):
             if stride != guess:
                 is_usual &= (val(stride) == guess) | (val(size) == 1)
-    choose(is_usual, lambda: body(*usual), lambda: body(*views))
+    choose(is_usual, lambda: body(*usual), otherwise or (lambda: body(*views)))
 
 
 def _usual(layout: Layout) -> Layout:
@@ -33,7 +38,8 @@ def _usual(layout: Layout) -> Layout:
     for axis in (each for each in reversed(layout.order) if each in layout.moving_axes):
         hint = estimate(strides[axis])
         guess = min(max(hint, -_LONGEST_GUESS), _LONGEST_GUESS) if dense is None else dense
+        guess = -guess if estimate(guess) == -hint else guess
         if any(each.signed for each in symbols_in(strides[axis])) and estimate(guess) == hint:
             strides[axis] = guess
-        dense = strides[axis] * layout.shape[axis]
+        dense = strides[axis] * layout.shape[axis] * (-1 if hint < 0 else 1)
     return Layout(layout.shape, tuple(strides), layout.offset)

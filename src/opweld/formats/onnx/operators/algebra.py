@@ -3,13 +3,9 @@
 from opweld import opset
 from opweld.errors import Unsupported
 from opweld.formats.onnx.table import translates
-from opweld.ir import Value, check
-from opweld.ir.sizes import product
-from opweld.opset import literal, reshape, swap_last, where
+from opweld.ir import Value
+from opweld.opset import products, swap_last
 from opweld.opset.einsum import einsum
-from opweld.opset.indexing import filled, gather_elements, positions
-from opweld.opset.loops import scan
-from opweld.opset.ordering import arg_extreme
 from opweld.opset.products import with_vectors
 
 
@@ -43,25 +39,4 @@ def summation(first: Value, *others: Value, equation: str) -> Value:
 
 @translates("Det")
 def determinant(x: Value) -> Value:
-    """By Gaussian elimination, with the largest element of each column as its pivot."""
-    check(x.rank >= 2, f"a tensor of rank {x.rank} is not a matrix")
-    *batch, _, size = x.shape
-    dtype, count = x.dtype.computed, product(batch)
-    rows = positions((count, size, 1), 1)
-
-    def eliminate(k: Value, a: Value, total: Value) -> tuple[list[Value], list[Value]]:
-        column = opset.gather(a, opset.unsqueeze(k, [0]), axis=2)
-        candidates = where(opset.less(rows, k), literal(-1, dtype), opset.absolute(column))
-        best = arg_extreme(candidates, axis=1, largest=True)
-        swapped = where(opset.equal(rows, k), best, where(opset.equal(rows, best), k, rows))
-        a, column = (
-            gather_elements(y, opset.broadcast_to(swapped, shape=y.shape), axis=1)
-            for y in (a, column)
-        )
-        row, pivot = (opset.gather(y, opset.unsqueeze(k, [0]), axis=1) for y in (a, column))
-        factor = where(opset.equal(pivot, 0), pivot, column / pivot)
-        return [a - factor * row, total * where(opset.equal(best, k), pivot, -pivot)], []
-
-    square = reshape(opset.as_dtype(x, dtype), shape=(count, size, size))
-    (_, total), _ = scan(size, [square, filled((count, 1, 1), 1, dtype)], eliminate)
-    return reshape(opset.as_dtype(total, x.dtype), shape=tuple(batch))
+    return products.determinant(x)

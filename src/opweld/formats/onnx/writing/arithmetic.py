@@ -13,6 +13,7 @@ from opweld.ir import Definition, Operation, Shape, Size, Value
 from opweld.opset import libm
 from opweld.opset.indexing import checked_index, gather_elements, scatter
 from opweld.opset.ordering import argsort, cumulative, top_indices
+from opweld.opset.products import determinant
 from opweld.opset.quantised import power_of_two
 from opweld.opset.views import bounded, provided
 from opweld.opset.windows import Ints
@@ -23,6 +24,7 @@ _PLAIN: dict[Definition[...], str] = {
     opset.power: "Pow",
     opset.maximum: "Max",
     opset.matmul: "MatMul",
+    determinant: "Det",
     gather_elements: "GatherElements",
 }
 
