@@ -16,26 +16,37 @@ from opweld.kernels.core.registry import form_of
 from opweld.passes.target.buffers import Placements
 
 _MOST_LAYERS = 8
+ROOM, _ROOM_FOR_WEIGHTS = 0.75, 0.625  # of L2: for weights and line buffers, and for weights alone
 _TILES, _TILES_TO_STREAM = 4, 16  # register tiles in a band, at least
 _LARGE = 512  # bands pay only on large tensors, so a size that varies counts as at least this
 _MOST_SCALE, _MOST_HALO = 16, 64  # rows
 
 
 class Span(NamedTuple):
-    """Rows `a` to `b` of a chain's result need rows `a * scale - above` to `b * scale + below`."""
+    """Rows `a` to `b` of a chain's result need rows `a * scale - above` to `b * scale + below`.
+
+    If the rows before `a` have just been computed, `above_if_warm` takes the place of `above`.
+    """
 
     scale: int = 1
     above: int = 0
     below: int = 0
+    above_if_warm: int = 0
 
     @property
     def halo(self) -> int:
         return max(self.above + self.below, 0)
 
+    @property
+    def kept(self) -> int:
+        """The rows that one band leaves for the next."""
+        return max(self.above_if_warm + self.below, 0)
+
     def through(self, window: Window) -> Span:
         stride, reach, before, _ = window
         below = (self.below - 1) * stride + reach - before
-        return Span(self.scale * stride, self.above * stride + before, below)
+        above, above_if_warm = (rows * stride + before for rows in (self.above, -self.below))
+        return Span(self.scale * stride, above, below, above_if_warm)
 
 
 class LineBuffer(NamedTuple):
@@ -65,15 +76,18 @@ class Chain:
         values = dict.fromkeys(x.value for x in self.outside)
         return sum(product(x.shape) * x.dtype.bytes for x in values)
 
-    def streamed_weights(self, tiling: Tiling) -> int:
-        """The bytes of the weights, if they are too many to stay in L2 from band to band."""
-        weights = sum(layer.weight_bytes for layer in self.layers)
-        return weights if weights > tiling.l2_bytes // 4 else 0
+    @property
+    def weight_bytes(self) -> int:
+        return sum(layer.weight_bytes for layer in self.layers)
+
+    def streams_weights(self, tiling: Tiling) -> bool:
+        """Whether they are too many to stay in L2 from one band to the next."""
+        return self.weight_bytes > tiling.l2_bytes * _ROOM_FOR_WEIGHTS
 
     def fewest_rows(self, tiling: Tiling) -> Size:
         """A band needs enough pixels to fill register tiles, and to be worth fetching weights."""
         last = self.layers[-1]
-        pixels = tiling.rows * (_TILES_TO_STREAM if self.streamed_weights(tiling) else _TILES)
+        pixels = tiling.rows * (_TILES_TO_STREAM if self.streams_weights(tiling) else _TILES)
         return (pixels * last.channels - 1) // last.row_elements + 1
 
 
@@ -157,14 +171,15 @@ def _has_same_rows(x: Tensor, other: Tensor) -> bool:
 def _gain(chain: Chain, tiling: Tiling) -> int:
     """The bytes that would otherwise leave L2. They count for half if they only get to L3."""
     band, images = _large(chain.fewest_rows(tiling)), chain.layers[-1].result.images
-    kept = held = 0
+    inside = held = most = 0
     for rows, row_bytes, span in chain.buffers.values():
-        kept += max(_large(images * rows * row_bytes) - tiling.l2_bytes // 2, 0)
-        held += min(band * span.scale + span.halo, _large(rows)) * _large(row_bytes)
-    if held > most_buffer_bytes(tiling):
+        inside += max(_large(images * rows * row_bytes) - tiling.l2_bytes // 2, 0)
+        held += min(band * span.scale + span.kept, _large(rows)) * _large(row_bytes)
+        most += min(band * span.scale + span.halo, _large(rows)) * _large(row_bytes)
+    if most > most_buffer_bytes(tiling):
         return 0
-    fits = held < tiling.l2_bytes * 3 // 4 and not chain.streamed_weights(tiling)
-    return kept if fits else kept // 2 * tiling.l2_bytes // max(held, tiling.l2_bytes)
+    fits = held + chain.weight_bytes < tiling.l2_bytes
+    return inside if fits else inside // 2 * tiling.l2_bytes // max(held, tiling.l2_bytes)
 
 
 def _large(size: Size) -> int:

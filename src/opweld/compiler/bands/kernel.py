@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opweld.backend.target import Target, Tiling
-from opweld.compiler.bands.chains import Chain, LineBuffer, Span, most_buffer_bytes
+from opweld.compiler.bands.chains import ROOM, Chain, LineBuffer, Span, most_buffer_bytes
 from opweld.compiler.bands.layers import SAME_ROW, Extents, Layer, Window
 from opweld.dsl.control import loop, when
 from opweld.dsl.function import target
@@ -31,7 +31,6 @@ _MANY_CYCLES = 1 << 30  # bands are for work that is worth every thread
 # Bytes for each cycle: to L3 and back, of weights that a product prefetches, and moved within L2.
 _SPILLED, _STREAMED, _MOVED = 6, 64, 32
 _CALL_CYCLES = 500
-_ROOM = 0.5  # of L2, for line buffers and weights
 _COLD = -1  # in place of the band that a thread's line buffers are ready for
 
 
@@ -64,7 +63,7 @@ class _Recipe(NamedTuple):
     rows: Size
     fewest_rows: Size
     weight_bytes: int
-    streamed_bytes: int
+    streams_weights: bool
     buffer_bytes: int
     scratch: Size
 
@@ -108,8 +107,8 @@ def chain_launch(
         result.images,
         result.rows,
         chain.fewest_rows(tiling),
-        sum(layer.weight_bytes for layer in chain.layers),
-        chain.streamed_weights(tiling),
+        chain.weight_bytes,
+        chain.streams_weights(tiling),
         int(min(sizes.bounds(whole)[1], most_buffer_bytes(tiling))),
         sizes.greatest(*needs),
     )
@@ -176,8 +175,8 @@ class _Runner:
 
     def _choose_bands(self, threads: Val) -> Val:
         recipe, l2 = self.recipe, target().tiling.l2_bytes
-        room = tunable("band", int(l2 * _ROOM)) - (recipe.weight_bytes - recipe.streamed_bytes)
-        halos = _total(val(x.row_bytes) * x.span.halo for x in recipe.buffers)
+        room = tunable("band", int(l2 * ROOM)) - recipe.weight_bytes * (not recipe.streams_weights)
+        halos = _total(val(x.row_bytes) * x.span.kept for x in recipe.buffers)
         per_row = _total(val(x.row_bytes) * x.span.scale for x in recipe.buffers)
         most = maximum((val(room) - halos) // maximum(per_row, 1), maximum(recipe.fewest_rows, 1))
         images = maximum(recipe.images, 1)
@@ -198,7 +197,10 @@ class _Runner:
         work = images * recipe.rows * _total(cycles * span.scale for cycles, span in costs)
         idle = work // units * (-units % threads)
         recomputed = (threads - 1) * _total(cycles * span.halo for cycles, span in costs)
-        fixed = len(recipe.steps) * _CALL_CYCLES + recipe.streamed_bytes // _STREAMED
+        fixed = (
+            len(recipe.steps) * _CALL_CYCLES
+            + recipe.weight_bytes * recipe.streams_weights // _STREAMED
+        )
         return saved > idle + recomputed + units * (halo_bytes // _MOVED + fixed)
 
     def _span_of(self, step: _Step) -> Span:
