@@ -251,10 +251,10 @@ def conv(
         for i, n in enumerate(points)
     ]
     grid, last = [Run(0, out.shape[0]), *(axis.patches for axis in axes)], axes[-1]
-    most = sizes.greatest(tunable("patches", _MOST_PATCHES), 1)
+    most = sizes.greatest(tunable("patches", _MOST_PATCHES) // t.rows, 1) * t.rows
     widest = sizes.clamp(sizes.ceil_div(tunable("columns", _MOST_COLUMNS), width), 1, panels)
     patches = count_of(grid)
-    fewest = val(sizes.ceil_div(patches, most))
+    tiles, fewest = sizes.ceil_div(patches, t.rows), val(sizes.ceil_div(patches, most))
     sharing = clamp(threads(), 1, maximum(fewest, 1))
     blocks = ceil_div(fewest, sharing) * sharing
     for_threads = minimum(ceil_div(threads(), sharing), panels)
@@ -299,8 +299,8 @@ def conv(
     cycles = patches * planes * depth * panels * t.vectors
     first, stop = share(blocks * column_blocks, cycles=cycles)
     with loop(first, stop) as unit:
-        start, following = ((unit // column_blocks + i) * patches // blocks for i in (0, 1))
-        block, count = unit % column_blocks, following - start
+        start, following = ((unit // column_blocks + i) * tiles // blocks * t.rows for i in (0, 1))
+        block, count = unit % column_blocks, minimum(following, patches) - start
         low, high = ((block + i) * panels // column_blocks for i in (0, 1))
         column, end = low * width, minimum(high * width, outputs)
         with when((unit == first) | (block == 0)):

@@ -80,6 +80,8 @@ def tile(
     places = product(range(height), range(len(panels)), columns)
     totals = {place: Var(val(0, dtype, lanes)) for place in places}
     unroll = PREFETCH_EVERY * (2 if len(totals) < 16 else 1)
+    # Often enough that four micro-panels between them prefetch every line of a wide panel.
+    every = PREFETCH_EVERY // (2 if width * dtype.bytes > CACHE_LINE else 1)
     fetch, done = Var(panels[0].address + ahead.distance), Var(0)
     with loop(a.number) as which:
         segment = a.table + which * SEGMENT_WORDS
@@ -102,8 +104,8 @@ def tile(
         if is_whole:
             with loop(0, unrolled, unroll) as k:
                 for offset in range(unroll):
-                    if offset % PREFETCH_EVERY == 0:
-                        prefetch(ahead.step)
+                    if offset % every == 0:
+                        prefetch(ahead.step // (PREFETCH_EVERY // every))
                     step(k, offset)
         with loop(unrolled, depth) as k:
             if len(panels) == 1:

@@ -18,7 +18,7 @@ _CHANNELS = range(12, 2049)
 _MOST_POINTS = 36  # the error grows with their number: see docs/accuracy.md
 # Costs, in units of one multiplication.
 _TO_TRANSFORM, _TO_PLACE = 7, 100  # to transform a number; to address a pixel of a patch
-_TO_READ, _TO_MAKE = 40, 40  # to read a weight; to transform one that changes with every call
+_TO_READ, _TO_MAKE = 14, 60  # to read a weight; to transform one that changes with every call
 
 
 def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, int]:
@@ -35,7 +35,7 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, int]:
 
     def time(points: Ints | None) -> int:
         if points is None:
-            return math.prod(window) * weights * (batch * math.prod(space) + _TO_READ // 2)
+            return math.prod(window) * weights * batch * math.prod(space)  # which hides the reads
         patches = batch
         for size, count, taps, gap in zip(
             space, points, window, attributes["dilations"], strict=True
