@@ -16,7 +16,7 @@ from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, Run
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
-from opweld.dsl.values import Val, Var, fma, minimum, val
+from opweld.dsl.values import Int, Val, Var, ceil_div, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType, f32, f64, i64
 from opweld.ir import Shape, Size, sizes
@@ -25,12 +25,13 @@ from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
-from opweld.kernels.core.task import scratch, share
+from opweld.kernels.core.task import scratch, share, tunable
 from opweld.kernels.gemm.blocking import finish_row
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
-_FILTERS, _VECTORS = 4, 8  # in registers, at most
+_VECTORS = 8  # of one filter's sums in registers, at most
+_LATENCY = 8  # of a multiply-add, in the time that it takes to start one
 _FEWEST_PIXELS, _MOST_PIXELS = 192, 2048  # in a band
 
 
@@ -131,24 +132,31 @@ def _list_offsets(table: Ptr, cuts: Sequence[_Cut], window: Shape, inputs: int, 
 
 @cache
 def _filter_band(dtype: DType, filters: int, vectors: int) -> Routine:
-    """The sums of a few filters at `count` pixels, rounded up to whole blocks of vectors."""
+    """The sums of a few filters at `count` pixels, and up to a block of vectors more."""
 
     def body(band: Ptr, offsets: Ptr, depth: Val, w: Ptr, count: Val, to: Ptr, pitch: Val) -> None:
-        lanes = target().tiling.lanes(dtype)
-        places = list(itertools.product(range(filters), range(0, vectors * lanes, lanes)))
-        if filters <= vectors:  # whichever are fewer stay in registers
-            places.sort(key=lambda place: place[1])
-        rows = [w + depth * i for i in range(filters)]
-        with loop(0, count, vectors * lanes) as first:
-            totals, block = {place: Var(val(0, dtype, lanes)) for place in places}, band + first
-            with loop(depth) as k:
-                pixels = block + offsets[k]
-                weight = cache(lambda i: rows[i][k].splat(lanes))
-                vector = cache(lambda j: (pixels + j).load(lanes))
+        lanes, rows = target().tiling.lanes(dtype), [w + depth * i for i in range(filters)]
+
+        def blocks(start: Int, stop: Val, pixels: int) -> None:
+            places = list(itertools.product(range(filters), range(0, pixels, lanes)))
+            if filters * lanes <= pixels:  # whichever are fewer stay in registers
+                places.sort(key=lambda place: place[1])
+            with loop(start, stop, pixels) as first:
+                totals, block = {place: Var(val(0, dtype, lanes)) for place in places}, band + first
+                with loop(depth) as k:
+                    under = block + offsets[k]
+                    weight = cache(lambda i: rows[i][k].splat(lanes))
+                    vector = cache(lambda j: (under + j).load(lanes))
+                    for (i, j), total in totals.items():
+                        total.set(fma(vector(j), weight(i), total))
                 for (i, j), total in totals.items():
-                    total.set(fma(vector(j), weight(i), total))
-            for (i, j), total in totals.items():
-                (to + first + pitch * i + j).store(total.get())
+                    (to + first + pitch * i + j).store(total.get())
+
+        # The last few vectors are summed one at a time, if that is faster than a whole block.
+        rest = count % (vectors * lanes)
+        whole = where(ceil_div(rest, lanes) * _LATENCY < filters * vectors, count - rest, count)
+        blocks(0, whole, vectors * lanes)
+        blocks(whole, count, lanes)
 
     numbers = PointerTo(dtype)
     parameters: list[Parameter] = [numbers, WORDS, i64, numbers, i64, numbers, i64]
@@ -166,15 +174,17 @@ def planar_conv(out: Epilogue, x: View, w: View, *, groups: int, **geometry: Any
     t, dtype, rank = target().tiling, w.dtype, x.rank
     lanes, depth = t.lanes(dtype), sizes.product(w.shape[1:])
     outputs, inputs = sizes.estimate(w.shape[0]) // groups, sizes.estimate(w.shape[1])
-    filters = min(outputs, _FILTERS)
-    vectors = min(t.rows * t.vectors // filters, _VECTORS)
+    tile = t.with_width(dtype, lanes * (t.wide[1] or t.vectors))
+    filters = -(-outputs // -(-outputs // tile.rows))
+    vectors = min(tile.rows * tile.vectors // filters, _VECTORS)
     # An axis of one pixel is added, and all such go first, so that a band has two axes.
     axes = [Axis(rank, 1, 1, 1, 1, 0), *axes_of(x, w.shape[2:], **geometry)]
     x, shape = View(x.origin, Layout((*x.shape, 1), (*x.strides, 0))), (*out.shape, 1)
     axes.sort(key=lambda axis: shape[axis.number] != 1)
     phases = math.prod(min(axis.stride, axis.taps) for axis in axes)
     fitting = t.l1_bytes // dtype.bytes // (inputs * phases + filters)
-    cuts = _cuts(axes, shape, min(max(fitting, _FEWEST_PIXELS), _MOST_PIXELS), lanes)
+    pixels = tunable("band", min(max(fitting, _FEWEST_PIXELS), _MOST_PIXELS))
+    cuts = _cuts(axes, shape, max(sizes.estimate(pixels), 4 * lanes), lanes)
     *_, column, row = cuts
     down, along = column.axis.number, row.axis.number
 

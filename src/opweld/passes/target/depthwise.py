@@ -22,7 +22,8 @@ def panel_width(tiling: Tiling, dtype: DType, filters: Shape, groups: int) -> in
         return outputs * (
             min(lanes // outputs, groups) if estimate(inputs) <= _MOST_SHUFFLED else 1
         )
-    if outputs > 2 * tiling.width(dtype) or product(filters[2:]) == 1:
+    is_broad = outputs > 2 * tiling.width(dtype) or estimate(inputs) > _MOST_SHUFFLED
+    if is_broad or product(filters[2:]) == 1:
         return 0
     width = max(n for n in range(1, lanes + 1) if outputs % n == 0)
     return width if 2 * width > lanes else 0

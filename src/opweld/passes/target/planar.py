@@ -20,7 +20,7 @@ from opweld.rewrite.log import Log
 
 _CONVOLUTIONS = (opset.conv, quantised.integer_conv)
 # Costs, in units of one multiply-add of a vector.
-_TO_TRANSPOSE, _TO_COPY = 8, 3  # a vector's elements
+_TO_TRANSPOSE, _TO_COPY = 16, 3  # a vector's elements
 _PER_PIXEL, _PER_ROW = 20, 20  # of channels-last, and of a plane
 
 
@@ -62,9 +62,9 @@ def _is_faster(op: Operation, tiling: Tiling, from_planes: bool, to_planes: bool
     width, taps = next(((n, k) for n, k in reversed(list(spatial)) if n > 1), (1, 1))
     sums = written * inputs * math.prod(window)
 
-    # With fewer filters than four, a plane's loads are the limit.
-    planar = sums * (1 + min(taps - 1, width) / width) * max(1.8 / (outputs // groups), 1.15)
-    planar += (read + written) * (_TO_COPY + _PER_ROW * lanes / width)
+    # With one filter, a plane's loads are the limit.
+    planar = sums * (1 + min(taps - 1, width) / width) * max(2.2 / (outputs // groups), 1.15)
+    planar += (read + written) * (_TO_COPY + _PER_ROW * lanes / width) + written * _TO_COPY
     planar += _TO_TRANSPOSE * (read * (not from_planes) + written * (not to_planes) * (outputs > 1))
 
     if filled := panel_width(tiling, w.dtype, w.shape, groups):
