@@ -220,6 +220,7 @@ CASES = {
     ),
     "conv of broad groups": (conv(groups=2, before=1), "f32[1,6,n]", "f32[134,3,3]"),
     "conv narrow": (conv(stride=2, before=2), "f32[m,3,n,2]", "f32[3,3,3,3]"),
+    "conv mostly padding": (conv(dilation=12, before=12), "f32[1,90,n,m]", "f32[24,90,3,3]"),
     "conv broad": (conv(dilation=3, before=3), "f32[m,400,n]", "f32[24,400,3]"),
     "planar": (planar(before=1), "f32[2,3,n,m]", "f32[6,3,3,3]"),
     "planar strided": (planar(3, stride=2, before=3, after=1), "f16[1,3,n,m]", "f32[3,1,5,4]"),

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from opweld.dtypes import Array, f32, f64
-from opweld.ir import Shape, TensorType, Trait, Value, check, primitive
+from opweld.ir import Shape, Size, TensorType, Trait, Value, check, primitive
 from opweld.ir.composite import composite_with
-from opweld.ir.sizes import product
+from opweld.ir.sizes import ceil_div, least, product
 from opweld.opset.elementwise import as_dtype
 from opweld.opset.packed import packed_conv
 from opweld.opset.products import DEAD_WEIGHT, are_coarse
@@ -42,6 +42,14 @@ def finite_points(count: int) -> list[float]:
 def transformed_window(points: Ints, window: Ints) -> Ints:
     """Without the taps of a last axis that is summed directly."""
     return (*window[:-1], 1) if points[-1] == 1 else window
+
+
+def patches_along(size: Size, side: int, gap: int) -> Size:
+    """How many patches of `side` outputs cover an axis. With dilation, `gap` of them interleave."""
+    if gap == 1:
+        return ceil_div(size, side)
+    whole = size // (side * gap)
+    return whole * gap + least(size - whole * side * gap, gap)
 
 
 def filter_transform(count: int, taps: int) -> Array:

@@ -98,7 +98,9 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
         ]
         origin = sum(shifts[:-1], x.address + image * (image_pitch * dtype.bytes))
         last = axes[-1]
-        blank = zeros(KC_BYTES).address
+        blank = zeros(KC_BYTES).address  # no segment is longer, whatever the caches
+        # A dilated window can lie mostly in the padding, so a segment of only padding is skipped.
+        is_dilated = sum(axis.dilation for axis in axes) > val(rank)
         done, count = Var(0), Var(0)
         offset, taps = Var(0), [Var(0) for _ in axes]
         with when(start > 0):
@@ -120,7 +122,7 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
             whole = (begin >= 0) & (begin <= end - size) & val(dtype.computed is dtype, boolean)
             entry, copies = table + count * SEGMENT_WORDS, Rows(spare + done, spare_pitch)
             entry.store(where(exists, line + begin, blank))
-            entry[MOST_ROWS] = length
+            entry[MOST_ROWS] = where(is_dilated & (lane_bits(exists) == 0), -length, length)
             with each_lane(exists & ~whole) as i:
                 low, high = (clamp((edge - begin[i]) / dtype.bytes, 0, length) for edge in (0, end))
                 _fill(copies.row(i), Ptr.at(entry[i], dtype), low, high, length)

@@ -76,7 +76,7 @@ class _Axis(NamedTuple):
 
     @property
     def patches(self) -> Run:
-        return Run(self.number, sizes.ceil_div(self.size, self.side * self.gap) * self.gap)
+        return Run(self.number, winograd.patches_along(self.size, self.side, self.gap))
 
     def start(self, patch: Val) -> Val:
         return patch * self.side - patch % self.gap * (self.side - 1)

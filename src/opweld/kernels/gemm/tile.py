@@ -1,7 +1,8 @@
 """The register tile (micro-kernel): the one inner loop of matmul, convolution and attention.
 
 Its left operand is an indirection buffer: a list of segments, each with an address for every row
-and a length. So a convolution reads its windows in place, with no im2col copy.
+and a length. So a convolution reads its windows in place, with no im2col copy. A negative length
+stands for that many zeros, which are skipped.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from opweld.backend.target import MOST_ROWS, Tiling
 from opweld.dsl.control import leave, loop, when
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
-from opweld.dsl.values import Int, Val, Var, fma, minimum, val
+from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
 from opweld.dtypes import DType, boolean, i64
 from opweld.kernels.core.rows import Rows
 
@@ -85,7 +86,8 @@ def tile(
     fetch, done = Var(panels[0].address + ahead.distance), Var(0)
     with loop(a.number) as which:
         segment = a.table + which * SEGMENT_WORDS
-        rows, depth = [Ptr.at(segment[i], dtype) for i in range(height)], segment[MOST_ROWS]
+        rows, length = [Ptr.at(segment[i], dtype) for i in range(height)], segment[MOST_ROWS]
+        depth = maximum(length, 0)
         starts = [panel + done * width for panel in panels]
         unrolled = depth - depth % unroll if is_whole else 0
 
@@ -111,7 +113,7 @@ def tile(
             if len(panels) == 1:
                 prefetch(ahead.step // PREFETCH_EVERY)
             step(k)
-        done.set(done + depth)
+        done.set(done + maximum(length, -length))
     return totals
 
 

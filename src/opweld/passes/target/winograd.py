@@ -21,6 +21,17 @@ _TO_TRANSFORM, _TO_PLACE = 7, 100  # to transform a number; to address a pixel o
 _TO_READ, _TO_MAKE = 14, 60  # to read a weight; to transform one that changes with every call
 
 
+def _taps_summed(op: Operation, tiling: Tiling) -> int:
+    """Over all of an image's outputs, directly. Most padding under a dilated window is skipped."""
+    (x, w), attributes, total = op.operands, op.attributes, 1
+    for axis, gap in enumerate(attributes["dilations"], 2):
+        size, outputs, taps = (estimate(value.shape[axis]) for value in (x, op.result, w))
+        padding = max(outputs + (taps - 1) * gap - size, 0) // 2
+        reaches = range(padding - tiling.rows * (axis == x.rank - 1), 0, -gap) if gap > 1 else ()
+        total *= max(outputs * taps - 2 * sum(min(n, outputs) for n in reaches[:taps]), outputs)
+    return total
+
+
 def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, int]:
     """The cost with each choice of points. None stands for direct sums."""
     (x, w), attributes = op.operands, op.attributes
@@ -35,12 +46,12 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, int]:
 
     def time(points: Ints | None) -> int:
         if points is None:
-            return math.prod(window) * weights * batch * math.prod(space)  # which hides the reads
+            return weights * batch * _taps_summed(op, tiling)  # which hides the time to read them
         patches = batch
         for size, count, taps, gap in zip(
             space, points, window, attributes["dilations"], strict=True
         ):
-            patches *= -(-size // (max(count - taps + 1, 1) * gap)) * gap
+            patches *= estimate(winograd.patches_along(size, max(count - taps + 1, 1), gap))
         products = weights * (window[-1] if points[-1] == 1 else 1)
         per_patch = products + _TO_TRANSFORM * (channels + outputs) + _TO_PLACE
         return math.prod(points) * (patches * per_patch + products * per_weight)
