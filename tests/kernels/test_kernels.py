@@ -162,6 +162,7 @@ CASES = {
         "i64[239]",
     ),
     "matmul tall": (opset.matmul, "f32[7,n,700]", "f32[700,9]"),
+    "matmul packed for all threads": (opset.matmul, "f16[2,131,67]", "f16[67,35]"),
     "matmul batches broadcast": (opset.matmul, "f32[2,1,n,9]", "f32[3,9,m]"),
     "matmul left transposed": (lambda a, b: opset.swap_last(a) @ b, "f32[m,n]", "f32[m,20]"),
     "matmul right transposed": (lambda a, b: a @ opset.swap_last(b), "f32[9,m]", "f32[n,m]"),

@@ -23,7 +23,7 @@ from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
 from opweld.kernels.gemm.blocking import MicroPanel
 from opweld.kernels.gemm.packing import micro_panels_of, pack_panels
-from opweld.kernels.gemm.tile import IndirectionBuffer, multiply
+from opweld.kernels.gemm.tile import IndirectionBuffer, Panels, multiply
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import transformer
 
@@ -141,13 +141,11 @@ def attention_gradients(
                 for read, panels, into in zip(lefts, columns, products, strict=True):
                     micro_panel = read(MicroPanel(head, row, rows, val(0), val(depth)), spare)
                     left = IndirectionBuffer.of(micro_panel, depth)
-                    with loop(seen_panels) as p:
-                        multiply(t, rows, left, panels.row(p), into.from_column(p * width))
+                    multiply(t, rows, left, Panels(*panels, seen_panels), into)
                 with loop(rows) as i:
                     softmax_backward(index, row + i, i, below + i, seen)
                 left = IndirectionBuffer.of(d_weights, seen)
-                with loop(depth_panels) as p:
-                    multiply(t, rows, left, packed_keys.row(p), mixed.from_column(p * width))
+                multiply(t, rows, left, Panels(*packed_keys, depth_panels), mixed)
                 with loop(rows) as i:
                     store_row(d_q, index, row + i, Rows(mixed.row(i), width))
             for across, panels, into in zip(blocks_across, factors, sums, strict=True):
@@ -155,9 +153,8 @@ def attention_gradients(
                     left = IndirectionBuffer.of(Rows(across.row(block) + d * _BLOCK, _BLOCK), count)
                     part = Rows(into.row(d) + p * width, wide)
                     multiply(t, minimum(depth - d, t.rows), left, panels.row(p), part, True)
-        for result, each in zip(
-            d_k_and_v, sums, strict=True
-        ):  # packing transposes them in registers
+        # Packing transposes them in registers.
+        for result, each in zip(d_k_and_v, sums, strict=True):
             by_key = View(each.first, Layout((keys, depth), (1, wide)))
             pack_panels(by_key, packed_keys.first, width, 0, depth_panels)
             with loop(keys) as key:

@@ -8,7 +8,7 @@ from opweld.backend.target import Tiling
 from opweld.dtypes import DType, f32, i32, u8
 from opweld.ir import Definition, Value
 from opweld.ir.context import current_builder
-from opweld.ir.sizes import at_most, estimate, round_up
+from opweld.ir.sizes import at_most, estimate, product, round_up
 from opweld.kernels.gemm.shallow import is_shallow
 from opweld.opset import as_dtype, packed, quantised, recurrent, views
 from opweld.opset.indexing import padded
@@ -17,6 +17,8 @@ from opweld.passes.target.aliases import view_root
 from opweld.passes.target.depthwise import depthwise, is_exact_in_floats, panel_width
 
 _NARROW = 64  # columns, which about make one block
+_TALL = 256  # rows
+_CACHED = 8 << 20  # bytes, which stay in the last-level cache from their packing to their use
 _FEW = 4  # rows or columns
 _SHORT = 31  # a depth that hardly fills a few vectors
 
@@ -31,6 +33,12 @@ def _is_reused(b: Value) -> bool:
     block = current_builder().block
     in_loop = block.parent is not None and block.parent.definition is opset.while_
     return opset.is_fixed(b) or (in_loop and view_root(b).block is not block)
+
+
+def _is_shared_by_threads(a: Value, b: Value) -> bool:
+    """Whether threads would split the rows, and each task pack the same few blocks again."""
+    is_tall = at_most(_TALL, product(a.shape[:-1]))
+    return b.rank == 2 and is_tall and at_most(product(b.shape) * b.dtype.bytes, _CACHED)
 
 
 def _in_rows(a: Value) -> Value:
@@ -52,7 +60,7 @@ def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
         return opset.swap_last(_matmul(tiling, left, opset.swap_last(a)))
     if _is_by_columns(a) and estimate(columns) > _NARROW and not at_most(rows, _FEW):
         a = _in_rows(a)  # one transpose is cheaper than a gather for each block of columns
-    if _is_reused(b):
+    if _is_reused(b) or _is_shared_by_threads(a, b):
         return packed.packed_matmul(a, panels_of(tiling, b), columns=columns)
     if {*a.shape[:-1], *b.shape[:-2]} == {1} and b.dtype.is_float and at_most(columns, _NARROW):
         # Threads can share so small a result only by its depth, as `mv` does.
