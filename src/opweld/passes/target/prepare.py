@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.ir import Block, Builder, Module, Operation, Trait, Value, yield_
@@ -42,7 +44,9 @@ def prepare_weights(
     for value, array in zip(wanted, run(preparation), strict=True):
         assert value.producer is not None
         with Builder.at(value.producer):
-            value.replace_with(constant(value=array))
+            # A scalar becomes part of a kernel's code, so it cannot wait.
+            is_scalar = product(value.shape) == 1
+            value.replace_with(constant(value=np.asarray(array) if is_scalar else array))
     remove_dead_code(module)
     return True
 
