@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -50,6 +51,8 @@ CASES = {
     ),
 }
 
+SHAPES = "MiniLM, frozen for six lengths"
+
 
 def stepper(net, inputs, use, engine):
     """A function that makes one call, or one forward and backward pass."""
@@ -68,6 +71,38 @@ def stepper(net, inputs, use, engine):
     return step
 
 
+def memory_at_rest():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return resident("VmRSS")
+
+
+@torch.no_grad()
+def shapes_alone(engine):
+    """The bytes of the weights, and how many the process gains with each frozen graph."""
+    net, _ = networks.minilm()
+    called = torch.compile(net.eval(), backend=engine, dynamic=False, options={"freezing": True})
+    for weight in net.parameters():
+        weight.sum()  # they are mapped, and count only once they are read
+    sizes = [memory_at_rest()]
+    for length in (16, 32, 64, 96, 128, 256):
+        with torch._inductor.config.patch(freezing=engine == "inductor"):
+            called(**networks.tokens(1, length))
+        sizes.append(memory_at_rest())
+    gains = [after - before for before, after in pairwise(sizes)]
+    print(json.dumps([sum(weight.nbytes for weight in net.parameters()), gains]))
+
+
+def compare_shapes(engines, threads):
+    print(f"{SHAPES}: the memory that each graph adds")
+    for engine in (each for each in engines if each != "eager"):
+        weights, gains = in_new_process(
+            "benchmarks.pytorch", SHAPES, f"--threads={threads}", "--alone", engine
+        )
+        each = " ".join(f"{gain / 1e6:4.0f}" for gain in gains)
+        print(f"  {engine:9}{each} MB, for {weights / 1e6:.0f} MB of weights", flush=True)
+
+
 def alone(name, engine):
     """The time of the first call, and the peak memory of later steps: the process's, and the
     model's own, which is its weights, our workspace, and whatever a step adds."""
@@ -78,10 +113,8 @@ def alone(name, engine):
         (step := stepper(net, inputs, use, engine))()
     first = time.perf_counter() - began
     net.zero_grad()
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    at_rest, kept = memory_at_rest(), sum(weight.nbytes for weight in net.parameters())
     Path("/proc/self/clear_refs").write_text("5")
-    at_rest, kept = resident("VmRSS"), sum(weight.nbytes for weight in net.parameters())
     if engine == "opweld":
         kept += sum(each.size for each in sys.modules["opweld.torch.compiling"]._WORKSPACES)
     for _ in range(3):
@@ -126,14 +159,18 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     if options.alone:
-        return alone(options.only[0], options.alone)
+        (name,), engine = options.only, options.alone
+        return shapes_alone(engine) if name == SHAPES else alone(name, engine)
     from opweld.backend.target import host  # not above: LLVM would count in the peers' memory
 
     print(f"{host().cpu}, {options.threads} threads, PyTorch {torch.__version__}")
-    names = [name for name in CASES if any(part in name for part in options.only or [""])]
+    parts, engines = options.only or [""], options.engines.split(",")
+    names = [name for name in (*CASES, SHAPES) if any(part in name for part in parts)]
     right = [
-        compare(name, options.engines.split(","), options.threads, options.rounds) for name in names
+        compare(name, engines, options.threads, options.rounds) for name in names if name in CASES
     ]
+    if SHAPES in names:
+        compare_shapes(engines, options.threads)
     return sys.exit(None if all(right) else "a result differs from eager's by more than 1e-4")
 
 

@@ -31,6 +31,22 @@ def test_results_and_gradients(name, allowed):
     agree(layer, x, states)
 
 
+@pytest.mark.parametrize("name", ["lstm", "projected lstm"])
+@torch.no_grad()
+def test_inference(name, allowed, reports):  # noqa: F811
+    agree(LAYERS[name]().double(), torch.randn(7, 3, 5, dtype=torch.float64))
+    assert ("packed_recurrent" in reports[0]) == (name == "lstm")
+
+
+def test_without_permission_dynamo_hands_over_no_graph(reports):  # noqa: F811
+    layer, x = nn.LSTM(2, 3), torch.randn(4, 1, 2)
+    torch.compile(layer, backend="opweld", options={"fallback": False})(x)
+    assert not reports
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="RNN"):
+        torch._dynamo.reset()
+        compiled(layer)(x)
+
+
 @pytest.mark.parametrize("learns", [False, True])
 def test_one_graph_serves_every_length(learns, allowed, reports):  # noqa: F811
     layer = nn.GRU(5, 6).requires_grad_(learns)

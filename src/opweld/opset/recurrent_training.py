@@ -5,19 +5,27 @@ output `h` and, for an LSTM, the memory `c`.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from opweld.ir import Value
 from opweld.ir.sizes import product
-from opweld.opset.activations import relu, sigmoid
+from opweld.opset.activations import sigmoid
 from opweld.opset.elementwise import less_equal, tanh, where
 from opweld.opset.indexing import concat, gather
 from opweld.opset.loops import scan
-from opweld.opset.recurrent import Cell, Projection, gru_cell, lstm_cell, rnn_cell
+from opweld.opset.recurrent import STANDARD_CELLS, Projection, recurrent
 from opweld.opset.reductions import reduce_sum
 from opweld.opset.sources import literal, tensor_of
-from opweld.opset.views import chunks, flipped, narrow, reshape, swap_last, unsqueeze
+from opweld.opset.views import (
+    broadcast_to,
+    chunks,
+    flipped,
+    narrow,
+    reshape,
+    squeeze,
+    swap_last,
+    unsqueeze,
+)
 
 
 class _Step(NamedTuple):
@@ -80,11 +88,12 @@ def _lstm_backward(step: _Step, d_h: Value, d_c: Value) -> _Pull:
     return _Pull(d_gates, d_gates, [None, d_c * f], o * squashed)
 
 
-_KINDS: dict[str, tuple[Cell, Callable[..., _Pull]]] = {
-    "rnn_tanh": (partial(rnn_cell, activations=[tanh]), _tanh_backward),
-    "rnn_relu": (partial(rnn_cell, activations=[relu]), _relu_backward),
-    "gru": (partial(gru_cell, order="rzn"), _gru_backward),
-    "lstm": (partial(lstm_cell, order="ifco"), _lstm_backward),
+# By the names of the standard cells.
+_BACKWARD: dict[str, Callable[..., _Pull]] = {
+    "t": _tanh_backward,
+    "p": _relu_backward,
+    "rzn": _gru_backward,
+    "ifco": _lstm_backward,
 }
 
 
@@ -100,7 +109,7 @@ def _summed_over_steps(d_results: Value, operands: Value) -> Value:
 class Recurrence(NamedTuple):
     """`narrowing` is an LSTM's matrix that projects its output to fewer features."""
 
-    kind: str
+    gates: str
     recurrent: Projection
     narrowing: Value | None = None
 
@@ -108,13 +117,24 @@ class Recurrence(NamedTuple):
         self, given: Value, initial: Sequence[Value], *, keeps: bool
     ) -> tuple[Sequence[Value], Sequence[Value]]:
         """The last states, and each step's `h`. With `keeps`, all that `backward` needs follows."""
+        if not (keeps or self.narrowing):
+            return self._in_one_kernel(given, initial)
 
         def step(trip: Value, *old: Value) -> tuple[list[Value], list[Value]]:
-            h, *rest = _KINDS[self.kind][0](self.recurrent, gather(given, trip, axis=0), *old)
+            h, *rest = STANDARD_CELLS[self.gates](self.recurrent, gather(given, trip, axis=0), *old)
             h = h @ swap_last(self.narrowing) if self.narrowing else h
             return [h, *rest], [h, self.recurrent(old[0]), *old[1:]] if keeps else [h]
 
         return scan(given.shape[0], initial, step)
+
+    def _in_one_kernel(
+        self, given: Value, initial: Sequence[Value]
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        weights, bias, *states = (unsqueeze(x, [0]) for x in (*self.recurrent, *initial))
+        lengths = broadcast_to(tensor_of(given.shape[0]), shape=given.shape[1:2])
+        operands = unsqueeze(given, [2]), weights, bias, lengths, *states
+        outputs, *last = recurrent.results(*operands, gates=self.gates, backward=(0,))
+        return [squeeze(state, [0]) for state in last], [squeeze(outputs, [2])]
 
     def backward(
         self, given: Value, h: Value, kept: Sequence[Value], d_outputs: Value, d_last: list[Value]
@@ -131,7 +151,7 @@ class Recurrence(NamedTuple):
             d_h += now(d_outputs)
             seen = _Step(now(given), now(recalled), [now(x) for x in (previous, *memories)])
             d_output = d_h @ self.narrowing if self.narrowing else d_h
-            pull = _KINDS[self.kind][1](seen, d_output, *d_rest)
+            pull = _BACKWARD[self.gates](seen, d_output, *d_rest)
             direct, *others = pull.old
             through = pull.recalled @ self.recurrent.weights
             items = [pull.given] if pull.recalled is pull.given else [pull.given, pull.recalled]

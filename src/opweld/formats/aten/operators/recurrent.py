@@ -7,10 +7,12 @@ from opweld.ir import Value
 from opweld.opset.recurrent import Projection
 from opweld.opset.recurrent_training import Recurrence
 
+_GATES = {"rnn_tanh": "t", "rnn_relu": "p", "gru": "rzn", "lstm": "ifco"}
+
 
 def _layer(kind: str, weights: Sequence[Value]) -> Recurrence:
     matrix, bias, *narrowing = map(widened, weights)
-    return Recurrence(kind, Projection(matrix, bias), *narrowing)
+    return Recurrence(_GATES[kind], Projection(matrix, bias), *narrowing)
 
 
 @translates("opweld.recurrence")
