@@ -5,8 +5,9 @@ scratch memory, and the window then slides along that. The input is read in plac
 across the channels if those are innermost, and otherwise along the line.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from opweld import opset
@@ -21,7 +22,9 @@ from opweld.kernels.conv.windows import Axis, axes_of, each_tap, steps_inside
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
-from opweld.kernels.core.task import scratch, share
+from opweld.kernels.core.rows import Rows
+from opweld.kernels.core.task import scratch, share, tunable
+from opweld.kernels.gemm.tile import CACHE_LINE
 from opweld.kernels.loops.nest import count_of
 from opweld.opset.reductions import lowest
 from opweld.opset.windows import max_pool_indices
@@ -29,6 +32,8 @@ from opweld.opset.windows import max_pool_indices
 _CHANNELS_LAST = Takes(Format.NHWC, pitched=True)
 _CHANNELS = 128  # in a unit of work
 _LINE = 4096  # elements in a unit of work, unless the window needs more
+_MOST_LINES, _MOST_UNROLLED = 32, 7  # in a unit of work; taps
+_AHEAD = 1024  # elements, at least, that are prefetched
 _FARTHEST = 1 << 16  # reach or stride for which a line's padding is written out
 
 
@@ -54,24 +59,29 @@ class _Pool:
         """How much of the input that many neighbouring outputs read."""
         return (outputs - 1) * self.along.stride + self.along.reach
 
-    def pieces(self, channels: Size, per_unit: Size, run: Callable[[Point, Val], None]) -> None:
-        """Call `run(first, stop)` on this task's share of the lines, in pieces of `per_unit`."""
+    def pieces(self, box: Mapping[int, Size], run: Callable[[Point, Point], None]) -> None:
+        """Call `run(first, stop)` on this task's share of the boxes that the outputs are cut in."""
         shape, along = self.out.shape, self.along
-        units = [Run(0, shape[0]), Run(1, channels)]
-        units += [Run(axis.number, shape[axis.number]) for axis in self.across]
-        units.append(Run(along.number, sizes.ceil_div(shape[along.number], per_unit)))
+        sides = {n: box.get(n, 1) for n in (0, 1, *(axis.number for axis in (*self.across, along)))}
+        units = [Run(n, sizes.ceil_div(shape[n], side)) for n, side in sides.items()]
         folded = sizes.product(axis.taps for axis in self.across) * along.stride
         work = sizes.product(shape) * (2 * (folded + along.taps) + self.out.cost)
         with loop(*share(count_of(units), cycles=work // 8 + 30 * count_of(units))) as unit:
-            first = Point(unravel(unit, units))
-            first = first.moved({along.number: first[along.number] * per_unit})
-            run(first, minimum(first[along.number] + per_unit, shape[along.number]))
+            place = Point(unravel(unit, units))
+            first = Point({n: place[n] * side for n, side in sides.items()})
+            run(first, Point({n: minimum(first[n] + side, shape[n]) for n, side in box.items()}))
 
     def folded_across(self, point: Point) -> Val:
         """`point` is an output, but for its place along the line, which is in the input."""
         total = Var(self.blank(point.lanes))
         with each_tap(point, self.across) as (under, _):
             total.set(self.combine(total, self.x.load(under)))
+            if self.across and (down := self.across[-1]).stride > 1:  # the lines are all new
+                pitch = self.x.strides[down.number] * down.stride
+                lines = -(-_AHEAD // max(sizes.estimate(pitch), 1))
+                later = self.x.pointer(under.index) + pitch * lines
+                for lane in range(0, point.lanes, CACHE_LINE // self.x.dtype.bytes):
+                    (later + lane).prefetch()
         return total.get()
 
     def store(self, point: Point, total: Val, taps_along: Callable[[], Val]) -> None:
@@ -89,13 +99,13 @@ class _Pool:
         per_unit = max(_LINE // _CHANNELS, 4 * along.reach) // along.stride + 1
         line = scratch(self.x.dtype.computed, sizes.least(self.span(per_unit), along.size) * pitch)
 
-        def run(first: Point, stop: Val) -> None:
+        def run(first: Point, stop: Point) -> None:
             low = maximum(along.start(first[along.number]), 0)
-            high = minimum(along.start(stop - 1) + along.reach, along.size)
-            block = first[1] * _CHANNELS
+            high = minimum(along.start(stop[along.number] - 1) + along.reach, along.size)
+            block, end = first[1], stop[1]
 
             def each_vector(at: Val, body: Callable[[Point], None]) -> None:
-                pixel, end = first.moved({along.number: at}), minimum(block + _CHANNELS, channels)
+                pixel = first.moved({along.number: at})
                 vectors(channels, lanes, lambda c, n: body(pixel.along(1, c, lanes, n)), block, end)
 
             def place(point: Point) -> Val:
@@ -112,42 +122,53 @@ class _Pool:
                 each_vector(
                     at, lambda point: (line + place(point)).store(self.folded_across(point))
                 )
-            with loop(first[along.number], stop) as at:
+            with loop(first[along.number], stop[along.number]) as at:
                 each_vector(at, slide)
 
-        self.pieces(sizes.ceil_div(channels, _CHANNELS), per_unit, run)
+        self.pieces({1: _CHANNELS, along.number: per_unit}, run)
 
     def along_lines(self) -> None:
+        """Short lines are all folded first, so that loads need not wait for the stores."""
         along, lanes, length = self.along, self.lanes, self.out.shape[self.along.number]
         per_unit = max(_LINE // along.stride // lanes, 1) * lanes
-        outputs = sizes.round_up(sizes.least(length, per_unit), lanes)
-        line = scratch(self.x.dtype.computed, self.span(outputs) + lanes)
+        pitch = self.span(sizes.round_up(sizes.least(length, per_unit), lanes)) + lanes
+        down = self.across[-1].number if self.across else 1
+        rows = sizes.clamp(tunable("lines", _LINE) // pitch, 1, _MOST_LINES)
+        lines = Rows(scratch(self.x.dtype.computed, rows * pitch), pitch)
 
-        def run(first: Point, stop: Val) -> None:
-            origin = along.start(first[along.number])
-            span = self.span(stop - first[along.number])
+        def run(first: Point, stop: Point) -> None:
+            left, right = first[along.number], stop[along.number]
+            origin, span = along.start(left), self.span(right - left)
             low, high = steps_inside(origin, 1, span, along.size)
 
             def fold(at: Val, count: Int) -> None:
-                point = first.along(along.number, origin + low + at, lanes, count)
+                point = corner.along(along.number, origin + low + at, lanes, count)
                 (line + low + at).store(self.folded_across(point))
 
             def slide(at: Val, count: Int) -> None:
-                total, window = Var(self.blank(lanes)), line + (along.start(at) - origin)
-                with loop(0, along.reach, along.dilation) as k:
-                    total.set(self.combine(total, (window + k).load(lanes, lanes, along.stride)))
-                point = first.along(along.number, at, lanes, count)
+                window = line + (along.start(at) - origin)
+                unrolled = max(n for n in range(1, _MOST_UNROLLED + 1) if along.taps % n == 0)
+                total, reach = Var(self.blank(lanes)), unrolled * along.dilation
+                with loop(0, along.reach, reach) as k:
+                    taps = (window + k + j for j in range(0, reach, along.dilation))
+                    pixels = (tap.load(lanes, lanes, along.stride) for tap in taps)
+                    total.set(self.combine(reduce(self.combine, pixels), total))
+                point = corner.along(along.number, at, lanes, count)
                 self.store(point, total.get(), lambda: self.taps_in_each_lane(at))
 
-            # Each part may overrun by less than a vector, which the next part overwrites.
-            with loop(0, low, lanes) as k:
-                (line + k).store(self.blank(lanes))
-            vectors(high - low, lanes, fold)
-            with loop(high, span, lanes) as k:
-                (line + k).store(self.blank(lanes))
-            vectors(length, lanes, slide, first[along.number], stop)
+            with loop(first[down], stop[down]) as i:
+                corner, line = first.moved({down: i}), lines.row(i - first[down])
+                # Each part may overrun by less than a vector, which the next part overwrites.
+                with loop(0, low, lanes) as k:
+                    (line + k).store(self.blank(lanes))
+                vectors(high - low, lanes, fold)
+                with loop(high, span, lanes) as k:
+                    (line + k).store(self.blank(lanes))
+            with loop(first[down], stop[down]) as i:
+                corner, line = first.moved({down: i}), lines.row(i - first[down])
+                vectors(length, lanes, slide, left, right)
 
-        self.pieces(self.out.shape[1], per_unit, run)
+        self.pieces({down: rows, along.number: per_unit}, run)
 
     def taps_in_each_lane(self, position: Val) -> Val:
         """How many are not padding. Counted from the first lane's window, so that i32s will do."""
