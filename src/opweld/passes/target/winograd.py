@@ -17,8 +17,9 @@ from opweld.rewrite.log import Log
 _CHANNELS = range(12, 2049)
 _MOST_POINTS = 36  # the error grows with their number: see docs/accuracy.md
 # Costs, in units of one multiplication.
-_TO_TRANSFORM, _TO_PLACE = 7, 100  # to transform a number; to address a pixel of a patch
-_TO_READ, _TO_MAKE = 14, 60  # to read a weight; to transform one that changes with every call
+_PER_INPUT, _PER_OUTPUT = 13, 7  # to check and transform a number; to transform one back
+_TO_PLACE = 16  # for each lane, to address a pixel of a patch
+_TO_READ, _TO_MAKE = 22, 50  # to read a weight; to transform one that changes with every call
 
 
 def _taps_summed(op: Operation, tiling: Tiling) -> int:
@@ -32,7 +33,7 @@ def _taps_summed(op: Operation, tiling: Tiling) -> int:
     return total
 
 
-def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, int]:
+def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, float]:
     """The cost with each choice of points. None stands for direct sums."""
     (x, w), attributes = op.operands, op.attributes
     is_plain = attributes["groups"] == 1 and set(attributes["strides"]) == {1}
@@ -41,10 +42,13 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, int]:
     (batch, _, *space), (outputs, channels, *window) = (
         map(estimate, value.shape) for value in (op.result, w)
     )
+    batch -= batch == 2  # the estimate of a free batch, which is mostly 1
     outputs += -outputs % tiling.width_for(f32, outputs)
-    weights, per_weight = channels * outputs, _TO_READ + _TO_MAKE * (not opset.is_fixed(w))
+    weights, lanes = channels * outputs, tiling.lanes(f32)
+    transforms = _PER_INPUT * (channels + -channels % lanes) + _PER_OUTPUT * outputs
+    transforms += _TO_PLACE * lanes
 
-    def time(points: Ints | None) -> int:
+    def time(points: Ints | None) -> float:
         if points is None:
             return weights * batch * _taps_summed(op, tiling)  # which hides the time to read them
         patches = batch
@@ -53,8 +57,10 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, int]:
         ):
             patches *= estimate(winograd.patches_along(size, max(count - taps + 1, 1), gap))
         products = weights * (window[-1] if points[-1] == 1 else 1)
-        per_patch = products + _TO_TRANSFORM * (channels + outputs) + _TO_PLACE
-        return math.prod(points) * (patches * per_patch + products * per_weight)
+        # The shorter of the sums and the weights' reads is mostly hidden by the other.
+        hidden, longer = sorted((patches, _TO_READ))
+        per_weight = longer + 0.4 * hidden + _TO_MAKE * (not opset.is_fixed(w))
+        return math.prod(points) * (products * per_weight + patches * transforms)
 
     by_axis = [[1] if taps == 1 else [n for n in winograd.POINTS if n > taps] for taps in window]
     by_axis[-1] += [1] * (attributes["dilations"][-1] == 1)
