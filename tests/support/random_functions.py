@@ -37,6 +37,9 @@ COMPUTATIONS = (
     *("{x} + {k}", "{x} * 2", "-{x}", "{x}.clone()", "{x}.flip(0)", "{x}.sum(0)", "{x} + {y}"),
     *("{x} - {y}", "{x}.cumsum(-1)", "torch.cat([{x}, {y}])", "{x} + {x}.shape[0]"),
     *("torch.where({x} > {k}, {x}, {y})", "{x}.abs()", "{x} @ ({y} > 0).float().mT"),
+    *("torch.cat([{x} + {k}, -{y}])", "torch.cat([{x}, {y} * 2], -1)", "torch.cat([{x}] * 9)"),
+    *("torch.stack([-{x}, {y}.abs()])", "torch.cat({x}.chunk(2)[::-1])", "{x}.roll(1, 0)"),
+    *("F.pad({x} + {k}, (1, 2), value={k})", "F.pad(-{x}, (2, 1), mode='reflect')"),
 )
 CHANGES = (
     *("{x}.add_({k})", "{x}.mul_(2)", "{x}.neg_()", "{x}.zero_()", "{x}.fill_({k})"),
@@ -44,6 +47,8 @@ CHANGES = (
     *("{x}[..., -1] += {y}[..., 0]", "{x}.clamp_(max={k})", "{x}.cumsum_(0)", "{x}.tril_()"),
     *("{x}.masked_fill_({y} > 0, {k})", "{x}[torch.tensor([2, 0])] = {k}", "{x}.relu_()"),
     *("{x}.index_add_(0, torch.tensor([1, 1]), {y}[:2])", "torch._foreach_add_([{x}], {k})"),
+    *("{x}.copy_(torch.cat([{y}[1:] * 2, -{y}[:1]]))", "{x}.copy_(F.pad(-{y}[..., 2:], (1, 1)))"),
+    *("{x}.copy_(torch.cat([-{x}[1:], {x}[:1] + {k}]))", "{x}[torch.tensor([1])] = {y}[:1] + {k}"),
     "torch.add({y}.broadcast_to({x}.shape), {k}, out={x})",
 )
 
@@ -76,7 +81,7 @@ class Case(NamedTuple):
     used: list[int]  # the results that the loss depends on
 
     def function(self):
-        scope = {"torch": torch, "__name__": __name__}
+        scope = {"torch": torch, "F": torch.nn.functional, "__name__": __name__}
         exec(self.source, scope)
         return scope["function"]
 

@@ -7,8 +7,10 @@ import numpy as np
 from opweld import opset
 from opweld.dtypes import f32, i64
 from opweld.ir import Invalid
-from opweld.ir.sizes import ceil_div, estimate, product
+from opweld.ir.sizes import ceil_div, estimate, least, product
 from opweld.opset.indexing import scatter
+from opweld.opset.loops import scan
+from opweld.opset.transformer import attention_gradients
 from opweld.opset.views import chunks
 
 TYPES = ("f32[n,m]", "f32[m,8]", "f32[2,3,n,m]", "f32[m]", "i64[]", "bool[]")
@@ -49,7 +51,9 @@ class _Generator:
         values = list(values)
         for _ in range(count):
             x = values[-1] if self.random.random() < 0.6 else self.random.choice(values)
-            move = self.random.choice(self.moves + [self.branch, self.loop] * (2 - depth))
+            move = self.random.choice(
+                self.moves + [self.branch, self.loop, self.scan] * (2 - depth)
+            )
             self.values, self.depth = values, depth
             try:
                 result = move(x)
@@ -281,6 +285,14 @@ class _Generator:
         padded = self.make_pad(inner)
         return opset.concat(self.make_unary(padded), padded, axis=self.axis(x))
 
+    def make_attention_gradients(self, x):
+        if x.rank < 2:
+            raise IndexError
+        y, mask = opset.tanh(x), opset.literal(0, f32)
+        *others, last = attention_gradients.results(y, y, -y, y, mask, scale=0.1)
+        self.values += others
+        return opset.concat(last, others[0], axis=self.axis(x))
+
     def make_pool(self, x):
         pool = self.random.choice([opset.max_pool, opset.average_pool])
         return pool(x, window=(3,) * (x.rank - 2), **self.window(x))
@@ -298,6 +310,20 @@ class _Generator:
             return [self._variation(values, x, depth)]
 
         return opset.branch(condition, either, either)[0]
+
+    def scan(self, x):
+        """It stacks an item of each trip, while it updates a carried value in place."""
+        values, depth, seed = self.values, self.depth, self.random.getrandbits(32)
+
+        def step(_, y):
+            inner = _Generator(seed, self.trips, self.flag)
+            item = inner.random.choice([y, opset.tanh(y), inner._variation(values, x, depth)])
+            return [inner.make_update(y)], [item]
+
+        count = self.random.choice([2, 3, least(x.shape[self.axis(x)], 3)])
+        (last,), (stack,) = scan(count, [x], step)
+        values.append(last)
+        return self.random.choice([last, stack, stack])
 
     def loop(self, x):
         values, depth, seed = self.values, self.depth, self.random.getrandbits(32)

@@ -86,7 +86,7 @@ class MemoryPlan:
                     last_use[root] = op
             if op.definition is while_:  # its result may end in the buffer of its initial value
                 pairs = zip(op.results, op.operands[1:], strict=True)
-                partner.update(pair for pair in pairs if pair[0] not in self.on_heap)
+                partner.update(p for p in pairs if p[0] in last_use and p[0] not in self.on_heap)
             for operand in read:
                 placement = placed.get(operand)
                 if placement and placement.root in last_use:

@@ -23,6 +23,7 @@ from opweld.ir import (
     structural,
 )
 from opweld.ir.sizes import substitute
+from opweld.opset.varying_axes import VaryingAxes
 
 _CONDITION = TensorType(boolean, ())
 
@@ -155,30 +156,32 @@ def branch(
 def loop(
     condition: Value, initial: Sequence[Value], body: Callable[..., Sequence[Value]]
 ) -> tuple[Value, ...]:
-    """Build a `while`. `body` maps the carried values to the next condition and values.
+    """Build a `while`. `body` maps the carried values to the next condition and values."""
+    return loop_around(traced_body(initial, body), condition, initial)
 
-    It is traced again until every size that a trip changes has become a symbol.
-    """
-    builder = current_builder()
-    types = [value.type for value in initial]
-    varying: list[Symbol] = []
+
+def traced_body(initial: Sequence[Value], body: Callable[..., Sequence[Value]]) -> Block:
+    """It is traced again until every size that a trip changes has become a symbol."""
+    known = VaryingAxes.of_next_loop(initial)
+    types, varying = known.loosened(initial)
     while True:
-        block = builder.fill(Block(types, varying), body)
+        with known.tracing(types, varying):
+            block = current_builder().fill(Block(types, varying), body)
         try:
             loose = _loosen(types, block.yielded[1:], varying, "the values before and after a trip")
         except Error:
             block.erase()
             raise
         if loose == types:
-            break
+            return block
         block.erase()
         types = loose
-    final = {symbol: Symbol.fresh() for symbol in varying}
-    results = [TensorType(type.dtype, substitute(type.shape, final)) for type in types]
+
+
+def loop_around(body: Block, condition: Value, initial: Sequence[Value]) -> tuple[Value, ...]:
+    final = {symbol: Symbol.fresh() for symbol in body.defines}
+    results = [TensorType(x.dtype, substitute(x.shape, final)) for x in body.arguments]
+    builder, operands = current_builder(), [condition, *initial]
     return builder.create(
-        while_,
-        [condition, *initial],
-        types=results,
-        regions=[Region([block])],
-        defines=list(final.values()),
+        while_, operands, types=results, regions=[Region([body])], defines=list(final.values())
     ).results

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import ctypes
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +13,7 @@ from opweld.errors import Error, Status, Unsupported
 from opweld.runtime.call import Call, planned, run_with_lent_workspace
 from opweld.runtime.interop import tensors
 from opweld.runtime.interop.tensors import address_of
+from opweld.runtime.outputs import adopt
 from opweld.runtime.program import Program
 from opweld.runtime.streams import Stream, wait_for_work
 
@@ -88,11 +88,7 @@ def _collect(program: Program, frame: array.array[int], outputs: dict[str, Any])
     """Take over the outputs that a successful run allocated."""
     for name, dtype, data, sizes, allocated in program.outputs:
         if allocated:
-            try:
-                outputs[name] = output = program.new_output(name, frame[sizes], dtype)
-                ctypes.memmove(address_of(output), frame[data], output.nbytes)
-            finally:
-                program.runtime.release(frame[data])
+            outputs[name] = adopt(frame[data], frame[sizes], dtype, program.runtime.release)
 
 
 def run_once(program: Program, plan: Planned) -> dict[str, Array]:

@@ -2,11 +2,12 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import Array
+from opweld.dtypes import Array, u8
 from opweld.runtime.interop import tensors
 from opweld.runtime.system import pages
 
@@ -30,6 +31,21 @@ class Outputs:
         lease = np.frombuffer(block.data, dtype, size // dtype.itemsize)  # the base of all views
         weakref.finalize(lease, _give_back, weakref.ref(self), name, block).atexit = False
         return lease.reshape(shape)
+
+
+def adopt(address: int, shape: Any, dtype: np.dtype[Any], release: Callable[[int], None]) -> Array:
+    """An output that the run allocated. It is released once the array and its views are gone."""
+    size = math.prod(shape) * dtype.itemsize
+    block = tensors.array_over(address, u8, [size], [1], owner=_Allocation(address, release))
+    return block.view(dtype).reshape(shape)
+
+
+class _Allocation:
+    def __init__(self, address: int, release: Callable[[int], None]) -> None:
+        self._address, self._release = address, release
+
+    def __del__(self) -> None:
+        self._release(self._address)
 
 
 def _give_back(owner: weakref.ref[Outputs], name: str, block: Array) -> None:

@@ -170,6 +170,36 @@ def test_a_sequence_grows_in_a_loop_and_is_joined(rows):
         load(model).run(feeds | {"at": 4})
 
 
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize(("keepdims", "new_axis"), [(1, 0), (0, 0), (0, 1)])
+def test_slices_of_one_shape_are_joined_with_or_without_a_gap(axis, keepdims, new_axis):
+    graph = f"""(float[n,m,k] x, int64 at) => (y) {{
+        slices = SplitToSequence<axis={axis}, keepdims={keepdims}>(x)
+        fewer = SequenceErase(slices, at)
+        y = ConcatFromSequence<axis={axis}, new_axis={new_axis}>(fewer)
+    }}"""
+    ours = load(model := onnx_model(graph))
+    for at, shape in ((-1, (3, 4, 5)), (0, (3, 4, 5)), (1, (4, 3, 3)), (-1, (2, 2, 2))):
+        feeds = {"x": floats(*shape), "at": np.array(at)}
+        np.testing.assert_array_equal(
+            ours.run(feeds)["y"], by_onnx_runtime(model, feeds)[0], strict=True
+        )
+
+
+@pytest.mark.parametrize("count", [1, 3, 9])
+def test_a_position_that_only_the_run_knows(count):
+    graph = f"""(float[n] a, float[m] b, int64 at) => (y) {{
+        items = SequenceConstruct({", ".join(("ab" * count)[:count])})
+        y = SequenceAt(items, at)
+    }}"""
+    model, feeds = load_text(graph), {"a": floats(2), "b": floats(5)}
+    for at in range(-count, count):
+        np.testing.assert_equal(model.run(feeds | {"at": at})["y"], feeds["ab"[at % count % 2]])
+    for at in (count, -count - 1):
+        with pytest.raises(opweld.Error, match="the position is outside the sequence"):
+            model.run(feeds | {"at": at})
+
+
 def test_an_optional_input_and_output():
     graph = """(optional(float[2]) x) => (bool has, optional(float[2]) same) {
         has = OptionalHasElement(x)

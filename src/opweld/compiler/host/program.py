@@ -138,9 +138,10 @@ class _Run:
         return self.schedule.placed[value].root
 
     def _pointer(self, value: Value) -> Ptr:
-        root = self._root(value)
-        buffer = Ptr.at(self.heap[root][0]) if root in self.heap else self.buffers[root]
-        return self.frame.pointer(value, buffer)
+        return self.frame.pointer(value, self._buffer(self._root(value)))
+
+    def _buffer(self, root: Value) -> Ptr:
+        return Ptr.at(self.heap[root][0]) if root in self.heap else self.buffers[root]
 
     def _block(self, block: Block) -> None:
         for op in list(block)[:-1]:
@@ -286,7 +287,7 @@ class _Run:
             if argument in self.heap:
                 continue
             if self._root(following) is argument:
-                self.buffers[argument] = self.buffers[result] = self.buffers[first]
+                self.buffers[argument] = self._buffer(first)
             else:
                 sides[argument] = (
                     Var(self.buffers[first].address),
@@ -313,7 +314,7 @@ class _Run:
         final.take(body.arguments)
         final.bind()
         for _, argument, _, result in carried:
-            self._move(argument, result)
+            self._move(argument, self._root(result))
             if argument in sides:
                 self.buffers[result] = Ptr.at(sides[argument][0])
 

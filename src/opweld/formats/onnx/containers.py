@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from opweld import opset
 from opweld.dtypes import DType, boolean, i64
 from opweld.errors import Unsupported
 from opweld.formats.common.specialiser import decided
-from opweld.ir import Invalid, Malformed, Size, Value, check
+from opweld.ir import Invalid, Malformed, Shape, Size, Value, check
 from opweld.ir.sizes import least, product
-from opweld.opset.indexing import filled
+from opweld.opset.indexing import filled, positions
 from opweld.opset.shaping import from_start
 from opweld.opset.views import chunks, flattened, pick, provided
 from opweld.runtime.interop.containers import MOST_AXES, RANK, ROW, SIZES, START
 
 _OUTSIDE = "the position is outside the sequence"
+_FEW = 4  # items, among which a position is tested in turn
 _WITHOUT_BRACES = str.maketrans("{}", "()")
 
 
@@ -27,6 +28,21 @@ class NoItems(Invalid):
 
     def __init__(self) -> None:
         super().__init__("the sequence is empty")
+
+
+def _table_of(items: Iterable[tuple[Size, Shape]]) -> Value:
+    """The table for items with these starts and shapes."""
+    rows = []
+    for start, shape in items:
+        if len(shape) > MOST_AXES:
+            raise Unsupported(f"a sequence's items can have at most {MOST_AXES} axes")
+        rows += [start, len(shape), *shape, *(1,) * (MOST_AXES - len(shape))]
+    return opset.reshape(opset.tensor_of(rows), shape=(len(rows) // ROW, ROW))
+
+
+def _table_of_stack(count: Size, shape: Shape) -> Value:
+    steps = opset.tensor_of([product(shape) if column == START else 0 for column in range(ROW)])
+    return _table_of([(0, shape)]) + positions((count, 1), 0) * steps
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,18 @@ class Packed:
     @property
     def count(self) -> Size:
         return self.table.shape[0]
+
+    @staticmethod
+    def unstacked(stack: Value, shape: Shape) -> Packed:
+        """The slices along the first axis, each as an item of this shape."""
+        table = _table_of_stack(stack.shape[0], shape)
+        return Packed(flattened(stack), table, frozenset([len(shape)]))
+
+    def is_stack(self, shape: Shape) -> Value:
+        """Whether the items all have this shape, and lie one after another from the start."""
+        wanted = _table_of_stack(self.count, shape)
+        differs = opset.as_dtype(opset.logical_not(opset.equal(self.table, wanted)), i64)
+        return opset.equal(opset.reshape(opset.reduce_sum(differs, axes=(0, 1)), shape=()), 0)
 
     def packed(self) -> Packed:
         return self
@@ -74,10 +102,7 @@ class Packed:
         return opset.reshape(flat, shape=tuple(shape))
 
     def inserted(self, item: Value, position: Size | None = None) -> Packed:
-        if item.rank > MOST_AXES:
-            raise Unsupported(f"a sequence's items can have at most {MOST_AXES} axes")
-        sizes = (*item.shape, *(1,) * (MOST_AXES - item.rank))
-        row = opset.unsqueeze(opset.tensor_of([self.elements.shape[0], item.rank, *sizes]), [0])
+        row = _table_of([(self.elements.shape[0], item.shape)])
         if position is None:
             table = opset.concat(self.table, row, axis=0)
         else:
@@ -107,19 +132,27 @@ class Listed:
         return len(self.items)
 
     def packed(self) -> Packed:
-        empty = Packed(filled((0,), 0, self.dtype), filled((0, ROW), 0, i64), frozenset())
-        return reduce(Packed.inserted, self.items, empty)
+        if not self.items:
+            return Packed(filled((0,), 0, self.dtype), filled((0, ROW), 0, i64), frozenset())
+        shapes = [item.shape for item in self.items]
+        table = _table_of(zip(accumulate(map(product, shapes), initial=0), shapes, strict=False))
+        elements = opset.concat(*map(flattened, self.items), axis=0)
+        return Packed(elements, table, frozenset(map(len, shapes)))
 
     def _place(self, position: int, taken: int) -> int:
         check(-self.count <= position <= self.count - taken, _OUTSIDE)
         return position + self.count * (position < 0)
 
     def at(self, position: Size) -> Value:
-        if not isinstance(position, int):
-            return self.packed().at(position)
         if not self.items:
             raise NoItems
-        return self.items[self._place(position, 1)]
+        if isinstance(position, int):
+            return self.items[self._place(position, 1)]
+        if self.count > _FEW or len({item.rank for item in self.items}) > 1:
+            return self.packed().at(position)
+        at = from_start(position, self.count)
+        margin = least(at, self.count - 1 - at)
+        return provided(_chosen(self.items, at), margin=margin, otherwise=_OUTSIDE)
 
     def inserted(self, item: Value, position: Size | None = None) -> Sequence:
         if not isinstance(position, int | None):
@@ -132,6 +165,18 @@ class Listed:
             return self.packed().erased(position)
         at = self._place(position, 1)
         return replace(self, items=(*self.items[:at], *self.items[at + 1 :]))
+
+
+def _chosen(items: tuple[Value, ...], position: Size) -> Value:
+    """By branches, so that only that item is copied."""
+    if len(items) == 1:
+        return items[0]
+    (item,) = opset.branch(
+        opset.equal(opset.tensor_of(position), 0),
+        lambda: [items[0]],
+        lambda: [_chosen(items[1:], position - 1)],
+    )
+    return item
 
 
 Sequence: TypeAlias = Packed | Listed

@@ -156,6 +156,12 @@ class _Assigner:
             if not in_place.can_give_away(self.buffers, op, index, order):
                 self.buffers.copy_operand(op, index, order)
         self._regions(op, orders)
+        (body,) = op.blocks
+        carried = zip(op.operands[1:], body.arguments, body.yielded[1:], op.results, strict=True)
+        for first, argument, following, result in carried:
+            if self.placed[following].root is argument and not in_place.varies_by_trip(argument):
+                layout = self.placed[result].layout  # it never leaves the buffer that it starts in
+                self.buffers.overwrite(result, Placement(first, layout))
 
     def _regions(self, op: Operation, orders: Sequence[Order]) -> None:
         for block in op.blocks:
@@ -188,7 +194,7 @@ class _Assigner:
 
 
 def _can_hand_over(root: Value, block: Block) -> bool:
-    """A loop's result of a fixed size may end in either of two buffers."""
+    """A loop's result of a fixed size, with a buffer of its own, may end in either of two."""
     op = root.producer
     if not op or op.block is not block or op.definition is constant:
         return False

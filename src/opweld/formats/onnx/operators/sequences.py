@@ -18,7 +18,7 @@ from opweld.formats.onnx.messages import pb
 from opweld.formats.onnx.table import translates
 from opweld.formats.onnx.tensors import dtype_of
 from opweld.ir import Invalid, Value, count_axis
-from opweld.ir.sizes import ceil_div
+from opweld.ir.sizes import ceil_div, product
 from opweld.limits import MOST_UNROLLED
 from opweld.opset.indexing import stack
 from opweld.opset.loops import scan
@@ -91,14 +91,17 @@ def split_up(x: Value, split: Value | None = None, *, axis: int = 0, keepdims: i
 
     if isinstance(lengths.shape[0], int) and lengths.shape[0] <= MOST_UNROLLED:
         return Listed(tuple(map(finished, split_into(x, axis, sizes_in(lengths)))), x.dtype)
+    if split is None:
+        shape = (*x.shape[:axis], *[1] * (not drops), *x.shape[axis + 1 :])
+        return Packed.unstacked(moved_axis(x, axis, 0), shape)
     kind, ends = (
-        Kind(False, frozenset([x.rank - drops])),
+        Kind(False, frozenset([x.rank])),
         cumulative(lengths, axis=0, combine="add"),
     )
 
     def add(trip: Value, *carried: Value) -> tuple[list[Value], list[Value]]:
         count, end = (size_in(opset.gather(y, trip, axis=0)) for y in (lengths, ends))
-        piece = finished(opset.narrow(x, axis=axis, start=end - count, count=count))
+        piece = opset.narrow(x, axis=axis, start=end - count, count=count)
         return pieces(_sequence(kind.assembled(iter(carried))).inserted(piece)), []
 
     final, _ = scan(lengths.shape[0], pieces(Listed((), x.dtype)), add)
@@ -112,8 +115,20 @@ def _joined(items: Packed, axis: int, new_axis: int) -> Value:
     def add(trip: Value, total: Value) -> tuple[list[Value], list[Value]]:
         return [opset.concat(total, ready(items.at(size_in(trip + 1), first.rank)), axis=0)], []
 
+    def one_by_one() -> list[Value]:
+        return list(scan(items.count - 1, [ready(first)], add)[0])
+
+    def at_once() -> list[Value]:
+        shape = (items.count, *first.shape)
+        flat = opset.narrow(items.elements, axis=0, start=0, count=product(shape))
+        stacked = opset.reshape(flat, shape=shape)
+        if new_axis:
+            return [stacked]
+        rows = moved_axis(stacked, count_axis(axis, first.rank) + 1, 1)
+        return [opset.reshape(rows, shape=(product(rows.shape[:2]), *rows.shape[2:]))]
+
     first = items.at(0)
-    (total,), _ = scan(items.count - 1, [ready(first)], add)
+    (total,) = opset.branch(items.is_stack(first.shape), at_once, one_by_one)
     return moved_axis(total, 0, axis)
 
 
