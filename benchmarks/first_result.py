@@ -1,14 +1,10 @@
-"""A process that times its own way to a first result: `ENGINE THREADS MODEL INPUTS.npz`.
+"""A process that says when it had its first result: `ENGINE THREADS MODEL INPUTS.npz`.
 
 With `page` for the model, it reads a picture with rapidocr, and then times that again.
 """
 
-import json
-import statistics
 import sys
 import time
-
-from benchmarks.processes import resident
 
 
 def model(engine, threads, path, inputs):
@@ -49,12 +45,18 @@ def _seconds(call):
 
 
 def main(engine, threads, path, inputs):
-    began = time.perf_counter()
     if path == "page":
         text, again = page(engine, int(threads), inputs)
     else:
         text, again = model(engine, int(threads), path, inputs), None
-    figures = {"first": time.perf_counter() - began, "memory": resident("VmHWM"), "text": text}
+    figures = {"done": time.monotonic(), "text": text}
+
+    import json  # only now, so that neither engine's time includes these
+    import statistics
+
+    from benchmarks.processes import resident
+
+    figures["memory"] = resident("VmHWM")
     if again:
         figures["again"] = statistics.median(_seconds(again) for _ in range(3))
     print(json.dumps(figures))

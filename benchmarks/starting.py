@@ -1,8 +1,9 @@
-"""From import to a first result, in new processes: with an empty cache, and with a warm one."""
+"""From the start of a process to its first result: with an empty cache, and with a warm one."""
 
 import compileall
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,9 @@ def _starts(threads, rounds, model, inputs):
         with tempfile.TemporaryDirectory() as cache:
             for way, engine in _WAYS.items():
                 arguments = ("benchmarks.first_result", engine, threads, model, inputs)
-                runs[way].append(in_new_process(*arguments, OPWELD_CACHE_DIR=cache))
+                began = time.monotonic()  # a clock that all processes share
+                run = in_new_process(*arguments, OPWELD_CACHE_DIR=cache)
+                runs[way].append(run | {"first": run["done"] - began})
     return runs
 
 

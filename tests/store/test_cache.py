@@ -113,12 +113,13 @@ def test_the_key_has_all_that_decides_the_code(tmp_path, cache, monkeypatch):
 
 def test_an_edit_to_any_source_file_changes_the_key(tmp_path, monkeypatch):
     root = Path(opweld.__file__).parent
-    sources = {path: path.read_bytes() for path in root.rglob("*.py")}
+    sources = [path.read_bytes() for path in root.rglob("*.py")]
+    assert sorted(build._sources(str(root))) == sorted(sources)
     monkeypatch.setattr(build, "compiler_identity", build.compiler_identity.__wrapped__)
-    monkeypatch.setattr(Path, "read_bytes", lambda path: sources[path])
+    monkeypatch.setattr(build, "_sources", lambda folder: sources)
     keys = {entries.ModelEntry(b"model", ()).listing}
-    for path in sources:
-        sources[path] += b"#"
+    for i in range(len(sources)):
+        sources[i] += b"#"
         keys.add(entries.ModelEntry(b"model", ()).listing)
     assert len(keys) == len(sources) + 1 > 300
 

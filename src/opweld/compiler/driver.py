@@ -38,7 +38,7 @@ class Emitted(NamedTuple):
 
     interface: Interface
     units: list[Unit]
-    weights: Sequence[Weight]
+    weights: list[Array]
     functions: list[object]
 
 
@@ -101,8 +101,10 @@ class Compilation:
         with self._progress, generating_code():
             for _ in self.stages():
                 pass
-            emitted = self._emit(self._schedule(), "compiling", suffix=suffix)
-            return emitted._replace(weights=list(map(np.asarray, emitted.weights)))
+            schedule = self._schedule()
+            interface, units = self._emit(schedule, "compiling", suffix=suffix)
+            weights = list(map(np.asarray, _weights(schedule)))
+            return Emitted(interface, units, weights, _functions(schedule))
 
     def finish(self) -> Image:
         """The image of a module that is through all the stages."""
@@ -140,15 +142,15 @@ class Compilation:
     ) -> PendingImage:
         with generating_code() as generator:
             runtime = generator.start(units_of(ROUTINES, schedule.target))
-            interface, units, weights, functions = self._emit(
+            interface, units = self._emit(
                 schedule, doing, lambda units: generator.start(map(adapt, units)), tracer
             )
 
         def finish(placed: list[Array]) -> Image:
             shared, own = (list(map(generator.code, each)) for each in (runtime, units))
-            return Image(interface, shared, own, placed, functions)
+            return Image(interface, shared, own, placed, _functions(schedule))
 
-        return PendingImage(weights, finish)
+        return PendingImage(_weights(schedule), finish)
 
     def _emit(
         self,
@@ -157,7 +159,7 @@ class Compilation:
         take: Callable[[Iterable[Unit]], list[Unit]] = list,
         tracer: Tracer | None = None,
         suffix: str = "",
-    ) -> Emitted:
+    ) -> tuple[Interface, list[Unit]]:
         target, module = schedule.target, schedule.module
         for op in self._progress.track(schedule.kernel_ops, doing):
             take(units_of([schedule.launch(op).routine], target))
@@ -172,9 +174,15 @@ class Compilation:
             report="\n".join(report_lines(schedule, memory, self._layers)),
             listens=any(op.definition in (while_, callback) for op in schedule.ops),
         )
-        weights = [op.attributes["value"] for op in schedule.constants]
-        functions = [op.attributes["function"] for op in schedule.ops if op.definition is callback]
-        return Emitted(interface, units, weights, functions)
+        return interface, units
+
+
+def _weights(schedule: Schedule) -> list[Weight]:
+    return [op.attributes["value"] for op in schedule.constants]
+
+
+def _functions(schedule: Schedule) -> list[object]:
+    return [op.attributes["function"] for op in schedule.ops if op.definition is callback]
 
 
 def _for_one_run(unit: Unit) -> Unit:

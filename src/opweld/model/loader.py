@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -77,8 +77,9 @@ class Loader:
     def _first_image(self) -> Image:
         source = self._source
         if isinstance(source, FileSnapshot) and not self.pack and hashing.is_new(source.path):
+            hash_it: Callable[[], object] = partial(source.hash_of, source.path.name)
             with suppress(OSError):  # a new file is seldom in the cache
-                in_parallel([_import_compiler, partial(source.hash_of, source.path.name)])
+                in_parallel([_import_compiler, hash_it])
         try:
             return self._image(NO_SPECIALISATION)
         except FileChanged:

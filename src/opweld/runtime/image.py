@@ -171,13 +171,16 @@ def _index_checksum(key: str, index: bytes) -> int:
 
 def _checksum(parts: Sequence[memoryview], meanwhile: Callable[[], object] = tuple) -> int:
     spans = [part[i : i + _SPAN] for part in parts for i in range(0, len(part), _SPAN)]
-    ends = itertools.accumulate(map(len, spans))
     shares = defaultdict[int, list[memoryview]](list)
-    for end, span in zip(ends, spans, strict=True):
+    for end, span in zip(itertools.accumulate(map(len, spans)), spans, strict=True):
         shares[end // _SPAN].append(span)
-    calls = [meanwhile, *(partial(list, map(zlib.crc32, each)) for each in shares.values())]
-    _, *sums = in_parallel(calls) if len(shares) > 1 else [call() for call in calls]
-    return zlib.crc32(repr(sums).encode())
+    calls: list[Callable[[], object]] = [meanwhile, *(partial(_crcs, x) for x in shares.values())]
+    _, *crcs = in_parallel(calls) if len(shares) > 1 else [call() for call in calls]
+    return zlib.crc32(repr(crcs).encode())
+
+
+def _crcs(spans: Iterable[memoryview]) -> list[int]:
+    return list(map(zlib.crc32, spans))
 
 
 def _huge_pages(parts: Iterable[memoryview]) -> Iterator[bytes | memoryview]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
+from collections.abc import Iterator
 from functools import cache
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,12 +21,21 @@ _SYSTEMS = ("apple", "linux", "windows")
 def compiler_identity() -> str:
     """It changes with any of opweld's source files, and with LLVM."""
     package, sources = sys.modules["opweld"], hashlib.sha256()
-    for folder, inner, names in os.walk(package.__path__[0]):  # quicker than `rglob`
-        inner[:] = sorted({*inner} - {"__pycache__"})
-        for name in sorted(name for name in names if name.endswith(".py")):
-            sources.update(Path(folder, name).read_bytes())
+    for source in _sources(package.__path__[0]):
+        sources.update(source)
     # A frozen application has no sources.
     return digest(package.__version__, llvm_version(), sources.digest())
+
+
+def _sources(folder: str) -> Iterator[bytes]:
+    """Every start reads these, which takes three times as long with pathlib."""
+    entries = os.scandir(folder) if Path(folder).is_dir() else ()
+    for entry in sorted(entries, key=lambda entry: entry.name):
+        if entry.name.endswith(".py"):
+            with FileIO(entry.path) as file:
+                yield file.readall()
+        elif entry.is_dir() and entry.name != "__pycache__":
+            yield from _sources(entry.path)
 
 
 @cache
