@@ -69,6 +69,14 @@ def loop(start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Val]:
     """The arguments of `range`, with a positive step."""
     if stop is None:
         start, stop = 0, start
+    if (
+        isinstance(start, int)
+        and isinstance(stop, int)
+        and isinstance(step, int)
+        and 0 < stop - start <= step
+    ):
+        yield val(start)  # our light pipeline would keep a loop of one trip
+        return
     counter, limit = Var(start), val(stop).like(val(stop).llvm)
     with repeat_while(lambda: counter < limit):
         yield counter.get()
@@ -94,7 +102,8 @@ def vectors(
     end = val(size if stop is None else stop)
     whole = end - end % lanes
     if not isinstance(size, int) or size >= lanes:
-        with loop(start, whole, lanes) as position:
+        known = size - size % lanes if isinstance(size, int) and stop is None else whole
+        with loop(start, known, lanes) as position:
             body(position, lanes)
     if lanes > 1 and (not isinstance(size, int) or size % lanes):
         with when((whole < end) & (whole >= start)):

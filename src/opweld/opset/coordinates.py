@@ -6,24 +6,22 @@ from opweld.dtypes import i64
 from opweld.ir import Shape, Size, Value, check, composite
 from opweld.ir.sizes import product
 from opweld.opset.division import floor_divide
-from opweld.opset.elementwise import equal, less_equal, maximum, where
+from opweld.opset.elementwise import clipped, equal, less_equal, maximum, where
 from opweld.opset.geometry import reach_of
 from opweld.opset.indexing import checked_index, filled, gather, positions, scatter
 from opweld.opset.sources import literal, tensor_of
 from opweld.opset.views import as_matrix, broadcast_to, pick, provided, reshape, unsqueeze
 
 
-def _as_rows(x: Value, indices: Value, batch_axes: int) -> tuple[Value, Value, Shape]:
-    """`x` as a matrix, the row that each tuple of indices names, and the shape of a row."""
+def _by_axis(x: Value, indices: Value, batch_axes: int) -> list[Value]:
+    """From tuples of indices, those for each leading axis of `x`."""
     points, depth = indices.shape[:-1], indices.shape[-1]
     check(isinstance(depth, int), f"cannot index {depth} axes")
     assert isinstance(depth, int)
     indexed = batch_axes + depth
     check(indexed <= x.rank, f"{indexed} axes are indexed in a tensor of rank {x.rank}")
     along = [positions(points, axis) for axis in range(batch_axes)]
-    along += (pick(indices, -1, i) for i in range(depth))
-    row = broadcast_to(flat_index(along, x.shape[:indexed]), shape=points)
-    return as_matrix(x, indexed), row, x.shape[indexed:]
+    return along + [pick(indices, -1, i) for i in range(depth)]
 
 
 def flat_index(indices: Sequence[Value], shape: Shape) -> Value:
@@ -35,17 +33,29 @@ def flat_index(indices: Sequence[Value], shape: Shape) -> Value:
     return flat
 
 
+@composite
+def gather_slices(x: Value, *indices: Value) -> Value:
+    """NumPy's `x[i, j, ...]`, with indices for the leading axes, which broadcast together."""
+    check(0 < len(indices) <= x.rank, f"cannot index {len(indices)} axes of {x.rank}")
+    row = flat_index(indices, x.shape[: len(indices)])
+    slices = gather(as_matrix(x, len(indices)), row, axis=0)
+    return reshape(slices, shape=(*row.shape, *x.shape[len(indices) :]))
+
+
 def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
     """The slice at each tuple of indices. Tuples lie along a last axis, whose size is static."""
-    matrix, row, rest = _as_rows(x, indices, batch_axes)
-    return reshape(gather(matrix, row, axis=0), shape=(*row.shape, *rest))
+    along = _by_axis(x, indices, batch_axes)
+    slices = gather_slices(x, *along) if along else x
+    return broadcast_to(slices, shape=(*indices.shape[:-1], *x.shape[len(along) :]))
 
 
 def scatter_nd(
     x: Value, indices: Value, updates: Value, scattered: Callable[..., Value] = scatter
 ) -> Value:
     """Writes where `gather_nd` would read, with a function that is called like `scatter`."""
-    matrix, row, _ = _as_rows(x, indices, 0)
+    along = _by_axis(x, indices, 0)
+    row = broadcast_to(flat_index(along, x.shape[: len(along)]), shape=indices.shape[:-1])
+    matrix = as_matrix(x, len(along))
     rows = reshape(row, shape=(product(row.shape), 1))
     updates = reshape(updates, shape=(rows.shape[0], matrix.shape[1]))
     return reshape(scattered(matrix, rows, updates, axis=0), shape=x.shape)
@@ -67,15 +77,15 @@ def one_hot(indices: Value, count: Size, axis: int = -1) -> Value:
     return equal(index, positions((count,) * index.rank, axis))
 
 
-def above_diagonal(shape: Shape) -> Value:
-    """For each element of a matrix, how far it lies above the main diagonal."""
-    return positions(shape, -1) - positions(shape, -2)
+def diagonal_columns(shape: Shape, diagonal: Value) -> Value:
+    """For each row of a matrix, the column of the diagonal this far above the main one."""
+    return positions(shape, -2) + clipped(diagonal, tensor_of(-shape[-2]), tensor_of(shape[-1]))
 
 
 def triangle(x: Value, diagonal: Value, *, upper: bool) -> Value:
     """Zeros on the other side of a diagonal."""
-    above = above_diagonal(x.shape)
-    kept = less_equal(diagonal, above) if upper else less_equal(above, diagonal)
+    column, edge = positions(x.shape, -1), diagonal_columns(x.shape, diagonal)
+    kept = less_equal(edge, column) if upper else less_equal(column, edge)
     return where(kept, x, literal(0, x.dtype))
 
 

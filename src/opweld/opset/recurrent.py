@@ -9,8 +9,9 @@ from opweld.ir import Shape, Size, Trait, Value, check, composite
 from opweld.ir.composite import composite_with
 from opweld.ir.requirements import require_equal
 from opweld.opset.activations import relu, sigmoid
+from opweld.opset.coordinates import gather_slices
 from opweld.opset.elementwise import as_dtype, common_dtype, less, tanh, where
-from opweld.opset.indexing import gather, gather_elements, positions, stack
+from opweld.opset.indexing import gather, positions, stack
 from opweld.opset.loops import scan
 from opweld.opset.packed import pack, unpack
 from opweld.opset.sources import literal, tensor_of
@@ -25,7 +26,6 @@ from opweld.opset.views import (
     swap_axes,
     swap_last,
     unsqueeze,
-    with_size,
 )
 
 Activation = Callable[[Value], Value]
@@ -109,10 +109,10 @@ def lstm_cell(
 
 def reversed_within(x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
     """Each sequence of a batch backward, but for what follows its length."""
-    shape = with_size((1,) * x.rank, batch_axis, x.shape[batch_axis])
-    time, length = positions(x.shape, time_axis), reshape(as_dtype(lengths, i64), shape=shape)
+    time, batch = (positions(x.shape[:2], axis) for axis in (time_axis, batch_axis))
+    length = reshape(as_dtype(lengths, i64), shape=batch.shape)
     source = where(less(time, length), length - 1 - time, time)
-    return gather_elements(x, broadcast_to(source, shape=x.shape), axis=time_axis)
+    return gather_slices(x, batch, source) if time_axis else gather_slices(x, source, batch)
 
 
 def _one_way(

@@ -14,6 +14,7 @@ from opweld.kernels.core.task import share, threads
 from opweld.kernels.loops.nest import Body, count_of
 
 WIDEST_STRIP = 1024  # lines
+_ORIGIN = Point()
 _CACHE_LINE = 64  # bytes, which two strips do not share
 
 
@@ -67,9 +68,24 @@ def each_strip(
 
 def each_point(runs: Sequence[Run], cost: Size, body: Body) -> None:
     """Share out the points of `runs`, which cost too little for a division each."""
+    if not runs:
+        with loop(*share(1, cycles=cost)):
+            body(Point())
+        return
     *outer, (axis, size) = runs
     first, stop = share(count_of(runs), cycles=count_of(runs) * cost)
     with when(first < stop), loop(first // size, (stop - 1) // size + 1) as number:
         row, start = Point(unravel(number, outer)), number * size
         with loop(maximum(first - start, 0), minimum(stop - start, size)) as i:
             body(row.moved({axis: i}))
+
+
+def walk(runs: Sequence[Run], lanes: int, body: Body, start: Point = _ORIGIN) -> None:
+    """Like `sweep`, but all in this task."""
+    if not runs:
+        body(start)
+        return
+    *outer, (axis, size) = runs
+    with loop(count_of(outer)) as position:
+        row = start.moved(unravel(position, outer))
+        vectors(size, lanes, lambda at, n: body(row.along(axis, at, lanes, n)))

@@ -4,10 +4,10 @@ They move bits, so there is one for each size of element.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
-from opweld.dsl.control import leave, loop, when
+from opweld.dsl.control import choose, leave, loop, when
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import BYTES, Parameter, PointerTo, Routine, routine
@@ -15,6 +15,7 @@ from opweld.dsl.values import Int, Val, minimum, val, where
 from opweld.dtypes import DType, i64, u8
 
 _LANE_BYTES = 16  # shuffles are cheapest within this much of a vector
+_SAME_SETS = 2048  # bytes: lines that lie multiples of this apart share few sets of the L1 cache
 
 
 class Matrix(NamedTuple):
@@ -112,7 +113,18 @@ def _transpose(source: Matrix, to: Matrix, rows: Val, columns: Val, width: int) 
         for k, vector in enumerate(vectors):
             to.at(row + k, column).store(vector)
 
-    overlapping(rows, side, lambda i: overlapping(columns, width, lambda j: tile(i, j)))
+    def collide(pitch: Int) -> Val:
+        return val(pitch) * to.first.dtype.bytes % _SAME_SETS == 0
+
+    # Going down the columns reads few lines at a time, but writes to many.
+    across = collide(to.pitch) & ~collide(source.step)
+    choose(
+        across,
+        lambda: overlapping(rows, side, lambda i: overlapping(columns, width, partial(tile, i))),
+        lambda: overlapping(
+            columns, width, lambda j: overlapping(rows, side, lambda i: tile(i, j))
+        ),
+    )
 
 
 def _one_by_one(source: Matrix, to: Matrix, rows: Val, columns: Val) -> None:

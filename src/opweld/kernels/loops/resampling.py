@@ -139,4 +139,4 @@ def _repeat(y: View, times: Shape, x: View) -> None:
 
     row_bytes = width * (factor if is_shuffled else 1) * x.dtype.bytes
     cost = count_of(copies) * (3 * ceil_div(row_bytes, target().tiling.vector_bytes) + 3)
-    each_point(runs or [Run(axis, 1)], cost, one_row)
+    each_point(runs, cost, one_row)

@@ -13,7 +13,7 @@ from opweld.dtypes import DType, i32
 from opweld.ir.sizes import at_most, ceil_div, estimate, round_up
 from opweld.kernels.core.task import scratch, share
 from opweld.kernels.loops.nest import count_of
-from opweld.kernels.loops.taps import Taps, are_few, lanes_for, store_mixed
+from opweld.kernels.loops.taps import Mixer, Taps, lanes_for, store_mixed, with_mixer
 
 _ROWS = 4  # that share the work of finding a vector's taps
 _PIECE = 1 << 12  # elements of a row in a unit of work
@@ -34,14 +34,20 @@ def mix_rows(x: View, y: View, along: Sequence[Taps], order: Sequence[int]) -> N
         piece, pieces = _PIECE, ceil_div(width, _PIECE)
         lanes = min(lanes, 1 << max(estimate(across.size), 4).bit_length() - 1)  # fits in a row
 
-    def source(row: Point, number: int) -> View:
+    def sources(plane: Point, top: Val) -> list[View]:
         if down and down.weights:
-            line = View(mixed_rows + number * pitch, Layout.dense((pitch,)))
-            _mix_down(x, row, down, across, line, lanes)
-            return line
-        if down:
-            row = row.moved({down.axis: down.at(row).place})
-        return View(x.pointer(row.index), Layout((across.size,), (x.strides[axis],)))
+            with loop(rows) as i:
+                line = View(mixed_rows + i * pitch, Layout.dense((pitch,)))
+                _mix_down(x, row_at(plane, top + i), down, across, line, lanes)
+            return [View(mixed_rows + i * pitch, line.layout) for i in range(rows)]
+        firsts = (row_at(plane, top + i) for i in range(rows))
+        starts = (row.moved({down.axis: down.at(row).place}) if down else row for row in firsts)
+        layout = Layout((across.size,), (x.strides[axis],))
+        return [View(x.pointer(start.index), layout) for start in starts]
+
+    def row_at(plane: Point, number: Val) -> Point:
+        """A short last block repeats its last row."""
+        return plane.moved({row_axis: minimum(number, height - 1)})
 
     def one_vector(points: Sequence[Point], lines: Sequence[View], at: Val, count: Int) -> None:
         totals = _mix_across(lines, across, Point().along(axis, at, lanes, count))
@@ -54,26 +60,19 @@ def mix_rows(x: View, y: View, along: Sequence[Taps], order: Sequence[int]) -> N
     reads = width * across.number + (across.size * down.number if down else 0)
     cycles = count_of(others) * (reads // 4 + 20)
     with loop(*share(count_of(planes) * blocks * pieces, cycles=cycles)) as unit:
-        plane, top = (
-            Point(unravel(unit // pieces // blocks, planes)),
-            unit // pieces % blocks * rows,
-        )
-        points = [plane.moved({row_axis: minimum(top + i, height - 1)}) for i in range(rows)]
-        lines = [source(point, i) for i, point in enumerate(points)]
+        block = unit // pieces
+        plane, top = Point(unravel(block // blocks, planes)), block % blocks * rows
+        points, lines = [row_at(plane, top + i) for i in range(rows)], sources(plane, top)
         start = unit % pieces * piece
         stop = minimum(start + piece, width)
         vectors(width, lanes, partial(one_vector, points, lines), start, stop)
 
 
 def _mix_down(x: View, row: Point, down: Taps, across: Taps, line: View, lanes: int) -> None:
-    mix = down.mixer(row, x.dtype.computed, lanes, unrolled=are_few(down, across))
+    def one_vector(mix: Mixer, at: Val, count: Int) -> None:
+        line.pointer({0: at}).store(mix(row.along(across.axis, at, lanes, count)))
 
-    def one_vector(at: Val, count: Int) -> None:
-        point = row.along(across.axis, at, lanes, count)
-        total = mix(lambda index: x.load(point.moved({down.axis: index})).splat(lanes))
-        line.pointer({0: at}).store(total)
-
-    vectors(across.size, lanes, one_vector)
+    with_mixer(x, [down], row, lambda mix: vectors(across.size, lanes, partial(one_vector, mix)))
 
 
 def _mix_across(lines: Sequence[View], across: Taps, point: Point) -> list[Val]:
@@ -119,7 +118,7 @@ def _picked(
             result.set((spilled + i * lanes).load(lanes))
 
     first, last = place_in(0), place_in(point.count - 1)
-    offsets = across.indices.load(point.moved({across.indices.rank - 1: which})) - first
+    offsets = across.index(point, which) - first
     strays = lane_bits(((offsets | (last - first - offsets)) < 0) & point.mask)
     is_near = (strays == 0) & (last - first < lanes * lanes // 3)
     choose(is_near & (val(stride) == 1) & (val(length) >= lanes), by_windows, by_lanes)

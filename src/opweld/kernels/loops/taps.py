@@ -1,25 +1,25 @@
 """Mixing the elements that tables of taps name, with vectors along the channels."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
-from opweld.dsl.control import loop, vectors, when
+from opweld.dsl.control import choose, loop, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run, merge_axes
 from opweld.dsl.storage import convert
-from opweld.dsl.values import Int, Val, Var, clamp, fma, maximum, val, where
-from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import DType, boolean, f32
+from opweld.dsl.values import Int, Number, Val, Var, clamp, fma, maximum, val, where
+from opweld.dsl.view import Point, View
+from opweld.dtypes import DType, boolean, f32, u64
 from opweld.ir.sizes import Size, ceil_div, estimate, product
 from opweld.kernels.loops.elementwise import ELEMENTS
-from opweld.kernels.loops.lines import each_point
-from opweld.kernels.loops.nest import count_of
+from opweld.kernels.loops.lines import each_point, walk
 from opweld.opset.libm import round_even
 
 _MOST_UNROLLED = 16  # reads for one result
 
-_Read = Callable[[Val], Val]  # from an index along an axis to the elements there
+Mixer = Callable[[Point], Val]
+_Known = Sequence[tuple[Val, Val | None]]  # the indices and weights of an axis
 
 
 class Tap(NamedTuple):
@@ -40,43 +40,68 @@ class Taps(NamedTuple):
     def number(self) -> Size:
         return self.indices.shape[-1]
 
+    def index(self, point: Point, which: Int) -> Val:
+        return self.indices.load(point.moved({self.indices.rank - 1: which}))
+
     def at(self, point: Point, which: Int = 0) -> Tap:
-        point = point.moved({self.indices.rank - 1: which})
-        index = self.indices.load(point)
-        weight = self.weights.load(point) if self.weights else None
+        index = self.index(point, which)
+        weight = self.weights and self.weights.load(point.moved({self.indices.rank - 1: which}))
         return Tap(index >= 0, clamp(index, 0, self.size - 1), weight)
 
-    def mixer(
-        self, point: Point, dtype: DType, lanes: int, *, unrolled: bool
-    ) -> Callable[[_Read], Val]:
-        """What mixes the taps of one result, from elements of `dtype`. If unrolled, it reads the
-        tables now."""
-        zero = val(0, self.weights.dtype if self.weights else dtype, lanes)
 
-        def add(read: _Read, total: Val, tap: Tap) -> Val:
-            element = read(tap.place).to(zero.dtype)
-            term = element if tap.weight is None else fma(element, tap.weight, total)
-            return where(tap.counts, term, total)
+def with_mixer(x: View, along: Sequence[Taps], pixel: Point, body: Callable[[Mixer], None]) -> None:
+    """Give `body` what mixes the taps of a pixel, first those of the first axis.
 
-        def in_a_loop(read: _Read) -> Val:
-            total, is_first = Var(zero), Var(val(True, boolean))
-            with loop(self.number) as which, when((tap := self.at(point, which)).counts):
-                term = add(read, total.get(), tap)
-                total.set(term if self.weights else where(is_first, term, maximum(total, term)))
-                is_first.set(False)
-            return total.get()
+    A few taps that all lie inside are read once, and unrolled. Both ways give the same bits.
+    """
 
-        if self.number != 1 and not (unrolled and self.weights):
-            return in_a_loop
-        assert isinstance(self.number, int)
-        few = [self.at(point, which) for which in range(self.number)]
-        return lambda read: reduce(partial(add, read), few, zero)
+    def looped() -> None:
+        body(partial(_looped, x, along, pixel))
+
+    if not _are_few(along):
+        looped()
+        return
+    few, is_inside = [], val(True, boolean)
+    for each in along:
+        indices = [each.index(pixel, which) for which in range(estimate(each.number))]
+        taps = [(index, each.at(pixel, which).weight) for which, index in enumerate(indices)]
+        few.append((each.axis, taps))
+        for index in indices:
+            is_inside &= index.bitcast(u64) < val(each.size).bitcast(u64)
+    choose(is_inside, lambda: body(partial(_unrolled, x, few)), looped)
 
 
-def are_few(*along: Taps) -> bool:
-    """Whether to unroll them."""
+def _are_few(along: Sequence[Taps]) -> bool:
     reads = product(each.number for each in along)
-    return all(isinstance(each.number, int) for each in along) and estimate(reads) <= _MOST_UNROLLED
+    are_sums = all(each.weights or each.number == 1 for each in along)
+    return are_sums and isinstance(reads, int) and 0 < reads <= _MOST_UNROLLED
+
+
+def _unrolled(x: View, few: Sequence[tuple[int, _Known]], point: Point) -> Val:
+    if not few:
+        return x.load(point).splat(point.lanes)
+    *earlier, (axis, taps) = few
+    total: Number = 0
+    for index, weight in taps:
+        term = _unrolled(x, earlier, point.moved({axis: index}))
+        total = term if weight is None else fma(term.to(weight.dtype), weight, total)
+    return val(total)
+
+
+def _looped(x: View, along: Sequence[Taps], pixel: Point, point: Point) -> Val:
+    if not along:
+        return x.load(point).splat(point.lanes)
+    *earlier, taps = along
+    dtype = next((each.weights for each in along if each.weights), x).dtype.computed
+    total, is_first = Var(val(0, dtype, point.lanes)), Var(val(True, boolean))
+    with loop(taps.number) as which, when((tap := taps.at(pixel, which)).counts):
+        term = _looped(x, earlier, pixel, point.moved({taps.axis: tap.place})).to(dtype)
+        if tap.weight is None:
+            total.set(where(is_first, term, maximum(total, term)))
+            is_first.set(False)
+        else:
+            total.set(fma(term, tap.weight, total))
+    return total.get()
 
 
 def lanes_for(dtype: DType, width: Size, most_vectors: int = 1) -> int:
@@ -96,33 +121,13 @@ def mix_pixels(
     x: View, y: View, along: Sequence[Taps], outer: Sequence[int], inner: Sequence[int]
 ) -> None:
     """The taps vary along the `outer` axes of `y`. The first of `along` is mixed first."""
-    unrolled = are_few(*along)
+    channels = merge_axes(y.shape, inner, [x.layout, y.layout])
+    lanes = lanes_for(x.dtype, channels[-1].size, 1 if _are_few(along) else 4) if channels else 1
 
-    def one_pixel(pixel: Point) -> None:
-        runs = merge_axes(y.shape, inner, [x.layout, y.layout])
-        *others, (axis, width) = runs or [Run(inner[-1], 1)]
-        lanes = 1 if width == 1 else lanes_for(x.dtype, width, 1 if unrolled else 4)
-        dtypes = [x.dtype.computed, *((each.weights or x).dtype.computed for each in along)]
-        mixers = [
-            each.mixer(pixel, dtype, lanes, unrolled=unrolled)
-            for each, dtype in zip(along, dtypes, strict=False)
-        ]
-
-        def mixed(point: Point, left: int) -> Val:
-            if not left:
-                return x.load(point).splat(lanes)
-            own, mix = along[left - 1].axis, mixers[left - 1]
-            return mix(lambda index: mixed(point.moved({own: index}), left - 1))
-
-        def one_vector(at: Val, count: Int) -> None:
-            point = line.along(axis, at, lanes, count)
-            store_mixed(y, point, mixed(point, len(along)))
-
-        with loop(count_of(others)) as position:
-            line = pixel.moved(unravel(position, others))
-            vectors(width, lanes, one_vector)
+    def one_pixel(pixel: Point, mix: Mixer) -> None:
+        walk(channels, lanes, lambda point: store_mixed(y, point, mix(point)), pixel)
 
     steps = ceil_div(product(y.shape[axis] for axis in inner), target().tiling.lanes(f32))
     cost = (steps + 1) * (product(each.number for each in along) + 3)
-    runs = [Run(axis, y.shape[axis]) for axis in outer if y.shape[axis] != 1] or [Run(outer[0], 1)]
-    each_point(runs, cost, one_pixel)
+    runs = [Run(axis, y.shape[axis]) for axis in outer if y.shape[axis] != 1]
+    each_point(runs, cost, lambda pixel: with_mixer(x, along, pixel, partial(one_pixel, pixel)))

@@ -102,9 +102,10 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, node
 
 @translates("EyeLike")
 def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
-    return as_dtype(
-        opset.equal(coordinates.above_diagonal(x.shape), k), dtype_of(dtype) if dtype else x.dtype
+    ones = opset.equal(
+        positions(x.shape, -1), coordinates.diagonal_columns(x.shape, literal(k, i64))
     )
+    return as_dtype(ones, dtype_of(dtype) if dtype else x.dtype)
 
 
 @translates("Trilu")
