@@ -21,6 +21,7 @@ from opweld.rewrite.log import Log
 _CONVOLUTIONS = (opset.conv, quantised.integer_conv)
 # Costs, in units of one multiply-add of a vector.
 _TO_TRANSPOSE, _TO_COPY = 16, 3  # a vector's elements
+_TO_SPILL = 32  # a vector out of L2 and back, which channels-last layers avoid by running in bands
 _PER_PIXEL, _PER_ROW = 20, 20  # of channels-last, and of a plane
 
 
@@ -66,6 +67,8 @@ def _is_faster(op: Operation, tiling: Tiling, from_planes: bool, to_planes: bool
     planar = sums * (1 + min(taps - 1, width) / width) * max(2.2 / (outputs // groups), 1.15)
     planar += (read + written) * (_TO_COPY + _PER_ROW * lanes / width) + written * _TO_COPY
     planar += _TO_TRANSPOSE * (read * (not from_planes) + written * (not to_planes) * (outputs > 1))
+    if symbols_in(op.result.shape) or written * tiling.vector_bytes > tiling.l2_bytes:
+        planar += _TO_SPILL * written * (not to_planes) * (outputs > 1)
 
     if filled := panel_width(tiling, w.dtype, w.shape, groups):
         usual = sums * 1.4 * lanes / filled
