@@ -369,7 +369,7 @@ _CTRL_C_WHILE_IMPORTING = """
 import signal, sys, numpy as np, opweld
 
 def press(event, arguments):
-    if event == "import" and arguments[0] == "ml_dtypes" and not pressed:  # halfway through onnx
+    if event == "import" and arguments[0].endswith("descriptor_pool") and not pressed:  # in protobuf
         pressed.append(True)
         signal.raise_signal(signal.SIGINT)
 

@@ -66,6 +66,15 @@ print({{"onnx", "ml_dtypes", "rich", "opweld.ir", "opweld.compiler"}} & set(sys.
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3.0\nset()\n"
 
 
+def test_a_cold_start_imports_neither_onnx_nor_ml_dtypes(tmp_path):
+    script = f"""
+import sys, opweld
+print(opweld.load({str(save(tmp_path, 3))!r}).run({{"x": [1] * 500}})["y"][0])
+print({{"onnx", "ml_dtypes"}} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3.0\nset()\n"
+
+
 @pytest.mark.parametrize("external", [False, True])
 def test_new_weights_are_noticed(tmp_path, external):
     assert [factor_of(save(tmp_path, factor, external)) for factor in (2, 3, 2)] == [2, 3, 2]
