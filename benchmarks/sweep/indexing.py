@@ -40,6 +40,7 @@ CASES = [
     node("TopK", "1x128256", [50], outputs=2),
     node("TopK", "1024?x1024?", [20], outputs=2),
     node("TopK", "4096x64", [2], outputs=2),
+    node("TopK", "1x21x128x128", [1], axis=1, outputs=2),
     node("TopK", "64x1000", [1], outputs=2),
     node("TopK", "1x32000", [32000], outputs=2),
     node("TopK", "1000x256", [10], axis=0, largest=0, outputs=2),
@@ -109,6 +110,11 @@ CASES = [
     _resize("1x240x320x3", 1, 2, 2, 1, mode="linear"),
     _resize("1x16x24x24x24", 1, 1, 2, 2, 2, mode="linear"),
     _resize("1x256x500", 1, 1, 8),
+    _resize("1x480x640x3", 1, 0.5, 0.5, 1, mode="cubic", antialias=1),
+    _resize("1x3x1080x1920", 1, 1, 0.125, 0.125, mode="linear"),
+    _resize(
+        "1x512x10x10", 1, 1, 2, 2, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+    ),
     node("Upsample", "1x64x64x64", [1.0, 1.0, 2.0, 2.0], opset=9),
     node("GridSample", "1?x3x256?x256?", uniform("1?x256?x256?x2", -1, 1)),
     node("GridSample", "8x32x80x80", uniform("8x300x4x2", -1.1, 1.1)),
@@ -137,6 +143,7 @@ CASES = [
         strides=[2, 2],
     ),
     node("Col2Im", "1?x576x3136", [56, 56], [3, 3], pads=[1] * 4),
+    node("Col2Im", "1x288x784", [56, 56], [3, 3], strides=[2, 2], pads=[1] * 4),
     node("Col2Im", "1x768x196", [224, 224], [16, 16], strides=[16, 16]),
     node("Col2Im", "1x1024x400", [1, 103168], [1, 1024], strides=[1, 256]),
 ]

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from opweld import opset
+from opweld import Error, opset
 from opweld.backend.target import TILINGS, host
 from opweld.dtypes import DType
-from opweld.opset import indexing, ordering, views
+from opweld.opset import coordinates, indexing, ordering, resampling, views
 from tests.support.fences import Fences
 from tests.support.harness import Compiled
 
@@ -94,3 +94,41 @@ def test_scatter_adds_in_order(threads, repeats):
     compiled = fenced(add, "f32[10,n]", "i64[m,n]", "f32[m,n]", threads=threads)
     x, indices, updates = compiled.inputs(n=75, m=2000)
     compiled.check(x, indices[:, :1].repeat(75, 1) if repeats else indices, updates, looser=0)
+
+
+RESIZES = {
+    "nearest": {"mode": "nearest", "shape": (2, 19, 14, 105)},
+    "nearest down": {"mode": "nearest", "shape": (2, 19, 5, 16)},
+    "linear": {"mode": "linear", "shape": (2, 19, 10, 81)},
+    "cubic down": {"mode": "cubic", "shape": (2, 19, 5, 17)},
+}
+
+
+@pytest.mark.parametrize("name", RESIZES)
+def test_a_resize_has_the_same_bits_in_every_layout(name):
+    resize = partial(resampling.resize, coordinates="half_pixel", **RESIZES[name])
+
+    def from_channels_last(x):
+        return resize(opset.transpose(x, perm=(0, 3, 1, 2)))
+
+    def channels_last(x):
+        return opset.transpose(from_channels_last(x), perm=(0, 2, 3, 1))
+
+    planar = Compiled(resize, "f32[2,19,7,35]")
+    (x,) = planar.inputs()
+    x[0, 3, 2, 17], x[1, 0, 0, 0] = np.nan, np.inf
+    (expected,), pixels = planar.check(x), np.ascontiguousarray(x.transpose(0, 2, 3, 1))
+    results = [
+        planar(np.asfortranarray(x))[0],
+        Compiled(from_channels_last, "f32[2,7,35,19]")(pixels)[0],
+        Compiled(channels_last, "f32[2,7,35,19]")(pixels)[0].transpose(0, 3, 1, 2),
+    ]
+    for result in results:
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_a_slice_at_a_bad_index_is_an_error():
+    compiled = Compiled(coordinates.gather_slices, "f32[n,4,20]", "i64[2]", "i64[2]")
+    for rows, columns, message in ((3, [0, -5], "-5 .* size 4"), (0, [0, 1], "0 .* size 0")):
+        with pytest.raises(Error, match=f"index {message}"):
+            compiled(np.ones((rows, 4, 20), np.float32), np.int64([0, 0]), np.int64(columns))

@@ -195,10 +195,10 @@ def _whole_factor(size: Size, stretch: Stretch) -> Size | None:
     old, new = known_scalar(stretch.old), known_scalar(stretch.new)
     if size == 1:
         return stretch.size
-    if old is None or new is None:  # so it is the ratio of the sizes, or is not known
+    if old is None:  # the scale is the ratio of two symbolic sizes
         factor = estimate(stretch.size) // max(estimate(size), 1)
     else:
-        factor = int(new / old) if old and new % old == 0 else 0
+        factor = int(new / old) if old and new and new % old == 0 else 0
     return factor if factor and stretch.size == size * factor else None
 
 

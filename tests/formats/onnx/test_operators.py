@@ -199,6 +199,12 @@ def test_roi_align(options, count):
     )
 
 
+@pytest.mark.parametrize(("image", "block"), [([6, 8], [3, 2]), ([7, 8], [3, 2]), ([12], [4])])
+def test_col2im_of_patches(image, block):
+    x = floats(2, 3 * np.prod(block), np.prod(np.floor_divide(image, block)))
+    agree("Col2Im", x, Fixed(image), Fixed(block), strides=block)
+
+
 def test_max_roi_pool():
     boxes = np.float32([[0, 1, 2, 14, 9], [1, -3, 4, 30, 5], [1, 40, 40, 50, 50]])
     agree("MaxRoiPool", floats(2, 3, 9, 11), boxes, pooled_shape=[2, 3], spatial_scale=0.5)

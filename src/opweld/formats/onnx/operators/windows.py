@@ -174,9 +174,18 @@ def columns_to_image(x: Value, image_shape: Value, block_shape: Value, **attribu
         low + size + high for low, size, high in zip(g["before"], space, g["after"], strict=True)
     ]
     axes = zip(padded, window, g["strides"], g["dilations"], strict=True)
-    grid = ((size - reach_of(taps, gap)) // stride + 1 for size, taps, stride, gap in axes)
+    grid = [(size - reach_of(taps, gap)) // stride + 1 for size, taps, stride, gap in axes]
     blocks = reshape(x, shape=(x.shape[0], x.shape[1] // product(window), *window, *grid))
-    image = overlap_add(blocks, space=tuple(padded), strides=g["strides"], dilations=g["dilations"])
+    covered = [taps * count for taps, count in zip(window, grid, strict=True)]
+    if g["strides"] == window and set(g["dilations"]) == {1} and covered == padded:  # patches
+        pairs = (axis + step for axis in range(2, 2 + len(space)) for step in (len(space), 0))
+        image = reshape(
+            opset.transpose(blocks, perm=(0, 1, *pairs)), shape=(*blocks.shape[:2], *padded)
+        )
+    else:
+        image = overlap_add(
+            blocks, space=tuple(padded), strides=g["strides"], dilations=g["dilations"]
+        )
     for axis, (start, size) in enumerate(zip(g["before"], space, strict=True), 2):
         image = opset.narrow(image, axis=axis, start=start, count=size)
     return image
