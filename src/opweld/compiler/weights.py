@@ -24,7 +24,7 @@ from opweld.runtime.workspace import Workspace
 
 Weight: TypeAlias = Array | LazyArray
 
-_BATCH_BYTES = 24 << 20  # that are read from files; each batch costs a host program
+_BATCH_BYTES = 16 << 20  # that are read from files; each batch costs a host program
 
 
 class PendingImage(NamedTuple):
