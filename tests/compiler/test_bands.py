@@ -9,7 +9,7 @@ import pytest
 
 from opweld import opset
 from opweld.backend.target import host
-from opweld.compiler.bands import chains, kernel
+from opweld.compiler.bands import chains, choosing, kernel
 from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.schedule import Schedule
 from opweld.runtime.program import Program
@@ -21,8 +21,8 @@ SMALL_CACHE = replace(host(), tiling=replace(host().tiling, l2_bytes=32 << 10))
 @pytest.fixture
 def always(monkeypatch):
     """The longest chains and the shortest bands, whatever they cost."""
-    monkeypatch.setattr(chains, "_gain", lambda chain, _: len(chain.layers) ** 2)
-    monkeypatch.setattr(chains.Chain, "fewest_rows", lambda *_: 1)
+    monkeypatch.setattr(choosing, "_gain", lambda chain, *_: len(chain.layers) ** 2)
+    monkeypatch.setattr(chains.Chain, "fewest_elements", lambda *_: 1)
     monkeypatch.setattr(kernel._Runner, "_pays", lambda _, units, *__: units > 0)
 
 
@@ -71,11 +71,25 @@ def excited(x):
     return conv(conv(x * opset.tanh(conv(opset.reduce_max(x, axes=(2, 3)), 32)), 40), 32)
 
 
+def tokens(x):
+    """An image as a sequence, and back."""
+    n, channels, h, w = x.shape
+    y = opset.reshape(opset.transpose(x, perm=(0, 2, 3, 1)), shape=(n, h * w, channels))
+    return channels_first(opset.reshape(opset.tanh(y @ weights(32, 32)), shape=(n, h, w, 32)))
+
+
+def upsampled(x):
+    geometry = window(2, 2) | {"before": (0, 0), "after": (0, 0)}
+    return opset.tanh(opset.conv_transpose(x, weights(32, 32, 2, 2), groups=1, **geometry))
+
+
 BLOCKS = {
     "inverted residual": inverted_residual,
     "convnext": convnext,
     "stem": stem,
     "squeeze and excite": excited,
+    "tokens": lambda x: tokens(depthwise(tokens(x))),
+    "upsampled": upsampled,
     "own residual": lambda x: x + depthwise(x),
     "skipped rows": lambda x: conv(depthwise(x, stride=2, before=0), 32, stride=3),
     "dilated": lambda x: depthwise(depthwise(x, dilation=3), 2, before=1),
@@ -115,6 +129,12 @@ def assert_same_bits(function, type, all_sizes, target=SMALL_CACHE):
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block(always, name):
     assert assert_same_bits(network(BLOCKS[name]), "f32[n,h,w,24]", SIZES)
+
+
+@pytest.mark.parametrize(("name", "layers"), [("tokens", 5), ("upsampled", 5)])
+def test_a_chain_goes_on_through_reshapes(always, name, layers):
+    chained = assert_same_bits(network(BLOCKS[name]), "f32[2,23,8,24]", [()])
+    assert max(each.count(",") + 1 for each in chained) >= layers
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -3,7 +3,8 @@
 from functools import cached_property
 
 from opweld.backend.target import Target
-from opweld.compiler.bands.chains import Chain, find_chains
+from opweld.compiler.bands.chains import Chain
+from opweld.compiler.bands.choosing import find_chains
 from opweld.compiler.bands.kernel import chain_launch, whole_launch
 from opweld.dsl.layout import Layout
 from opweld.ir import Module, Operation, Shape, Symbol, Value

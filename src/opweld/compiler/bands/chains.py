@@ -1,25 +1,24 @@
-"""Choosing the chains: runs of layers of which only the last has a result that others read."""
+"""A chain is a run of layers of which only the last has a result that others read."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
 from opweld.backend.target import Tiling
-from opweld.compiler.bands.layers import Layer, Tensor, Window, layer_of
-from opweld.ir import Block, Operation, Size, Value
-from opweld.ir.sizes import estimate, product, substitute, symbols_in
-from opweld.kernels.core.registry import form_of
-from opweld.passes.target.buffers import Placements
+from opweld.compiler.bands.layers import Layer, Tensor, Window
+from opweld.ir import Operation, Size, Value
+from opweld.ir.sizes import product
 
-_MOST_LAYERS = 8
 ROOM, _ROOM_FOR_WEIGHTS = 0.75, 0.625  # of L2: for weights and line buffers, and for weights alone
 _TILES, _TILES_TO_STREAM = 4, 16  # register tiles in a band, at least
-_LARGE = 512  # bands pay only on large tensors, so a size that varies counts as at least this
 _MOST_SCALE, _MOST_HALO = 16, 64  # rows
+SPILLED, _STREAMED = (
+    6,
+    64,
+)  # bytes per cycle: out of L2 and back, and of prefetched weights
+_CALL_CYCLES = 500
 
 
 class Span(NamedTuple):
@@ -84,11 +83,15 @@ class Chain:
         """Whether they are too many to stay in L2 from one band to the next."""
         return self.weight_bytes > tiling.l2_bytes * _ROOM_FOR_WEIGHTS
 
-    def fewest_rows(self, tiling: Tiling) -> Size:
-        """A band needs enough pixels to fill register tiles, and to be worth fetching weights."""
-        last = self.layers[-1]
-        pixels = tiling.rows * (_TILES_TO_STREAM if self.streams_weights(tiling) else _TILES)
-        return (pixels * last.channels - 1) // last.row_elements + 1
+    def fewest_elements(self, tiling: Tiling) -> int:
+        """Of the result in a band: enough to fill register tiles, and to be worth the weights."""
+        tiles = _TILES_TO_STREAM if self.streams_weights(tiling) else _TILES
+        return tiles * tiling.rows * self.layers[-1].channels
+
+    def band_cycles(self, tiling: Tiling) -> int:
+        """What each band costs beyond its own work."""
+        streamed = self.weight_bytes * self.streams_weights(tiling)
+        return len(self.layers) * _CALL_CYCLES + streamed // _STREAMED
 
 
 def most_buffer_bytes(tiling: Tiling) -> int:
@@ -96,59 +99,20 @@ def most_buffer_bytes(tiling: Tiling) -> int:
     return 4 * tiling.l2_bytes
 
 
-def find_chains(
-    block: Block,
-    kernels: Collection[Operation],
-    placed: Placements,
-    is_planned: Callable[[object], bool],
-    tiling: Tiling,
-) -> Iterator[Chain]:
-    """The chains among the block's own `kernels`, if their sizes are known before it runs."""
-    acting = [op for op in block.walk() if op in kernels or (op.operands and not form_of(op))]
-    touching = defaultdict[Value, set[Operation]](set)
-    for op in acting:
-        for value in (*op.operands, *op.results):
-            if value in placed:
-                touching[placed[value].root].add(op)
-    layers = (
-        layer_of(op, placed) if op in kernels and is_planned(op.symbols) else None
-        for op in acting
-        if op.block is block
-    )
-    for _, run in groupby(layers, key=bool):
-        yield from _best_cut(list(filter(None, run)), touching, tiling)
-
-
-def _best_cut(
-    run: Sequence[Layer], touching: Mapping[Value, set[Operation]], tiling: Tiling
-) -> tuple[Chain, ...]:
-    """Dynamic programming: `best[n]` is the gain and the chains of the first `n` layers."""
-    best: list[tuple[int, tuple[Chain, ...]]] = [(0, ())]
-    for stop in range(1, len(run) + 1):
-        options = [best[-1]]
-        for start in range(max(stop - _MOST_LAYERS, 0), stop - 1):
-            if chain := _chain_of(run[start:stop], touching):
-                gain, earlier = best[start]
-                options.append((gain + _gain(chain, tiling), (*earlier, chain)))
-        best.append(max(options, key=lambda option: option[0]))
-    return best[-1][1]
-
-
-def _chain_of(layers: Sequence[Layer], touching: Mapping[Value, set[Operation]]) -> Chain | None:
-    *earlier, last = layers
-    ops, inner = {layer.op for layer in layers}, {x.result.root: x.result for x in earlier}
-    if last.result.root in inner or not all(
-        root.producer and touching[root] <= ops for root in inner
-    ):
+def chain_of(layers: Sequence[Layer], touching: Mapping[Value, set[Operation]]) -> Chain | None:
+    """`touching` has, for each buffer's root, the operations that read or write it."""
+    ops, roots = {layer.op for layer in layers}, {layer.result.root for layer in layers[:-1]}
+    if layers[-1].result.root in roots or not all(x.producer and touching[x] <= ops for x in roots):
         return None
+    *earlier, last = layers = _with_common_rows(layers, roots)
+    inner = {layer.result.root: layer.result for layer in earlier}
     spans, written = {last.result.root: Span()}, set[Value]()
     for layer in reversed(layers):
         written.add(layer.result.root)
         if layer.result.root not in spans or layer.result.images != last.result.images:
             return None
-        for x in layer.tensors:
-            if x.root in inner and not _has_same_rows(x, inner[x.root]):
-                return None
+        if not all(_has_same_rows(x, inner[x.root]) for x in layer.tensors if x.root in inner):
+            return None
         for x in layer.operands:
             if x.root in written:  # it would be overwritten while another band needs it
                 return None
@@ -168,19 +132,13 @@ def _has_same_rows(x: Tensor, other: Tensor) -> bool:
     return is_alike and x.fills_rows
 
 
-def _gain(chain: Chain, tiling: Tiling) -> int:
-    """The bytes that would otherwise leave L2. They count for half if they only get to L3."""
-    band, images = _large(chain.fewest_rows(tiling)), chain.layers[-1].result.images
-    inside = held = most = 0
-    for rows, row_bytes, span in chain.buffers.values():
-        inside += max(_large(images * rows * row_bytes) - tiling.l2_bytes // 2, 0)
-        held += min(band * span.scale + span.kept, _large(rows)) * _large(row_bytes)
-        most += min(band * span.scale + span.halo, _large(rows)) * _large(row_bytes)
-    if most > most_buffer_bytes(tiling):
-        return 0
-    fits = held + chain.weight_bytes < tiling.l2_bytes
-    return inside if fits else inside // 2 * tiling.l2_bytes // max(held, tiling.l2_bytes)
-
-
-def _large(size: Size) -> int:
-    return estimate(substitute(size, {x: max(estimate(x), _LARGE) for x in symbols_in(size)}))
+def _with_common_rows(layers: Sequence[Layer], roots: set[Value]) -> list[Layer]:
+    """Where a reshape gives a buffer shorter rows, such as tokens, take those in groups."""
+    result = list(layers)
+    for place in (*range(len(result)), *reversed(range(len(result)))):
+        layer = result[place]
+        shared = {x.root for x in layer.tensors} & roots
+        for x in (x for other in result for x in other.tensors if x.root in shared):
+            layer = layer.grouped_like(x)
+        result[place] = layer
+    return result

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opweld.backend.target import Target, Tiling
-from opweld.compiler.bands.chains import ROOM, Chain, LineBuffer, Span, most_buffer_bytes
+from opweld.compiler.bands.chains import ROOM, SPILLED, Chain, LineBuffer, Span, most_buffer_bytes
 from opweld.compiler.bands.layers import SAME_ROW, Extents, Layer, Window
 from opweld.dsl.control import loop, when
 from opweld.dsl.function import target
@@ -28,9 +28,7 @@ from opweld.runtime.native import system
 from opweld.runtime.native.pool import KERNEL
 
 _MANY_CYCLES = 1 << 30  # bands are for work that is worth every thread
-# Bytes for each cycle: to L3 and back, of weights that a product prefetches, and moved within L2.
-_SPILLED, _STREAMED, _MOVED = 6, 64, 32
-_CALL_CYCLES = 500
+_MOVED = 32  # bytes for each cycle, within L2
 _COLD = -1  # in place of the band that a thread's line buffers are ready for
 
 
@@ -49,6 +47,7 @@ class _Step(NamedTuple):
 
     accesses: tuple[_Access, ...]
     window: Window
+    grain: Size
     rows_read: Size
     arguments: tuple[Size | str, ...]
     row_cycles: Size
@@ -62,8 +61,8 @@ class _Recipe(NamedTuple):
     images: Size
     rows: Size
     fewest_rows: Size
-    weight_bytes: int
-    streams_weights: bool
+    resident_bytes: int  # of weights
+    band_cycles: int
     buffer_bytes: int
     scratch: Size
 
@@ -106,9 +105,9 @@ def chain_launch(
         buffers,
         result.images,
         result.rows,
-        chain.fewest_rows(tiling),
-        chain.weight_bytes,
-        chain.streams_weights(tiling),
+        (chain.fewest_elements(tiling) - 1) // chain.layers[-1].row_elements + 1,
+        0 if chain.streams_weights(tiling) else chain.weight_bytes,
+        chain.band_cycles(tiling),
         int(min(sizes.bounds(whole)[1], most_buffer_bytes(tiling))),
         sizes.greatest(*needs),
     )
@@ -133,6 +132,7 @@ def _step(chain: Chain, layer: Layer, launch: Launch, tiling: Tiling) -> _Step:
     return _Step(
         tuple(accesses),
         layer.window,
+        layer.grain,
         layer.whole.rows_read,
         tuple(names.get(symbol, symbol) for symbol in launch.symbols),
         layer.row_elements * per_vector // tiling.lanes(f32),
@@ -175,7 +175,7 @@ class _Runner:
 
     def _choose_bands(self, threads: Val) -> Val:
         recipe, l2 = self.recipe, target().tiling.l2_bytes
-        room = tunable("band", int(l2 * ROOM)) - recipe.weight_bytes * (not recipe.streams_weights)
+        room = tunable("band", int(l2 * ROOM)) - recipe.resident_bytes
         halos = _total(val(x.row_bytes) * x.span.kept for x in recipe.buffers)
         per_row = _total(val(x.row_bytes) * x.span.scale for x in recipe.buffers)
         most = maximum((val(room) - halos) // maximum(per_row, 1), maximum(recipe.fewest_rows, 1))
@@ -190,18 +190,14 @@ class _Runner:
         recipe, cached = self.recipe, threads * (target().tiling.l2_bytes // 2)
         images, spans = val(recipe.images), list(map(self._span_of, recipe.steps))
         whole = (images * x.rows * x.row_bytes for x in recipe.buffers)
-        saved = _total(maximum(size - cached, 0) for size in whole) // _SPILLED
+        saved = _total(maximum(size - cached, 0) for size in whole) // SPILLED
         costs = [
             (val(step.row_cycles), span) for step, span in zip(recipe.steps, spans, strict=True)
         ]
         work = images * recipe.rows * _total(cycles * span.scale for cycles, span in costs)
         idle = work // units * (-units % threads)
         recomputed = (threads - 1) * _total(cycles * span.halo for cycles, span in costs)
-        fixed = (
-            len(recipe.steps) * _CALL_CYCLES
-            + recipe.weight_bytes * recipe.streams_weights // _STREAMED
-        )
-        return saved > idle + recomputed + units * (halo_bytes // _MOVED + fixed)
+        return saved > idle + recomputed + units * (halo_bytes // _MOVED + recipe.band_cycles)
 
     def _span_of(self, step: _Step) -> Span:
         written = step.accesses[-1].buffer
@@ -228,7 +224,13 @@ class _Runner:
                 else:
                     origin, row = buffers[x.buffer].address + x.offset, row - needed[x.buffer].start
                 words.append(origin + row * x.row_bytes)
-            band = (1, written.stop - written.start, read.stop - read.start, before, after)
+            band = (
+                1,
+                (written.stop - written.start) * step.grain,
+                read.stop - read.start,
+                before,
+                after,
+            )
             extents = dict(zip(Extents._fields, band, strict=True))
             words += [extents[x] if isinstance(x, str) else x for x in step.arguments]
             for place, word in enumerate(words, FIRST_OPERAND):

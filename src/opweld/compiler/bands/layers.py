@@ -5,6 +5,7 @@ Axis 0 counts images, and the axis that follows it in memory counts rows. A matr
 
 from __future__ import annotations
 
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -59,24 +60,16 @@ class Tensor(NamedTuple):
     image_axis: int | None = None
     row_axis: int | None = None
     window: Window = SAME_ROW
+    rows: Size = 1
+    row_bytes: Size = 0
 
     @property
     def images(self) -> Size:
         return 1 if self.image_axis is None else self.value.shape[self.image_axis]
 
     @property
-    def rows(self) -> Size:
-        return 1 if self.row_axis is None else self.value.shape[self.row_axis]
-
-    @property
     def image_bytes(self) -> Size:
-        return self._pitch(self.image_axis)
-
-    @property
-    def row_bytes(self) -> Size:
-        return self._pitch(self.row_axis)
-
-    def _pitch(self, axis: int | None) -> Size:
+        axis = self.image_axis
         return 0 if axis is None else self.layout.strides[axis] * self.value.dtype.bytes
 
     @property
@@ -129,9 +122,8 @@ class Layer:
             for leaf, window in self._reads(each)
             if leaf in outer
         }
-        self.operands = list(self._operands.values())
-        self.result = self._tensor(op.result, placed, SAME_ROW)
-        self.tensors = [*self.operands, self.result]
+        self.tensors = [*self._operands.values(), self._tensor(op.result, placed, SAME_ROW)]
+        self.grain: Size = 1  # how many of the kernel's rows count as one
         read = next((x.rows for x in self.operands if x.window != SAME_ROW), self.result.rows)
         self.whole = Extents(self.result.images, self.result.rows, read, *self.window[2:])
 
@@ -190,9 +182,38 @@ class Layer:
     def _tensor(self, value: Value, placed: Placements, window: Window | None) -> Tensor:
         root, layout = placed[value]
         image_axis, row_axis = self._axes(value.shape, window)
-        if row_axis is not None and len(layout.moving_axes) > 1:
-            _need(self._outermost(layout, image_axis) == row_axis)
-        return Tensor(value, root, layout, image_axis, row_axis, window or SAME_ROW)
+        if row_axis is None:
+            return Tensor(value, root, layout, image_axis)
+        _need(len(layout.moving_axes) < 2 or self._outermost(layout, image_axis) == row_axis)
+        rows = value.shape[row_axis], layout.strides[row_axis] * value.dtype.bytes
+        return Tensor(value, root, layout, image_axis, row_axis, window or SAME_ROW, *rows)
+
+    def grouped_like(self, x: Tensor) -> Layer:
+        """The same layer with several of its rows as one, if that gives it as many as `x` has."""
+        rows = self.result.rows
+        if self.window != SAME_ROW or rows == x.rows:
+            return self
+        ratio = estimate(rows) // max(estimate(x.rows), 1)
+        grain = next((n for n in (ratio, *x.value.shape) if n * x.rows == rows), None)
+        if not grain:
+            return self
+        grouped = shallow_copy(self)
+        grouped.grain = self.grain * grain
+        grouped.tensors = [
+            each
+            if each.row_axis is None
+            else each._replace(rows=x.rows, row_bytes=each.row_bytes * grain)
+            for each in self.tensors
+        ]
+        return grouped
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return self.tensors[:-1]
+
+    @property
+    def result(self) -> Tensor:
+        return self.tensors[-1]
 
     @property
     def name(self) -> str:
@@ -203,10 +224,12 @@ class Layer:
         shared = (x.value for x in self.operands if x.row_axis is None and x.image_axis is None)
         return sum(estimate(product(x.shape)) * x.dtype.bytes for x in shared)
 
-    @cached_property
+    @property
     def row_elements(self) -> Size:
         axes = (self._image_axis, self._row_axis)
-        return product(size for axis, size in enumerate(self._shape) if axis not in axes)
+        return self.grain * product(
+            size for axis, size in enumerate(self._shape) if axis not in axes
+        )
 
     @cached_property
     def channels(self) -> int:
