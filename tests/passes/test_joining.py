@@ -5,6 +5,7 @@ import pytest
 
 from opweld import Error, opset
 from opweld.dtypes import f32
+from opweld.opset.indexing import wide_concat
 from opweld.opset.views import chunks
 from tests.compiler.test_foundations import counted
 from tests.support.fences import Fences
@@ -105,3 +106,11 @@ def test_many_pieces_share_a_kernel_and_are_checked_before_any_is_written():
     assert "of 4 distinct" in compiled.program.interface.report
     with pytest.raises(Error, match="concat: sizes differ"):
         compiled(np.int64(1 << 20), x)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_many_pieces_each_of_its_own_size(axis):
+    types = [f"f32[n{i},3]" if axis == 0 else f"f32[3,n{i}]" for i in range(70)]
+    compiled = Compiled(lambda *pieces: wide_concat(pieces, axis), *types)
+    arrays = compiled.inputs(**{f"n{i}": i % 5 for i in range(70)})
+    np.testing.assert_array_equal(compiled(*arrays)[0], np.concatenate(arrays, axis))

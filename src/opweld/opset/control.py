@@ -23,7 +23,7 @@ from opweld.ir import (
     structural,
 )
 from opweld.ir.sizes import substitute
-from opweld.opset.varying_axes import VaryingAxes
+from opweld.opset.retracing import Notes
 
 _CONDITION = TensorType(boolean, ())
 
@@ -162,10 +162,18 @@ def loop(
 
 def traced_body(initial: Sequence[Value], body: Callable[..., Sequence[Value]]) -> Block:
     """It is traced again until every size that a trip changes has become a symbol."""
-    known = VaryingAxes.of_next_loop(initial)
-    types, varying = known.loosened(initial)
+    notes = Notes.of_next_loop(*((x.dtype, x.rank) for x in initial))
+    symbols = {place: Symbol.fresh() for place in notes.found}  # by a value's index, and its axis
+    varying = list(symbols.values())
+    types = [
+        TensorType(x.dtype, tuple(symbols.get((i, axis), n) for axis, n in enumerate(x.shape)))
+        for i, x in enumerate(initial)
+    ]
     while True:
-        with known.tracing(types, varying):
+        notes.found = [
+            (i, axis) for i, x in enumerate(types) for axis, n in enumerate(x.shape) if n in varying
+        ]
+        with notes.tracing():
             block = current_builder().fill(Block(types, varying), body)
         try:
             loose = _loosen(types, block.yielded[1:], varying, "the values before and after a trip")

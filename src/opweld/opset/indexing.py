@@ -9,14 +9,15 @@ from opweld.dtypes import NUMBERS, REAL, STORED, Array, DType, boolean, i32, i64
 from opweld.errors import Error, Status
 from opweld.ir import Shape, Size, TensorType, Trait, Value, check, composite, count_axis, primitive
 from opweld.ir.requirements import require, require_at_most, require_broadcast, require_equal
-from opweld.ir.sizes import greatest
+from opweld.ir.sizes import greatest, symbols_in
 from opweld.opset.elementwise import add, as_dtype, cast, common_dtype, maximum, minimum, mul
 from opweld.opset.reductions import reduce_sum
-from opweld.opset.sources import iota, literal, size_of, tensor_of
+from opweld.opset.sources import iota, literal, shortened, size_of, tensor_of
 from opweld.opset.views import broadcast_to, narrow, reshape, unsqueeze, with_size
 
 INDEX_OUT_OF_RANGE = "index {} is out of range for size {}"
 COMBINERS = {"add": add, "mul": mul, "max": maximum, "min": minimum}
+_GROUP = 32  # pieces of a concat
 _INDICES = frozenset({i32, i64})
 
 
@@ -136,6 +137,17 @@ def update_slice(x: Value, new: Value, *, axis: int, start: Size, step: int = 1)
     head = narrow(x, axis=axis, start=0, count=start)
     tail = narrow(x, axis=axis, start=stop, count=x.shape[axis] - stop)
     return reshape(concat(head, new, tail, axis=axis), shape=x.shape)
+
+
+def wide_concat(pieces: Sequence[Value], axis: int) -> Value:
+    """A `concat` in groups, whose sizes get names. Each offset is then a short sum."""
+    axis = count_axis(axis, pieces[0].rank)
+    lengths = {x.shape[axis : axis + 1] for x in pieces}
+    if sum(bool(symbols_in(each)) for each in lengths) <= _GROUP:
+        return concat(*pieces, axis=axis)
+    groups = [concat(*pieces[i : i + _GROUP], axis=axis) for i in range(0, len(pieces), _GROUP)]
+    named = [reshape(x, shape=with_size(x.shape, axis, shortened(x.shape[axis]))) for x in groups]
+    return wide_concat(named, axis)
 
 
 def stack(items: Sequence[Value], axis: int) -> Value:

@@ -16,6 +16,7 @@ from opweld.formats.onnx.table import Node, Subgraph, translates
 from opweld.ir import Malformed, Shape, Size, Value, check
 from opweld.opset import literal, logical_and, loops
 from opweld.opset.indexing import filled
+from opweld.opset.retracing import Notes
 from opweld.opset.views import flipped, moved_axis, with_size
 from opweld.runtime.image import UNKNOWN_DTYPE, TensorInfo
 
@@ -150,6 +151,8 @@ def loop(
 ) -> list[Item]:
     """It is traced again until the kinds of the carried values hold all that a trip makes them."""
     kinds, count = list(map(Kind.of, initial)), len(initial)
+    notes = Notes.of_next_loop(*kinds)
+    kinds = notes.found = notes.found or kinds
     made: list[Kind] = []
     check(len(body.declared_inputs) > 1, "its body must take a counter and a condition")
     rank_of_condition = _tensors([condition])[0].rank if condition else 0
@@ -177,7 +180,8 @@ def loop(
     def build() -> list[Item]:
         while True:
             try:
-                final, stacks = loops.stacking_loop(first, taken_apart(initial), step, shapes)
+                with notes.tracing():
+                    final, stacks = loops.stacking_loop(first, taken_apart(initial), step, shapes)
                 break
             except _KindsGrew:
                 kinds[:] = list(map(Kind.joined, kinds, made))

@@ -13,6 +13,7 @@ from opweld.formats.onnx.table import Node, translates
 from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import broadcast, ceil_div, clamp, greatest, least, product
 from opweld.opset import literal, reshape, tensor_of
+from opweld.opset.indexing import wide_concat
 from opweld.opset.shaping import arithmetic_range, pad_or_crop, reshaped, sliced, tiled
 from opweld.opset.sources import shortened
 from opweld.opset.views import as_matrix, split_into
@@ -156,7 +157,7 @@ def concat(first: Value, *others: Value, axis: int) -> Value:
     axis, pieces = count_axis(axis, first.rank), (first, *others)
     is_alike = all((x.rank, x.dtype) == (first.rank, first.dtype) for x in others)
     kept = [x for x in pieces if not is_alike or x.shape[axis] != 0]
-    return opset.concat(*(kept or pieces), axis=axis)
+    return wide_concat(kept or pieces, axis)
 
 
 @translates("Tile")
