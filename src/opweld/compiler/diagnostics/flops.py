@@ -5,7 +5,7 @@ from opweld.dsl.layout import Layout
 from opweld.ir import Operation, Size, Value
 from opweld.ir.sizes import least, product
 from opweld.kernels.core.group import Group
-from opweld.opset import packed, transformer, winograd
+from opweld.opset import packed, recurrent, transformer, winograd
 
 
 def multiply_adds(op: Operation) -> Size:
@@ -23,6 +23,8 @@ def _depth(op: Operation) -> Size:
         return product(shapes[1][1:])
     if definition is winograd.winograd_conv:
         return product(op.attributes["window"]) * shapes[0][1]
+    if definition is recurrent.packed_recurrent:
+        return shapes[0][-1]
     if definition is opset.attention:
         (keys, depth), features = shapes[1][-2:], shapes[2][-1]
         return keys * (depth + features) // features

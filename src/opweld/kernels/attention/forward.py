@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from opweld import opset
+from opweld.backend.target import Tiling
 from opweld.dsl import values
 from opweld.dsl.control import choose, leave, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
@@ -27,7 +28,7 @@ from opweld.dsl.values import (
 )
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS, DType, boolean, i32, i64
-from opweld.ir.sizes import Size, ceil_div, clamp, greatest, least
+from opweld.ir.sizes import Size, ceil_div, clamp, greatest, least, round_up
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
@@ -137,6 +138,12 @@ def _keys_seen(mask_of: Callable[[Val], View], rows: Val, keys: Size, width: int
     return seen.get()
 
 
+def _tile_for(t: Tiling, dtype: DType, columns: Size) -> Tiling:
+    """The tile that wastes the fewest lanes, if it takes as many rows as the usual one."""
+    best = t.with_width(dtype, t.width_for(dtype, columns if isinstance(columns, int) else 0))
+    return best if best.rows == t.rows else t
+
+
 def _prefetch(row: View) -> None:
     with loop(0, row.shape[0], CACHE_LINE // row.dtype.bytes) as j:
         (row.origin + j).prefetch()
@@ -159,15 +166,18 @@ def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: fl
     )
     height = count_of(queries)
     micro_panels = ceil_div(height, t.rows)
-    key_panels, value_panels = ceil_div(keys, width), ceil_div(features, width)
+    value_tile = _tile_for(t, dtype, features)
+    value_width = value_tile.width(dtype)
+    key_panels, value_panels = ceil_div(keys, width), ceil_div(features, value_width)
     is_short = height <= t.rows if isinstance(height, int) else val(height) <= t.rows
 
     matrix, packs = partial(scratch_rows, dtype), clamp(micro_panels - 1, 0, 1)
     packed_keys = matrix(packs * key_panels, depth * width)
-    packed_values = matrix(packs * value_panels, keys * width)
+    packed_values = matrix(packs * value_panels, keys * value_width)
     # The padding keeps rows from the same sets of the cache.
     scores = matrix(t.rows, key_panels * width + CACHE_LINE // dtype.bytes)
-    mixed, spare = matrix(t.rows, value_panels * width), matrix(t.rows, depth + width)
+    mixed = matrix(t.rows, round_up(value_panels * value_width, width))
+    spare = matrix(t.rows, depth + width)
     totals, may_skip = scratch(dtype, t.rows), Var(val(False, boolean))
     first_scale, scale = _split(scale)
     queries_of = micro_panels_of(q, head_axes, row_axes, last)
@@ -192,11 +202,11 @@ def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: fl
             is_masked = mask.strides[-1] != 0
             with when((unit == first) | (number == 0)):
                 pack_panels(own_keys, packed_keys.first, width, 0, key_panels)
-                pack_panels(own_values, packed_values.first, width, 0, value_panels)
+                pack_panels(own_values, packed_values.first, value_width, 0, value_panels)
                 if is_masked:  # a hidden NaN or infinity still spoils the result
                     may_skip.set(
                         _is_finite(packed_keys.first, key_panels * depth * width, width)
-                        & _is_finite(packed_values.first, value_panels * keys * width, width)
+                        & _is_finite(packed_values.first, value_panels * keys * value_width, width)
                     )
             if is_masked:
                 with when(may_skip):
@@ -209,7 +219,7 @@ def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: fl
 
         def mix_by_panels() -> None:
             panels = Panels(*packed_values, value_panels)
-            multiply(t, rows, IndirectionBuffer.of(scores, seen), panels, mixed)
+            multiply(value_tile, rows, IndirectionBuffer.of(scores, seen), panels, mixed)
 
         choose(is_short, score_in_place, score_by_panels)
         # In two loops, so that no row's exponentials wait for its maximum.

@@ -31,12 +31,24 @@ _CELL_CYCLES = 12  # for a vector of one gate
 _DENSE = Takes(Format.ND)
 
 
+def _prefetch(first: Ptr, count: int) -> None:
+    for line in range(0, count, CACHE_LINE // first.dtype.bytes):
+        (first + line).prefetch()
+
+
 class _Layer:
     def __init__(
-        self, out: Epilogue, given: View, panels: View, bias: View, lengths: View, gates: str
+        self,
+        out: Epilogue,
+        given: View,
+        panels: View,
+        bias: View,
+        lengths: View,
+        gates: str,
+        backward: tuple[int, ...],
     ) -> None:
         self.given, self.panels, self.bias, self.lengths = given, panels, bias, lengths
-        self.gates, (self.y, *self.last) = gates, out.results
+        self.gates, self.backward, (self.y, *self.last) = gates, backward, out.results
         self.steps, self.batch, self.ways, self.hidden = self.y.shape
         self.t, dtype = target().tiling, panels.dtype
         self.width = self.t.width(dtype)
@@ -80,17 +92,11 @@ class _Layer:
             sums = Rows(self.sums.row(sample - samples[0]) + panel * self.width, self.sums.pitch)
             multiply(t, minimum(samples[1] - sample, t.rows), left, right, sums)
 
-    def prefetch(self, index: dict[int, Int], low: Val, high: Val) -> None:
-        """What `update` reads and writes for a sample."""
-        line = CACHE_LINE // self.y.dtype.bytes
-        with loop(low * self.width, high * self.width, line) as unit:
-            self.y.pointer(index | {3: unit}).prefetch()
-            for gate in range(len(self.gates)):
-                self.given.pointer(index | {3: unit + gate * self.hidden}).prefetch()
-
-    def update(self, step: Val, index: dict[int, Int], sums: Ptr, low: Val, high: Val) -> None:
-        """The cell, for the time, sample and direction in `index`."""
-        time, sample, way = map(values.val, index.values())
+    def update(self, step: Val, way: Val, sample: Val, sums: Ptr, low: Val, high: Val) -> None:
+        """The cell, on blocks `low` to `high`. It prefetches for the next step."""
+        is_backward = words(self.backward)[way] != 0
+        time, later = (where(is_backward, self.steps - 1 - each, each) for each in (step, step + 1))
+        index: dict[int, Int] = {0: time, 1: sample, 2: way}
         width, is_live = self.width, time < self.lengths.pointer({0: sample}).load()
         before, after = (
             [self.state_rows(state, each, way).row(sample) for state in self.states]
@@ -102,8 +108,10 @@ class _Layer:
             for gate, name in enumerate(self.gates):
                 column = unit + gate * self.hidden
                 given[name] = self.given.pointer(index | {3: column}).load(width, count)
+                _prefetch(self.given.pointer(index | {0: later, 3: column}), width)
                 bias = self.bias.pointer({0: way, 1: column}).load(width, count)
                 recalled[name] = (sums + unit * len(self.gates) + gate * width).load(width) + bias
+            _prefetch(self.y.pointer(index | {0: later, 3: unit}), width)
             old = [(row + unit).load(width) for row in before]
             new = next_states(given, recalled, *old)
             for row, following, kept in zip(after, new, old, strict=True):
@@ -130,7 +138,7 @@ def recurrent(
     gates: str,
     backward: tuple[int, ...],
 ) -> None:
-    layer = _Layer(out, given, panels, bias, lengths, gates)
+    layer = _Layer(out, given, panels, bias, lengths, gates, backward)
     t, steps, batch, ways, blocks = layer.t, layer.steps, layer.batch, layer.ways, layer.blocks
     progress_words = ways * ceil_div(batch, t.rows) * _MOST_MEMBERS * PART_WORDS
     progress = common(i64, progress_words)
@@ -150,17 +158,14 @@ def recurrent(
         with loop(*share(chains * members, cycles=cycles)) as seat:
             chain = seat // members
             way, top = chain % ways, chain // ways * height
-            samples, is_backward = (top, minimum(top + height, batch)), words(backward)[way] != 0
+            samples = top, minimum(top + height, batch)
 
             def work(step: Val, part: Val) -> None:
                 low, high = (blocks * (part + i) // members for i in (0, 1))
-                time = where(is_backward, steps - 1 - step, step)
-                with loop(*samples) as sample:
-                    layer.prefetch({0: time, 1: sample, 2: way}, low, high)
                 layer.project(step, way, samples, low, high)
                 with loop(*samples) as sample:
                     sums = layer.sums.row(sample - top)
-                    layer.update(step, {0: time, 1: sample, 2: way}, sums, low, high)
+                    layer.update(step, way, sample, sums, low, high)
 
             team = progress + chain * (_MOST_MEMBERS * PART_WORDS)
             in_lockstep(team, seat % members, members, steps, work)
