@@ -83,7 +83,7 @@ def matmul(
 @kernel(packed.unpacked_matmul, Form.ANCHOR, dtypes=NUMBERS)
 def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
     """One micro-panel reads `b` in place. For more, each thread packs a block at a time."""
-    if is_shallow(a.shape[-1]):
+    if is_shallow(target().tiling, a.dtype, a.shape[-1], out.shape[-1]):
         multiply_shallow(out, a, b)
         return
     p, dtype, tiling = _Product(out, a, b, 2), b.dtype.computed, target().tiling

@@ -3,24 +3,29 @@
 Part of the right operand stays in registers, and each sum goes straight to the epilogue.
 """
 
+from opweld.backend.target import Tiling
 from opweld.dsl.control import loop, vectors
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run, merge_axes
+from opweld.dsl.memory import by_stride
 from opweld.dsl.values import Int, Val, fma, minimum, val
 from opweld.dsl.view import Point, View, unravel
+from opweld.dtypes import DType
 from opweld.ir import Size
-from opweld.ir.sizes import ceil_div
+from opweld.ir.sizes import at_most, ceil_div
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.task import share, tunable
 from opweld.kernels.loops.nest import count_of
 
 _HELD = 8  # vectors of the right operand
+_DEEPEST_NARROW = 31  # if one vector holds a row of the result, for which the tile gains little
 _BLOCK = 2048  # results, which the rows of a unit of work have between them
 _FEWEST_ROWS = 4
 
 
-def is_shallow(depth: Size) -> bool:
-    return isinstance(depth, int) and 0 < depth <= _HELD
+def is_shallow(t: Tiling, dtype: DType, depth: Size, columns: Size) -> bool:
+    is_narrow = at_most(columns, t.lanes(dtype)) and dtype.computed is dtype
+    return isinstance(depth, int) and 0 < depth <= (_DEEPEST_NARROW if is_narrow else _HELD)
 
 
 def multiply_shallow(out: Epilogue, a: View, b: View) -> None:
@@ -28,7 +33,7 @@ def multiply_shallow(out: Epilogue, a: View, b: View) -> None:
     assert isinstance(depth, int)
     last, dtype = len(leading), b.dtype.computed
     a, b = a.broadcast((*leading, depth)), b.broadcast((*leading[:-1], depth, columns))
-    lanes = target().tiling.lanes(dtype) * min(_HELD // depth, 2)
+    lanes = target().tiling.lanes(dtype) * (2 if 2 * depth <= _HELD else 1)
     if isinstance(columns, int):
         lanes = min(lanes, 1 << max(columns - 1, 1).bit_length())
     batch_axes = [axis for axis in range(last - 1) if b.strides[axis] != 0]
@@ -48,10 +53,14 @@ def multiply_shallow(out: Epilogue, a: View, b: View) -> None:
             terms = [
                 matrix.load(Point({0: k}).along(1, column, lanes, count)) for k in range(depth)
             ]
-            with loop(top, minimum(top + height, rows)) as row:
-                place, total = index | {axis: row}, val(0, dtype, lanes)
-                for k, term in enumerate(terms):
-                    total = fma(a.load(Point(place | {last: k})), term, total)
-                out.store(Point(place).along(last, column, lanes, count), total)
+
+            def some_rows(step: Int) -> None:
+                with loop(top, minimum(top + height, rows)) as row:
+                    place, total = index | {axis: row}, val(0, dtype, lanes)
+                    for k, term in enumerate(terms):
+                        total = fma(a.pointer(place)[k * step], term, total)
+                    out.store(Point(place).along(last, column, lanes, count), total)
+
+            by_stride(a.strides[-1], some_rows)
 
         vectors(columns, lanes, some_columns)

@@ -52,7 +52,7 @@ def _is_by_columns(x: Value) -> bool:
 
 def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    if is_shallow(depth):
+    if is_shallow(tiling, a.dtype, depth, columns):
         return packed.unpacked_matmul(a, _in_rows(b) if _is_by_columns(b) else b)
     if at_most(columns, _FEW) and not at_most(rows, columns) and not at_most(depth, _SHORT):
         # Few columns would leave most lanes idle, but as few rows they fill them.
