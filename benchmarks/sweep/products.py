@@ -30,6 +30,8 @@ CASES = [
     node("MatMul", "20000x3", weight("3x64")),
     node("MatMul", "20000x64", weight("64x1")),
     node("MatMul", "50000x16", weight("16x16")),
+    node("MatMul", "20000x32", weight("32x16")),
+    node("MatMul", "20000x12", weight("12x32")),
     node("MatMul", "50000x9", weight("9x4")),
     node("MatMul", "2000x16x16", "2000x16x16"),
     node("MatMul", "1x1024?x3", "1x3x1024?"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from opweld.dsl.control import choose, leave, loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import merge_axes
-from opweld.dsl.memory import Ptr
+from opweld.dsl.memory import Ptr, by_stride
 from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, first_lanes, minimum, transposed, val, where
 from opweld.dsl.view import View, unravel
@@ -120,12 +120,18 @@ def _gather_routine(dtype: DType) -> Routine:
                 square = [a.at(top, k + j).load(lanes, count) for j in range(lanes)]
                 for i, row in reversed(list(enumerate(transposed(square)))):
                     (copies.row(top + minimum(i, count - 1)) + k).store(row)
-        with loop(a.rows) as i:
 
-            def move(k: Val, count: Int) -> None:
-                (copies.row(i) + k).store(a.at(i, k).load(lanes, count, a.column_stride))
+        def by_rows(stride: Int) -> None:
+            wide = target().tiling.lanes(dtype) if isinstance(stride, int) else lanes
+            with loop(a.rows) as i:
+                source, copy = a.at(i, 0), copies.row(i)
 
-            vectors(a.columns, lanes, move, done.get())
+                def move(k: Val, count: Int) -> None:
+                    (copy + k).store((source + k * stride).load(wide, count, stride))
+
+                vectors(a.columns, wide, move, done.get())
+
+        by_stride(a.column_stride, by_rows)
 
     parameters = [PointerTo(dtype.computed), i64, *Matrix.parameters(dtype)]
     return Routine(f"opweld_rows_{dtype}", parameters, body=body)

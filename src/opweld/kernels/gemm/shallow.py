@@ -3,6 +3,9 @@
 Part of the right operand stays in registers, and each sum goes straight to the epilogue.
 """
 
+from functools import reduce
+from math import ceil
+
 from opweld.backend.target import Tiling
 from opweld.dsl.control import loop, vectors
 from opweld.dsl.function import target
@@ -19,6 +22,7 @@ from opweld.kernels.loops.nest import count_of
 
 _HELD = 8  # vectors of the right operand
 _DEEPEST_NARROW = 31  # if one vector holds a row of the result, for which the tile gains little
+_CHAIN = 8  # dependent multiply-adds
 _BLOCK = 2048  # results, which the rows of a unit of work have between them
 _FEWEST_ROWS = 4
 
@@ -56,9 +60,11 @@ def multiply_shallow(out: Epilogue, a: View, b: View) -> None:
 
             def some_rows(step: Int) -> None:
                 with loop(top, minimum(top + height, rows)) as row:
-                    place, total = index | {axis: row}, val(0, dtype, lanes)
+                    place = index | {axis: row}
+                    left, sums = a.pointer(place), [val(0, dtype, lanes)] * ceil(depth / _CHAIN)
                     for k, term in enumerate(terms):
-                        total = fma(a.pointer(place)[k * step], term, total)
+                        sums[k // _CHAIN] = fma(left[k * step], term, sums[k // _CHAIN])
+                    total = reduce(Val.__add__, sums)
                     out.store(Point(place).along(last, column, lanes, count), total)
 
             by_stride(a.strides[-1], some_rows)

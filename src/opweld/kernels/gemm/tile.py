@@ -69,11 +69,15 @@ def tile(
     height: int,
     a: IndirectionBuffer,
     panels: Sequence[Ptr],
+    number: Val,
     t: Tiling,
     ahead: Lookahead,
     add_product: AddProduct,
 ) -> dict[tuple[int, int, int], Var]:
-    """A few rows times some panels, in registers. Returns the sums by row, panel and column."""
+    """A few rows times some panels, in registers. Returns the sums by row, panel and column.
+
+    `number` counts the panels that these rows have met before.
+    """
     dtype = panels[0].dtype
     lanes, width = t.lanes(dtype), t.width(dtype)
     # Partial tiles are rare or bound by memory, and unrolling them would treble the compile time.
@@ -104,10 +108,14 @@ def tile(
                         totals[i, p, j].set(add_product(left, right[j], totals[i, p, j]))
 
         if is_whole:
+            # The next micro-panel usually follows this one. Two panels prefetch all its lines.
+            upcoming = rows[-1] + depth + number % 2 * (CACHE_LINE // dtype.bytes)
             with loop(0, unrolled, unroll) as k:
                 for offset in range(unroll):
                     if offset % every == 0:
                         prefetch(ahead.step // (PREFETCH_EVERY // every))
+                    if offset % PREFETCH_EVERY == 0:
+                        (upcoming + k * height + offset * height).prefetch()
                     step(k, offset)
         with loop(unrolled, depth) as k:
             if len(panels) == 1:
@@ -152,7 +160,7 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
                     # Past the end, the last panel is done again, to the same place.
                     numbers = [first, *(minimum(first + p, count - 1) for p in range(1, group))]
                     panels = [b + number * b_pitch for number in numbers]
-                    totals = tile(height, a, panels, t, ahead, add_product)
+                    totals = tile(height, a, panels, first, t, ahead, add_product)
                     sums = [
                         (c + numbers[p] * width + c_pitch * i + j, total)
                         for (i, p, j), total in totals.items()
