@@ -177,7 +177,7 @@ CASES = {
     "matmul shallow": (lambda a, b, c: a @ b + c, "f32[2,n,3]", "f32[3,m]", "f32[n,1]"),
     "matmul shallow and narrow": (times_weights(2, 8, 3), "f16[n,1,700,8]"),
     "matmul shallow transposed": (lambda a: a @ opset.swap_last(a), "i32[n,m,1]"),
-    "matmul narrow": (lambda a, b: opset.swap_last(a) @ b, "f32[31,n]", "f32[31,4]"),
+    "matmul narrow": (lambda a, b: opset.swap_last(a) @ b, "f32[15,n]", "f32[15,4]"),
     "matmul of one column": (times_weights(2, 1), "f64[n,2]"),
     "matmul packed": (times_weights(800, 477), "f32[n,800]"),
     "matmul packed batches": (times_weights(3, 20, 70), "f16[n,1,m,20]"),

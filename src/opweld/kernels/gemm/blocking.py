@@ -187,8 +187,9 @@ def multiply_by_blocks(
     w.filled(column_blocks=column_blocks, end=end, unit=first, count=0, start=0, tile=0)
 
     with repeat_while(lambda: next_micro_panel(w.words, panel_row) != 0):
+        first_panel, count = (val(0), val(1)) if panels == 1 else (w.first_panel, w.panel_count)
         batch, row = val(0) if batches == 1 else w.batch, (w.first_tile + w.tile) * t.rows
-        start, column = val(0) if k_blocks == 1 else w.start, w.first_panel * width
+        start, column = val(0) if k_blocks == 1 else w.start, first_panel * width
         part = MicroPanel(
             batch, row, minimum(rows - row, t.rows), start, minimum(depth - start, kc)
         )
@@ -196,10 +197,10 @@ def multiply_by_blocks(
         is_last = start + kc >= depth
         touched, tensors = _touched(out, locate(batch, row), locate(batch, row + 1), column)
         epilogue = Lookahead(0, 0, touched.address, where(is_last, tensors, 0))
-        block = Block(w.first_panel, w.panel_count, w.tile, w.step, epilogue)
+        block = Block(first_panel, count, w.tile, w.step, epilogue)
         product(part, left(part, spare), block, c)
         with when(is_last), loop(part.rows) as i:
-            stop = minimum(column + w.panel_count * width, columns)
+            stop = minimum(column + count * width, columns)
             finish_row(out, locate(batch, row + i), c.row(i), columns, lanes, column, stop)
 
 
@@ -222,7 +223,11 @@ def blocked_product(
         following = where(is_last, block.panels * depth - part.start, part.depth)
         skipped = block.tile * block.step * (part.depth // PREFETCH_EVERY)
         distance = following * (width * dtype.bytes) + skipped
-        ahead = block.epilogue._replace(distance=distance, step=block.step)
+        is_only = (block.panels * width >= extents.columns) & (part.depth == depth)
+        has_next = ~is_only | (val(extents.batches) > 1)
+        ahead = block.epilogue._replace(
+            distance=where(has_next, distance, 0), step=where(has_next, block.step, 0)
+        )
         a = IndirectionBuffer.of(a, part.depth) if isinstance(a, Rows) else a
         b = Panels(first, depth * width, block.panels)
         multiply(t, part.rows, a, b, c, part.start > 0, ahead, add_product)

@@ -21,15 +21,17 @@ from opweld.kernels.core.task import share, tunable
 from opweld.kernels.loops.nest import count_of
 
 _HELD = 8  # vectors of the right operand
-_DEEPEST_NARROW = 31  # if one vector holds a row of the result, for which the tile gains little
 _CHAIN = 8  # dependent multiply-adds
 _BLOCK = 2048  # results, which the rows of a unit of work have between them
 _FEWEST_ROWS = 4
 
 
 def is_shallow(t: Tiling, dtype: DType, depth: Size, columns: Size) -> bool:
-    is_narrow = at_most(columns, t.lanes(dtype)) and dtype.computed is dtype
-    return isinstance(depth, int) and 0 < depth <= (_DEEPEST_NARROW if is_narrow else _HELD)
+    """Whether the depth is tiny, or the whole right operand is about as large as the registers."""
+    if not isinstance(depth, int) or depth == 0:
+        return False
+    is_small = at_most(depth * ceil_div(columns, t.lanes(dtype)), 2 * t.rows * t.vectors)
+    return depth <= _HELD or (is_small and columns != 0 and dtype.computed is dtype)
 
 
 def multiply_shallow(out: Epilogue, a: View, b: View) -> None:
