@@ -13,6 +13,7 @@ from opweld.runtime import abi, callbacks, process
 from opweld.runtime.image import Image
 from opweld.runtime.interop.tensors import address_of
 from opweld.runtime.outputs import Outputs
+from opweld.runtime.system import pages
 from opweld.runtime.system.threads import requested_threads
 from opweld.runtime.workspace import Workspace
 
@@ -47,4 +48,4 @@ class Program:
         self.spare_workspaces: list[Workspace] = []
         self.new_output = Outputs().new
         if interface.allocates:
-            np.empty(abi.PRIMING_BLOCK, np.uint8)
+            pages.prime_malloc()

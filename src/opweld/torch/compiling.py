@@ -11,6 +11,7 @@ from opweld.ir.printer import format_with_weights
 from opweld.passes.target.layout import CallingConvention
 from opweld.rewrite import Rule
 from opweld.runtime.program import Program
+from opweld.runtime.system import pages
 from opweld.runtime.workspace import Workspace
 from opweld.store.cache import ModelEntry, get_or_compile
 from opweld.torch.freezing import with_shared_weights
@@ -38,4 +39,5 @@ def compiled(
     )
     program = Program(with_shared_weights(image) if frozen else image, threads)
     program.spare_workspaces = _WORKSPACES
+    pages.prime_malloc()  # PyTorch allocates each call's results
     return program

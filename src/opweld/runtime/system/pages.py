@@ -37,6 +37,11 @@ def mapped(file: BinaryIO) -> Array:
     return block
 
 
+def prime_malloc() -> None:
+    """Make malloc keep freed blocks for the next run. See `abi.PRIMING_BLOCK`."""
+    np.empty(abi.PRIMING_BLOCK, np.uint8)
+
+
 def prefer_huge(address: int, size: int) -> None:
     """Ask for huge pages for a new tensor. NumPy does so itself, but PyTorch does not."""
     if size >= ALWAYS_FRESH:
