@@ -92,7 +92,8 @@ class DType(Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(getattr(self._library, self.full_name))
+        scalar: type[np.generic] = getattr(self._library, self.full_name)
+        return np.dtype(scalar)
 
     @staticmethod
     def named(full_name: str) -> DType:
