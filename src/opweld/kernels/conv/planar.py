@@ -31,6 +31,8 @@ from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
 _VECTORS = 8  # of one filter's sums in registers, at most
+_FEWEST_BANDS = 8  # for threads to share
+_MANY_PLANES = 8  # more than the hardware prefetches at once
 _LATENCY = 8  # of a multiply-add, in the time that it takes to start one
 _FEWEST_PIXELS, _MOST_PIXELS = 192, 2048  # in a band
 
@@ -71,6 +73,8 @@ def _cuts(axes: Sequence[Axis], shape: Shape, pixels: int, lanes: int) -> list[_
     columns = sizes.least(width, sizes.round_up(sizes.ceil_div(width, pieces), lanes))
     row = _Cut.of(along, sizes.greatest(columns, 1), max(sizes.estimate(columns) // 8, 1))
     rows = sizes.clamp(pixels // row.length, 1, sizes.greatest(height, 1))
+    if isinstance(height, int) and isinstance(rows, int) and height:
+        rows = -(-height // -(-height // rows))  # equal bands
     column = _Cut.of(down, rows, sizes.estimate(rows))
     return [*(_Cut.of(axis, 1, 0) for axis in outer), column, row]
 
@@ -130,11 +134,35 @@ def _list_offsets(table: Ptr, cuts: Sequence[_Cut], window: Shape, inputs: int, 
         table[k] = (plane * inputs + tap[1]) * size + within
 
 
-@cache
-def _filter_band(dtype: DType, filters: int, vectors: int) -> Routine:
-    """The sums of a few filters at `count` pixels, and up to a block of vectors more."""
+def _list_fetches(table: Ptr, x: View, filters: Shape, pixels: Size) -> Size:
+    """Where in the next band each weight prefetches, in bytes. Returns each part's length."""
+    taps = sizes.product(filters[2:])
+    part = pixels * x.dtype.bytes // taps
+    with loop(filters[1] * taps) as k:
+        table[k] = k // taps * (x.strides[1] * x.dtype.bytes) + k % taps * part
+    return part
 
-    def body(band: Ptr, offsets: Ptr, depth: Val, w: Ptr, count: Val, to: Ptr, pitch: Val) -> None:
+
+@cache
+def _filter_band(dtype: DType, filters: int, vectors: int, prefetches: bool) -> Routine:
+    """The sums of a few filters at `count` pixels, and up to a block of vectors more.
+
+    With each weight it may prefetch a line, whose distance from `fetch` follows the `offsets`.
+    `fetch` goes on by `step` bytes for each block.
+    """
+
+    def body(
+        band: Ptr,
+        offsets: Ptr,
+        depth: Val,
+        w: Ptr,
+        count: Val,
+        to: Ptr,
+        pitch: Val,
+        fetch: Val,
+        step: Val,
+    ) -> None:
+        ahead = Var(fetch)
         lanes, rows = target().tiling.lanes(dtype), [w + depth * i for i in range(filters)]
 
         def blocks(start: Int, stop: Val, pixels: int) -> None:
@@ -145,12 +173,15 @@ def _filter_band(dtype: DType, filters: int, vectors: int) -> Routine:
                 totals, block = {place: Var(val(0, dtype, lanes)) for place in places}, band + first
                 with loop(depth) as k:
                     under = block + offsets[k]
+                    if prefetches:
+                        (Ptr.at(ahead) + (offsets + depth)[k]).prefetch()
                     weight = cache(lambda i: rows[i][k].splat(lanes))
                     vector = cache(lambda j: (under + j).load(lanes))
                     for (i, j), total in totals.items():
                         total.set(fma(vector(j), weight(i), total))
                 for (i, j), total in totals.items():
                     (to + first + pitch * i + j).store(total.get())
+                ahead.set(ahead + step)
 
         # The last few vectors are summed one at a time, if that is faster than a whole block.
         rest = count % (vectors * lanes)
@@ -159,8 +190,8 @@ def _filter_band(dtype: DType, filters: int, vectors: int) -> Routine:
         blocks(whole, count, lanes)
 
     numbers = PointerTo(dtype)
-    parameters: list[Parameter] = [numbers, WORDS, i64, numbers, i64, numbers, i64]
-    return Routine(f"opweld_band_{dtype}_{filters}x{vectors}", parameters, body=body)
+    parameters: list[Parameter] = [numbers, WORDS, i64, numbers, i64, numbers, *[i64] * 3]
+    return Routine(f"opweld_band_{dtype}_{filters}x{vectors}_{prefetches:d}", parameters, body=body)
 
 
 @kernel(
@@ -182,7 +213,8 @@ def planar_conv(out: Epilogue, x: View, w: View, *, groups: int, **geometry: Any
     x, shape = View(x.origin, Layout((*x.shape, 1), (*x.strides, 0))), (*out.shape, 1)
     axes.sort(key=lambda axis: shape[axis.number] != 1)
     phases = math.prod(min(axis.stride, axis.taps) for axis in axes)
-    fitting = t.l1_bytes // dtype.bytes // (inputs * phases + filters)
+    fitting = t.l2_bytes // 2 // dtype.bytes // (inputs * phases + filters)
+    fitting = min(fitting, sizes.estimate(sizes.product(shape)) // outputs // _FEWEST_BANDS)
     pixels = tunable("band", min(max(fitting, _FEWEST_PIXELS), _MOST_PIXELS))
     cuts = _cuts(axes, shape, max(sizes.estimate(pixels), 4 * lanes), lanes)
     *_, column, row = cuts
@@ -194,34 +226,44 @@ def planar_conv(out: Epilogue, x: View, w: View, *, groups: int, **geometry: Any
 
     plane = padded(column.length * row.length)
     size = math.prod(cut.copies for cut in cuts) * inputs * plane + vectors * lanes
-    band, offsets = Rows(scratch(dtype, size), plane), scratch(i64, depth)
+    band, offsets = Rows(scratch(dtype, size), plane), scratch(i64, 2 * depth)
     pitch = padded(column.outputs * row.length + vectors * lanes)
     sums = Rows(scratch(dtype, filters * pitch), pitch)
     _list_offsets(offsets, cuts, w.shape[2:], inputs, plane)
+
+    prefetches, blocks = inputs >= _MANY_PLANES, sizes.ceil_div(plane, vectors * lanes)
+    part = _list_fetches(offsets + depth, x, w.shape, column.copies * row.copies * plane)
+    step = sizes.ceil_div(part, sizes.ceil_div(outputs, filters) * blocks)
+
+    def corner_of(unit: Val) -> Point:
+        """Its first output, with the group in place of a channel."""
+        place = Point(unravel(unit, units))
+        return place.moved({c.axis.number: place[c.axis.number] * c.outputs for c in cuts})
 
     grid = [Run(c.axis.number, sizes.ceil_div(shape[c.axis.number], c.outputs)) for c in cuts]
     units, bands = [Run(0, shape[0]), Run(1, groups), *grid], count_of(grid)
     cycles = sizes.product(shape) * (depth // 2 + out.cost) // lanes
     first, stop = share(count_of(units), cycles=cycles + count_of(units) * size // lanes)
     with loop(first, stop) as unit:
-        place = Point(unravel(unit, units))
-        corner = place.moved({c.axis.number: place[c.axis.number] * c.outputs for c in cuts})
+        corner, following = corner_of(unit), corner_of(unit + 1)
+        starts = {axis.number: axis.start(following[axis.number]) for axis in axes}
+        ahead = x.pointer({0: following[0], 1: following[1] * inputs} | starts).address
         is_padded = any(geometry["before"]) or any(geometry["after"])
         with when((unit == first) | (val(bands) > 1) & is_padded), loop(0, size, lanes) as k:
             (band.first + k).store(val(0, dtype, lanes))
-        _copy_band(x, cuts, corner.moved({1: place[1] * inputs}), inputs, band)
+        _copy_band(x, cuts, corner.moved({1: corner[1] * inputs}), inputs, band)
         rows = minimum(shape[down] - corner[down], column.outputs)
         left, right = corner[along], minimum(corner[along] + row.outputs, shape[along])
         count = (rows - 1) * row.length + right - left
         with loop(0, outputs, filters) as done:
             start = minimum(done, outputs - filters)  # the last few overlap those before
-            channel = place[1] * outputs + start
-            _filter_band(dtype, filters, vectors)(
-                band.first, offsets, depth, w.origin + channel * depth, count, *sums
+            channel = corner[1] * outputs + start
+            fetch = ahead + done * part // outputs
+            _filter_band(dtype, filters, vectors, prefetches)(
+                band.first, offsets, depth, w.origin + channel * depth, count, *sums, fetch, step
             )
             with loop(done - start, filters) as i, loop(rows) as j:
                 index = {**corner.index, 1: channel + i, down: corner[down] + j, along: 0}
                 line = Point({n: index[n] for n in range(rank)}, along)
-                finish_row(
-                    out, line, sums.row(i) + j * row.length, shape[along], lanes, left, right
-                )
+                totals = sums.row(i) + j * row.length
+                finish_row(out, line, totals, shape[along], lanes, left, right)
