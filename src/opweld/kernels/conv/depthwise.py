@@ -17,7 +17,7 @@ from opweld.dsl.routine import WORDS, PointerTo, Routine
 from opweld.dsl.values import Val, Var, fma, minimum, val, vector_of
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType, f32, f64, i64
-from opweld.ir import Shape, sizes
+from opweld.ir import Shape, Size, sizes
 from opweld.kernels.conv.windows import Axis, addresses_along, axes_of, each_tap
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
@@ -27,7 +27,7 @@ from opweld.kernels.gemm.blocking import finish_row
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
-_PIXELS = 8
+_PIXELS = 8  # summed at once, unless the length is known
 _MOST_UNROLLED = 64  # taps and inputs
 
 
@@ -35,6 +35,7 @@ _MOST_UNROLLED = 64  # taps and inputs
 class _Slide:
     """A row of the window, and the channels of a group. Routines are specialised for these."""
 
+    pixels: int
     taps: int
     stride: int
     dilation: int
@@ -46,7 +47,7 @@ class _Slide:
     @property
     def columns(self) -> list[int]:
         """The input pixels that a row reads, relative to the start of the first window."""
-        starts = range(0, _PIXELS * self.stride, self.stride)
+        starts = range(0, self.pixels * self.stride, self.stride)
         return sorted({start + k * self.dilation for start in starts for k in range(self.taps)})
 
 
@@ -72,13 +73,13 @@ def _sliding_window(source: DType, dtype: DType, slide: _Slide) -> Routine:
                 pixel = stored.to(dtype).splat(lanes)
                 for k in range(slide.taps):
                     i, between = divmod(column - k * slide.dilation, slide.stride)
-                    if not between and 0 <= i < _PIXELS:
+                    if not between and 0 <= i < slide.pixels:
                         factor = (weights + tap_pitch * k).load(lanes, width)
                         totals[i].set(fma(pixel, factor, totals[i]))
 
         def one_panel(panel: Val, outputs: int) -> None:
             groups, first = outputs // slide.outputs, panel * width // slide.outputs * slide.inputs
-            totals = [Var(val(0, dtype, lanes)) for _ in range(_PIXELS)]
+            totals = [Var(val(0, dtype, lanes)) for _ in range(slide.pixels)]
             with loop(rows) as r:
                 row = table + r * (len(columns) + 1)
                 weights = panels + panel * panel_size + row[len(columns)]
@@ -104,12 +105,21 @@ def _sliding_window(source: DType, dtype: DType, slide: _Slide) -> Routine:
     return Routine(name, [WORDS, i64, numbers, i64, i64, i64, numbers, i64], body=body)
 
 
+def _pixels_at_once(axis: Axis, length: Size) -> int:
+    """Equal parts of a line, whose sums leave registers for the weights."""
+    if not isinstance(length, int) or not length:
+        return _PIXELS
+    t = target().tiling
+    most = 2 * _PIXELS if t.rows * t.vectors >= 2 * _PIXELS and axis.stride == 1 else _PIXELS
+    return -(-length // -(-length // most))
+
+
 def _axis_to_slide_along(axes: list[Axis], shape: Shape) -> Axis:
     """The last, unless another wastes far fewer pixels, or shares far more loads."""
 
     def cost(axis: Axis) -> float:
         size = max(sizes.estimate(shape[axis.number]), 1)
-        waste = -(-size // _PIXELS) * _PIXELS / size
+        waste = (size + -size % _pixels_at_once(axis, shape[axis.number])) / size
         return waste * (1 + 1 / axis.taps) * (1 if axis is axes[-1] else 1.3)
 
     return min(axes, key=cost)
@@ -134,22 +144,30 @@ def depthwise(
     # A long window is cut into equal pieces, each a row of its own.
     most = _MOST_UNROLLED // (inputs if width > outputs // groups else 1)
     taps = max(n for n in range(1, most + 1) if along.taps % n == 0)
+    pixels = _pixels_at_once(along, out.shape[along.number])
     slide = _Slide(
-        taps, along.stride, along.dilation, inputs, outputs // groups, width, outputs % width
+        pixels,
+        taps,
+        along.stride,
+        along.dilation,
+        inputs,
+        outputs // groups,
+        width,
+        outputs % width,
     )
     # Where each tap's weights are in a panel.
     tap_pitches = Layout.dense((1, 1, *window, inputs * width)).strides
     lanes, words = target().tiling.lanes(panels.dtype), len(slide.columns) + 1
     pitch = sizes.round_up(outputs, lanes) + lanes
     table = scratch(i64, sizes.product(window) // taps * words)
-    sums, blank = scratch(panels.dtype, _PIXELS * pitch), scratch_of_zeros(x.dtype, x.shape[1])
+    sums, blank = scratch(panels.dtype, pixels * pitch), scratch_of_zeros(x.dtype, x.shape[1])
     length = out.shape[along.number]
     units = [Run(n, out.shape[n]) for n in (0, *(axis.number for axis in across))]
-    units.append(Run(along.number, sizes.ceil_div(length, _PIXELS)))
-    cycles = count_of(units) * (count * _PIXELS * (depth // 2 + out.cost) + 50)
+    units.append(Run(along.number, sizes.ceil_div(length, pixels)))
+    cycles = count_of(units) * (count * pixels * (depth // 2 + out.cost) + 50)
     with loop(*share(count_of(units), cycles=cycles)) as unit:
         corner, rows = Point(unravel(unit, units), 1), Var(0)
-        left = corner[along.number] * _PIXELS
+        left = corner[along.number] * pixels
         with each_tap(corner, across) as (under, tap), loop(0, along.taps, taps) as k:
             line = x.pointer({**under.index, along.number: 0})
             places = vector_of(slide.columns, i64) + (along.start(left) + k * along.dilation)
@@ -159,6 +177,6 @@ def depthwise(
             rows.set(rows + 1)
         weights = (panels.origin, outputs // width, depth * width, tap_pitches[along.number])
         _sliding_window(x.dtype, panels.dtype, slide)(table, rows, *weights, sums, pitch)
-        with loop(minimum(length - left, _PIXELS)) as i:
+        with loop(minimum(length - left, pixels)) as i:
             pixel = corner.moved({along.number: left + i})
             finish_row(out, pixel, sums + i * pitch, outputs, lanes)

@@ -6,6 +6,7 @@ across the channels if those are innermost, and otherwise along the line.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -14,7 +15,18 @@ from opweld import opset
 from opweld.dsl.control import loop, vectors
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, Run
-from opweld.dsl.values import Int, Val, Var, clamp, lane_numbers, maximum, minimum, val, where
+from opweld.dsl.values import (
+    Int,
+    Val,
+    Var,
+    clamp,
+    lane_numbers,
+    larger,
+    maximum,
+    minimum,
+    val,
+    where,
+)
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS, NUMBERS, DType, i32, i64
 from opweld.ir import Definition, Shape, Size, sizes
@@ -149,7 +161,7 @@ class _Pool:
                 window = line + (along.start(at) - origin)
                 unrolled = max(n for n in range(1, _MOST_UNROLLED + 1) if along.taps % n == 0)
                 total, reach = Var(self.blank(lanes)), unrolled * along.dilation
-                with loop(0, along.reach, reach) as k:
+                with loop(0, along.reach, reach) if along.taps > unrolled else nullcontext(0) as k:
                     taps = (window + k + j for j in range(0, reach, along.dilation))
                     pixels = (tap.load(lanes, lanes, along.stride) for tap in taps)
                     total.set(self.combine(reduce(self.combine, pixels), total))
@@ -205,7 +217,15 @@ def _register(
         pool(out, x, **geometry).across_channels()
 
 
-_register(opset.max_pool, NUMBERS, lowest, maximum)
+def _maximum(a: Val, b: Val) -> Val:
+    """Setting every bit gives a NaN, and takes less time than choosing one."""
+    if not a.dtype.is_float:
+        return maximum(a, b)
+    bits = i32 if a.dtype.bytes == i32.bytes else i64
+    return (larger(b, a).bitcast(bits) | -(b != b).to(bits)).bitcast(a.dtype)
+
+
+_register(opset.max_pool, NUMBERS, lowest, _maximum)
 _register(opset.average_pool, FLOATS, lambda _: 0, Val.__add__)
 
 
