@@ -1,5 +1,9 @@
-"""The error of the vector functions. `--exhaustive -s` tries every float32, and prints it."""
+"""The error of the vector functions, which `-s` prints.
 
+`--exhaustive` tries every float32, or every OPWELD_STRIDE-th, and more of the other samples.
+"""
+
+import os
 from dataclasses import replace
 
 import mpmath
@@ -44,6 +48,7 @@ TARGETS = {
 FUNCTIONS = libm.C_FUNCTIONS | {"fmod": libm.fmod, "pow": opset.power}
 FUNCTIONS |= {name: getattr(opset, name) for name in ("exp", "log", "sin", "cos", "tanh", "erf")}
 _CHUNK = 1 << 20
+_STRIDE = int(os.environ.get("OPWELD_STRIDE", 1))
 
 on_each_target = pytest.mark.parametrize("target", TARGETS)
 
@@ -118,7 +123,7 @@ def test_float32_error(name, target, exhaustive):
             yield [np.arange(start, stop, step, np.int64).astype(np.uint32).view(np.float32)]
 
     usual = 1021 if name in ("exp", "log", "erf", "tanh") and target == "host" else 16381
-    check(name, "f32", target, MOST_ULPS[name][0], batches(1 if exhaustive else usual))
+    check(name, "f32", target, MOST_ULPS[name][0], batches(_STRIDE if exhaustive else usual))
 
 
 @on_each_target

@@ -41,6 +41,7 @@ CASES = {
     "colours": (lambda x, mean, mask: (x - mean) * mask, "f32[2,n,3]", "f32[3]", "f32[n,1]"),
     "bytes": (lambda a, b: [a / b + b, opset.less(a, b)], "u8[n,5]", "u8[5]"),
     "halves of words": (opset.maximum, "i16[n,67]", "i16[n,1]"),
+    "rotary by halves": (opset.rotary, "f32[2,n,22]", "f32[n,22]", "f32[3,1,1,1]"),
     "rotary": (rotary, "f32[2,n,22]", "f32[n,11]", "f32[n,11]"),
 }
 

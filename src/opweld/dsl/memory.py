@@ -17,6 +17,7 @@ from opweld.dsl.values import Int, Number, Val, first_lanes, is_one, minimum, va
 from opweld.dtypes import DType, i32, i64, u8
 
 SHUFFLED_STRIDES = (-2, -1, 2, 3, 4)  # for which whole vectors are loaded, with their gaps
+_MOST_UNROLLED = 16  # lanes of a strided load
 
 
 def _is(number: Int, constant: int) -> bool:
@@ -98,6 +99,11 @@ class Ptr:
             and stride in SHUFFLED_STRIDES
         ):
             return self._load_shuffled(lanes, stride)
+        if parts == 1 and lanes > _MOST_UNROLLED:
+            gathered = stack(self._stored, lanes)
+            with loop(count) as i:
+                gathered[i] = self.of(self._stored)[i * stride]
+            return gathered.load(lanes)
         bits = val(0, self._stored, lanes * parts)
         for lane in range(count if isinstance(count, int) else lanes):
             source = val(lane) if isinstance(count, int) else minimum(count - 1, lane)

@@ -287,7 +287,10 @@ def fma(a: Number, b: Number, c: Number) -> Val:
 def _pick(beats: _Operator, a: Number, b: Number) -> Val:
     x, y = unify(a, b)
     best = where(beats(y, x), y, x)  # one instruction, and it keeps a NaN in x
-    return where(y != y, y, best) if x.dtype.is_float else best  # LLVM drops this for a constant
+    if not x.dtype.is_float:
+        return best
+    # Without the fence, LLVM joins the two choices, and loses that instruction.
+    return where(y != y, y, best if y.llvm.is_constant else intrinsic("arithmetic.fence", best))
 
 
 def maximum(a: Number, b: Number) -> Val:

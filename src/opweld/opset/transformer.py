@@ -3,7 +3,7 @@
 import math
 
 from opweld.ir import Size, Value, check, composite
-from opweld.ir.requirements import require_equal
+from opweld.ir.requirements import broadcast_shapes, require_equal
 from opweld.opset.activations import softmax
 from opweld.opset.elementwise import (
     as_dtype,
@@ -35,9 +35,16 @@ from opweld.opset.views import (
 def rotary(x: Value, cos: Value, sin: Value) -> Value:
     """Rotary position embedding: the two halves of the last axis are x and y of the points."""
     check(x.rank, "needs an axis to rotate along")
-    half = x.shape[-1] // 2
-    first, second = (narrow(x, axis=-1, start=start, count=half) for start in (0, half))
-    return x * cos + reshape(concat(-second, first, axis=-1), shape=x.shape) * sin
+    shape = broadcast_shapes(x.shape, cos.shape, sin.shape)
+    halves = (*shape[:-1], 2, x.shape[-1] // 2)
+    operands = (reshape(broadcast_to(each, shape=shape), shape=halves) for each in (x, cos, sin))
+    return reshape(_turned(*operands, axis=-2), shape=shape)
+
+
+def _turned(pairs: Value, cos: Value, sin: Value, *, axis: int) -> Value:
+    """Rotate the points whose two coordinates lie along an axis. It is all element-wise."""
+    signs = reshape(literal([-1, 1], pairs.dtype), shape=(2, *(1,) * (-axis - 1)))
+    return pairs * cos + flipped(pairs, axis) * signs * sin
 
 
 @composite
@@ -145,6 +152,5 @@ def rotated_pairs(x: Value, cos: Value, sin: Value, *, interleaved: bool) -> Val
     axis, pair = (-1, (half, 2)) if interleaved else (-2, (2, half))
     pairs = reshape(turning, shape=(*x.shape[:-1], *pair))
     cos, sin = (unsqueeze(each, [axis]) for each in (cos, sin))
-    signs = reshape(literal([-1, 1], x.dtype), shape=(2,) if interleaved else (2, 1))
-    y = reshape(pairs * cos + flipped(pairs, axis) * signs * sin, shape=turning.shape)
+    y = reshape(_turned(pairs, cos, sin, axis=axis), shape=turning.shape)
     return y if rest.shape[-1] == 0 else concat(y, rest, axis=-1)

@@ -21,6 +21,7 @@ from opweld.dsl.storage import convert, from_stored, stored_type, to_stored
 from opweld.dsl.values import (
     Val,
     Var,
+    clamp,
     intrinsic,
     lane_bits,
     maximum,
@@ -127,8 +128,12 @@ def reinterpret(x: Val, *, source: DType, to: DType) -> Val:
 
 @kernel(quantised.quantise, Form.ELEMENT, dtypes=[i8, u8], inputs=[Takes(dtype=f32)] * 2, cost=6)
 def quantise(x: Val, scale: Val, zero_point: Val) -> Val:
-    """The conversion saturates, so the operation's own clipping is not needed."""
-    return (intrinsic("rint", x / scale) + zero_point.to(f32)).to(zero_point.dtype)
+    """The quotient is made small first, so that one addition can both round and convert it."""
+    steps, dtype = x / scale, zero_point.dtype
+    above = where(steps > -512, steps, -512)  # a NaN too
+    _, whole = floats.nearest_integer(where(above < 512, above, 512))
+    result = clamp(whole + zero_point.to(i32), *dtype.limits)
+    return (where(steps == steps, result, 0) if dtype is i8 else result).to(dtype)
 
 
 @kernel(conj, Form.ELEMENT, dtypes=COMPLEX)

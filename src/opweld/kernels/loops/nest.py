@@ -39,7 +39,14 @@ def stretches(
         position.set(position + count)
 
 
-def sweep(runs: Sequence[Run], lanes: int, cost: Size, body: Body, piece: int = _PIECE) -> None:
+def sweep(
+    runs: Sequence[Run],
+    lanes: int,
+    cost: Size,
+    body: Body,
+    piece: int = _PIECE,
+    before_row: Body = lambda _: None,
+) -> None:
     """Run `body` on this task's share of `runs`, vectorised along the last. `cost` is per call."""
     if lanes == 1 or not runs:
         with loop(*share(count_of(runs), cycles=count_of(runs) * cost)) as unit:
@@ -55,6 +62,7 @@ def sweep(runs: Sequence[Run], lanes: int, cost: Size, body: Body, piece: int = 
             row = plane.moved({down.axis: i})
             start = maximum(first - i * pieces, 0) * (piece * lanes)
             stop = minimum((last - i * pieces) * (piece * lanes), size)
+            before_row(row)
             span = () if pieces == 1 else (start, stop)
             vectors(size, lanes, lambda at, n: body(row.along(axis, at, lanes, n)), *span)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from opweld.dsl.layout import Run
 from opweld.dsl.values import Val
 from opweld.dsl.view import Point, View
+from opweld.ir import Value
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form
 from opweld.kernels.loops.nest import runs_of, sweep
@@ -14,8 +15,16 @@ def emit_pointwise(epilogue: Epilogue, lanes: int) -> None:
     runs = runs_of(epilogue, epilogue.view.layout.order)
     if _has_short_rows(epilogue, runs, lanes):
         _several_rows_at_once(epilogue, runs, lanes)
-    else:
-        sweep(runs, lanes, epilogue.cost, lambda point: epilogue.finish(point, {}))
+        return
+    known: dict[Value, Val] = {}
+
+    def hoist(row: Point) -> None:
+        """LLVM would load these again and again, in case a store changed them."""
+        for leaf, view in epilogue.streamed.items():
+            if view.strides[runs[-1].axis] == 0:
+                known[leaf] = view.load(row)
+
+    sweep(runs, lanes, epilogue.cost, lambda at: epilogue.finish(at, known), before_row=hoist)
 
 
 def _has_short_rows(epilogue: Epilogue, runs: Sequence[Run], lanes: int) -> bool:

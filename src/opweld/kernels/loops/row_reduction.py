@@ -6,7 +6,7 @@ that for a block of rows, or all threads may share a row: the bits are the same.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 from opweld.backend.target import Tiling
@@ -212,8 +212,10 @@ class RowReduction:
 
         def joined(op: Operation) -> Val:
             combine = self.monoids[op].combine
-            parts = (totals[op, lanes].get().fold(combine, self.total_lanes) for lanes in widths)
-            return reduce(combine, parts)
+            total, *others = (totals[op, lanes].get() for lanes in widths)
+            for other in others:
+                total = combine(total, other.fold(combine, total.lanes))
+            return total.fold(combine, self.total_lanes)
 
         self._walk(number, row, segment, accumulate)
         return {op: joined(op) for op in ops}
