@@ -14,6 +14,7 @@ from opweld.opset import absolute, exp, less, less_equal, maximum, mean, minimum
 from opweld.opset.elementwise import conj
 from opweld.opset.interpreter import interpret
 from opweld.opset.quantised import dequantise, quantise
+from opweld.opset.taps import sample_taps
 from opweld.passes.pipeline import RULES, portable, run_passes
 from opweld.rewrite.log import Log
 from tests.support.harness import assert_all_close, module_of, operations, random_array
@@ -98,6 +99,12 @@ def reshapes(x, middle=lambda y: y):
 
 def transposes(x, middle=lambda y: y):
     return opset.transpose(middle(opset.transpose(x, perm=(1, 2, 0))), perm=(0, 2, 1))
+
+
+def sampled(x, shape):
+    images, indices = opset.literal([[-1], [0], [7], [99]], i64), np.arange(24).reshape(2, 4, 3)
+    tables = [opset.literal(indices % size - 1, i64) for size in (5, 7)]
+    return sample_taps(opset.reshape(x, shape=shape), images, *tables, *[weight(2, 4, 3)] * 2)
 
 
 def first_row(a):
@@ -445,6 +452,11 @@ CASES = {
             lambda x: x * weight(*CHANNEL) + x,
             lambda x: (x - weight(*CHANNEL)) / weight(1, *CHANNEL),
         ],
+    ),
+    "sample_heads_in_place": (
+        "f32[n,6,20]",
+        [lambda x: sampled(x, (3 * x.shape[0], 2, 4, 5))],
+        [lambda x: sampled(x, (x.shape[0], 6, 4, 5))],
     ),
     "sink_transpose": (
         CUBE,

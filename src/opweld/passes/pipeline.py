@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opweld.backend.target import Tiling
 from opweld.errors import Error, Status
 from opweld.ir import Invalid, Module
-from opweld.passes.portable import affine, normalise, one_hot, qdq, recognise, transposes
+from opweld.passes.portable import affine, normalise, one_hot, qdq, recognise, sampling, transposes
 from opweld.passes.portable.hoist import hoist_invariants
 from opweld.passes.portable.simplify import simplify
 from opweld.passes.target.fuse import fuse
@@ -20,7 +20,7 @@ from opweld.rewrite.driver import apply_rules
 from opweld.rewrite.log import Log
 
 _LARGE_PATTERNS = [*normalise.RULES, *qdq.RULES, *one_hot.RULES, *recognise.RULES]
-RULES = [*_LARGE_PATTERNS, *affine.RULES, *transposes.RULES]
+RULES = [*_LARGE_PATTERNS, *affine.RULES, *sampling.RULES, *transposes.RULES]
 
 
 class Pass(NamedTuple):

@@ -55,11 +55,9 @@ def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
 def _seen(axes: Mapping[int, int], point: Point) -> Point:
     """The point in a tensor that has only some of its axes, under other numbers."""
     index = {own: point[axis] for axis, own in axes.items()}
-    return (
-        Point(index, axes[point.axis], point.lanes, point.count)
-        if point.axis in axes
-        else Point(index)
-    )
+    if point.axis is None or point.axis not in axes:
+        return Point(index)
+    return Point(index, axes[point.axis], point.lanes, point.count)
 
 
 class _Lookup(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 
 from opweld.dsl.control import choose, loop, vectors
 from opweld.dsl.function import target
@@ -83,10 +84,8 @@ def sample_taps(out: Epilogue, x: View, images: View, *tables: View) -> None:
 
 
 def _taps_of(x: View, axes: Sequence[int], tables: Sequence[View]) -> list[Taps]:
-    weights = tables[len(axes) :] or [None] * len(axes)
-    return [
-        Taps(axis, x.shape[axis], *pair) for axis, *pair in zip(axes, tables, weights, strict=False)
-    ]
+    each = zip_longest(axes, tables[: len(axes)], tables[len(axes) :])
+    return [Taps(axis, x.shape[axis], indices, weights) for axis, indices, weights in each]
 
 
 def _in_order(x: View, order: Sequence[int], reads: Size, body: Callable[[View], None]) -> None:

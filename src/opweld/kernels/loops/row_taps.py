@@ -10,7 +10,7 @@ from opweld.dsl.shuffles import permuted
 from opweld.dsl.values import Int, Val, Var, fma, lane_bits, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType, i32
-from opweld.ir.sizes import at_most, ceil_div, estimate, round_up
+from opweld.ir.sizes import Size, at_most, ceil_div, estimate, round_up
 from opweld.kernels.core.task import scratch, share
 from opweld.kernels.loops.nest import count_of
 from opweld.kernels.loops.taps import Mixer, Taps, lanes_for, store_mixed, with_mixer
@@ -27,7 +27,9 @@ def mix_rows(x: View, y: View, along: Sequence[Taps], order: Sequence[int]) -> N
     *planes, (row_axis, height) = others or [Run(axis, 1)]
     rows = next(n for n in range(1, _ROWS + 1) if n == _ROWS or at_most(height, n))
     lanes = lanes_for(x.dtype, width)
-    if down and down.weights:
+    piece: Size
+    pieces: Size
+    if down and down.weights:  # pieces would each mix the whole rows down
         piece, pieces, pitch = width + lanes, 1, round_up(across.size + lanes, lanes)
         mixed_rows = scratch(down.weights.dtype, rows * pitch)
     else:
@@ -118,7 +120,7 @@ def _picked(
             result.set((spilled + i * lanes).load(lanes))
 
     first, last = place_in(0), place_in(point.count - 1)
-    offsets = across.index(point, which) - first
+    offsets = across.given(point, which) - first
     strays = lane_bits(((offsets | (last - first - offsets)) < 0) & point.mask)
     is_near = (strays == 0) & (last - first < lanes * lanes // 3)
     choose(is_near & (val(stride) == 1) & (val(length) >= lanes), by_windows, by_lanes)

@@ -40,12 +40,12 @@ class Taps(NamedTuple):
     def number(self) -> Size:
         return self.indices.shape[-1]
 
-    def index(self, point: Point, which: Int) -> Val:
+    def given(self, point: Point, which: Int) -> Val:
         return self.indices.load(point.moved({self.indices.rank - 1: which}))
 
     def at(self, point: Point, which: Int = 0) -> Tap:
-        index = self.index(point, which)
-        weight = self.weights and self.weights.load(point.moved({self.indices.rank - 1: which}))
+        index, place = self.given(point, which), point.moved({self.indices.rank - 1: which})
+        weight = self.weights.load(place) if self.weights else None
         return Tap(index >= 0, clamp(index, 0, self.size - 1), weight)
 
 
@@ -63,7 +63,7 @@ def with_mixer(x: View, along: Sequence[Taps], pixel: Point, body: Callable[[Mix
         return
     few, is_inside = [], val(True, boolean)
     for each in along:
-        indices = [each.index(pixel, which) for which in range(estimate(each.number))]
+        indices = [each.given(pixel, which) for which in range(estimate(each.number))]
         taps = [(index, each.at(pixel, which).weight) for which, index in enumerate(indices)]
         few.append((each.axis, taps))
         for index in indices:

@@ -70,6 +70,7 @@ def _blended(x: Value, space: Shape, scales: Sequence[Value], mode: str, coordin
         return resize(
             x, shape=(*x.shape[:2], *space), scales=given, mode=mode, coordinates=coordinates
         )
+    along = {}
     for i, (size, count) in enumerate(zip(x.shape[2:], space, strict=True)):
         old, new = (
             (tensor(1, f64), scales[i]) if scales else (tensor_of(n, f64) for n in (size, count))
@@ -78,8 +79,8 @@ def _blended(x: Value, space: Shape, scales: Sequence[Value], mode: str, coordin
         places = stretch.positions(size, coordinates, Filter(mode))
         if is_odd:
             places = opset.where(opset.less(1, tensor_of(count)), places, tensor(-0.5, f64))
-        x = resampled(x, i + 2, places, Filter(mode), stretch)
-    return x
+        along[i + 2] = stretch, places
+    return resampled(x, along, Filter(mode))
 
 
 @translates(
