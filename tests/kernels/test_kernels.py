@@ -177,6 +177,10 @@ CASES = {
     "matmul shallow": (lambda a, b, c: a @ b + c, "f32[2,n,3]", "f32[3,m]", "f32[n,1]"),
     "matmul shallow and narrow": (times_weights(2, 8, 3), "f16[n,1,700,8]"),
     "matmul shallow transposed": (lambda a: a @ opset.swap_last(a), "i32[n,m,1]"),
+    "matmul of whole panels": (
+        lambda a, b: [a @ b, times_weights(40, 64)(a)],
+        *("f32[2,n,40]", "f32[2,40,64]"),
+    ),
     "matmul narrow": (lambda a, b: opset.swap_last(a) @ b, "f32[15,n]", "f32[15,4]"),
     "matmul of one column": (times_weights(2, 1), "f64[n,2]"),
     "matmul packed": (times_weights(800, 477), "f32[n,800]"),

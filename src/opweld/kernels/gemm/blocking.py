@@ -157,9 +157,13 @@ def multiply_by_blocks(
     left: LeftOperand,
     product: BlockProduct,
     locate: Callable[[Val, Val], Point],
+    row_stride: Size | None,
     max_mc: int = _MAX_MC,
 ) -> None:
-    """This task's share of the blocks. `locate(batch, row)` is a row's start in `out`."""
+    """This task's share of the blocks. `locate(batch, row)` is a row's start in `out`.
+
+    With the `row_stride` of `out`, sums that need no epilogue may be written straight there.
+    """
     (batches, rows, depth, columns), width = extents, t.width(dtype)
     panel_row, lanes = width * dtype.bytes, width & -width  # the epilogue needs a power of two
     tiles, panels = ceil_div(rows, t.rows), ceil_div(columns, width)
@@ -178,6 +182,9 @@ def multiply_by_blocks(
     held = greatest(nc * (1 if k_blocks == 1 else least(tiles, tallest)), MAX_NC)
     sums, padded = Rows(scratch(dtype, t.rows * width * held), pitch), kc + width
     spare = Rows(scratch(dtype, t.rows * padded), padded)
+    is_bare = len(out.group.ops) == 1 and out.view.dtype is dtype and k_blocks == 1
+    # A product may overrun its block, up to a whole panel or a pair of vectors.
+    is_exact = t.vectors % 2 == 0 and columns == panels * width
     fetching = panel_row // t.vectors // _BYTES_PER_CYCLE  # cycles, the limit with few rows
     per_vector = depth * greatest(rows, 2 * fetching) // 2 + rows * out.cost
     first, end = share(
@@ -198,10 +205,14 @@ def multiply_by_blocks(
         touched, tensors = _touched(out, locate(batch, row), locate(batch, row + 1), column)
         epilogue = Lookahead(0, 0, touched.address, where(is_last, tensors, 0))
         block = Block(first_panel, count, w.tile, w.step, epilogue)
-        product(part, left(part, spare), block, c)
-        with when(is_last), loop(part.rows) as i:
-            stop = minimum(column + count * width, columns)
-            finish_row(out, locate(batch, row + i), c.row(i), columns, lanes, column, stop)
+        if is_bare and is_exact and row_stride is not None:
+            corner = out.view.pointer(locate(batch, row).index) + column
+            product(part, left(part, spare), block, Rows(corner, row_stride))
+        else:
+            product(part, left(part, spare), block, c)
+            with when(is_last), loop(part.rows) as i:
+                stop = minimum(column + count * width, columns)
+                finish_row(out, locate(batch, row + i), c.row(i), columns, lanes, column, stop)
 
 
 def blocked_product(
@@ -212,6 +223,7 @@ def blocked_product(
     right: Callable[[Val], Ptr],
     locate: Callable[[Val, Val], Point],
     add_product: AddProduct,
+    row_stride: Size | None = None,
 ) -> None:
     """A product with packed panels, into which `right(batch)` points."""
     dtype, t, depth = packed.dtype, tiling_of(packed), extents.depth
@@ -232,7 +244,7 @@ def blocked_product(
         b = Panels(first, depth * width, block.panels)
         multiply(t, part.rows, a, b, c, part.start > 0, ahead, add_product)
 
-    multiply_by_blocks(out, extents, t, dtype, left, product, locate)
+    multiply_by_blocks(out, extents, t, dtype, left, product, locate, row_stride)
 
 
 def streamed_rows(out: Epilogue, axis: int | None) -> list[View]:

@@ -63,6 +63,8 @@ class _Product:
         )
         self.matrices = merge_axes(b.shape, batch_axes, [b.layout])
         self.extents = Extents(count_of(self.batch), count_of(self.rows), a.shape[-1], columns)
+        is_even = len(self.rows) == 1 and out.view.strides[-1] == 1
+        self.row_stride = out.view.strides[self.rows[0].axis] if is_even else None
         self.left = micro_panels_of(a, batch_axes, row_axes, self.last)
 
     def right(self, batch: Val) -> Ptr:
@@ -77,7 +79,7 @@ def matmul(
     out: Epilogue, a: View, panels: View, add_product: AddProduct = fma, *, columns: Size
 ) -> None:
     p = _Product(out, a, panels, 3)
-    blocked_product(out, p.extents, panels, p.left, p.right, p.locate, add_product)
+    blocked_product(out, p.extents, panels, p.left, p.right, p.locate, add_product, p.row_stride)
 
 
 @kernel(packed.unpacked_matmul, Form.ANCHOR, dtypes=NUMBERS)
@@ -100,7 +102,7 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
         column = block.first_panel * width
         corner = p.right(part.batch) + part.start * b.strides[-2] + column * b.strides[-1]
         count = minimum(columns - column, block.panels * width)
-        source = Matrix(corner, *b.strides[-2:], part.depth, count)
+        source = Matrix(corner, b.strides[-2], b.strides[-1], part.depth, count)
 
         def in_place() -> None:
             later = Ptr.at(where(part.start > 0, recent.address, c.first.address), dtype)
@@ -119,7 +121,9 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
         is_short = rows <= t.rows if isinstance(rows, int) else val(rows) <= t.rows
         choose(is_short, in_place, by_panels)
 
-    multiply_by_blocks(out, p.extents, t, dtype, p.left, multiply_block, p.locate, _REPACK_EVERY)
+    multiply_by_blocks(
+        out, p.extents, t, dtype, p.left, multiply_block, p.locate, p.row_stride, _REPACK_EVERY
+    )
 
 
 ADD_DOT = {i16: add_pair_products, u8: add_byte_products}

@@ -62,7 +62,7 @@ class _Layer:
 
     def state_rows(self, state: Ptr, step: Int, way: Val) -> Rows:
         """A state before a step, with a row for each sample."""
-        return Rows(state + (way * 2 + step % 2) * self.batch * self.pitch, self.pitch)
+        return Rows(state + (way * 2 + values.val(step) % 2) * self.batch * self.pitch, self.pitch)
 
     def copy_states(self, views: list[View], step: Int, *, into_views: bool) -> None:
         with loop(self.ways) as way, loop(self.batch) as sample:
@@ -170,4 +170,4 @@ def recurrent(
             team = progress + chain * (_MOST_MEMBERS * PART_WORDS)
             in_lockstep(team, seat % members, members, steps, work)
     with phase():
-        layer.copy_states(layer.last, values.val(steps), into_views=True)
+        layer.copy_states(layer.last, steps, into_views=True)

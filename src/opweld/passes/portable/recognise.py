@@ -212,7 +212,7 @@ def _need_factor(factor: Value | None, divisor: Value | None) -> float:
     return above / below
 
 
-@rule(lambda hidden, x, v, *, axes: where(hidden, 0, softmax(x, axes=axes)) @ v)
+@rule(lambda hidden, x, v, *, axes: where(hidden, _number(0), softmax(x, axes=axes)) @ v)
 def clear_rows_after_attention(hidden: Value, x: Value, v: Value, *, axes: Axes) -> Value:
     """A query whose keys are all masked gives zeros, whatever their values are."""
     need(axes == (x.rank - 1,), "the softmax is not over the keys")
