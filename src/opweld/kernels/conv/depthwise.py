@@ -24,10 +24,12 @@ from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.task import scratch, scratch_of_zeros, share
 from opweld.kernels.gemm.blocking import finish_row
+from opweld.kernels.gemm.tile import CACHE_LINE
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
 _PIXELS = 8  # summed at once, unless the length is known
+_MOST_PREFETCHED = 1024  # bytes of a row, for each panel
 _MOST_UNROLLED = 64  # taps and inputs
 
 
@@ -65,6 +67,9 @@ def _sliding_window(source: DType, dtype: DType, slide: _Slide) -> Routine:
         tap_pitch: Val,
         sums: Ptr,
         pitch: Val,
+        next_read: Val,
+        row_bytes: Val,
+        next_written: Val,
     ) -> None:
         lanes = target().tiling.lanes(dtype)
 
@@ -95,14 +100,24 @@ def _sliding_window(source: DType, dtype: DType, slide: _Slide) -> Routine:
             for i, total in enumerate(totals):
                 (sums + pitch * i + panel * width).store(total.get())
 
+        def prefetch(address: Val, panel: Val, pixel_bytes: int) -> None:
+            """A panel's part of the next pixels. Hardware does not follow the panels' strides."""
+            size = min(slide.pixels * pixel_bytes, _MOST_PREFETCHED)
+            for line in range(0, size, CACHE_LINE):
+                (Ptr.at(address) + panel * size + line).prefetch()
+
+        read = slide.stride * max(width * slide.inputs // slide.outputs, 1) * source.bytes
         with loop(count) as panel:
+            for new_row in range(min(slide.stride, 2)):
+                prefetch(next_read - row_bytes * new_row, panel, read)
+            prefetch(next_written, panel, width * dtype.bytes)
             one_panel(panel, width)
         if slide.rest:
             one_panel(count, slide.rest)
 
     name = "_".join(map(str, ("opweld_slide", source, dtype, *astuple(slide))))
     numbers = PointerTo(dtype)
-    return Routine(name, [WORDS, i64, numbers, i64, i64, i64, numbers, i64], body=body)
+    return Routine(name, [WORDS, i64, numbers, i64, i64, i64, numbers, *[i64] * 4], body=body)
 
 
 def _pixels_at_once(axis: Axis, length: Size) -> int:
@@ -176,7 +191,14 @@ def depthwise(
             row[words - 1] = sum(tap[axis.number] * tap_pitches[axis.number] for axis in axes)
             rows.set(rows + 1)
         weights = (panels.origin, outputs // width, depth * width, tap_pitches[along.number])
-        _sliding_window(x.dtype, panels.dtype, slide)(table, rows, *weights, sums, pitch)
+        following = corner.moved({along.number: left + pixels})
+        far = {axis.number: axis.start(following[axis.number]) + (axis.reach - 1) for axis in axes}
+        ahead = (
+            x.pointer({0: corner[0], **far}).address,
+            x.strides[across[-1].number] * x.dtype.bytes if across else 0,
+            out.view.pointer(following.index).address,
+        )
+        _sliding_window(x.dtype, panels.dtype, slide)(table, rows, *weights, sums, pitch, *ahead)
         with loop(minimum(length - left, pixels)) as i:
             pixel = corner.moved({along.number: left + i})
             finish_row(out, pixel, sums + i * pitch, outputs, lanes)
