@@ -381,6 +381,8 @@ CASES = {
     "tall and wide": (partial(opset.reduce_max, axes=(0,)), "i32[300,n,20]"),
     "long sum": (lambda x: opset.reduce_sum(x * x, axes=(1, 2)), "f32[n,m,1100]"),
     "checked index": (lambda i: indexing.checked_index(i, size=10), "i32[n]"),
+    "gather inner rows": (lambda x, i: opset.gather(x, i, axis=1), "i64[2,10,n,3]", "i32[m]"),
+    "gather rows fused": (lambda x, i: -opset.gather(x, i, axis=0), "f16[10,n]", "i64[m]"),
     "gather slices": (coordinates.gather_slices, "f16[10,11,n]", "i64[m,1]", "i32[3]"),
     "gather points": (coordinates.gather_slices, "bool[10,10]", "i32[n,m]", "i64[m]"),
     "gather elements": (partial(indexing.gather_elements, axis=0), "f16[10,n]", "i64[m,n]"),

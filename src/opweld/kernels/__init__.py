@@ -16,6 +16,7 @@ import opweld.kernels.gemm.matmul
 import opweld.kernels.loops.boxes
 import opweld.kernels.loops.elementwise
 import opweld.kernels.loops.gathering
+import opweld.kernels.loops.indices
 import opweld.kernels.loops.movement
 import opweld.kernels.loops.ordering
 import opweld.kernels.loops.overlap_add
@@ -23,6 +24,7 @@ import opweld.kernels.loops.padding
 import opweld.kernels.loops.resampling
 import opweld.kernels.loops.scans
 import opweld.kernels.loops.scatter
+import opweld.kernels.loops.slices
 import opweld.kernels.loops.sources
 import opweld.kernels.recurrent.layer
 import opweld.kernels.sums  # noqa: F401

@@ -120,8 +120,15 @@ def _emit_loops(epilogue: Epilogue, tiling: Tiling) -> None:
     if anchor := group.anchor:
         operands = (epilogue.views[operand] for operand in anchor.operands)
         kernel_of(anchor).emit(epilogue, *operands, **anchor.attributes)
-    else:
+    elif not _emit_alone(epilogue):
         emit_group(epilogue, tiling)
+
+
+def _emit_alone(epilogue: Epilogue) -> bool:
+    op, *others = epilogue.group.ops
+    if others or not (alone := kernel_of(op).alone):
+        return False
+    return alone(epilogue, *(epilogue.views[operand] for operand in op.operands), **op.attributes)
 
 
 def _emit(

@@ -67,6 +67,8 @@ class Kernel:
     form: Form
     declaration: Declaration
     cost: int  # rough cycles per vector, for a kernel that a loop nest calls
+    # For a point kernel that nothing fused with: called like a whole one, and true if it emitted.
+    alone: Callable[..., bool] | None = None
     serial: int = field(default_factory=itertools.count().__next__)
 
 
@@ -116,12 +118,13 @@ def kernel(
     values: Mapping[str, Any] | None = None,
     device: Device = Device.CPU,
     cost: int = 1,
+    alone: Callable[..., bool] | None = None,
 ) -> Callable[[F], F]:
     """Register a kernel. `values` are attribute values that it requires. Later kernels win ties."""
 
     def register(emit: F) -> F:
         declarations = declare(definition, dtypes, inputs, output, values, device)
-        KERNELS[definition][:0] = [Kernel(emit, form, each, cost) for each in declarations]
+        KERNELS[definition][:0] = [Kernel(emit, form, each, cost, alone) for each in declarations]
         if values or any(takes.shape != ANY_RANK for takes in (*inputs, output)):
             _BEYOND_DTYPES.add(definition)
         _by_dtypes.clear()

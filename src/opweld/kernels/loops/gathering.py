@@ -1,43 +1,21 @@
-"""Kernels that check indices, read at them, and find them."""
+"""Kernels that read at indices."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from opweld import opset
-from opweld.dsl.control import each_lane, either, loop, repeat_while, when
+from opweld.dsl.control import either
 from opweld.dsl.function import target
-from opweld.dsl.layout import Layout, Run, merge_axes
 from opweld.dsl.shuffles import permuted
 from opweld.dsl.storage import from_stored, stored_type
-from opweld.dsl.values import Int, Val, Var, clamp, lane_bits, minimum, val, where
+from opweld.dsl.values import Int, Val, clamp, lane_bits, minimum, val, where
 from opweld.dsl.view import Point, View
-from opweld.dtypes import STORED, boolean, i32, i64
-from opweld.ir.sizes import Size, ceil_div, product
-from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Epilogue
-from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
-from opweld.kernels.core.task import fault_if
-from opweld.kernels.loops.copying import as_bits
-from opweld.kernels.loops.lines import each_point, walk
-from opweld.kernels.loops.strides import with_usual_strides
-from opweld.opset import coordinates, indexing
-from opweld.opset.indexing import INDEX_OUT_OF_RANGE
-
-
-def wrapped_index(index: Val, size: Size, *, wrap: bool = True) -> tuple[Val, Val]:
-    """Wrap a negative index, and say whether it is out of range, which also fails the call."""
-    index = index.to(i64)
-    wrapped = where(index < 0, index + size, index) if wrap else index
-    outside = (wrapped < 0) | (wrapped >= size)
-    fault_if(outside, INDEX_OUT_OF_RANGE, index, size)
-    return wrapped, outside
-
-
-@kernel(indexing.checked_index, Form.ELEMENT, dtypes=[i64], inputs=[ANY_DTYPE], cost=3)
-def checked_index(index: Val, *, size: Size, wrap: bool) -> Val:
-    wrapped, outside = wrapped_index(index, size, wrap=wrap)
-    return where(outside, 0, wrapped)
+from opweld.dtypes import STORED, i32, i64
+from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, kernel
+from opweld.kernels.loops.indices import wrapped_index
+from opweld.kernels.loops.slices import gather_alone
+from opweld.opset import indexing
 
 
 @kernel(indexing.gather_elements, Form.POINT, inputs=[AGNOSTIC, ANY_DTYPE], cost=20)
@@ -45,7 +23,14 @@ def gather_elements(point: Point, x: View, indices: View, *, axis: int) -> Val:
     return _Lookup(x, axis, indices, lambda point: point, lambda point: point).at(point)
 
 
-@kernel(opset.gather, Form.POINT, dtypes=STORED, inputs=[AGNOSTIC, ANY_DTYPE], cost=4)
+@kernel(
+    opset.gather,
+    Form.POINT,
+    dtypes=STORED,
+    inputs=[AGNOSTIC, ANY_DTYPE],
+    cost=4,
+    alone=gather_alone,
+)
 def gather(point: Point, x: View, indices: View, *, axis: int) -> Val:
     of_indices = {axis + i: i for i in range(indices.rank)}
     of_x = {i if i < axis else i - 1 + indices.rank: i for i in range(x.rank) if i != axis}
@@ -131,56 +116,3 @@ class _Lookup(NamedTuple):
 def _all_below(index: Val, size: Int) -> Val:
     """And none negative."""
     return lane_bits((index | (val(size) - 1 - index)) < 0) == 0
-
-
-@kernel(
-    coordinates.gather_slices, Form.WHOLE, inputs=[AGNOSTIC, ANY_DTYPE], output=Takes(Format.ND)
-)
-def gather_slices(out: Epilogue, x: View, *indices: View) -> None:
-    """Each slice is found once, and then copied. One at a bad index becomes zeros."""
-    y, rank, depth = as_bits(out.view), max(each.rank for each in indices), len(indices)
-    points = [Run(axis, size) for axis, size in enumerate(y.shape[:rank]) if size != 1]
-    shape, lanes = y.shape[rank:], target().tiling.lanes(y.dtype)
-
-    def copy_slice(x: View, point: Point) -> None:
-        index, strays = {}, val(False, boolean)
-        for axis, each in enumerate(indices):
-            given = each.broadcast(y.shape[:rank]).load(point)
-            index[axis], outside = wrapped_index(given, x.shape[axis])
-            strays |= outside
-        source = View(x.pointer(index), Layout(shape, x.strides[depth:]))
-        to = View(y.pointer(point.index), Layout(shape, y.strides[rank:]))
-        runs = merge_axes(shape, range(len(shape)), [source.layout, to.layout])
-        with when(strays, rarely=True), loop(product(shape)) as i:
-            to.origin[i] = 0
-        with when(~strays):
-            walk(runs, lanes, lambda place: to.store(place, source.load(place)))
-
-    cost = 2 * ceil_div(product(shape), lanes) + 4 * depth
-    with_usual_strides(lambda x: each_point(points, cost, partial(copy_slice, x)), as_bits(x))
-
-
-@kernel(
-    opset.true_indices,
-    Form.WHOLE,
-    dtypes=[i64],
-    inputs=[Takes(dtype=boolean)],
-    output=Takes(Format.ND),
-)
-def true_indices(out: Epilogue, mask: View, *, count: Size) -> None:
-    runs = [Run(axis, size) for axis, size in enumerate(mask.shape) if size != 1]
-    found, lanes = Var(0), 2 * target().tiling.lanes(boolean)
-
-    def append(index: Mapping[int, Int]) -> None:
-        with when(found < count):
-            for axis in range(mask.rank):
-                out.view.store(Point({0: axis, 1: found}), val(index.get(axis, 0)))
-        found.set(found + 1)
-
-    def search(point: Point) -> None:
-        with each_lane(mask.load(point) & point.mask) as lane:
-            append({**point.index, **{axis: point[axis] + lane for axis, _ in runs[-1:]}})
-
-    walk(runs, lanes, search)
-    with repeat_while(lambda: found < count):
-        append({})

@@ -9,7 +9,7 @@ from opweld.dsl.view import Point, View
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, kernel
 from opweld.kernels.loops.elementwise import ELEMENTS
-from opweld.kernels.loops.gathering import wrapped_index
+from opweld.kernels.loops.indices import wrapped_index
 from opweld.kernels.loops.lines import Strip, each_strip, is_innermost, lines_of
 from opweld.kernels.loops.nest import sweep
 from opweld.opset import indexing
