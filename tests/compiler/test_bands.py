@@ -137,6 +137,11 @@ def test_a_chain_goes_on_through_reshapes(always, name, layers):
     assert max(each.count(",") + 1 for each in chained) >= layers
 
 
+def test_copies_from_and_to_planes_join_the_chain(always):
+    chained = assert_same_bits(lambda x: conv(depthwise(conv(x, 64)), 64), "f32[n,64,h,w]", SIZES)
+    assert any(each.count("copy") == 2 for each in chained)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_blocks_of_static_size(always, seed):
     blocks = random.Random(seed).sample(list(BLOCKS.values()), 2)

@@ -5,7 +5,7 @@ from functools import cached_property
 from opweld.backend.target import Target
 from opweld.compiler.bands.chains import Chain
 from opweld.compiler.bands.choosing import find_chains
-from opweld.compiler.bands.kernel import chain_launch, whole_launch
+from opweld.compiler.bands.kernel import chain_launch, scratch_for_any_band, whole_launch
 from opweld.dsl.layout import Layout
 from opweld.ir import Module, Operation, Shape, Symbol, Value
 from opweld.ir.sizes import symbols_in
@@ -91,18 +91,32 @@ class Schedule:
 
     def form_chains(self) -> None:
         """Let chains of kernels run band by band, whenever the sizes of a call make that pay."""
-        target, tuning = self.target, self.tuning
-        for chain in find_chains(
-            self.module.body, self.kernel_ops, self.placed, self.is_planned, target.tiling
-        ):
-            launches = [
-                launch_of(x.kernel.op, x.kernel.layouts, target, tuning) for x in chain.layers
+        target, tuning, unfit = self.target, self.tuning, set[Operation]()
+
+        def may_join(op: Operation) -> bool:
+            return op not in unfit and self.is_planned(op.symbols)
+
+        while True:  # only its code shows that a kernel is unfit, and that is rare
+            found = [
+                *find_chains(
+                    self.module.body, self.kernel_ops, self.placed, may_join, target.tiling
+                )
             ]
-            if banded := chain_launch(chain, launches, target, tuning):
-                self._launches[chain] = banded
-                for layer, launch in zip(chain.layers, launches, strict=True):
-                    self.chains[layer.op] = chain
-                    self._launches[layer.op] = whole_launch(layer, launch)
+            launches = {
+                layer: launch_of(layer.kernel.op, layer.kernel.layouts, target, tuning)
+                for chain in found
+                for layer in chain.layers
+            }
+            failed = {x.op for x in launches if scratch_for_any_band(x, launches[x]) is None}
+            if not failed:
+                break
+            unfit |= failed
+        for chain in found:
+            self.chains |= dict.fromkeys(chain.ops, chain)
+            own = [launches[layer] for layer in chain.layers]
+            self._launches[chain] = chain_launch(chain, own, target, tuning)
+        for layer, launch in launches.items():
+            self._launches[layer.op] = whole_launch(layer, launch)
 
     def launch(self, op: Operation | Chain) -> Launch:
         if isinstance(op, Operation) and op not in self._launches:

@@ -9,6 +9,7 @@ from opweld.ir import Invalid, Module
 from opweld.passes.portable import affine, normalise, one_hot, qdq, recognise, sampling, transposes
 from opweld.passes.portable.hoist import hoist_invariants
 from opweld.passes.portable.simplify import simplify
+from opweld.passes.target.activations import hoist_activations
 from opweld.passes.target.fuse import fuse
 from opweld.passes.target.lower import lower
 from opweld.passes.target.merging import merge_products
@@ -62,6 +63,7 @@ def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
     """
     return [
         Pass("merge", merge_products),
+        Pass("activations", lambda module, _: hoist_activations(module)),
         Pass("planar", lambda module, log: use_planar(module, log, tiling, channels_last)),
         Pass("winograd", lambda module, log: use_winograd(module, log, tiling)),
         Pass("lower", lambda module, _: lower(module, tiling), optional=False),

@@ -21,10 +21,10 @@ def find_chains(
     block: Block,
     kernels: Collection[Operation],
     placed: Placements,
-    is_planned: Callable[[object], bool],
+    may_join: Callable[[Operation], bool],
     tiling: Tiling,
 ) -> Iterator[Chain]:
-    """The chains among the block's own `kernels`, if their sizes are known before it runs."""
+    """The chains among the block's own `kernels`."""
     acting = [op for op in block.walk() if op in kernels or (op.operands and not form_of(op))]
     touching = defaultdict[Value, set[Operation]](set)
     for op in acting:
@@ -32,7 +32,7 @@ def find_chains(
             if value in placed:
                 touching[placed[value].root].add(op)
     layers = (
-        layer_of(op, placed) if op in kernels and is_planned(op.symbols) else None
+        layer_of(op, placed) if op in kernels and may_join(op) else None
         for op in acting
         if op.block is block
     )
@@ -63,7 +63,7 @@ def _gain(chain: Chain, tiling: Tiling, large: Callable[[Size], int]) -> int:
     band = -(-chain.fewest_elements(tiling) // row)
     inside = warm = cold = 0
     for rows, row_bytes, span in chain.buffers.values():
-        inside += max(images * large(rows) * large(row_bytes) - l2 // 2, 0)
+        inside += max(images * large(rows) * large(row_bytes) - l2, 0)
         warm += min(band * span.scale + span.kept, large(rows)) * large(row_bytes)
         cold += min(band * span.scale + span.halo, large(rows)) * large(row_bytes)
     if cold > most_buffer_bytes(tiling):

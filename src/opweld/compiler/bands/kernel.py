@@ -80,7 +80,7 @@ def whole_launch(layer: Layer, launch: Launch) -> Launch:
     return replace(launch, symbols=symbols, cycles=cycles, scratch=own)
 
 
-def _scratch_for_any_band(layer: Layer, launch: Launch) -> Size | None:
+def scratch_for_any_band(layer: Layer, launch: Launch) -> Size | None:
     """None if a kernel cannot be run by one thread with a fixed amount of memory."""
     if len(launch.cycles) > 1 or launch.common != 0 or launch.faults:
         return None
@@ -92,12 +92,9 @@ def _scratch_for_any_band(layer: Layer, launch: Launch) -> Size | None:
 
 def chain_launch(
     chain: Chain, launches: Sequence[Launch], target: Target, tuning: Tuning
-) -> Launch | None:
+) -> Launch:
     """Its operands are the addresses of the layers' kernels, and of the tensors `outside`."""
     pairs, tiling = list(zip(chain.layers, launches, strict=True)), target.tiling
-    needs = [need for pair in pairs if (need := _scratch_for_any_band(*pair)) is not None]
-    if len(needs) < len(pairs):
-        return None
     buffers, result = tuple(chain.buffers.values()), chain.layers[-1].result
     whole = sum(sizes.round_up(x.rows * x.row_bytes, abi.ALIGNMENT) for x in buffers)
     recipe = _Recipe(
@@ -109,7 +106,7 @@ def chain_launch(
         0 if chain.streams_weights(tiling) else chain.weight_bytes,
         chain.band_cycles(tiling),
         int(min(sizes.bounds(whole)[1], most_buffer_bytes(tiling))),
-        sizes.greatest(*needs),
+        sizes.greatest(*(scratch_for_any_band(*pair) or 0 for pair in pairs)),
     )
     operands = len(launches) + len(chain.outside)
     return shared_launch("bands", recipe, operands, _Runner(recipe).emit, target, tuning)

@@ -112,6 +112,9 @@ class Layer:
         self._shape, layout = op.result.shape, placed[op.result].layout
         self._image_axis = 0 if op.result.rank > 2 else None
         self._row_axis = self._outermost(layout, self._image_axis)
+        if op.definition is copy:  # between planes and channels-last, it follows the latter's rows
+            source = placed[op.operands[0]].layout
+            self._row_axis = max(self._row_axis, self._outermost(source, self._image_axis))
         self._main = next(iter(self._group.addressing), None)
         self.window = self._window()
         # A leaf that is read both through the window and row by row becomes two operands.
@@ -184,7 +187,8 @@ class Layer:
         image_axis, row_axis = self._axes(value.shape, window)
         if row_axis is None:
             return Tensor(value, root, layout, image_axis)
-        _need(len(layout.moving_axes) < 2 or self._outermost(layout, image_axis) == row_axis)
+        if self.op.definition is not copy and len(layout.moving_axes) > 1:
+            _need(self._outermost(layout, image_axis) == row_axis)
         rows = value.shape[row_axis], layout.strides[row_axis] * value.dtype.bytes
         return Tensor(value, root, layout, image_axis, row_axis, window or SAME_ROW, *rows)
 
