@@ -45,6 +45,7 @@ CASES = [
     node("Softmax", "64x3x49x49"),
     node("Softmax", normal(_ROWS, "float64")),
     node("LogSoftmax", "32?x32000"),
+    node("LogSoftmax", "4096?x10?"),
     node("LogSoftmax", "1x21x256x256", axis=1),
     node("LayerNormalization", "1?x512?x768", *_per_channel(2, 768)),
     node("LayerNormalization", "1x16384x32", *_per_channel(2, 32)),

@@ -27,6 +27,11 @@ def by_rows(x, axes=(-1,)):
     ]
 
 
+def totals(x):
+    low = opset.reduce_min(x, axes=(0, 1))
+    return [low, x - low, opset.reduce_max(x, axes=(0, 1)), opset.reduce_sum(x, axes=(0, 1))]
+
+
 def rotary(x, cos, sin):
     return [transformer.rotated_pairs(x, cos, sin, interleaved=each) for each in (False, True)]
 
@@ -36,6 +41,7 @@ CASES = {
     "rows of 21": (by_rows, "f64[3,n,21]"),
     "one long row": (by_rows, "f32[1,16999]"),
     "long rows of short lines": (partial(by_rows, axes=(0, 2)), "f32[1111,2,19]"),
+    "totals": (totals, "f16[n,500]"),
     "few columns": (lambda x: [by_rows(x, (0,))[i] for i in (0, 1)], "f32[999,3]"),
     "argmax of a long row": (partial(ordering.arg_extreme, axis=1, largest=True), "i8[2,17000]"),
     "colours": (lambda x, mean, mask: (x - mean) * mask, "f32[2,n,3]", "f32[3]", "f32[n,1]"),
@@ -63,6 +69,12 @@ def test_sharing_a_row_between_threads_keeps_its_bits(dtype):
     for n, m in ((1, 50_021), (19, 4097), (35, 5), (2, 0)):
         arrays = whole.inputs(n=n, m=m)
         assert_all_close(shared.check(*arrays), whole(*arrays), looser=0)
+
+
+def test_the_totals_of_one_tensor_share_a_pass():
+    compiled = Compiled(lambda x: totals(opset.exp(x) + 1), "f32[99,500]")
+    compiled.check()
+    assert "reduce_min + reduce_max + reduce_sum" in compiled.kernels
 
 
 def test_a_nan_stays_in_its_own_row():

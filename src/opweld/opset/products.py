@@ -42,7 +42,7 @@ def mv(a: Value, x: Value) -> TensorType:
 def determinant(x: Value) -> TensorType:
     """Of each matrix in the last two axes."""
     check(x.rank >= 2, f"a tensor of rank {x.rank} is not a matrix")
-    require_equal(*x.shape[-2:], "a matrix of {} rows and {} columns is not square")
+    require_equal(x.shape[-2], x.shape[-1], "a matrix of {} rows and {} columns is not square")
     return TensorType(common_dtype(x, among=FLOATS), x.shape[:-2])
 
 

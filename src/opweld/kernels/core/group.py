@@ -133,4 +133,6 @@ class Epilogue:
         self.finish(point, {self.group.anchor.result: anchor_value})
 
     def finish(self, point: Point, known: dict[Value, Val]) -> None:
-        self.view.store(point, self.at(self.group.result, point, dict(known)))
+        known = dict(known)
+        for result, view in zip(self.group.results, self.results, strict=True):
+            view.store(point, self.at(result, point, known))

@@ -21,7 +21,7 @@ def emit_group(epilogue: Epilogue, tiling: Tiling) -> None:
 
     def usual(out: View, *views: View) -> None:
         leaves = {**epilogue.views, **dict(zip(group.streamed, views, strict=True))}
-        _emit(Epilogue(group, leaves, [out]), tiling, is_usual=True)
+        _emit(Epilogue(group, leaves, [out, *epilogue.results[1:]]), tiling, is_usual=True)
 
     def otherwise() -> None:
         with fallback():

@@ -75,8 +75,14 @@ class _Fuser:
                 groups.append(
                     self._claim(self._grow(op, {Form.ELEMENT, Form.REDUCTION, Form.POINT}))
                 )
+        totals: dict[Value, list[Operation]] = {}  # those of one tensor, which one pass can find
         for members in groups:
-            _outline(members)
+            if len(members) == 1 and _reduces_all(members[0]):
+                totals.setdefault(members[0].operands[0], []).insert(0, members[0])
+            else:
+                _outline(members, members[-1:])
+        for siblings in totals.values():
+            _outline(siblings, siblings)
 
     def _claim(self, members: list[Operation]) -> list[Operation]:
         for member in members:
@@ -120,6 +126,10 @@ class _Fuser:
         return any(self.position[op] < each < self.position[root] for each in updates)
 
 
+def _reduces_all(op: Operation) -> bool:
+    return form_of(op) is Form.REDUCTION and len(op.attributes["axes"]) == op.result.rank
+
+
 def _must_round(op: Operation) -> bool:
     """Half types are computed in float32 within a model's node, but rounded between nodes."""
     dtype, nodes = op.result.dtype, op.location.nodes
@@ -128,9 +138,8 @@ def _must_round(op: Operation) -> bool:
     return not nodes or any(user.location.nodes != nodes for user in op.result.users)
 
 
-def _outline(members: list[Operation]) -> None:
+def _outline(members: list[Operation], roots: list[Operation]) -> None:
     """Replace the operations with one `fused`, which has its own copy of each scalar they use."""
-    root = members[-1]
     outside = dict.fromkeys(x for op in members for x in op.operands if x.producer not in members)
     pinned = {x for op in members if form_of(op) in (Form.POINT, Form.ANCHOR) for x in op.operands}
     scalars = [
@@ -142,22 +151,23 @@ def _outline(members: list[Operation]) -> None:
     if len(members) + len(scalars) == 1:
         return
 
-    def body(*arguments: Value) -> Value:
+    def body(*arguments: Value) -> list[Value]:
         inner = dict(zip(leaves, arguments, strict=True))
         for op in (*scalars, *members):
             block.insert(op.clone(inner))
-            if op in members[:-1] and _must_round(op):
+            if op in members and op not in roots and _must_round(op):
                 inner[op.result] = cast(inner[op.result], to=op.result.dtype)
         for leaf, argument in zip(leaves, arguments, strict=True):
             argument.name = leaf.name
-        return inner[root.result]
+        return [inner[root.result] for root in roots]
 
     block = Block(leaf.type for leaf in leaves)
-    builder = Builder.at(root)
+    builder = Builder.at(roots[0])
     builder.location = Location.merge(op.location for op in members)
     regions = [Region([builder.fill(block, body)])]
-    root.result.replace_with(
-        builder.create(fused, leaves, types=[root.result.type], regions=regions).result
-    )
+    types = [root.result.type for root in roots]
+    results = builder.create(fused, leaves, types=types, regions=regions).results
+    for root, result in zip(roots, results, strict=True):
+        root.result.replace_with(result)
     for op in reversed(members):
         op.erase()
