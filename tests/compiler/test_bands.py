@@ -12,6 +12,7 @@ from opweld.backend.target import host
 from opweld.compiler.bands import chains, choosing, kernel
 from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.schedule import Schedule
+from opweld.opset import views
 from opweld.runtime.program import Program
 from tests.support.harness import Compiled
 
@@ -171,3 +172,13 @@ def test_only_large_tensors_run_in_bands():
     assert not banded_launches(compiled.tracer)
     compiled.check(n=1, h=400, w=128)
     assert banded_launches(compiled.tracer)
+
+
+@pytest.mark.usefixtures("always")
+def test_the_bands_of_a_transposed_matrix_are_its_columns():
+    def network(x):
+        y = views.copy(x, order=(1, 0))
+        return opset.concat(-y, opset.absolute(y), axis=0)
+
+    compiled = Compiled(network, "f32[3,n]", target=SMALL_CACHE)
+    compiled.check(n=50)

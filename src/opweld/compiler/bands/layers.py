@@ -282,6 +282,6 @@ class Layer:
             return x.layout
         shape, strides = self._band_shape(x.value.shape, x.window, sizes), x.layout.strides
         follows = x.images == 1 or x.image_bytes == x.rows * x.row_bytes
-        if x.row_axis and len(shape) == len(self._shape) and follows:
+        if x.row_axis and len(shape) == len(self._shape) > 2 and follows:
             strides = with_size(strides, 0, shape[x.row_axis] * strides[x.row_axis])
         return Layout(shape, strides)
