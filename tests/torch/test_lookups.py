@@ -72,3 +72,9 @@ def test_grid_sample(mode, padding, aligned, space, dynamic):
     grid = torch.randn(2, *(n + 1 for n in space), len(space)) * 1.5
     grid.view(-1)[:6] = torch.tensor([-1, 1, 0, 0.5, 1, -1])  # on the edges, and on pixels
     agree(sample, learnt(2, 17, *space), grid.requires_grad_(), ours=compiled(sample, dynamic))
+
+
+def test_a_point_that_is_not_finite_gives_nan():
+    grid = torch.tensor([[[[torch.nan, 0], [0, -torch.inf], [1e20, 0], [0.3, 0.1]]]])
+    x = torch.randn(1, 2, 3, 3)
+    agree(lambda x, grid: F.grid_sample(x, grid, align_corners=True), x, grid, equal_nan=True)

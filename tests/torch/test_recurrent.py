@@ -38,6 +38,11 @@ def test_inference(name, allowed, reports):  # noqa: F811
     assert ("packed_recurrent" in reports[0]) == (name == "lstm")
 
 
+def test_autocast(allowed):
+    gru = nn.GRU(5, 4)
+    agree(torch.autocast("cpu")(lambda x: gru(x)), learnt(4, 2, 5), atol=3e-2, rtol=3e-2)
+
+
 def test_without_permission_dynamo_hands_over_no_graph(reports):  # noqa: F811
     layer, x = nn.LSTM(2, 3), torch.randn(4, 1, 2)
     torch.compile(layer, backend="opweld", options={"fallback": False})(x)

@@ -78,12 +78,13 @@ class Sampler(NamedTuple):
             rate = e.where(is_forward, rate, -rate)
         elif self.padding == "border":  # where every tap is the edge, and the weights are finite
             position = e.clipped(position, -2, last + 2)
-        if self.padding != "zeros" and self.filter.mode == "linear":  # flat from the edges on
+        pads_taps = self.padding != "zeros" and self.filter.mode == "cubic"
+        if self.padding != "zeros" and not pads_taps:  # flat from the edges on
             is_inner = e.logical_and(e.less(0, position), e.less(position, last))
             rate = e.where(is_inner, rate, literal(0, rate.dtype))
+            position = e.clipped(position, 0, last)
         places, weights = self.filter.taps(position)
         slopes = weights and self.filter.slope(position - places) * rate
-        if self.padding == "reflection":
+        if pads_taps and self.padding == "reflection":
             places, _ = _reflected(places, -margin, last + margin)
-        places = places if self.padding == "zeros" else e.clipped(places, 0, last)
-        return _Axis((places, weights), slopes)
+        return _Axis((e.clipped(places, 0, last) if pads_taps else places, weights), slopes)

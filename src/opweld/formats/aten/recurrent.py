@@ -23,9 +23,9 @@ _LIBRARY.define(  # type: ignore[no-untyped-call]
 @torch.library.register_fake("opweld::recurrence", lib=_LIBRARY)  # type: ignore[untyped-decorator]
 def _recurrence_type(kind: str, given: Tensor, initial: list[Tensor], _: Any) -> list[Tensor]:
     """The last states, the outputs, and what else the gradient needs."""
-    h, shapes = initial[0], [x.shape for x in initial]
+    h, shapes = initial[0], [tuple(x.shape) for x in initial]
     shapes += [(given.shape[0], *each) for each in (h.shape, given.shape[1:], *shapes[1:])]
-    # Under autocast the states stay in float32, but a plain RNN's is replaced at each step.
+    # Under autocast the states keep their dtype, but a plain RNN's is replaced at each step.
     return [given.new_empty(x, dtype=None if "rnn" in kind else h.dtype) for x in shapes]
 
 
@@ -54,12 +54,18 @@ class _Recurrence(torch.autograd.Function):
         return None, None, *torch.ops.opweld.recurrence_backward(*operands)
 
 
+def _uses_onednn() -> bool:
+    return bool(torch._C._has_mkldnn and torch._C._get_mkldnn_enabled())
+
+
 def _direction(
     kind: str, x: Tensor, states: list[Tensor], params: Sequence[Tensor], has_biases: bool
 ) -> tuple[Tensor, ...]:
     of_input, of_output, *rest = params
-    bias, *rest = rest if has_biases else (None, of_output.new_zeros(of_output.shape[0]), *rest)
-    given = functional.linear(x, of_input, bias)
+    given = functional.linear(x, of_input, rest.pop(0) if has_biases else None)
+    rest = rest if has_biases else [of_output.new_zeros(of_output.shape[0]), *rest]
+    if kind == "lstm" and len(rest) == 1 and _uses_onednn():  # which autocasts the states too
+        states = [state.to(given.dtype) for state in states]
     return _Recurrence.apply(kind, len(states), given, *states, of_output, *rest)  # type: ignore[no-any-return, no-untyped-call]
 
 

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from opweld.formats.aten.table import Out, need, translates, widened
 from opweld.ir import Value
 from opweld.opset.grids import PADDINGS, Sampler
+from opweld.opset.reductions import reduce_sum
 from opweld.opset.resampling import Filter
+from opweld.opset.views import moved_axis
 
 _MODES = ("linear", "nearest", "cubic")
 
@@ -20,7 +22,12 @@ def _sampler(x: Value, grid: Value, mode: int, padding: int, align_corners: bool
 def grid_sample(
     out: Out, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
 ) -> Value:
-    return _sampler(x, grid, mode, padding, align_corners)(x, widened(grid))
+    sampler, grid = _sampler(x, grid, mode, padding, align_corners), widened(grid)
+    y, kind = sampler(x, grid), (sampler.filter.mode, sampler.padding)
+    if x.rank == 4 and (kind == ("linear", "zeros") or "cubic" in kind):
+        # In these, eager gives NaN for a point that is not finite.
+        return widened(y) + moved_axis(reduce_sum(grid * 0, axes=(3,)), -1, 1)
+    return y
 
 
 @translates("grid_sampler_2d_backward", "grid_sampler_3d_backward")
