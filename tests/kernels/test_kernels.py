@@ -232,6 +232,11 @@ CASES = {
     "planar strided": (planar(3, stride=2, before=3, after=1), "f16[1,3,n,m]", "f32[3,1,5,4]"),
     "planar dilated": (planar(2, stride=2, dilation=12, before=9), "f64[1,4,n,70]", "f64[4,2,2,3]"),
     "planar deep": (planar(), "f32[1,9,n,m]", "f32[11,9,1,2]"),
+    "planar channels-last": (
+        channels_last(planar(stride=2, before=1)),
+        "f32[2,17,n,m]",
+        "f32[2,17,3,3]",
+    ),
     "planar long": (planar(stride=5, before=4), "i16[n,1,12000]", "f32[3,1,7]"),
     "planar 3-d": (planar(before=1), "f32[1,2,3,n,m]", "f32[2,2,2,3,3]"),
     "planar down columns": (planar(), "f32[2,2,n,1]", "f32[1,2,2,1]"),

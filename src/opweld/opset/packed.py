@@ -1,6 +1,7 @@
 """Products whose weights are arranged the way that their kernels read them."""
 
 from functools import reduce
+from typing import Any
 
 from opweld.dtypes import DType, i16, i32, u8
 from opweld.ir import Shape, Size, Trait, Value, check
@@ -104,7 +105,12 @@ def depthwise_conv(
     `x` is converted to the dtype of the panels.
     """
     w = _filters(reshape(panels, shape=(1, *panels.shape)), filters, 1, panels)
-    geometry = {"strides": strides, "dilations": dilations, "before": before, "after": after}
+    geometry: dict[str, Any] = {
+        "strides": strides,
+        "dilations": dilations,
+        "before": before,
+        "after": after,
+    }
     return conv(as_dtype(x, w.dtype), w, groups=groups, **geometry)
 
 
@@ -113,7 +119,12 @@ def planar_conv(
     x: Value, w: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape, groups: int
 ) -> Value:
     """`conv` with a row-major result. `x` is converted to the dtype of the filters."""
-    geometry = {"strides": strides, "dilations": dilations, "before": before, "after": after}
+    geometry: dict[str, Any] = {
+        "strides": strides,
+        "dilations": dilations,
+        "before": before,
+        "after": after,
+    }
     return conv(as_dtype(x, w.dtype), w, groups=groups, **geometry)
 
 

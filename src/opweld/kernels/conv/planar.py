@@ -27,6 +27,8 @@ from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share, tunable
 from opweld.kernels.gemm.blocking import finish_row
+from opweld.kernels.loops.copying import as_bits
+from opweld.kernels.loops.matrix_copy import Matrix, copy_matrix
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
@@ -116,6 +118,13 @@ def _copy_band(x: View, cuts: Sequence[_Cut], corner: Point, inputs: int, planes
         source, to = x.pointer(index), planes.row(number * inputs) + (top * row.length + left)
         steps = (x.strides[column.axis.number] * column.axis.stride, x.strides[row.axis.number])
         rows = math.prod((count for _, count in depths), start=rows)
+        if x.strides[1] == 1 and inputs > 1 and x.dtype is to.dtype:  # channels-last
+            bits, step = as_bits(x).dtype, steps[1] * row.axis.stride
+            with when(columns > 0), loop(rows) as i:
+                pixels = Matrix((source + i * steps[0]).of(bits), 1, step)
+                line = Matrix((to + i * row.length).of(bits), planes.pitch, 1)
+                copy_matrix(pixels, line, inputs, columns)
+            return
         with loop(inputs) as c:
             _copy_plane(x.dtype, to.dtype, row.axis.stride)(
                 source + c * x.strides[1], *steps, to + c * planes.pitch, row.length, rows, columns

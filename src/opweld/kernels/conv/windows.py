@@ -44,7 +44,7 @@ def axes_of(
     return [Axis(number, *rest) for number, rest in enumerate(per_axis, 2)]
 
 
-def steps_inside(start: Val, step: int, count: Int, size: Size) -> tuple[Val, Val]:
+def steps_inside(start: Val, step: int, count: Int, size: Int) -> tuple[Val, Val]:
     """The range of `count` steps from `start` that are within an axis of `size`."""
     first = minimum(ceil_div(maximum(-start, 0), step), count)
     return first, minimum(ceil_div(maximum(size - start, 0), step), count)

@@ -22,7 +22,8 @@ _CONVOLUTIONS = (opset.conv, quantised.integer_conv)
 # Costs, in units of one multiply-add of a vector.
 _TO_TRANSPOSE, _TO_COPY = 16, 3  # a vector's elements
 _TO_SPILL = 32  # a vector out of L2 and back, which channels-last layers avoid by running in bands
-_PER_PIXEL, _PER_ROW = 20, 20  # of channels-last, and of a plane
+_PER_PIXEL, _PER_SEGMENT = 20, 8  # of channels-last: an output, and a row of its window
+_PER_ROW = 20  # of a plane
 
 
 def _filters(op: Operation) -> Value:
@@ -66,15 +67,16 @@ def _is_faster(op: Operation, tiling: Tiling, from_planes: bool, to_planes: bool
     # With one filter, a plane's loads are the limit.
     planar = sums * (1 + min(taps - 1, width) / width) * max(2.2 / (outputs // groups), 1.15)
     planar += (read + written) * (_TO_COPY + _PER_ROW * lanes / width) + written * _TO_COPY
-    planar += _TO_TRANSPOSE * (read * (not from_planes) + written * (not to_planes) * (outputs > 1))
-    if symbols_in(op.result.shape) or written * tiling.vector_bytes > tiling.l2_bytes:
-        planar += _TO_SPILL * written * (not to_planes) * (outputs > 1)
+    planar += 3 * _TO_TRANSPOSE * read * (not from_planes)  # a short row at a time
+    if outputs > 1 and not to_planes:  # which also keeps the next layer from finding it in cache
+        planar += 2 * _TO_TRANSPOSE * written
 
     if filled := panel_width(tiling, w.dtype, w.shape, groups):
         usual = sums * 1.4 * lanes / filled
     else:
         panel = tiling.width_for(w.dtype, each := outputs // groups)
         usual = sums * 1.15 * (each + -each % panel) / each
+        usual += written * _PER_SEGMENT * math.prod(window[:-1]) * lanes / max(each, lanes)
         usual /= speed_up(op, tiling) if op.definition is opset.conv else 2
     usual += written * (_TO_COPY + _PER_PIXEL * lanes / outputs)
     usual += _TO_TRANSPOSE * (
