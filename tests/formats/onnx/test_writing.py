@@ -36,6 +36,23 @@ CASES |= {
     "nonzero of a mask": ("NonZero", floats(5) > 0, {}),
     "compress": ("Compress", floats(3, 2), np.array([True, False, True]), {"axis": 0}),
     "regions": ("MaxRoiPool", floats(1, 2, 9, 9), F32([[0, 1, 2, 7, 8]]), {"pooled_shape": [2, 3]}),
+    "aligned regions": (
+        "RoiAlign",
+        *(floats(2, 2, 9, 9), F32([[1, 2, 7, 8], [0, 0, 3, 9]]), np.array([1, 0])),
+        {"output_height": 2, "output_width": 3},
+    ),
+    "grid": ("GridSample", floats(2, 3, 4, 5), floats(2, 3, 2, 2), {}),
+    "antialiasing": (
+        "Resize",
+        *(floats(1, 2, 9, 8), None, None, Fixed([1, 2, 4, 3])),
+        {"mode": "linear", "antialias": 1},
+    ),
+    "slices": ("GatherND", floats(3, 4, 2), Fixed(integers(-3, 3, 5, 2)), {}),
+    "suppression": (
+        "NonMaxSuppression",
+        *(abs(floats(1, 20, 4)), floats(1, 2, 20), Fixed([9]), Fixed([0.2], F32)),
+        {},
+    ),
     "elu in a cell": (
         "RNN",
         *(floats(3, 1, 2), Fixed(floats(1, 4, 2)), Fixed(floats(1, 4, 4))),

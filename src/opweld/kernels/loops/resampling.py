@@ -24,6 +24,7 @@ from opweld.opset import taps
 from opweld.opset.views import with_size
 
 _MOST_SHUFFLED = 8  # copies of each element of a vector
+_STRIDED_READ = 3  # costs as much as copying this many elements
 _FEW_CHANNELS = 4  # which are as fast to read from their planes
 
 
@@ -80,7 +81,9 @@ def sample_taps(out: Epilogue, x: View, images: View, *tables: View) -> None:
     def mix(x: View) -> None:
         mix_pixels(seen(x), y, [*along[::-1], image], range(len(points)), [len(points)])
 
-    _in_order(x, (0, *spatial, 1), reads * (estimate(channels) > _FEW_CHANNELS), mix)
+    _in_order(
+        x, (0, *spatial, 1), reads * _STRIDED_READ * (estimate(channels) > _FEW_CHANNELS), mix
+    )
 
 
 def _taps_of(x: View, axes: Sequence[int], tables: Sequence[View]) -> list[Taps]:
@@ -89,7 +92,7 @@ def _taps_of(x: View, axes: Sequence[int], tables: Sequence[View]) -> list[Taps]
 
 
 def _in_order(x: View, order: Sequence[int], reads: Size, body: Callable[[View], None]) -> None:
-    """If `x` lies across the vectors, and is read at least once over, `body` gets a copy."""
+    """If `x` lies across the vectors, and has at most `reads` elements, `body` gets a copy."""
     moving = x.layout.moving_axes
     own, wanted = ([axis for axis in each if axis in moving] for each in (x.layout.order, order))
     size = product(x.shape)
