@@ -11,7 +11,7 @@ import opweld.passes.portable
 from opweld import opset
 from opweld.dtypes import f16, f32, i8, i64
 from opweld.opset import absolute, exp, less, less_equal, maximum, mean, minimum, relu, sqrt, where
-from opweld.opset.elementwise import conj
+from opweld.opset.elementwise import conj, is_nan
 from opweld.opset.interpreter import interpret
 from opweld.opset.quantised import dequantise, quantise
 from opweld.opset.taps import sample_taps
@@ -65,6 +65,12 @@ def attention(x, axis=-1, mask=(1,), scale=(), factor=1):
 
 def cleared_rows(x, hidden):
     return where(hidden, opset.literal(0, f32), opset.softmax(x, axes=(2,))) @ x
+
+
+def cleared_nans(x, values=None, axis=1):
+    mask = where(less(weight(9, 1), 0), opset.literal(-math.inf, f32), weight(9))
+    shares = opset.softmax(x @ x + mask, axes=(axis,))
+    return where(is_nan(shares), opset.literal(0, f32), shares) @ (values or x)
 
 
 def repeated_heads(q, mask=(5,), rows=5):
@@ -332,6 +338,11 @@ CASES = {
         CUBE,
         [lambda x: cleared_rows(x, less(weight(5, 1), 0))],
         [lambda x: cleared_rows(x, less(weight(5), 0))],
+    ),
+    "clear_nans_after_attention": (
+        "f32[9,9]",
+        [cleared_nans, lambda x: cleared_nans(x, opset.log(x + 1.5))],
+        [lambda x: cleared_nans(x, axis=0)],
     ),
     "find_grouped_heads": (
         "f32[n,6,3,4]",

@@ -5,7 +5,7 @@ from typing import Any
 
 from opweld import opset
 from opweld.ir import Shape, Size, Value
-from opweld.ir.sizes import broadcast
+from opweld.ir.sizes import broadcast, estimate
 from opweld.opset import (
     attention,
     erf,
@@ -32,10 +32,12 @@ from opweld.opset import (
     transpose,
     where,
 )
+from opweld.opset.elementwise import is_nan
 from opweld.opset.transformer import in_groups
 from opweld.rewrite.rules import need, need_scalar, rule, rules_in
 
 Axes = tuple[int, ...]
+_FEW_QUERIES = 8
 
 
 def _number(number: Any) -> Value:
@@ -218,6 +220,19 @@ def clear_rows_after_attention(hidden: Value, x: Value, v: Value, *, axes: Axes)
     need(axes == (x.rank - 1,), "the softmax is not over the keys")
     need(hidden.shape[-1:] in ((), (1,)), "it clears parts of rows")
     return where(hidden, literal(0, v.dtype), softmax(x, axes=axes) @ v)
+
+
+def _without_nans(x: Value) -> Value:
+    return where(is_nan(x), _number(0), x)
+
+
+@rule(lambda x, v, *, axes: _without_nans(softmax(x, axes=axes)) @ v)
+def clear_nans_after_attention(x: Value, v: Value, *, axes: Axes) -> Value:
+    """PyTorch's guard for fully masked rows. A row of a softmax is all NaN, or has none."""
+    need(axes == (x.rank - 1,), "the softmax is not over the keys")
+    need(x.rank > 1 and estimate(x.shape[-2]) > _FEW_QUERIES, "it would read the values twice")
+    y = softmax(x, axes=axes) @ v
+    return where(is_nan(y), reduce_sum(v * 0, axes=(v.rank - 2,)), y)
 
 
 @rule(
