@@ -62,7 +62,7 @@ NO_LOOKAHEAD = Lookahead()
 
 def side_by_side(t: Tiling, height: int) -> int:
     """How many panels a tile takes at once. A short one needs several, to hide the FMA latency."""
-    return 1 if t.vectors == 1 else max(min(3 * t.rows // 4, 4) // height, 1)
+    return 1 if t.vectors == 1 else max(min(3 * t.rows // 4 // height, -(-4 // height)), 1)
 
 
 def tile(

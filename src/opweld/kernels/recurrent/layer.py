@@ -15,7 +15,7 @@ from opweld.dtypes import FLOATS, i64
 from opweld.ir.sizes import ceil_div, greatest, least
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
-from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
+from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import common, phase, scratch, share, threads, tunable
 from opweld.kernels.gemm.matmul import PANELS
@@ -109,7 +109,7 @@ class _Layer:
                 column = unit + gate * self.hidden
                 given[name] = self.given.pointer(index | {3: column}).load(width, count)
                 _prefetch(self.given.pointer(index | {0: later, 3: column}), width)
-                bias = self.bias.pointer({0: way, 1: column}).load(width, count)
+                bias = self.bias.load(Point({0: way}).along(1, column, width, count))
                 recalled[name] = (sums + unit * len(self.gates) + gate * width).load(width) + bias
             _prefetch(self.y.pointer(index | {0: later, 3: unit}), width)
             old = [(row + unit).load(width) for row in before]
@@ -125,7 +125,7 @@ class _Layer:
     packed_recurrent,
     Form.WHOLE,
     dtypes=FLOATS,
-    inputs=[_DENSE, PANELS, _DENSE, ANY_DTYPE],
+    inputs=[_DENSE, PANELS, AGNOSTIC, ANY_DTYPE],
     output=_DENSE,
 )
 def recurrent(
