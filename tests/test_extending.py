@@ -118,7 +118,7 @@ OPERATORS = {"Tanh": my_tanh}
     [
         ("", 0, "native code agrees with the reference"),
         (WRONG_RULE, 1, r'after rewrite #2 small_angle: tanh -> nothing, at node "t" in m.onnx'),
-        (WRONG_KERNEL, 1, r'(?s)first operation to differ is packed_matmul \+ my_tanh.*node "h"'),
+        (WRONG_KERNEL, 1, r'(?s)to differ is unpacked_matmul \+ my_tanh.*node "h"'),
     ],
 )
 def test_check_names_what_differs_first(tmp_path, source, status, verdict):

@@ -87,7 +87,7 @@ def test_bias_activation_and_residual_go_to_the_epilogue_and_not_to_the_norm():
 
     compiled = Compiled(network, ROWS)
     compiled.check(n=9)
-    assert compiled.kernels["packed_matmul + add + max + add"] == 1
+    assert compiled.kernels["unpacked_matmul + add + max + add"] == 1
     assert compiled.kernels.total() == 2
 
 
