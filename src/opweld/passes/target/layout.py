@@ -81,8 +81,18 @@ class _Assigner:
                 self._view(op)
             elif op.definition is concat and in_place.append_in_place(self.buffers, op):
                 pass
+            elif op.definition is copy and self._changes_nothing(op):
+                op.result.replace_with(op.operands[0])
+                op.erase()
             elif op.results:
                 self._kernel(op)
+
+    def _changes_nothing(self, op: Operation) -> bool:
+        """Lowering asks for a copy of a product's operand before it can know the layout."""
+        is_dense = self.placed[op.operands[0]].layout.is_dense(op.attributes["order"])
+        return is_dense and all(
+            has_code(x) and Group(x).having(Form.ANCHOR) for x in op.result.users
+        )
 
     def _view(self, op: Operation) -> None:
         derive = kernel_of(op).emit
