@@ -58,7 +58,7 @@ def inverted_residual(x):
 
 def convnext(x):
     y = opset.transpose(depthwise(x, 5), perm=(0, 2, 3, 1))
-    y = y * opset.rsqrt(opset.reduce_sum(y * y, axes=(3,)) + 1)
+    y = y / opset.sqrt(opset.reduce_sum(y * y, axes=(3,)) + 1)
     return x + channels_first(opset.tanh(y @ weights(32, 40)) @ weights(40, 32))
 
 

@@ -91,17 +91,13 @@ class Schedule:
 
     def form_chains(self) -> None:
         """Let chains of kernels run band by band, whenever the sizes of a call make that pay."""
-        target, tuning, unfit = self.target, self.tuning, set[Operation]()
+        body, target, tuning, unfit = self.module.body, self.target, self.tuning, set[Operation]()
 
         def may_join(op: Operation) -> bool:
             return op not in unfit and self.is_planned(op.symbols)
 
         while True:  # only its code shows that a kernel is unfit, and that is rare
-            found = [
-                *find_chains(
-                    self.module.body, self.kernel_ops, self.placed, may_join, target.tiling
-                )
-            ]
+            found = list(find_chains(body, self.kernel_ops, self.placed, may_join, target.tiling))
             launches = {
                 layer: launch_of(layer.kernel.op, layer.kernel.layouts, target, tuning)
                 for chain in found

@@ -73,6 +73,7 @@ def shared_launch(
     target: Target,
     tuning: Tuning,
     ops: Sequence[Operation] = (),
+    optimise: bool = True,
 ) -> Launch:
     """`emit` is given the operands' words, unless a kernel of this description already exists."""
     symbols = symbols_in(description)
@@ -86,7 +87,8 @@ def shared_launch(
         if key not in _emitted:
             if len(_emitted) >= _CACHE_SIZE:
                 del _emitted[next(iter(_emitted))]
-            _emitted[key] = _emit(f"opweld_{name}_{key}", operands, emit, symbols, target, factors)
+            name = f"opweld_{name}_{key}"
+            _emitted[key] = _emit(name, operands, emit, symbols, target, factors, optimise)
         routine, originals, needs = _emitted[key]
     amounts = (tuple(needs.cycles or [0]), needs.scratch, needs.common)
     cycles, scratch, common = substitute(amounts, dict(zip(originals, symbols, strict=True)))
@@ -138,6 +140,7 @@ def _emit(
     symbols: tuple[Symbol, ...],
     target: Target,
     factors: Factors,
+    optimise: bool,
 ) -> tuple[Routine, tuple[Symbol, ...], Resources]:
     needs = Resources(factors)
 
@@ -148,6 +151,6 @@ def _emit(
         with Task(frame, arguments[PHASE], common, first, stop, count, scratch, needs).emitting():
             emit(arguments + FIRST_OPERAND)
 
-    routine = Routine(name, KERNEL.parameters, body=body)
+    routine = Routine(name, KERNEL.parameters, body=body, optimise=optimise)
     routine.freeze(target)
     return routine, symbols, needs

@@ -14,10 +14,8 @@ from opweld.ir.sizes import product
 ROOM, _ROOM_FOR_WEIGHTS = 0.75, 0.625  # of L2: for weights and line buffers, and for weights alone
 _TILES, _TILES_TO_STREAM = 4, 16  # register tiles in a band, at least
 _MOST_SCALE, _MOST_HALO = 16, 64  # rows
-SPILLED, _STREAMED = (
-    6,
-    64,
-)  # bytes per cycle: out of L2 and back, and of prefetched weights
+SPILLED = 6  # bytes for each cycle, out of L2 and back
+_STREAMED = 64  # the same for weights, which a product prefetches
 _CALL_CYCLES = 500
 
 

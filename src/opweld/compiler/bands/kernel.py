@@ -71,6 +71,10 @@ class _Rows(NamedTuple):
     start: Val
     stop: Val
 
+    @property
+    def height(self) -> Val:
+        return self.stop - self.start
+
 
 def whole_launch(layer: Layer, launch: Launch) -> Launch:
     """A layer's kernel as an ordinary one, whose band is the whole result."""
@@ -109,7 +113,10 @@ def chain_launch(
         sizes.greatest(*(scratch_for_any_band(*pair) or 0 for pair in pairs)),
     )
     operands = len(launches) + len(chain.outside)
-    return shared_launch("bands", recipe, operands, _Runner(recipe).emit, target, tuning)
+    # It runs for a moment in each band, so LLVM's passes would cost more than they saved.
+    return shared_launch(
+        "bands", recipe, operands, _Runner(recipe).emit, target, tuning, optimise=False
+    )
 
 
 def _step(chain: Chain, layer: Layer, launch: Launch, tiling: Tiling) -> _Step:
@@ -185,12 +192,10 @@ class _Runner:
     def _pays(self, units: Val, threads: Val, halo_bytes: Val) -> Val:
         """The cost model, in cycles of all threads together."""
         recipe, cached = self.recipe, threads * (target().tiling.l2_bytes // 2)
-        images, spans = val(recipe.images), list(map(self._span_of, recipe.steps))
+        images = val(recipe.images)
         whole = (images * x.rows * x.row_bytes for x in recipe.buffers)
         saved = _total(maximum(size - cached, 0) for size in whole) // SPILLED
-        costs = [
-            (val(step.row_cycles), span) for step, span in zip(recipe.steps, spans, strict=True)
-        ]
+        costs = [(val(step.row_cycles), self._span_of(step)) for step in recipe.steps]
         work = images * recipe.rows * _total(cycles * span.scale for cycles, span in costs)
         idle = work // units * (-units % threads)
         recomputed = (threads - 1) * _total(cycles * span.halo for cycles, span in costs)
@@ -221,18 +226,12 @@ class _Runner:
                 else:
                     origin, row = buffers[x.buffer].address + x.offset, row - needed[x.buffer].start
                 words.append(origin + row * x.row_bytes)
-            band = (
-                1,
-                (written.stop - written.start) * step.grain,
-                read.stop - read.start,
-                before,
-                after,
-            )
+            band = (1, written.height * step.grain, read.height, before, after)
             extents = dict(zip(Extents._fields, band, strict=True))
             words += [extents[x] if isinstance(x, str) else x for x in step.arguments]
             for place, word in enumerate(words, FIRST_OPERAND):
                 arguments[place] = word
-            with when(written.start < written.stop):
+            with when(written.height > 0):
                 KERNEL.call_at(operands[number], arguments, 0, 1, 1, spare)
 
     def _demand(self, rows: _Rows, held: Ptr) -> tuple[list[_Rows], dict[int, _Rows]]:
