@@ -178,7 +178,6 @@ def test_only_large_tensors_run_in_bands():
 def test_the_bands_of_a_transposed_matrix_are_its_columns():
     def network(x):
         y = views.copy(x, order=(1, 0))
-        return opset.concat(-y, opset.absolute(y), axis=0)
+        return opset.transpose(opset.concat(-y, opset.absolute(y), axis=0), perm=(1, 0))
 
-    compiled = Compiled(network, "f32[3,n]", target=SMALL_CACHE)
-    compiled.check(n=50)
+    assert assert_same_bits(network, "f32[3,n]", [(50,)])

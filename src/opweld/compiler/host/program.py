@@ -111,9 +111,8 @@ class _Run:
         self.buffers |= {value: Ptr.at(record[0]) for value, record in frame.inputs.items()}
         self.weights = Ptr.at(frame.words[abi.Word.WEIGHTS], i64)
         self.weight_number = {op: i for i, op in enumerate(self.schedule.constants)}
-        launches = map(
-            self.schedule.launch, [*self.schedule.kernel_ops, *self.schedule.chains.values()]
-        )
+        launches = list(map(self.schedule.launch, self.schedule.kernel_ops))
+        launches += map(self.schedule.launch, self.schedule.chains.values())
         longest = max((x.operands + len(x.symbols) for x in launches), default=0)
         self.arguments = stack(i64, FIRST_OPERAND + longest)
         self.arguments[FRAME] = frame.words.address
