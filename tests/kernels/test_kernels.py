@@ -753,7 +753,7 @@ def test_fully_masked_attention_rows_follow_the_formula():
 
 @pytest.mark.parametrize("backward", [[False], [False, True]])
 def test_teams_of_any_size_take_the_same_recurrent_steps(backward):
-    case = recurrent_case("ifco", "f32", 12, "n", 150, backward)
+    case = recurrent_case("ifco", "f32", 12, "n", 230, backward)
     one, *others = (Compiled(*case, threads=threads) for threads in (1, 2, 7))
     for n in (1, 19):
         arrays = one.inputs(n=n)

@@ -76,15 +76,15 @@ def _pack_routine(dtype: DType, width: int) -> Routine:
             with when(val(b.row_stride) == 1):
                 done.set(depth - depth % lanes)
                 with loop(0, done, lanes) as k:
-                    for line in lines:
-                        (line + k + lanes * b.column_stride).prefetch()
-                    for i, row in enumerate(transposed([(x + k).load(lanes) for x in lines])):
-                        store(k + i, row)
+                    for source in lines:
+                        (source + k + lanes * b.column_stride).prefetch()
+                    for i, items in enumerate(transposed([(x + k).load(lanes) for x in lines])):
+                        store(k + i, items)
             with loop(done, depth) as k:
-                row = val(0, panels.dtype, lanes)
-                for i, line in enumerate(lines):
-                    row = row.with_lane(i, line[k * b.row_stride])
-                store(k, row)
+                items = val(0, panels.dtype, lanes)
+                for i, source in enumerate(lines):
+                    items = items.with_lane(i, source[k * b.row_stride])
+                store(k, items)
 
     parameters = [PointerTo(dtype.computed), *Matrix.parameters(dtype)]
     return Routine(f"opweld_panels_{dtype}_{width}", parameters, body=body)
@@ -163,14 +163,16 @@ def micro_panels_of(
         elif step == 1 and a.dtype.computed is a.dtype:
             return own
 
+        def together() -> None:
+            gather(*spare, *own, step, part.rows, part.depth)
+
         def one_by_one() -> None:
             with loop(part.rows) as i:
                 gather(spare.row(i), 0, corner + offset(i), 0, step, 1, part.depth)
 
         usable = is_even & (val(step) == 1) & val(a.dtype.computed is a.dtype, boolean)
         with when(~usable):
-            together = is_even if len(rows) > 1 else True
-            choose(together, lambda: gather(*spare, *own, step, part.rows, part.depth), one_by_one)
+            choose(is_even if len(rows) > 1 else True, together, one_by_one)
         address = where(usable, own.first.address, spare.first.address)
         return Rows(Ptr.at(address, a.dtype.computed), where(usable, pitch, spare.pitch))
 

@@ -1,18 +1,19 @@
 """A recurrent layer's steps, which are bound by the speed at which the weights can be read.
 
-A chain is one direction of a few samples, and needs nothing from other chains. With fewer chains
-than threads, a team shares each by its hidden units, so that a member's weights stay in its own L2
-cache. Steps read them forward and backward by turns: if they do not fit, the last read still do.
+A chain is one direction of a few samples, and needs nothing from other chains. A team of threads
+shares a chain by its hidden units if there are threads to spare, or so that each member's weights
+fit its own L2 cache. Steps read them forward and backward by turns: if they do not all fit, the
+last that were read still do.
 """
 
 from opweld.dsl import values
 from opweld.dsl.control import loop, vectors
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr, words
-from opweld.dsl.values import Int, Val, clamp, minimum, where
+from opweld.dsl.values import Int, Val, clamp, maximum, minimum, where
 from opweld.dsl.view import Point, View
 from opweld.dtypes import FLOATS, i64
-from opweld.ir.sizes import ceil_div, greatest, least
+from opweld.ir.sizes import ceil_div, greatest, least, product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
@@ -25,6 +26,7 @@ from opweld.kernels.recurrent.lockstep import PART_WORDS, in_lockstep
 from opweld.opset.recurrent import packed_recurrent
 
 _CHAIN_MICRO_PANELS = 4  # at most
+_FEW_SAMPLES = 2  # for which a step waits for its weights, and not for its arithmetic
 _MOST_MEMBERS = 16
 _LEAST_PART = 1000  # cycles, to be worth the wait for another core
 _CELL_CYCLES = 12  # for a vector of one gate
@@ -53,6 +55,8 @@ class _Layer:
         self.t, dtype = target().tiling, panels.dtype
         self.width = self.t.width(dtype)
         self.blocks = ceil_div(self.hidden, self.width)  # of hidden units, with a panel per gate
+        sums = self.blocks * len(gates) * self.t.vectors
+        self.cycles = sums * (self.hidden // 2 + _CELL_CYCLES)  # for a step of one sample
         self.pitch = self.blocks * self.width
         # Two of each state: a step writes one while other threads still read the other.
         self.states = [common(dtype, 2 * self.ways * self.batch * self.pitch) for _ in self.last]
@@ -121,6 +125,18 @@ class _Layer:
         vectors(self.hidden, width, some_units, low * width, minimum(high * width, self.hidden))
 
 
+def _teams(layer: _Layer, chains: Val) -> tuple[Val, Val]:
+    """How many teams the threads form, and the members of each."""
+    t, per_step = layer.t, layer.cycles * greatest(layer.most_rows, 2)  # one row waits for loads
+    worthwhile = least(tunable("team", per_step // _LEAST_PART), layer.blocks, _MOST_MEMBERS)
+    weights = product(layer.panels.shape[1:]) * layer.panels.dtype.bytes
+    to_fit = ceil_div(weights, greatest(tunable("part", t.l2_bytes * 5 // 8), 1))
+    wanted = where(values.val(layer.batch) <= _FEW_SAMPLES, greatest(to_fit, 1), 1)
+    teams = maximum(minimum(threads() // wanted, chains), 1)
+    members = maximum(minimum(threads() // teams, worthwhile), 1)
+    return where(members == 1, chains, teams), members
+
+
 @kernel(
     packed_recurrent,
     Form.WHOLE,
@@ -150,13 +166,12 @@ def recurrent(
         each = values.ceil_div(batch, values.ceil_div(threads(), ways))
         height = clamp(values.ceil_div(each, t.rows), 1, _CHAIN_MICRO_PANELS) * t.rows
         chains = values.ceil_div(batch, height) * ways
-        per_sample = blocks * len(gates) * t.vectors * (layer.hidden // 2 + _CELL_CYCLES)
-        per_step = per_sample * greatest(layer.most_rows, 2)  # one row waits for the cache
-        worthwhile = least(tunable("team", per_step // _LEAST_PART), blocks, _MOST_MEMBERS)
-        members = values.maximum(minimum(threads() // values.maximum(chains, 1), worthwhile), 1)
-        cycles = steps * ways * greatest(batch, 2) * per_sample
-        with loop(*share(chains * members, cycles=cycles)) as seat:
-            chain = seat // members
+        teams, members = _teams(layer, chains)
+        cycles = steps * ways * greatest(batch, 2) * layer.cycles
+        with (
+            loop(*share(teams * members, cycles=cycles)) as seat,
+            loop(seat // members, chains, teams) as chain,
+        ):
             way, top = chain % ways, chain // ways * height
             samples = top, minimum(top + height, batch)
 
@@ -164,10 +179,9 @@ def recurrent(
                 low, high = (blocks * (part + i) // members for i in (0, 1))
                 layer.project(step, way, samples, low, high)
                 with loop(*samples) as sample:
-                    sums = layer.sums.row(sample - top)
-                    layer.update(step, way, sample, sums, low, high)
+                    layer.update(step, way, sample, layer.sums.row(sample - top), low, high)
 
-            team = progress + chain * (_MOST_MEMBERS * PART_WORDS)
-            in_lockstep(team, seat % members, members, steps, work)
+            own = progress + chain * (_MOST_MEMBERS * PART_WORDS)
+            in_lockstep(own, seat % members, members, steps, work)
     with phase():
         layer.copy_states(layer.last, steps, into_views=True)
