@@ -131,7 +131,8 @@ def _step(chain: Chain, layer: Layer, launch: Launch, tiling: Tiling) -> _Step:
         )
         for x in layer.tensors
     )
-    names = {x: name for name, x in layer.kernel.sizes._asdict().items() if isinstance(x, Symbol)}
+    extents = layer.kernel.sizes._asdict().items()
+    names: dict[Size, str] = {x: name for name, x in extents if isinstance(x, Symbol)}
     per_vector = layer.weight_bytes // f32.bytes // layer.channels // 2 + 4
     return _Step(
         tuple(accesses),
