@@ -15,8 +15,9 @@ ROOM, _ROOM_FOR_WEIGHTS = 0.75, 0.625  # of L2: for weights and line buffers, an
 _TILES, _TILES_TO_STREAM = 4, 16  # register tiles in a band, at least
 _MOST_SCALE, _MOST_HALO = 16, 64  # rows
 SPILLED = 6  # bytes for each cycle, out of L2 and back
-_STREAMED = 64  # the same for weights, which a product prefetches
-_CALL_CYCLES = 500
+HIDDEN = 16  # of that time, prefetching hides one cycle behind this many of arithmetic
+_STREAMED = 64  # bytes of weights for each cycle
+_CALL_CYCLES = 1000
 
 
 class Span(NamedTuple):

@@ -6,15 +6,16 @@ from functools import cache
 from itertools import groupby
 
 from opweld.backend.target import Tiling
-from opweld.compiler.bands.chains import SPILLED, Chain, chain_of, most_buffer_bytes
+from opweld.compiler.bands.chains import HIDDEN, SPILLED, Chain, chain_of, most_buffer_bytes
 from opweld.compiler.bands.layers import Layer, layer_of
+from opweld.dtypes import f32
 from opweld.ir import Block, Operation, Size, Value
 from opweld.ir.sizes import estimate, substitute, symbols_in
 from opweld.kernels.core.registry import form_of
 from opweld.passes.target.buffers import Placements
 
 _MOST_LAYERS = 8
-_LARGE = 512  # bands pay only on large images, so a size that varies counts as at least this
+_LARGE = 512  # bands pay only on large tensors, so a size that varies counts as at least this
 
 
 def find_chains(
@@ -59,7 +60,7 @@ def _best_cut(
 def _gain(chain: Chain, tiling: Tiling, large: Callable[[Size], int]) -> int:
     """The cycles that the shortest bands would save. Those that overflow L2 save fewer."""
     last, l2 = chain.layers[-1], tiling.l2_bytes
-    images, row = estimate(last.result.images), max(large(last.row_elements), 1)
+    images, row = large(last.result.images), max(large(last.row_elements), 1)
     band = -(-chain.fewest_elements(tiling) // row)
     inside = warm = cold = 0
     for rows, row_bytes, span in chain.buffers.values():
@@ -68,9 +69,10 @@ def _gain(chain: Chain, tiling: Tiling, large: Callable[[Size], int]) -> int:
         cold += min(band * span.scale + span.halo, large(rows)) * large(row_bytes)
     if cold > most_buffer_bytes(tiling):
         return 0
-    saved = inside // SPILLED - images * -(-large(last.result.rows) // band) * chain.band_cycles(
-        tiling
-    )
+    work = sum(large(x.result.rows) * large(x.row_elements) * x.vector_cycles for x in chain.layers)
+    bands = -(-large(last.result.rows) // band)
+    lost = work // tiling.lanes(f32) // HIDDEN + bands * chain.band_cycles(tiling)
+    saved = inside // SPILLED - images * lost
     return saved if warm + chain.weight_bytes < l2 else saved // 2 * l2 // max(warm, l2)
 
 

@@ -13,7 +13,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opweld.backend.target import Target, Tiling
-from opweld.compiler.bands.chains import ROOM, SPILLED, Chain, LineBuffer, Span, most_buffer_bytes
+from opweld.compiler.bands.chains import (
+    HIDDEN,
+    ROOM,
+    SPILLED,
+    Chain,
+    LineBuffer,
+    Span,
+    most_buffer_bytes,
+)
 from opweld.compiler.bands.layers import SAME_ROW, Extents, Layer, Window
 from opweld.dsl.control import loop, when
 from opweld.dsl.function import target
@@ -28,7 +36,7 @@ from opweld.runtime.native import system
 from opweld.runtime.native.pool import KERNEL
 
 _MANY_CYCLES = 1 << 30  # bands are for work that is worth every thread
-_MOVED = 32  # bytes for each cycle, within L2
+_MOVED = 16  # bytes for each cycle, within L2
 _COLD = -1  # in place of the band that a thread's line buffers are ready for
 
 
@@ -133,14 +141,13 @@ def _step(chain: Chain, layer: Layer, launch: Launch, tiling: Tiling) -> _Step:
     )
     extents = layer.kernel.sizes._asdict().items()
     names: dict[Size, str] = {x: name for name, x in extents if isinstance(x, Symbol)}
-    per_vector = layer.weight_bytes // f32.bytes // layer.channels // 2 + 4
     return _Step(
         tuple(accesses),
         layer.window,
         layer.grain,
         layer.whole.rows_read,
         tuple(names.get(symbol, symbol) for symbol in launch.symbols),
-        layer.row_elements * per_vector // tiling.lanes(f32),
+        layer.row_elements * layer.vector_cycles // tiling.lanes(f32),
     )
 
 
@@ -200,7 +207,8 @@ class _Runner:
         work = images * recipe.rows * _total(cycles * span.scale for cycles, span in costs)
         idle = work // units * (-units % threads)
         recomputed = (threads - 1) * _total(cycles * span.halo for cycles, span in costs)
-        return saved > idle + recomputed + units * (halo_bytes // _MOVED + recipe.band_cycles)
+        lost = idle + recomputed + units * (halo_bytes // _MOVED + recipe.band_cycles)
+        return saved - work // HIDDEN > lost
 
     def _span_of(self, step: _Step) -> Span:
         written = step.accesses[-1].buffer

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from opweld import opset
 from opweld.dsl.layout import Layout
+from opweld.dtypes import f32
 from opweld.ir import Block, Operation, Region, Shape, Size, Symbol, TensorType, Value
 from opweld.ir.definition import yield_
 from opweld.ir.sizes import estimate, product
@@ -238,6 +239,11 @@ class Layer:
     @cached_property
     def channels(self) -> int:
         return max(estimate(self._shape[self.result.layout.order[-1]]), 1)
+
+    @property
+    def vector_cycles(self) -> int:
+        """Roughly, for each vector of the result."""
+        return self.weight_bytes // f32.bytes // self.channels // 2 + 4
 
     @cached_property
     def kernel(self) -> BandKernel:
