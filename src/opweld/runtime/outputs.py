@@ -11,11 +11,14 @@ from opweld.dtypes import Array, u8
 from opweld.runtime.interop import tensors
 from opweld.runtime.system import pages
 
+_LEAST_RECYCLED = 1 << 19  # bytes
+
 
 class Outputs:
-    """Makes a program's outputs, and recycles the memory of huge ones that the caller has dropped.
+    """Makes a program's outputs, and recycles the memory of large ones that the caller dropped.
 
-    malloc would return it to the system, and faulting it in again takes longer than most kernels.
+    malloc returns a huge block to the system, and several large ones that are freed together.
+    Faulting them in again takes longer than most kernels.
     """
 
     def __init__(self) -> None:
@@ -23,11 +26,13 @@ class Outputs:
 
     def new(self, name: str, shape: Any, dtype: np.dtype[Any]) -> Array:
         what, size = f'output "{name}"', math.prod(shape) * dtype.itemsize
-        if size < pages.ALWAYS_FRESH:
+        if size < _LEAST_RECYCLED:
             return tensors.empty(what, shape, dtype)
         block = self._spare.pop(name, None)
         if block is None or not size <= block.size <= 2 * size:
-            block = pages.allocate(what, size + size // 8)  # outputs often grow from call to call
+            room = size + size // 8  # outputs often grow from call to call
+            is_huge = size >= pages.ALWAYS_FRESH
+            block = pages.allocate(what, room) if is_huge else tensors.empty(what, [room], u8.numpy)
         lease = np.frombuffer(block.data, dtype, size // dtype.itemsize)  # the base of all views
         weakref.finalize(lease, _give_back, weakref.ref(self), name, block).atexit = False
         return lease.reshape(shape)
