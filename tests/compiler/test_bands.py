@@ -166,7 +166,8 @@ def test_a_result_that_others_read_ends_its_chain(always):
 
 
 def test_only_large_tensors_run_in_bands():
-    compiled = Compiled(network(inverted_residual), "f32[n,h,w,24]", tracer=Tracer())
+    target = replace(host(), tiling=replace(host().tiling, l2_bytes=512 << 10))
+    compiled = Compiled(network(inverted_residual), "f32[n,h,w,24]", target=target, tracer=Tracer())
     assert "bands:" in compiled.program.interface.report
     compiled.check(n=1, h=9, w=9)
     assert not banded_launches(compiled.tracer)

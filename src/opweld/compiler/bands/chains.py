@@ -14,7 +14,7 @@ from opweld.ir.sizes import product
 ROOM, _ROOM_FOR_WEIGHTS = 0.75, 0.625  # of L2: for weights and line buffers, and for weights alone
 _TILES, _TILES_TO_STREAM = 4, 16  # register tiles in a band, at least
 _MOST_SCALE, _MOST_HALO = 16, 64  # rows
-SPILLED = 6  # bytes for each cycle, out of L2 and back
+SPILLED = 6  # bytes for each cycle, out of cache and back
 HIDDEN = 16  # of that time, prefetching hides one cycle behind this many of arithmetic
 _STREAMED = 64  # bytes of weights for each cycle
 _CALL_CYCLES = 1000
@@ -91,6 +91,11 @@ class Chain:
         """What each band costs beyond its own work."""
         streamed = self.weight_bytes * self.streams_weights(tiling)
         return len(self.layers) * _CALL_CYCLES + streamed // _STREAMED
+
+
+def cached_bytes(tiling: Tiling) -> int:
+    """For each thread, how much of a tensor is near enough, in L2 or L3, without bands."""
+    return 2 * tiling.l2_bytes
 
 
 def most_buffer_bytes(tiling: Tiling) -> int:

@@ -6,7 +6,14 @@ from functools import cache
 from itertools import groupby
 
 from opweld.backend.target import Tiling
-from opweld.compiler.bands.chains import HIDDEN, SPILLED, Chain, chain_of, most_buffer_bytes
+from opweld.compiler.bands.chains import (
+    HIDDEN,
+    SPILLED,
+    Chain,
+    cached_bytes,
+    chain_of,
+    most_buffer_bytes,
+)
 from opweld.compiler.bands.layers import Layer, layer_of
 from opweld.dtypes import f32
 from opweld.ir import Block, Operation, Size, Value
@@ -64,7 +71,7 @@ def _gain(chain: Chain, tiling: Tiling, large: Callable[[Size], int]) -> int:
     band = -(-chain.fewest_elements(tiling) // row)
     inside = warm = cold = 0
     for rows, row_bytes, span in chain.buffers.values():
-        inside += max(images * large(rows) * large(row_bytes) - l2, 0)
+        inside += max(images * large(rows) * large(row_bytes) - cached_bytes(tiling), 0)
         warm += min(band * span.scale + span.kept, large(rows)) * large(row_bytes)
         cold += min(band * span.scale + span.halo, large(rows)) * large(row_bytes)
     if cold > most_buffer_bytes(tiling):

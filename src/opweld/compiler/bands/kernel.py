@@ -20,6 +20,7 @@ from opweld.compiler.bands.chains import (
     Chain,
     LineBuffer,
     Span,
+    cached_bytes,
     most_buffer_bytes,
 )
 from opweld.compiler.bands.layers import SAME_ROW, Extents, Layer, Window
@@ -199,7 +200,7 @@ class _Runner:
 
     def _pays(self, units: Val, threads: Val, halo_bytes: Val) -> Val:
         """The cost model, in cycles of all threads together."""
-        recipe, cached = self.recipe, threads * (target().tiling.l2_bytes // 2)
+        recipe, cached = self.recipe, threads * cached_bytes(target().tiling)
         images = val(recipe.images)
         whole = (images * x.rows * x.row_bytes for x in recipe.buffers)
         saved = _total(maximum(size - cached, 0) for size in whole) // SPILLED
