@@ -37,7 +37,7 @@ from opweld.runtime.native import system
 from opweld.runtime.native.pool import KERNEL
 
 _MANY_CYCLES = 1 << 30  # bands are for work that is worth every thread
-_MOVED = 16  # bytes for each cycle, within L2
+_MOVED = 32  # bytes for each cycle, within L2
 _COLD = -1  # in place of the band that a thread's line buffers are ready for
 
 
