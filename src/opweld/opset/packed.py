@@ -105,13 +105,8 @@ def depthwise_conv(
     `x` is converted to the dtype of the panels.
     """
     w = _filters(reshape(panels, shape=(1, *panels.shape)), filters, 1, panels)
-    geometry: dict[str, Any] = {
-        "strides": strides,
-        "dilations": dilations,
-        "before": before,
-        "after": after,
-    }
-    return conv(as_dtype(x, w.dtype), w, groups=groups, **geometry)
+    geometry: dict[str, Any] = {"strides": strides, "dilations": dilations, "groups": groups}
+    return conv(as_dtype(x, w.dtype), w, before=before, after=after, **geometry)
 
 
 @composite_with(Trait.INTERNAL)
@@ -119,13 +114,8 @@ def planar_conv(
     x: Value, w: Value, *, strides: Ints, dilations: Ints, before: Shape, after: Shape, groups: int
 ) -> Value:
     """`conv` with a row-major result. `x` is converted to the dtype of the filters."""
-    geometry: dict[str, Any] = {
-        "strides": strides,
-        "dilations": dilations,
-        "before": before,
-        "after": after,
-    }
-    return conv(as_dtype(x, w.dtype), w, groups=groups, **geometry)
+    geometry: dict[str, Any] = {"strides": strides, "dilations": dilations, "groups": groups}
+    return conv(as_dtype(x, w.dtype), w, before=before, after=after, **geometry)
 
 
 def per_word(dtype: DType) -> int:
