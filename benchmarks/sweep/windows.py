@@ -57,6 +57,7 @@ CASES = [
     _conv("1x32x256x256", "1x32x1x1"),
     _conv("1x8x256x256", "8x8x3x3"),
     _conv("1x256x33x33", "256x256x3x3", dilation=6),
+    _conv("1x512x33x33", "256x512x3x3", dilation=24),
     _conv("1x128x17x17", "128x128x1x7"),
     _conv("1?x64x56?x56?", "128x1x3x3", group=64),
     _conv("1?x128x56?x56?", "128x4x3x3", group=32),

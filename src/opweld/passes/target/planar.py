@@ -30,6 +30,10 @@ def _filters(op: Operation) -> Value:
     return op.operands[1 if op.definition is opset.conv else 2]
 
 
+def _size(value: Value) -> int:
+    return max(estimate(product(value.shape)), 1)
+
+
 def _is_channels_last(op: Operation, known: set[Value]) -> bool:
     """A guess at the memory format of its result, given the values `known` to be channels-last."""
     if op.definition is opset.transpose:
@@ -41,13 +45,18 @@ def _is_channels_last(op: Operation, known: set[Value]) -> bool:
 
 
 def _only_returned(module: Module) -> set[Value]:
-    """The values that reach the caller with no further convolution, product or transpose."""
+    """The values that reach the caller through no convolution, product, transpose or reduction."""
     found: set[Value] = set()
     barriers = (*_CONVOLUTIONS, opset.transpose, opset.matmul, opset.linear)
+
+    def passes_on(user: Operation, value: Value) -> bool:
+        is_whole = all(_size(result) >= _size(value) // 2 for result in user.results)
+        return user.definition not in barriers and is_whole and found.issuperset(user.results)
+
     for op in reversed(list(module.body)):
         for value in op.results:
             users = (user for user in value.users if user is not module.body.terminator)
-            if all(u.definition not in barriers and found.issuperset(u.results) for u in users):
+            if all(passes_on(user, value) for user in users):
                 found.add(value)
     return found
 
@@ -59,7 +68,7 @@ def _is_faster(op: Operation, tiling: Tiling, from_planes: bool, to_planes: bool
     if op.definition is not opset.conv and not is_exact_in_floats(w.shape):
         return False
     (outputs, inputs, *window), lanes = map(estimate, w.shape), tiling.lanes(w.dtype)
-    read, written = (max(estimate(product(value.shape)), 1) / lanes for value in (x, op.result))
+    read, written = (_size(value) / lanes for value in (x, op.result))
     spatial = zip(map(estimate, op.result.shape[2:]), window, strict=True)
     width, taps = next(((n, k) for n, k in reversed(list(spatial)) if n > 1), (1, 1))
     sums = written * inputs * math.prod(window)
