@@ -64,6 +64,10 @@ class _Pool:
         """Two vectors halve the cost of the short loops over taps."""
         return 2 * target().tiling.vector_bytes // self.x.dtype.computed.bytes
 
+    def lanes_for(self, count: Int) -> int:
+        """One vector will do for a short end."""
+        return self.lanes // (2 if isinstance(count, int) and count <= self.lanes // 2 else 1)
+
     def blank(self, lanes: int) -> Val:
         return val(self.identity, self.x.dtype.computed, lanes)
 
@@ -148,17 +152,22 @@ class _Pool:
         rows = sizes.clamp(tunable("lines", _LINE) // pitch, 1, _MOST_LINES)
         lines = Rows(scratch(self.x.dtype.computed, rows * pitch), pitch)
 
+        # Whether one piece reads the whole of its line, so that the length is known now.
+        is_whole = sizes.at_most(length, per_unit) and sizes.at_most(
+            along.before + along.size, self.span(length)
+        )
+
         def run(first: Point, stop: Point) -> None:
             left, right = first[along.number], stop[along.number]
             origin, span = along.start(left), self.span(right - left)
             low, high = steps_inside(origin, 1, span, along.size)
 
             def fold(at: Val, count: Int) -> None:
-                point = corner.along(along.number, origin + low + at, lanes, count)
+                point = corner.along(along.number, origin + low + at, self.lanes_for(count), count)
                 (line + low + at).store(self.folded_across(point))
 
             def slide(at: Val, count: Int) -> None:
-                window = line + (along.start(at) - origin)
+                lanes, window = self.lanes_for(count), line + (along.start(at) - origin)
                 unrolled = max(n for n in range(1, _MOST_UNROLLED + 1) if along.taps % n == 0)
                 total, reach = Var(self.blank(lanes)), unrolled * along.dilation
                 with loop(0, along.reach, reach) if along.taps > unrolled else nullcontext(0) as k:
@@ -166,14 +175,14 @@ class _Pool:
                     pixels = (tap.load(lanes, lanes, along.stride) for tap in taps)
                     total.set(self.combine(reduce(self.combine, pixels), total))
                 point = corner.along(along.number, at, lanes, count)
-                self.store(point, total.get(), lambda: self.taps_in_each_lane(at))
+                self.store(point, total.get(), lambda: self.taps_in_each_lane(point))
 
             with loop(first[down], stop[down]) as i:
                 corner, line = first.moved({down: i}), lines.row(i - first[down])
                 # Each part may overrun by less than a vector, which the next part overwrites.
                 with loop(0, low, lanes) as k:
                     (line + k).store(self.blank(lanes))
-                vectors(high - low, lanes, fold)
+                vectors(along.size if is_whole else high - low, lanes, fold)
                 with loop(high, span, lanes) as k:
                     (line + k).store(self.blank(lanes))
             with loop(first[down], stop[down]) as i:
@@ -182,12 +191,12 @@ class _Pool:
 
         self.pieces({down: rows, along.number: per_unit}, run)
 
-    def taps_in_each_lane(self, position: Val) -> Val:
+    def taps_in_each_lane(self, point: Point) -> Val:
         """How many are not padding. Counted from the first lane's window, so that i32s will do."""
         along, most = self.along, self.span(self.lanes)
-        start = along.start(position)
+        start = along.start(point[along.number])
         size = clamp(along.size - maximum(start, 0), 0, most).to(i32)
-        starts = clamp(start, -most, 0).to(i32) + lane_numbers(self.lanes, i32) * along.stride
+        starts = clamp(start, -most, 0).to(i32) + lane_numbers(point.lanes, i32) * along.stride
         first, stop = steps_inside(starts, along.dilation, along.taps, size)
         return stop - first
 
