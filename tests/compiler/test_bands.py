@@ -14,7 +14,9 @@ from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.schedule import Schedule
 from opweld.opset import views
 from opweld.runtime.program import Program
+from tests.support.bounds import bounds_of
 from tests.support.harness import Compiled
+from tests.support.random_graphs import TYPES, random_network, random_sizes
 
 SMALL_CACHE = replace(host(), tiling=replace(host().tiling, l2_bytes=32 << 10))
 
@@ -182,3 +184,13 @@ def test_the_bands_of_a_transposed_matrix_are_its_columns():
         return opset.transpose(opset.concat(-y, opset.absolute(y), axis=0), perm=(1, 0))
 
     assert assert_same_bits(network, "f32[3,n]", [(50,)])
+
+
+@pytest.mark.parametrize("seed", range(120, 150))
+def test_a_random_graph(always, seed):
+    compiled = Compiled(random_network(seed), *TYPES, target=SMALL_CACHE, threads=3)
+    for trial in range(5 * seed, 5 * seed + 5):
+        arrays = compiled.inputs(trial, **random_sizes(trial))
+        expected = bounds_of(compiled.reference, arrays)
+        for ours, bounds in zip(compiled(*arrays), expected, strict=True):
+            bounds.assert_holds(ours)
