@@ -531,10 +531,9 @@ def test_products_take_any_strides(dtype):
         compiled.check(left(a), right(b))
 
 
-@pytest.mark.parametrize("has_int8_dot", [False, True])
 @pytest.mark.parametrize("tiling", TILINGS)
 @pytest.mark.parametrize(("left", "right"), [("u8", "i8"), ("i8", "u8"), ("u8", "i4")])
-def test_integer_products_are_exact(left, right, tiling, has_int8_dot):
+def test_integer_products_are_exact(left, right, tiling):
     def products(a, a_zero, b, b_zero, x, w):
         middle = opset.literal(128 * (right == "u8"), b.dtype)
         convolve = partial(quantised.integer_conv, groups=2, **geometry(1, stride=2, before=1))
@@ -547,7 +546,7 @@ def test_integer_products_are_exact(left, right, tiling, has_int8_dot):
     dtypes = (left, left, right, right, left, right)
     # The generic CPU has no dot product, so its portable spelling is tested too.
     machine = BASELINE if tiling == "sse" else host()
-    target = replace(machine, tiling=replace(TILINGS[tiling], has_int8_dot=has_int8_dot))
+    target = machine.tiled_as(tiling)
     compiled = fenced(products, *map("{}[{}]".format, dtypes, shapes), target=target)
     bits = np.random.default_rng(0)
     arrays = [bits.integers(-128, 128, x.shape).astype(x.dtype) for x in compiled.inputs(n=19)]

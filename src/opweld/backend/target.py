@@ -7,6 +7,7 @@ from functools import cache, cached_property
 import llvmlite.binding as llvm
 
 from opweld.backend.caches import bytes_per_core
+from opweld.backend.dots import PORTABLE, Dots, best_dots
 from opweld.dtypes import DType
 from opweld.errors import Error
 
@@ -24,7 +25,7 @@ class Tiling:
     l1_bytes: int  # of a core. The host's own sizes replace these, so they must not affect results
     l2_bytes: int
     wide: tuple[int, int] = (0, 0)  # the rows and vectors of a second tile, with fewer loads
-    has_int8_dot: bool = False  # whether one instruction sums four products of bytes in each lane
+    dots: Dots = PORTABLE
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.computed.bytes, 4)
@@ -50,7 +51,7 @@ class Tiling:
     def with_width(self, dtype: DType, width: int) -> "Tiling":
         vectors = width // self.lanes(dtype)
         rows = self.wide[0] if vectors == self.wide[1] else self.rows * self.vectors // vectors
-        rows -= dtype.is_integer and not self.has_int8_dot  # its products need registers too
+        rows -= dtype.is_integer and not self.dots.has_quads  # its products need registers too
         return replace(self, rows=min(rows, MOST_ROWS), vectors=vectors)
 
 
@@ -99,8 +100,7 @@ class Target:
 
     def tiled_as(self, name: str) -> "Target":
         """The same machine with another's tiling. LLVM splits vectors that are too wide for it."""
-        has_int8_dot = not self.needs.isdisjoint({"avx512vnni", "avxvnni", "i8mm"})
-        return replace(self, tiling=replace(TILINGS[name], has_int8_dot=has_int8_dot))
+        return replace(self, tiling=replace(TILINGS[name], dots=best_dots(self.needs)))
 
 
 @cache
@@ -146,7 +146,7 @@ def named(name: str) -> Target:
         return Target(triple, "generic", "+neon", TILINGS["neon"])
     levels = list(_X86_LEVELS.values())[: list(_X86_LEVELS).index(cpu) + 1]
     features = ",".join(f"+{feature}" for _, added in levels for feature in added.split())
-    return Target(triple, cpu, features, TILINGS[levels[-1][0]])
+    return Target(triple, cpu, features, TILINGS["sse"]).tiled_as(levels[-1][0])
 
 
 def llvm_version() -> tuple[int, ...]:

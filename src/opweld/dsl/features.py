@@ -23,7 +23,7 @@ _BITS = {
     (7, 0, _EBX): {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17}
     | {"avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
     (7, 0, _ECX): {"avx512vbmi": 1, "avx512vnni": 11},
-    (7, 1, _EAX): {"avxvnni": 4},
+    (7, 1, _EAX): {"avxvnni": 4, "avx512bf16": 5},
     (_EXTENDED + 1, 0, _ECX): {"lzcnt": 5},
 }
 

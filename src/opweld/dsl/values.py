@@ -138,6 +138,11 @@ class Val:
         bits = current().builder.bitcast(self.llvm, llvm_type(dtype, self.lanes))
         return Val(bits, dtype, self.lanes)
 
+    def recut(self, dtype: DType) -> Val:
+        """The same bits, as more lanes of a narrower dtype or fewer of a wider one."""
+        lanes = self.lanes * self.dtype.bits // dtype.bits
+        return Val(current().builder.bitcast(self.llvm, llvm_type(dtype, lanes)), dtype, lanes)
+
     def to(self, dtype: DType) -> Val:
         """Converted as the `cast` operation says."""
         source, type = self.dtype, llvm_type(dtype, self.lanes)

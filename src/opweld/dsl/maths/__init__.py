@@ -5,12 +5,10 @@ from opweld.dsl.maths.floats import sqrt
 from opweld.dsl.maths.hyperbolic import tanh
 from opweld.dsl.maths.logarithm import log
 from opweld.dsl.maths.powers import positive_power
-from opweld.dsl.maths.products import add_byte_products, add_pair_products, twice_the_sign
+from opweld.dsl.maths.products import twice_the_sign
 from opweld.dsl.maths.special import erf
 
 __all__ = [
-    "add_byte_products",
-    "add_pair_products",
     "erf",
     "exp",
     "exp_weight",

@@ -1,9 +1,9 @@
 """Matrix multiplication, with the right operand packed beforehand or not."""
 
 from opweld.dsl.control import choose, loop, when
+from opweld.dsl.dots import ByteDot, add_short_products
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, merge_axes
-from opweld.dsl.maths import add_byte_products, add_pair_products
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Val, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
@@ -126,7 +126,11 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
     )
 
 
-ADD_DOT = {i16: add_pair_products, u8: add_byte_products}
+def add_byte_products(a: Val, b: Val, total: Val) -> Val:
+    return ByteDot(target().tiling.dots, (0, 255), (-128, 127)).sum([(a, b)], total)
+
+
+ADD_DOT = {i16: add_short_products, u8: add_byte_products}
 
 
 def as_words(x: View, format: Format) -> View:

@@ -123,7 +123,7 @@ def _total(x: Value, axes: tuple[int, ...]) -> Value:
 
 def _integer_matmul(tiling: Tiling, a: Value, a_zp: Value, b: Value, b_zp: Value) -> Value:
     """Multiply the quantised values as they are, then subtract the zero points' contribution."""
-    if not tiling.has_int8_dot or {*a_zp.shape[-1:], *b_zp.shape[-2:-1]} - {1}:
+    if not tiling.dots.has_quads or {*a_zp.shape[-1:], *b_zp.shape[-2:-1]} - {1}:
         return _dot_matmul(tiling, centred(a, a_zp), centred(b, b_zp))
     (left, left_zp), (right, right_zp) = (_as_bytes(u8, a, a_zp), _as_bytes(DType.i8, b, b_zp))
     sums = _dot_matmul(tiling, left, right) - left_zp * _total(centred(b, b_zp), (b.rank - 2,))
@@ -138,7 +138,7 @@ def _integer_conv(
     ):
         filters = as_dtype(centred(w, w_zp), f32)
         return as_dtype(depthwise(centred(x, x_zp), filters, width, **geometry), i32)
-    if not (tiling.has_int8_dot and _is_symmetric(w_zp) and set(x_zp.shape) <= {1}):
+    if not (tiling.dots.has_quads and _is_symmetric(w_zp) and set(x_zp.shape) <= {1}):
         return _dot_conv(tiling, centred(x, x_zp), centred(w, w_zp), **geometry)
     (x, zero_point), (w, _) = _as_bytes(u8, x, x_zp), _as_bytes(DType.i8, w, w_zp)
     zero_point, none = opset.reshape(zero_point, shape=()), (0,) * (x.rank - 2)
