@@ -26,7 +26,7 @@ from opweld.backend.target import host
 from opweld.dsl.routine import units_of
 from opweld.model import loader
 from opweld.runtime import process
-from opweld.runtime.native.cores import least_quota, physical_cores
+from opweld.runtime.native.cores import least_quota, move_off, physical_cores
 from tests.support import ROOT
 from tests.support.harness import load_text, module_of, onnx_model
 from tests.support.processes import Child
@@ -271,6 +271,20 @@ def native(routine):
     return lambda *arguments: ctypes.CFUNCTYPE(ctypes.c_int64)(library[routine.name])(*arguments)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_worker_that_moves_off_a_core_keeps_its_affinity(count):
+    allowed = set(sorted(os.sched_getaffinity(0))[:count])
+
+    def after_moving():
+        os.sched_setaffinity(0, allowed)
+        move = native(move_off)
+        for cpu in (-1, *allowed, *allowed):
+            move(ctypes.c_int64(cpu))
+        return os.sched_getaffinity(0)
+
+    assert Child(after_moving).result() == allowed
+
+
 def test_siblings_count_as_one_core(tmp_path):
     for cpu, siblings in {0: "0,64", 64: "0,64", 9: "9-10", 10: "9-10", 1000: "1000"}.items():
         (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
@@ -355,6 +369,7 @@ def test_ctrl_c_during_a_compile_leaves_all_as_it_was(exhaustive):
         with ctrl_c_after(delay):
             for width in widths:
                 opweld.load(source(width))
+    # This import happens inside protobuf.
         assert (gc.isenabled(), sys.getswitchinterval()) == settings
         with ThreadPoolExecutor(1) as other:  # which would wait for any lock that was left held
             y = (

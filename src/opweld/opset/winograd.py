@@ -3,7 +3,7 @@
 Along each axis, the patch's inputs and the taps are both evaluated as polynomials at a few points.
 The values are multiplied, and the outputs are interpolated from the products.
 
-The last axis may instead have one point, and be summed directly. Its taps then act as more channels.
+The last axis may instead have one point and be summed directly. Its taps then act as channels.
 
 That spreads rounding error over the patch, so patches where it would show are summed directly.
 """

@@ -1,4 +1,4 @@
-"""Counting the cores that this process may use, for Python and for exported programs alike."""
+"""The cores that this process may use, for Python and for exported programs alike."""
 
 from functools import reduce
 from operator import or_
@@ -56,6 +56,22 @@ def _count_bits(mask: Ptr) -> Val:
 
 def _read_affinity(mask: Ptr) -> Val:
     return system.call("sched_getaffinity", val(0, i32), 8 * _MASK_WORDS, mask) == 0
+
+
+def current_cpu() -> Val:
+    """Or -1, if the system does not say."""
+    return system.call("sched_getcpu").to(i64) if target().is_linux else val(-1)
+
+
+@routine(i64, optimise=False)
+def move_off(cpu: Val) -> None:
+    """If this thread is on `cpu`, move it to another that it may use. It stays unpinned."""
+    if target().is_linux:
+        mask = stack(i64, _MASK_WORDS)
+        with when((cpu >= 0) & (cpu == current_cpu())), when(_read_affinity(mask)):
+            for _ in range(2):  # forbid it, and allow it again
+                mask[cpu // 64] ^= 1 << cpu % 64
+                system.call("sched_setaffinity", val(0, i32), 8 * _MASK_WORDS, mask)
 
 
 @routine(result=i64, optimise=False)

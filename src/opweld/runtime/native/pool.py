@@ -16,6 +16,7 @@ from opweld.dsl.values import Int, Val, Var, maximum, minimum, val, where
 from opweld.dtypes import boolean, i32, i64
 from opweld.runtime import abi
 from opweld.runtime.native import system
+from opweld.runtime.native.cores import current_cpu, move_off
 
 # kernel(arguments, first task, task to stop at, number of tasks, this thread's scratch)
 KERNEL = Routine("kernel", [WORDS, i64, i64, i64, BYTES])
@@ -24,7 +25,7 @@ _TEAM = Routine("GOMP_parallel", [i64, WORDS, i32, i32])
 _SLOT_WORDS = abi.POOL_BYTES // (abi.MOST_THREADS + 1) // 8
 # The header, in which different threads write on different cache lines.
 _BUSY, _WORKERS, _TEAM_COUNT, _STOPPING = range(4)
-_GATE, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _SCRATCH, _SCRATCH_SIZE = range(16, 23)
+_GATE, _KERNEL, _ARGUMENTS, _TASKS, _THREADS, _SCRATCH, _SCRATCH_SIZE, _CALLER_CPU = range(16, 24)
 LAST_RETURN = 32  # when a caller last went back to Python, or 0 if a run has started since
 _NEXT, _END, _ASLEEP, _NUMBER, _HANDLE, _COND = 0, 1, 16, 17, 18, 24  # a worker slot
 
@@ -58,12 +59,17 @@ def worker(slot: Ptr) -> None:
     me = slot[_NUMBER]
     pool = slot + (me + 1) * -_SLOT_WORDS
     gate, cond = pool + _GATE, system.Condition(slot + _COND)
-    served, spins, running = Var(0), Var(0), Var(val(True, boolean))
+    served, spins = Var(0), Var(0)
+    running, just_woke = Var(val(True, boolean)), Var(val(True, boolean))
 
     def is_new(state: Val) -> Val:
         return ((state & _OPEN) != 0) & (state // _SERIAL != served)
 
     with repeat_while(running.get):
+        with when(just_woke.get()):
+            # In a VM, Linux often wakes a thread on its waker's core, and leaves both there.
+            move_off((pool + _CALLER_CPU).atomic_load())
+            just_woke.set(False)
         state = gate.atomic_load()
         with when(is_new(state)), when(gate.compare_swap(state, state + 1)):
             served.set(state // _SERIAL)
@@ -80,6 +86,7 @@ def worker(slot: Ptr) -> None:
             (slot + _ASLEEP).atomic("xchg", 0)
             spins.set(0)
             running.set(pool[_STOPPING] == 0)
+            just_woke.set(True)
     leave(0)
 
 
@@ -134,6 +141,7 @@ def parallel(
             _TEAM.call_at(frame[abi.Word.TEAM], team_member.address, pool, everyone, 0)
             (pool + _BUSY).atomic("xchg", 0)
             leave()
+        pool[_CALLER_CPU] = current_cpu()
         _spawn_workers(pool, threads)
         gate = pool + _GATE
         gate.atomic("add", _SERIAL + _OPEN)
