@@ -205,6 +205,10 @@ CASES = {
     "conv 3-d": (conv(before=1), "f32[1,2,3,n,4]", "f32[5,2,2,3,3]"),
     "conv any channels": (conv(before=1), "f32[1,m,6]", "f32[n,m,3]"),
     "conv bf16": (conv(before=1), "bf16[1,9,n,5]", "bf16[7,9,3,3]"),
+    "generic conv": (conv(stride=2, before=1, after=2), "f32[m,9,n,5]", "f32[67,9,3,3]"),
+    "generic conv 1x1": (conv(), "f32[2,70,n,m]", "f32[96,70,1,1]"),
+    "generic conv deep": (conv(dilation=2, before=2), "f32[1,300,n]", "f32[64,300,3]"),
+    "generic conv bf16": (conv(stride=2), "bf16[1,65,n,1]", "bf16[64,65,1,1]"),
     "conv transposed": (
         partial(opset.conv_transpose, groups=2, **geometry(stride=2, before=1, after=-1)),
         "f32[1,4,n,3]",

@@ -1,5 +1,8 @@
 """Each kind of convolution gets the kernel that suits it, and gives the reference's values."""
 
+import re
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -29,3 +32,21 @@ def test_the_choice_of_kernel(name):
     )
     assert kernel in operations(compiled.module)
     np.testing.assert_allclose(compiled(x)[0], opset.conv.reference(x, w, **geometry), atol=1e-3)
+
+
+def test_layers_of_different_sizes_share_a_kernel():
+    def layers(x):
+        random, geometry = np.random.default_rng(0), {"before": (0,), "after": (0,), "groups": 1}
+        for inputs, outputs in pairwise([64, 64, 128, 832, 64, 128, 64, 64]):
+            w, bias = (
+                opset.constant(value=random.standard_normal(shape, np.float32) / 8)
+                for shape in ((outputs, inputs, 1), (outputs, 1))
+            )
+            x = opset.conv(x, w, strides=(1,), dilations=(1,), **geometry) + bias
+        return x
+
+    compiled = Compiled(layers, "f32[n,64,11]")
+    code = b"".join(compiled.image.objects)
+    assert 1 <= len(set(re.findall(rb"opweld_packed_conv_\w{16}", code))) <= 2  # one for each tile
+    for images in 0, 1, 3:
+        compiled.check(n=images)

@@ -105,7 +105,7 @@ def vectors(
         known = size - size % lanes if isinstance(size, int) and stop is None else whole
         with loop(start, known, lanes) as position:
             body(position, lanes)
-    if lanes > 1 and (not isinstance(size, int) or size % lanes):
+    if lanes > 1 and (isinstance(size, Val) or size // lanes * lanes != size):
         with when((whole < end) & (whole >= start)):
             body(whole, size % lanes if isinstance(size, int) else end - whole)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,7 @@ from opweld.ir.sizes import estimate, substitute, symbols_in
 from opweld.kernels.core.group import Epilogue, Group
 from opweld.kernels.core.registry import kernel_of
 from opweld.kernels.core.task import Factors, Resources, Task, Tuning
+from opweld.kernels.generic import Generic, generalised
 from opweld.kernels.loops.groups import emit_group
 from opweld.runtime.native.pool import KERNEL
 
@@ -50,8 +51,8 @@ _lock = threading.Lock()
 
 def launch_of(op: Operation, layouts: Sequence[Layout], target: Target, tuning: Tuning) -> Launch:
     """`layouts` are those of the operands, then the results. Their offsets are the caller's job."""
-    group = Group(op)
-    layouts = [Layout(layout.shape, layout.strides) for layout in layouts]
+    own = Generic(Group(op), [Layout(x.shape, x.strides) for x in layouts], {})
+    group, layouts, values = generalised(own.group, own.layouts) or own
 
     def emit(addresses: Ptr) -> None:
         views = [
@@ -62,7 +63,8 @@ def launch_of(op: Operation, layouts: Sequence[Layout], target: Target, tuning: 
         _emit_loops(Epilogue(group, operands, views[len(group.leaves) :]), target.tiling)
 
     name, description = (group.anchor or group.ops[-1]).name, _describe(group, layouts)
-    return shared_launch(name, description, len(layouts), emit, target, tuning, group.ops)
+    ops = own.group.ops
+    return shared_launch(name, description, len(layouts), emit, target, tuning, ops, values=values)
 
 
 def shared_launch(
@@ -74,15 +76,17 @@ def shared_launch(
     tuning: Tuning,
     ops: Sequence[Operation] = (),
     optimise: bool = True,
+    values: Mapping[Symbol, Size] | None = None,
 ) -> Launch:
-    """`emit` is given the operands' words, unless a kernel of this description already exists."""
-    symbols = symbols_in(description)
-    numbered = {s: Symbol(f"s{i}", signed=s.signed) for i, s in enumerate(symbols)}
-    # Kernels choose their loops by the hints, so other hints can give other code.
-    kinds = [(symbol.signed, estimate(symbol)) for symbol in symbols]
-    identity = _digest(substitute(description, numbered), kinds, target)
+    """`emit` is given the operands' words, unless a kernel of this description already exists.
+
+    `values` are those of the symbols that a generic kernel has in place of its sizes.
+    """
+    symbols, code = symbols_in(description), _identity(description, target)
+    sizes = substitute(symbols, values or {})
+    identity = _identity((code, sizes), target) if values else code  # each layer is tuned apart
     factors = tuning.get(identity, {})
-    key = _digest(identity, factors) if factors else identity
+    key = _digest(code, factors) if factors else code
     with _lock:
         if key not in _emitted:
             if len(_emitted) >= _CACHE_SIZE:
@@ -91,10 +95,18 @@ def shared_launch(
             _emitted[key] = _emit(name, operands, emit, symbols, target, factors, optimise)
         routine, originals, needs = _emitted[key]
     amounts = (tuple(needs.cycles or [0]), needs.scratch, needs.common)
-    cycles, scratch, common = substitute(amounts, dict(zip(originals, symbols, strict=True)))
+    cycles, scratch, common = substitute(amounts, dict(zip(originals, sizes, strict=True)))
     faults = tuple((ops[place], message) for place, message in needs.faults)
     tunables = tuple(needs.tunables)
-    return Launch(routine, operands, symbols, cycles, scratch, common, faults, identity, tunables)
+    return Launch(routine, operands, sizes, cycles, scratch, common, faults, identity, tunables)
+
+
+def _identity(description: tuple[object, ...], target: Target) -> str:
+    symbols = symbols_in(description)
+    numbered = {s: Symbol(f"s{i}", signed=s.signed) for i, s in enumerate(symbols)}
+    # Kernels choose their loops by the hints, so other hints can give other code.
+    kinds = [(symbol.signed, estimate(symbol)) for symbol in symbols]
+    return _digest(substitute(description, numbered), kinds, target)
 
 
 def _digest(*parts: object) -> str:

@@ -179,9 +179,11 @@ def multiply_by_blocks(
     streamed = values.ceil_div(ceil_div(panels, MAX_NC), for_threads) * for_threads
     column_blocks = where(val(tiles) == 1, minimum(streamed, panels), reused)
     pitch = where(val(tiles) == 1, MAX_NC, nc) * width
-    held = greatest(nc * (1 if k_blocks == 1 else least(tiles, tallest)), MAX_NC)
+    # Sums are held from one block of the depth to the next, for each of a block's micro-panels.
+    held = greatest(nc * least(tiles, tallest, 1 + (k_blocks - 1) * tallest), MAX_NC)
     sums, padded = Rows(scratch(dtype, t.rows * width * held), pitch), kc + width
     spare = Rows(scratch(dtype, t.rows * padded), padded)
+    held_rows = val(least(k_blocks - 1, 1) * t.rows)
     is_bare = len(out.group.ops) == 1 and out.view.dtype is dtype and k_blocks == 1
     # A product may overrun its block, up to a whole panel or a pair of vectors.
     is_exact = t.vectors % 2 == 0 and columns == panels * width
@@ -200,7 +202,7 @@ def multiply_by_blocks(
         part = MicroPanel(
             batch, row, minimum(rows - row, t.rows), start, minimum(depth - start, kc)
         )
-        c = sums if k_blocks == 1 else Rows(sums.row(w.tile * t.rows), pitch)
+        c = sums if k_blocks == 1 else Rows(sums.row(w.tile * held_rows), pitch)
         is_last = start + kc >= depth
         touched, tensors = _touched(out, locate(batch, row), locate(batch, row + 1), column)
         epilogue = Lookahead(0, 0, touched.address, where(is_last, tensors, 0))

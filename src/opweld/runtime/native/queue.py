@@ -3,6 +3,8 @@
 A job is a call of `int32_t (*)(int64_t, int64_t, int64_t)`, and is known by its ticket: the count
 of jobs up to and including it. `abi` lays both out. The caller provides their memory and the
 serving thread, and submits from one thread at a time.
+
+These routines do little but call the system, so they are not worth optimising.
 """
 
 from opweld.dsl.control import leave, repeat_while, when
@@ -16,7 +18,7 @@ from opweld.runtime.native.system import Condition
 _JOB = Routine("job", [i64, i64, i64], i32)
 
 
-@routine(WORDS, WORDS, result=i32)
+@routine(WORDS, WORDS, result=i32, optimise=False)
 def submit(queue: Ptr, job: Ptr) -> None:
     """Queue a job. Returns 1 if no thread serves the queue, so the caller must start one."""
     cond = Condition(queue + Queue.COND)
@@ -34,7 +36,7 @@ def submit(queue: Ptr, job: Ptr) -> None:
     leave(unserved.to(i32))
 
 
-@routine(WORDS, i64)
+@routine(WORDS, i64, optimise=False)
 def serve(queue: Ptr, timeout: Val) -> None:
     """Run jobs, until none has come for `timeout` milliseconds."""
     cond = Condition(queue + Queue.COND)
@@ -55,7 +57,7 @@ def serve(queue: Ptr, timeout: Val) -> None:
             cond.wake()
 
 
-@routine(WORDS, i64, i64, result=i64)
+@routine(WORDS, i64, i64, result=i64, optimise=False)
 def progress(queue: Ptr, ticket: Val, timeout: Val) -> None:
     """How many jobs are done, after waiting up to `timeout` milliseconds for one more."""
     with (cond := Condition(queue + Queue.COND)):
@@ -65,7 +67,7 @@ def progress(queue: Ptr, ticket: Val, timeout: Val) -> None:
     leave(done)
 
 
-@routine(WORDS, i64, i64, result=i32)
+@routine(WORDS, i64, i64, result=i32, optimise=False)
 def follow(queue: Ptr, ticket: Val, _: Val) -> None:
     """A job that waits until another queue has finished the job with this ticket."""
     with (cond := Condition(queue + Queue.COND)), repeat_while(lambda: queue[Queue.DONE] < ticket):

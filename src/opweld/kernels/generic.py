@@ -1,0 +1,138 @@
+"""Generic kernels, which take their sizes as arguments, so that many layers share one.
+
+The sizes of a large convolution only steer calls of the register tile, so baking them in gains
+nothing. A network then has a kernel for each epilogue, instead of one for each layer.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from opweld.dsl.layout import Layout
+from opweld.ir import Block, Operation, Region, Shape, Size, Symbol, TensorType, Value, yield_
+from opweld.ir.sizes import ceil_div, estimate, product
+from opweld.kernels.core.formats import Format
+from opweld.kernels.core.group import Group
+from opweld.kernels.core.registry import Form, kernel_of
+from opweld.opset.control import fused
+from opweld.opset.packed import packed_conv
+
+_LEAST_SIZE = 64  # of the depth and the outputs. Below it, the loops around the tile take time too
+
+
+class Generic(NamedTuple):
+    """A group whose sizes are symbols, and the values that make it the original."""
+
+    group: Group
+    layouts: list[Layout]
+    values: dict[Symbol, Size]
+
+
+def generalised(group: Group, layouts: Sequence[Layout]) -> Generic | None:
+    """None if the group needs a kernel of its own."""
+    conv = group.anchor
+    if not conv or conv.definition is not packed_conv or not _can_share(group, conv, layouts):
+        return None
+    (x, panels), sizes = conv.operands, _Sizes()
+    width, (images, outputs, *positions) = estimate(panels.shape[-1]), group.domain
+    lanes = width & -width  # of the epilogue, which needs no code for a tail if they divide a row
+    is_whole = outputs // lanes * lanes == outputs
+    columns = lanes * sizes.symbol(outputs // lanes) if is_whole else sizes.symbol(outputs)
+    domain = (sizes.extent(images), columns, *map(sizes.extent, positions))
+    attributes = sizes.of_windows(conv.attributes, columns)
+    _, channels, *taps = attributes["filters"]
+    own = {
+        x: (domain[0], channels, *map(sizes.extent, x.shape[2:])),
+        panels: (1, ceil_div(columns, width), channels * product(taps), width),
+    }
+
+    def shape_of(value: Value) -> Shape:
+        pairs = zip(value.shape, domain[len(domain) - value.rank :], strict=True)
+        return own.get(value) or tuple(1 if size == 1 else new for size, new in pairs)
+
+    block = Block(TensorType(leaf.dtype, shape_of(leaf)) for leaf in group.leaves)
+    clones = dict(zip(group.leaves, block.arguments, strict=True))
+    for op in group.ops:
+        operands = [clones[operand] for operand in op.operands]
+        given = attributes if op is conv else op.attributes
+        block.insert(new := Operation(op.definition, operands, given, op.location))
+        new.kernel = kernel_of(op)
+        new.results = (Value(TensorType(op.result.dtype, shape_of(op.result)), new),)
+        clones[op.result] = new.result
+    block.insert(Operation(yield_, [clones[group.result]], {}, conv.location))
+    whole = Operation(fused, [], {}, conv.location)
+    whole.adopt([Region([block])])
+    generic_layouts = [
+        Layout.dense(own[panels])
+        if value is panels
+        else sizes.layout(layout, shape_of(value), len(domain))
+        for value, layout in zip((*group.leaves, group.result), layouts, strict=True)
+    ]
+    return Generic(Group(whole), generic_layouts, sizes.values)
+
+
+def _can_share(group: Group, conv: Operation, layouts: Sequence[Layout]) -> bool:
+    """Whether it is large, and its epilogue is element-wise work on contiguous channels."""
+    outputs, *depth = conv.attributes["filters"]
+    domain, tensors = group.domain, (*group.leaves, *group.results)
+    return (
+        conv.attributes["groups"] == len(group.results) == 1
+        and min(estimate(outputs), estimate(product(depth))) >= _LEAST_SIZE
+        and conv.result.shape == domain
+        and not group.having(Form.POINT)
+        and set(conv.operands).isdisjoint(group.streamed)
+        and all(
+            all(size in (1, n) for size, n in zip(value.shape[::-1], domain[::-1], strict=False))
+            and layout.broadcast(domain).strides[1] in (0, 1)
+            for value, layout in zip(tensors, layouts, strict=True)
+            if value not in conv.operands
+        )
+    )
+
+
+@cache
+def _symbol(number: int, signed: bool) -> Symbol:
+    """The same for every group, so that the size algebra remembers its results."""
+    return Symbol.fresh(f"size{number}", signed=signed)
+
+
+class _Sizes:
+    """Makes symbols for sizes, but keeps the facts by which a kernel chooses its loops."""
+
+    def __init__(self) -> None:
+        self.values: dict[Symbol, Size] = {}
+
+    def symbol(self, size: Size, *, signed: bool = False) -> Symbol:
+        self.values[symbol := _symbol(len(self.values), signed)] = size
+        return symbol
+
+    def extent(self, size: Size) -> Size:
+        return 1 if size == 1 else self.symbol(size)
+
+    def of_windows(self, given: dict[str, Any], outputs: Size) -> dict[str, Any]:
+        """A convolution's attributes."""
+        _, channels, *taps = given["filters"]
+        first = (outputs, self.symbol(channels))
+        if {*taps, *given["strides"]} == {1} and {*given["before"], *given["after"]} == {0}:
+            return given | {"filters": (*first, *taps)}
+        geometry = {
+            name: tuple(self.symbol(size, signed=True) for size in given[name])
+            for name in ("strides", "before", "after")
+        }
+        return given | geometry | {"filters": (*first, *map(self.symbol, taps))}
+
+    def layout(self, layout: Layout, shape: Shape, rank: int) -> Layout:
+        """The axes that follow one another in channels-last order still do."""
+        missing, strides = rank - len(shape), list(layout.strides)
+        step: Size = 1
+        generic_step: Size = 1
+        for axis in (n - missing for n in reversed(Format.NHWC.order(rank)) if n >= missing):
+            size, stride = layout.shape[axis], layout.strides[axis]
+            if size == 1 or stride == step:
+                strides[axis] = generic_step
+            elif stride == 0:
+                continue
+            else:
+                step, strides[axis] = stride, self.symbol(stride, signed=True)
+            step, generic_step = step * size, strides[axis] * shape[axis]
+        return Layout(shape, tuple(strides))
