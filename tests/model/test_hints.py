@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 import opweld
 from opweld import ort
 from opweld.cli.commands import app
+from opweld.dtypes import f32, i64
+from opweld.formats.common.usual_sizes import usual_sizes
 from tests.support.harness import onnx_model
 
 RANDOM = np.random.default_rng(0)
@@ -79,3 +81,19 @@ def test_a_pack_keeps_its_hints(path, tmp_path, compiles):
         compiles.clear()
         assert not uses_winograd(opweld.load(pack)) and not compiles
     assert uses_winograd(opweld.load(pack, hints=LARGE))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "expected"),
+    [
+        (f32, ["n", 3, None, None], [2, 3, 256, 256]),
+        (f32, [1, 1, "samples"], [1, 1, 4096]),
+        (f32, ["n", "tokens", 768], [2, 256, 768]),
+        (f32, ["n", 0, None, 10**400], [2, 0, 64, 10**400]),
+        (f32, [], []),
+        (i64, ["n", "tokens"], [2, 64]),
+        (i64, ["n"], [2]),
+    ],
+)
+def test_sizes_without_hints_are_guessed_from_the_others(dtype, shape, expected):
+    assert usual_sizes(dtype, shape) == expected

@@ -369,7 +369,6 @@ def test_ctrl_c_during_a_compile_leaves_all_as_it_was(exhaustive):
         with ctrl_c_after(delay):
             for width in widths:
                 opweld.load(source(width))
-    # This import happens inside protobuf.
         assert (gc.isenabled(), sys.getswitchinterval()) == settings
         with ThreadPoolExecutor(1) as other:  # which would wait for any lock that was left held
             y = (
@@ -383,8 +382,8 @@ def test_ctrl_c_during_a_compile_leaves_all_as_it_was(exhaustive):
 _CTRL_C_WHILE_IMPORTING = """
 import signal, sys, numpy as np, opweld
 
-def press(event, arguments):
-    if event == "import" and arguments[0].endswith("descriptor_pool") and not pressed:  # in protobuf
+def press(event, arguments):  # in the middle of protobuf's imports
+    if event == "import" and arguments[0].endswith("descriptor_pool") and not pressed:
         pressed.append(True)
         signal.raise_signal(signal.SIGINT)
 

@@ -1,12 +1,13 @@
 """A graph's inputs and outputs: what the file declares, and the tensors that stand for them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from opweld import opset
 from opweld.dtypes import DType, boolean, i64
 from opweld.errors import Unsupported
+from opweld.formats.common.usual_sizes import usual_sizes
 from opweld.formats.onnx.containers import Item, Kind, Listed, Optional, Packed, pieces
 from opweld.formats.onnx.messages import imported, pb
 from opweld.formats.onnx.tensors import dtype_of
@@ -82,8 +83,25 @@ def description_of(model: pb.ModelProto) -> Description:
     )
 
 
-def input_types(info: TensorInfo, specialisation: Specialisation) -> dict[str, TensorType]:
+def input_types(
+    inputs: Sequence[TensorInfo], specialisation: Specialisation
+) -> dict[str, TensorType]:
     """Sizes with one name are one symbol. Those with none, -1 or "?" are each their own."""
+    usual: dict[object, int] = {}
+    for info in inputs:
+        for size, n in zip(
+            info.shape, usual_sizes(DType.named(info.dtype), info.shape), strict=True
+        ):
+            usual[size] = min(n, usual.get(size, n))
+    types: dict[str, TensorType] = {}
+    for info in inputs:
+        types |= _types_of(info, specialisation, usual)
+    return types
+
+
+def _types_of(
+    info: TensorInfo, specialisation: Specialisation, usual: Mapping[object, int]
+) -> dict[str, TensorType]:
     name, dtype, ranks = info.name, DType.named(info.dtype), dict(specialisation.ranks or ())
     if info.is_optional and name not in ranks:
         return {}
@@ -94,8 +112,9 @@ def input_types(info: TensorInfo, specialisation: Specialisation) -> dict[str, T
         }
     shape: list[Size] = []
     # An input with no axes declared, whether it is unranked or a scalar, has those of the call.
-    for axis, size in enumerate(info.shape or [None] * ranks.get(name, (0,))[0]):
-        hint = 64 if axis else 2  # a batch is usually small
+    sizes = info.shape or [None] * ranks.get(name, (0,))[0]
+    for axis, (size, guess) in enumerate(zip(sizes, usual_sizes(dtype, sizes), strict=True)):
+        hint = usual[size] if isinstance(size, str) else guess
         if size is None or (isinstance(size, str) and specialisation.distinct_sizes):
             shape.append(Symbol.fresh(f"{name}_{axis}", hint=hint))
         else:

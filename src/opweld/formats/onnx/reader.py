@@ -70,9 +70,7 @@ def _module(
     inputs: Sequence[TensorInfo],
     specialisation: Specialisation,
 ) -> Module:
-    types = {
-        name: type for info in inputs for name, type in input_types(info, specialisation).items()
-    }
+    types = input_types(inputs, specialisation)
     outputs: dict[str, Value] = {}
 
     def body(*arguments: Value) -> list[Value]:

@@ -10,6 +10,7 @@ from opweld.errors import Unsupported, reading_file
 from opweld.formats.common.imported import Imported
 from opweld.formats.common.specialiser import Specialiser, SpecialisingBuilder
 from opweld.formats.common.table import refuse_operators
+from opweld.formats.common.usual_sizes import usual_sizes
 from opweld.formats.paddle import operators, pdmodel, pir  # noqa: F401  (it fills the table)
 from opweld.formats.paddle.program import Program
 from opweld.formats.paddle.table import TRANSLATIONS, Item
@@ -74,10 +75,10 @@ def _free_axes(program: Program, name: str) -> range:
 def _input_type(program: Program, name: str) -> TensorType:
     (dtype, declared), free = program.inputs[name], _free_axes(program, name)
     shape = list[Size](declared)
+    usual = usual_sizes(dtype, [size if size > 0 else None for size in declared])
     for axis, size in enumerate(declared):
         if size < 0 or axis in free:
-            usual = 64 if axis else 2  # a batch is usually small
-            shape[axis] = Symbol(f"{name}_{axis}", hint=size if size > 0 else usual)
+            shape[axis] = Symbol(f"{name}_{axis}", hint=usual[axis])
     return TensorType(dtype, tuple(shape))
 
 
