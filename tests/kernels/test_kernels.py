@@ -478,6 +478,10 @@ CASES = {
         lambda x: resize("linear", 1, 2, 2)(opset.transpose(x, perm=(2, 0, 1))),
         "f32[3,n,m]",
     ),
+    "marks": (
+        lambda x: packed.with_marks(packed.pack(x * 0x1B07F311, width=16)),
+        "i32[2,n,m]",
+    ),
     "overlap add": (overlap_add(1, 2), "f32[2,3,2,3,n,m]"),
     "overlap add strided": (overlap_add(3, 1), "f32[1,2,2,4,3,n]"),
     "overlap add sparse": (overlap_add(5, 6), "f64[1,2,n,m]"),
@@ -533,28 +537,6 @@ def test_products_take_any_strides(dtype):
     for n, left, right in itertools.product((1, 11), layouts, layouts):
         a, b = compiled.inputs(n=n, m=37)
         compiled.check(left(a), right(b))
-
-
-@pytest.mark.parametrize("tiling", TILINGS)
-@pytest.mark.parametrize(("left", "right"), [("u8", "i8"), ("i8", "u8"), ("u8", "i4")])
-def test_integer_products_are_exact(left, right, tiling):
-    def products(a, a_zero, b, b_zero, x, w):
-        middle = opset.literal(128 * (right == "u8"), b.dtype)
-        convolve = partial(quantised.integer_conv, groups=2, **geometry(1, stride=2, before=1))
-        return [
-            *(quantised.integer_matmul(a, a_zero, b, zero) for zero in (b_zero, middle)),
-            convolve(x, a_zero, w, middle),
-        ]
-
-    shapes = ("n,1999", "", "1999,50", "50", "2,10,n", "6,5,3")
-    dtypes = (left, left, right, right, left, right)
-    # The generic CPU has no dot product, so its portable spelling is tested too.
-    machine = BASELINE if tiling == "sse" else host()
-    target = machine.tiled_as(tiling)
-    compiled = fenced(products, *map("{}[{}]".format, dtypes, shapes), target=target)
-    bits = np.random.default_rng(0)
-    arrays = [bits.integers(-128, 128, x.shape).astype(x.dtype) for x in compiled.inputs(n=19)]
-    compiled.check(*arrays)
 
 
 @pytest.mark.parametrize("buffer", ["operand", "result", "scratch", "common"])

@@ -27,6 +27,11 @@ class Dots:
         return bool(self.mixed_quads or self.signed_quads)
 
     @property
+    def saturates(self) -> bool:
+        """Whether its fastest product of bytes is exact only for weights that are small enough."""
+        return bool(self.byte_pairs) and not self.has_quads
+
+    @property
     def activations(self) -> DType:
         """The bytes that multiply fastest by signed bytes."""
         return i8 if self.signed_quads and not self.mixed_quads else u8

@@ -125,7 +125,7 @@ class Compilation:
 
     def _prepared(self, preparation: Module) -> Sequence[Weight]:
         """Weights are prepared on this machine, but packed for the target's tiling."""
-        here = replace(host(), tiling=self.target.tiling)
+        here = replace(host(), tiling=replace(self.target.tiling, dots=host().tiling.dots))
 
         def start(batch: Module) -> PendingImage:
             self._run(batch, pipeline.FUSION)

@@ -1,7 +1,7 @@
 """Control flow. `with loop(...)` emits a loop, where a Python `for` would unroll."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from opweld.dsl.function import current
 from opweld.dsl.values import Int, Number, Val, Var, lane_bits, lowest_bit, val
@@ -84,12 +84,17 @@ def loop(start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Val]:
 
 
 @contextmanager
-def each_lane(mask: Val) -> Iterator[Val]:
-    """A loop over the lanes that are true."""
-    left = Var(lane_bits(mask))
+def each_bit(bits: Val) -> Iterator[Val]:
+    """A loop over the places of the bits that are set."""
+    left = Var(bits)
     with repeat_while(lambda: left != 0):
         yield lowest_bit(left)
         left.set(left & (left - 1))
+
+
+def each_lane(mask: Val) -> AbstractContextManager[Val]:
+    """A loop over the lanes that are true."""
+    return each_bit(lane_bits(mask))
 
 
 def vectors(

@@ -3,8 +3,10 @@
 from functools import reduce
 from typing import Any
 
-from opweld.dtypes import DType, i16, i32, u8
-from opweld.ir import Shape, Size, Trait, Value, check
+import numpy as np
+
+from opweld.dtypes import Array, DType, i8, i16, i32, u8
+from opweld.ir import Shape, Size, TensorType, Trait, Value, check, primitive
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import ceil_div, product
 from opweld.opset.bitwise import bit_and, shift_left, shift_right
@@ -23,6 +25,8 @@ from opweld.opset.views import (
     with_size,
 )
 from opweld.opset.windows import Ints, conv
+
+LARGEST_PAIR = 128  # of two neighbouring weights: times any u8s, they then sum within an i16
 
 
 @composite_with(Trait.INTERNAL)
@@ -134,17 +138,49 @@ def in_words(x: Value, axis: int) -> Value:
 
 def _from_words(words: Value, axis: int, other: Value) -> Value:
     """Undoes `in_words`. The integers are signed, and as wide as those of the other operand."""
-    check(other.dtype in (i16, u8), f"multiplies i16s or u8s, not {other.dtype}s")
-    count, dtype = per_word(other.dtype), i16 if other.dtype is i16 else DType.i8
+    check(other.dtype in (i16, i8, u8), f"multiplies i16s or bytes, not {other.dtype}s")
+    count, dtype = per_word(other.dtype), i16 if other.dtype is i16 else i8
     parts = [as_dtype(shift_right(words, dtype.bits * i), dtype) for i in range(count)]
     shape = with_size(words.shape, axis, count * words.shape[axis])
     return reshape(stack(parts, axis + 1), shape=shape)
 
 
+def rows_of_marks(depth: Size, width: Size) -> Size:
+    return ceil_div(depth + 64, width * i32.bits)  # they are read 64 at a time
+
+
+def _with_marks(panels: Array) -> Array:
+    *outer, depth, width = panels.shape
+    pairs = np.ascontiguousarray(panels).view(np.int8).reshape(*outer, depth, 2 * width, 2)
+    bits = np.zeros((*outer, rows := rows_of_marks(depth, width), width * i32.bits), bool)
+    flat = bits.reshape(*outer, rows * width * i32.bits)
+    flat[..., :depth] = (abs(pairs.sum(-1, int)) > LARGEST_PAIR).any(-1)
+    return np.concatenate([panels, np.packbits(bits, -1, "little").view(np.int32)], -2)
+
+
+@primitive(_with_marks, Trait.INTERNAL)
+def with_marks(panels: Value) -> TensorType:
+    """Panels of signed bytes, each followed by a bit for each row: whether it may saturate.
+
+    Without VNNI, x86 sums neighbouring products of bytes in 16 bits. The rows that are not marked
+    can use that instruction.
+    """
+    check(panels.rank >= 3 and panels.dtype is i32, "needs panels of words")
+    *outer, depth, width = panels.shape
+    return TensorType(i32, (*outer, depth + rows_of_marks(depth, width), width))
+
+
+def _without_marks(panels: Value, depth: Size) -> Value:
+    return narrow(panels, axis=-2, start=0, count=depth)
+
+
 @composite_with(Trait.INTERNAL)
 def dot_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
-    """Multiplies i16s by i16s, or u8s by i8s. `panels` is `pack(in_words(b))`."""
-    b = unpack(panels, columns, panels)
+    """Multiplies i16s by i16s, or bytes by i8s. `panels` is `pack(in_words(b))`.
+
+    For u8s, it may be `with_marks`.
+    """
+    b = unpack(_without_marks(panels, a.shape[-1] // per_word(a.dtype)), columns, panels)
     return exact_matmul(a, _from_words(b, b.rank - 2, a))
 
 
@@ -161,6 +197,7 @@ def dot_conv(
     groups: int,
 ) -> Value:
     """Convolves integers, with filters that are `in_words` along their channels, then packed."""
+    panels = _without_marks(panels, product(filters[1:]))
     w = _from_words(_filters(panels, filters, groups, panels), 1, x)
     return exact_conv(
         x, w, strides=strides, dilations=dilations, before=before, after=after, groups=groups

@@ -25,9 +25,10 @@ from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch
 from opweld.kernels.gemm.blocking import KC_BYTES, Extents, LeftOperand, MicroPanel, blocked_product
-from opweld.kernels.gemm.matmul import ADD_DOT, PANELS, as_words
+from opweld.kernels.gemm.matmul import PANELS
 from opweld.kernels.gemm.packing import micro_panels_of
 from opweld.kernels.gemm.tile import SEGMENT_WORDS, AddProduct, IndirectionBuffer
+from opweld.kernels.gemm.words import ADD_DOT, as_words
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 from opweld.opset.windows import Ints

@@ -34,6 +34,7 @@ from opweld.kernels.gemm.tile import (
     Panels,
     multiply,
 )
+from opweld.opset.packed import rows_of_marks
 
 KC_BYTES = 3072  # of a micro-panel's row, at most. Any tile's rows then fit any L1 cache
 _MAX_MC = 32  # micro-panels in a block
@@ -229,12 +230,13 @@ def blocked_product(
 ) -> None:
     """A product with packed panels, into which `right(batch)` points."""
     dtype, t, depth = packed.dtype, tiling_of(packed), extents.depth
-    width = t.width(dtype)
+    width, height = t.width(dtype), packed.shape[-2]
+    is_marked = height == depth + rows_of_marks(depth, width)
 
     def product(part: MicroPanel, a: Rows | IndirectionBuffer, block: Block, c: Rows) -> None:
-        first = right(part.batch) + (block.first_panel * depth + part.start) * width
+        first = right(part.batch) + (block.first_panel * height + part.start) * width
         is_last = part.start + part.depth >= depth
-        following = where(is_last, block.panels * depth - part.start, part.depth)
+        following = where(is_last, block.panels * height - part.start, part.depth)
         skipped = block.tile * block.step * (part.depth // PREFETCH_EVERY)
         distance = following * (width * dtype.bytes) + skipped
         is_only = (block.panels * width >= extents.columns) & (part.depth == depth)
@@ -243,7 +245,8 @@ def blocked_product(
             distance=where(has_next, distance, 0), step=where(has_next, block.step, 0)
         )
         a = IndirectionBuffer.of(a, part.depth) if isinstance(a, Rows) else a
-        b = Panels(first, depth * width, block.panels)
+        marks = (depth - part.start) * (width * dtype.bits) + part.start if is_marked else None
+        b = Panels(first, height * width, block.panels, marks)
         multiply(t, part.rows, a, b, c, part.start > 0, ahead, add_product)
 
     multiply_by_blocks(out, extents, t, dtype, left, product, locate, row_stride)

@@ -1,13 +1,12 @@
 """Matrix multiplication, with the right operand packed beforehand or not."""
 
 from opweld.dsl.control import choose, loop, when
-from opweld.dsl.dots import ByteDot, add_short_products
 from opweld.dsl.function import target
-from opweld.dsl.layout import Layout, merge_axes
+from opweld.dsl.layout import merge_axes
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Val, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import NUMBERS, i16, i32, u8
+from opweld.dtypes import NUMBERS, i32
 from opweld.ir import Size
 from opweld.ir.sizes import product
 from opweld.kernels.core.formats import Format
@@ -29,9 +28,9 @@ from opweld.kernels.gemm.in_place import multiply_in_place
 from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_matrix, pack_panels
 from opweld.kernels.gemm.shallow import is_shallow, multiply_shallow
 from opweld.kernels.gemm.tile import AddProduct, IndirectionBuffer, Panels, multiply
+from opweld.kernels.gemm.words import ADD_DOT, as_words
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
-from opweld.opset.views import with_size
 
 _REPACK_EVERY = 128  # micro-panels
 PANELS = Takes(Format.PANELS, dtype="any")  # packed weights, in the compute type
@@ -124,20 +123,6 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
     multiply_by_blocks(
         out, p.extents, t, dtype, p.left, multiply_block, p.locate, p.row_stride, _REPACK_EVERY
     )
-
-
-def add_byte_products(a: Val, b: Val, total: Val) -> Val:
-    return ByteDot(target().tiling.dots, (0, 255), (-128, 127)).sum([(a, b)], total)
-
-
-ADD_DOT = {i16: add_short_products, u8: add_byte_products}
-
-
-def as_words(x: View, format: Format) -> View:
-    """View dense 8- or 16-bit integers as the i32s that hold them."""
-    order = format.order(x.rank)
-    shape = with_size(x.shape, order[-1], x.shape[order[-1]] // packed.per_word(x.dtype))
-    return View(x.origin.of(i32), Layout.dense(shape, order))
 
 
 @kernel(

@@ -6,21 +6,25 @@ stands for that many zeros, which are skipped.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
 from itertools import product
 from typing import NamedTuple
 
 from opweld.backend.target import MOST_ROWS, Tiling
-from opweld.dsl.control import leave, loop, when
+from opweld.dsl.control import each_bit, leave, loop, when
+from opweld.dsl.dots import ByteDot
+from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
-from opweld.dtypes import DType, boolean, i64
+from opweld.dtypes import DType, boolean, i64, u8
 from opweld.kernels.core.rows import Rows
+from opweld.opset.packed import LARGEST_PAIR
 
 PREFETCH_EVERY = 4  # rows of a panel
 CACHE_LINE = 64
 SEGMENT_WORDS = MOST_ROWS + 1  # the addresses, and then the length
+_MARKS_AT_ONCE = 56  # that any 8 bytes hold
 
 AddProduct = Callable[[Val, Val, Val], Val]  # (left, right, total) -> total
 
@@ -38,11 +42,15 @@ class IndirectionBuffer(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """Packed panels of the right operand, `pitch` elements apart."""
+    """Packed panels of the right operand, `pitch` elements apart.
+
+    For those `with_marks`, `marks` is how many bits after `first` its row's mark is.
+    """
 
     first: Ptr
     pitch: Int = 0
     number: Int = 1
+    marks: Int | None = None
 
 
 class Lookahead(NamedTuple):
@@ -65,6 +73,18 @@ def side_by_side(t: Tiling, height: int) -> int:
     return 1 if t.vectors == 1 else max(min(3 * t.rows // 4 // height, -(-4 // height)), 1)
 
 
+def _add_unmarked_products(a: Val, b: Val, total: Val) -> Val:
+    """A pair of weights that is not marked weighs no more than two of this range."""
+    half = LARGEST_PAIR // 2
+    return ByteDot(target().tiling.dots, (0, 255), (-half, half)).sum([(a, b)], total)
+
+
+def _marks(panels: Sequence[Ptr], place: Val) -> Val:
+    """A bit for each of the next rows, which is set if any of the panels marks it."""
+    words = ((panel.of(u8) + place // 8).load(8).recut(i64) for panel in panels)
+    return reduce(Val.__or__, words) >> place % 8
+
+
 def tile(
     height: int,
     a: IndirectionBuffer,
@@ -73,12 +93,13 @@ def tile(
     t: Tiling,
     ahead: Lookahead,
     add_product: AddProduct,
+    marks: Val | None,
 ) -> dict[tuple[int, int, int], Var]:
     """A few rows times some panels, in registers. Returns the sums by row, panel and column.
 
     `number` counts the panels that these rows have met before.
     """
-    dtype = panels[0].dtype
+    dtype = panels[0].dtype.computed
     lanes, width = t.lanes(dtype), t.width(dtype)
     # Partial tiles are rare or bound by memory, and unrolling them would treble the compile time.
     columns, is_whole = range(0, width, lanes), height == t.rows
@@ -86,28 +107,33 @@ def tile(
     totals = {place: Var(val(0, dtype, lanes)) for place in places}
     unroll = PREFETCH_EVERY * (2 if len(totals) < 16 else 1)
     # Often enough that four micro-panels between them prefetch every line of a wide panel.
-    every = PREFETCH_EVERY // (2 if width * dtype.bytes > CACHE_LINE else 1)
+    every = PREFETCH_EVERY // (2 if width * panels[0].dtype.bytes > CACHE_LINE else 1)
     fetch, done = Var(panels[0].address + ahead.distance), Var(0)
     with loop(a.number) as which:
         segment = a.table + which * SEGMENT_WORDS
         rows, length = [Ptr.at(segment[i], dtype) for i in range(height)], segment[MOST_ROWS]
         depth = maximum(length, 0)
         starts = [panel + done * width for panel in panels]
-        unrolled = depth - depth % unroll if is_whole else 0
+        unrolled = depth - depth % unroll if is_whole and marks is None else 0
 
         def prefetch(distance: Int) -> None:
             Ptr.at(fetch).prefetch()
             fetch.set(fetch + distance)
 
-        def step(k: Val, offset: int = 0) -> None:
+        def step(k: Val, offset: int = 0, add: AddProduct = add_product) -> None:
             for p, b in enumerate(starts):
                 right = {j: (b + k * width + (offset * width + j)).load(lanes) for j in columns}
                 for i, row in enumerate(rows):
                     left = (row + k)[offset].splat(lanes)
                     for j in columns:
-                        totals[i, p, j].set(add_product(left, right[j], totals[i, p, j]))
+                        totals[i, p, j].set(add(left, right[j], totals[i, p, j]))
 
-        if is_whole:
+        def lone_step(k: Val, add: AddProduct = add_product) -> None:
+            if len(panels) == 1:
+                prefetch(ahead.step // PREFETCH_EVERY)
+            step(k, 0, add)
+
+        if is_whole and marks is None:
             # The next micro-panel usually follows this one. Two panels prefetch all its lines.
             upcoming = rows[-1] + depth + number % 2 * (CACHE_LINE // dtype.bytes)
             with loop(0, unrolled, unroll) as k:
@@ -117,10 +143,17 @@ def tile(
                     if offset % PREFETCH_EVERY == 0:
                         (upcoming + k * height + offset * height).prefetch()
                     step(k, offset)
-        with loop(unrolled, depth) as k:
-            if len(panels) == 1:
-                prefetch(ahead.step // PREFETCH_EVERY)
-            step(k)
+        if marks is None:
+            with loop(unrolled, depth) as k:
+                lone_step(k)
+        else:  # Exact sums have no order, so the rows are sorted to spare a branch on each.
+            with loop(0, depth, _MARKS_AT_ONCE) as first:
+                present = (1 << minimum(depth - first, _MARKS_AT_ONCE)) - 1
+                marked = _marks(panels, marks + done + first) & present
+                with each_bit(present ^ marked) as k:
+                    lone_step(first + k, _add_unmarked_products)
+                with each_bit(marked) as k:
+                    lone_step(first + k)
         done.set(done + maximum(length, -length))
     return totals
 
@@ -134,9 +167,9 @@ def _prefetch_epilogue(ahead: Lookahead, rows: int, first: Val, size: int) -> No
 
 
 @cache
-def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
+def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, is_marked: bool) -> Routine:
     """The tile at every height. It is compiled once, however many kernels use it."""
-    width = t.width(dtype)
+    dtype, width = stored.computed, t.width(stored)
 
     def body(
         rows: Val,
@@ -145,6 +178,7 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
         b: Ptr,
         b_pitch: Val,
         count: Val,
+        marks: Val,
         c: Ptr,
         c_pitch: Val,
         accumulate: Val,
@@ -160,7 +194,16 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
                     # Past the end, the last panel is done again, to the same place.
                     numbers = [first, *(minimum(first + p, count - 1) for p in range(1, group))]
                     panels = [b + number * b_pitch for number in numbers]
-                    totals = tile(height, a, panels, first, t, ahead, add_product)
+                    totals = tile(
+                        height,
+                        a,
+                        panels,
+                        first,
+                        t,
+                        ahead,
+                        add_product,
+                        marks if is_marked else None,
+                    )
                     sums = [
                         (c + numbers[p] * width + c_pitch * i + j, total)
                         for (i, p, j), total in totals.items()
@@ -172,9 +215,10 @@ def _tile_routine(dtype: DType, t: Tiling, add_product: AddProduct) -> Routine:
                         place.store(total)
                 leave()
 
-    data = PointerTo(dtype)
-    parameters: list[Parameter] = [i64, WORDS, i64, data, i64, i64, data, i64, boolean, *[i64] * 4]
-    return Routine(f"opweld_tile_{tile_suffix(dtype, t, add_product)}", parameters, body=body)
+    operands: list[Parameter] = [i64, WORDS, i64, PointerTo(stored), i64, i64, i64]
+    parameters = [*operands, PointerTo(dtype), i64, boolean, *[i64] * len(NO_LOOKAHEAD)]
+    name = f"opweld_{'marked_' * is_marked}tile_{tile_suffix(stored, t, add_product)}"
+    return Routine(name, parameters, body=body)
 
 
 def tile_suffix(dtype: DType, t: Tiling, add_product: AddProduct = fma) -> str:
@@ -193,5 +237,6 @@ def multiply(
     add_product: AddProduct = fma,
 ) -> None:
     """`c = a @ b`, or `+=`, for at most one tile's rows. `b` is one panel, or several."""
-    b = b if isinstance(b, Panels) else Panels(b)
-    _tile_routine(b.first.dtype, t, add_product)(rows, *a, *b, *c, accumulate, *ahead)
+    *right, marks = b = b if isinstance(b, Panels) else Panels(b)
+    routine = _tile_routine(b.first.dtype, t, add_product, marks is not None)
+    routine(rows, *a, *right, 0 if marks is None else marks, *c, accumulate, *ahead)

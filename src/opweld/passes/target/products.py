@@ -82,8 +82,13 @@ def _whole_words(x: Value, axis: int) -> Value:
     return padded(x, axis, 0, round_up(size, packed.per_word(x.dtype)) - size)
 
 
+def _panels_of_words(tiling: Tiling, words: Value, left: DType) -> Value:
+    panels = panels_of(tiling, words)
+    return packed.with_marks(panels) if tiling.dots.saturates and left is u8 else panels
+
+
 def _dot_matmul(tiling: Tiling, a: Value, b: Value) -> Value:
-    panels = panels_of(tiling, packed.in_words(_whole_words(b, -2), -2))
+    panels = _panels_of_words(tiling, packed.in_words(_whole_words(b, -2), -2), a.dtype)
     return packed.dot_matmul(_whole_words(a, -1), panels, columns=b.shape[-1])
 
 
@@ -94,7 +99,7 @@ def _dot_conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: An
         shape = views.with_size(x.shape, 1, groups * w.shape[1])
         x = opset.reshape(_whole_words(by_group, 2), shape=shape)
     words = packed.in_words(w, 1)
-    panels = panels_of(tiling, packed.filter_matrices(words, groups))
+    panels = _panels_of_words(tiling, packed.filter_matrices(words, groups), x.dtype)
     return packed.dot_conv(x, panels, filters=words.shape, groups=groups, **geometry)
 
 
@@ -123,9 +128,10 @@ def _total(x: Value, axes: tuple[int, ...]) -> Value:
 
 def _integer_matmul(tiling: Tiling, a: Value, a_zp: Value, b: Value, b_zp: Value) -> Value:
     """Multiply the quantised values as they are, then subtract the zero points' contribution."""
-    if not tiling.dots.has_quads or {*a_zp.shape[-1:], *b_zp.shape[-2:-1]} - {1}:
+    if {*a_zp.shape[-1:], *b_zp.shape[-2:-1]} - {1}:
         return _dot_matmul(tiling, centred(a, a_zp), centred(b, b_zp))
-    (left, left_zp), (right, right_zp) = (_as_bytes(u8, a, a_zp), _as_bytes(DType.i8, b, b_zp))
+    left, left_zp = _as_bytes(tiling.dots.activations, a, a_zp)
+    right, right_zp = _as_bytes(DType.i8, b, b_zp)
     sums = _dot_matmul(tiling, left, right) - left_zp * _total(centred(b, b_zp), (b.rank - 2,))
     return sums if _is_symmetric(b_zp) else sums - _total(left, (a.rank - 1,)) * right_zp
 
@@ -138,12 +144,15 @@ def _integer_conv(
     ):
         filters = as_dtype(centred(w, w_zp), f32)
         return as_dtype(depthwise(centred(x, x_zp), filters, width, **geometry), i32)
-    if not (tiling.dots.has_quads and _is_symmetric(w_zp) and set(x_zp.shape) <= {1}):
+    if not (_is_symmetric(w_zp) and set(x_zp.shape) <= {1}):
         return _dot_conv(tiling, centred(x, x_zp), centred(w, w_zp), **geometry)
-    (x, zero_point), (w, _) = _as_bytes(u8, x, x_zp), _as_bytes(DType.i8, w, w_zp)
+    (x, zero_point), (w, _) = (
+        _as_bytes(tiling.dots.activations, x, x_zp),
+        _as_bytes(DType.i8, w, w_zp),
+    )
     zero_point, none = opset.reshape(zero_point, shape=()), (0,) * (x.rank - 2)
     before, after = ((0, 0, *geometry.pop(side)) for side in ("before", "after"))
-    x = opset.pad(x, as_dtype(zero_point, u8), before=before, after=after)
+    x = opset.pad(x, as_dtype(zero_point, x.dtype), before=before, after=after)
     sums = _dot_conv(tiling, x, w, before=none, after=none, **geometry)
     return sums - zero_point * opset.per_channel(_total(w, tuple(range(1, w.rank))), sums)
 

@@ -1,0 +1,43 @@
+"""Products of bytes and of halves, on every row of the table of dot-product instructions."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from opweld import opset
+from opweld.backend.dots import DOTS
+from opweld.dtypes import DType
+from opweld.opset import quantised
+from tests.kernels.test_kernels import fenced, geometry
+from tests.support.dots import runs_here, target_of
+
+NATIVE_ROWS = [row for row in DOTS if runs_here(target_of(row))]
+
+
+def extreme(array, random, share):
+    """Small values, but for a share of them that lie at the ends of the dtype's range."""
+    low, high = map(int, DType.of(array.dtype).limits)
+    small = (low + high + 1) // 2 + random.integers(-4, 4, array.shape)
+    ends = random.choice([low, high], array.shape)
+    return np.where(random.random(array.shape) < share, ends, small).astype(array.dtype)
+
+
+@pytest.mark.parametrize("row", NATIVE_ROWS)
+@pytest.mark.parametrize(("left", "right"), [("u8", "i8"), ("i8", "u8"), ("u8", "i4")])
+def test_integer_products_are_exact(left, right, row):
+    def products(a, a_zero, b, b_zero, x, w):
+        middle = opset.literal(128 * (right == "u8"), b.dtype)
+        convolve = partial(quantised.integer_conv, groups=2, **geometry(1, stride=2, before=1))
+        return [
+            *(quantised.integer_matmul(a, a_zero, b, zero) for zero in (b_zero, middle)),
+            convolve(x, a_zero, w, middle),
+        ]
+
+    shapes = ("n,3999", "", "3999,50", "50", "2,180,n", "40,90,3")
+    dtypes = (left, left, right, right, left, right)
+    compiled = fenced(products, *map("{}[{}]".format, dtypes, shapes), target=target_of(row))
+    random = np.random.default_rng(0)
+    for n, share in (19, 0.1), (2, 0.1), (6, 1):  # some pairs of weights saturate, or most do
+        arrays = zip(compiled.inputs(n=n), (1, 1, share, 1, 1, share), strict=True)
+        compiled.check(*(extreme(array, random, each) for array, each in arrays))
