@@ -43,6 +43,7 @@ class Launch:
     faults: tuple[tuple[Operation, str], ...]
     identity: str  # the same for every tuning of the kernel
     tunables: tuple[str, ...]
+    slow_paths: tuple[str, ...]
 
 
 _emitted: dict[str, tuple[Routine, tuple[Symbol, ...], Resources]] = {}
@@ -97,8 +98,8 @@ def shared_launch(
     amounts = (tuple(needs.cycles or [0]), needs.scratch, needs.common)
     cycles, scratch, common = substitute(amounts, dict(zip(originals, sizes, strict=True)))
     faults = tuple((ops[place], message) for place, message in needs.faults)
-    tunables = tuple(needs.tunables)
-    return Launch(routine, operands, sizes, cycles, scratch, common, faults, identity, tunables)
+    notes = tuple(needs.tunables), tuple(needs.slow_paths)
+    return Launch(routine, operands, sizes, cycles, scratch, common, faults, identity, *notes)
 
 
 def _identity(description: tuple[object, ...], target: Target) -> str:

@@ -1,18 +1,21 @@
 """What the compiler did, in words, for `Model.report`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from opweld.compiler.bands.chains import Chain
 from opweld.compiler.memory import MemoryPlan
 from opweld.compiler.schedule import Schedule
 from opweld.ir import Composite, Module, Operation
+from opweld.ir.sizes import estimate, product
 from opweld.kernels.core.group import Group, is_scalar_source
 from opweld.kernels.core.registry import kernel_of
+from opweld.kernels.launch import Launch
 from opweld.opset.callbacks import callback
 from opweld.opset.views import copy
 
 _SLOW = 100  # cycles per vector: a kernel that costs this works a lane at a time
+_LARGE = 1 << 16  # elements
 
 
 def count_layers(module: Module) -> Counter[str]:
@@ -39,7 +42,6 @@ def _tally(counts: Counter[str]) -> str:
 
 def report_lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> Iterator[str]:
     target, launched = schedule.target, schedule.kernel_ops
-    groups = list(map(_steps, launched))
     distinct = len({schedule.launch(op).routine for op in launched})
     weights = sum(op.attributes["value"].nbytes for op in schedule.constants)
     yield f"target:    {target.cpu} ({target.triple}), {target.tiling.name} tiling"
@@ -53,11 +55,28 @@ def report_lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -
         yield f"tuned:     {len(schedule.tuning)} kernels"
     yield f"weights:   {weights / 1e6:.1f} MB, prepared once"
     yield f"workspace: {len(memory.slot_of)} buffers in {len(memory.slots) - 1} slots"
-    if memory.on_heap:
-        yield f"slow:      {len(memory.on_heap)} buffers depend on data, and are allocated per run"
-    if called := [op.attributes["function"].name for op in launched if op.definition is callback]:
-        yield f"slow:      calls Python, holding the GIL: {_tally(Counter(called))}"
     if copies := [str(op.result.type) for op in launched if op.definition is copy]:
         yield f"copies:    {_tally(Counter(copies))}"
-    if scalar := Counter(op.name for ops in groups for op in ops if kernel_of(op).cost >= _SLOW):
-        yield f"slow:      computed a lane at a time: {_tally(scalar)}"
+    if memory.on_heap:
+        yield f"slow:      {len(memory.on_heap)} buffers depend on data, and are allocated per run"
+    by_reason = defaultdict[str, Counter[str]](Counter)
+    for op in launched:
+        for reason, name in _slow_paths(op, schedule.launch(op)):
+            by_reason[reason][name] += 1
+    for reason, names in by_reason.items():
+        yield f"slow:      {reason}: {_tally(names)}"
+
+
+def _slow_paths(op: Operation, launch: Launch) -> Iterator[tuple[str, str]]:
+    """Why a kernel is slower than the machine allows, and the name to blame."""
+    if op.definition is callback:
+        yield "calls Python, holding the GIL", op.attributes["function"].name
+        return
+    for step in _steps(op):
+        if kernel_of(step).cost >= _SLOW:
+            yield "computed a lane at a time", step.name
+    if any(estimate(product(value.shape)) >= _LARGE for value in (*op.operands, *op.results)):
+        for reason in launch.slow_paths:
+            yield reason, kernel_name(op)
+        if all(cycles == 0 for cycles in launch.cycles):
+            yield "runs on one thread", kernel_name(op)

@@ -35,7 +35,7 @@ from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
-from opweld.kernels.core.task import scratch, share, tunable
+from opweld.kernels.core.task import scratch, share, slow_path, tunable
 from opweld.kernels.gemm.tile import CACHE_LINE
 from opweld.kernels.loops.nest import count_of
 from opweld.opset.reductions import lowest
@@ -248,6 +248,7 @@ _register(opset.average_pool, FLOATS, lambda _: 0, Val.__add__)
 )
 def max_pool_places(point: Point, x: View, *, window: Shape, **geometry: Any) -> Val:
     if point.axis is not None and point.axis > 1:
+        slow_path("finds one maximum at a time")
         return point.lane_by_lane(
             i64, lambda one: max_pool_places(one, x, window=window, **geometry)
         )

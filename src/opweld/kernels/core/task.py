@@ -30,6 +30,7 @@ class Resources:
     scratch: Size = 0  # bytes per thread
     common: Size = 0  # bytes that all threads share
     faults: list[tuple[int, str]] = field(default_factory=list)  # (place in the group, message)
+    slow_paths: dict[str, None] = field(default_factory=dict)
 
 
 @dataclass
@@ -69,6 +70,11 @@ def tunable(name: str, usual: Size) -> Size:
     needs.tunables[name] = None
     factor = needs.factors.get(name, Fraction(1))
     return usual if factor == 1 else usual * factor.numerator // factor.denominator
+
+
+def slow_path(reason: str) -> None:
+    """Have the report name this kernel, if it is large."""
+    current_task().needs.slow_paths[reason] = None
 
 
 def share(units: Int, *, cycles: Size) -> tuple[Val, Val]:

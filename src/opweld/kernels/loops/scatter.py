@@ -8,6 +8,7 @@ from opweld.dsl.values import Val, lane_bits
 from opweld.dsl.view import Point, View
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, kernel
+from opweld.kernels.core.task import slow_path
 from opweld.kernels.loops.elementwise import ELEMENTS
 from opweld.kernels.loops.indices import wrapped_index
 from opweld.kernels.loops.lines import Strip, each_strip, is_innermost, lines_of
@@ -66,6 +67,7 @@ def _update(out: View, indices: View, updates: View, axis: int, combine: str) ->
                 strip.each_vector({axis: i}, update_vector)
 
     if is_innermost(axis, updates):
+        slow_path("updates one element at a time")
         sweep(runs, 1, count * 4, along_line)
     else:
         each_strip(runs, out.dtype, count, along_strip)
