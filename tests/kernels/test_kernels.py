@@ -39,6 +39,7 @@ from opweld.opset import (
 )
 from opweld.opset.interpreter import interpret
 from tests.support.fences import Fences
+from tests.support.few_bits import times_few_bits
 from tests.support.harness import Compiled, assert_all_close, module_of, operations
 
 SIZES = (0, 1, 15, 16, 17, 67)
@@ -174,6 +175,16 @@ CASES = {
         f"matmul {t}": (opset.matmul, f"{t}[n,m]", f"{t}[m,19]")
         for t in ("f16", "bf16", "f64", "i32", "i64", "u8")
     },
+    "few bits": (
+        lambda a, scales: opset.relu(times_few_bits("uint4", 16, 35)(a, scales)),
+        *("f32[2,n,37]", "f32[35,3]"),
+    ),
+    "few bits in integers": (  # rounding leaves these activations as they are
+        lambda a: times_few_bits("int4", 32, 35, int8=True)(
+            opset.where(opset.less(a, 0), -1, a * 0)
+        ),
+        "f32[n,70]",
+    ),
     "matmul shallow": (lambda a, b, c: a @ b + c, "f32[2,n,3]", "f32[3,m]", "f32[n,1]"),
     "matmul shallow and narrow": (times_weights(2, 8, 3), "f16[n,1,700,8]"),
     "matmul shallow transposed": (lambda a: a @ opset.swap_last(a), "i32[n,m,1]"),

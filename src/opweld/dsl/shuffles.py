@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from opweld.dsl.values import Val
+from opweld.dsl.function import current, target
+from opweld.dsl.values import Val, vector_of, where
+from opweld.dtypes import f32
+
+_PERMUTES = {8: ("llvm.x86.avx2.permps", "avx2"), 16: ("llvm.x86.avx512.permvar.sf.512", "avx512f")}
 
 
 def picked(vectors: Sequence[Val], picks: Sequence[int]) -> Val:
@@ -32,7 +36,20 @@ def fold_groups(vectors: Sequence[Val], combine: Callable[[Val, Val], Val]) -> V
 
 def permuted(vector: Val, picks: Val) -> Val:
     """Lanes that are chosen at run time. LLVM finds the one instruction, where there is one."""
-    result = vector
-    for lane in range(vector.lanes):
+    result = vector if picks.lanes == vector.lanes else vector.shuffled(range(picks.lanes))
+    for lane in range(picks.lanes):
         result = result.with_lane(lane, vector[picks[lane]])
     return result
+
+
+def looked_up(table: Sequence[float], picks: Val) -> Val:
+    """Float32s from a table whose length is a power of two, by the low bits of i32s."""
+    lanes, half = picks.lanes, len(table) // 2
+    name, feature = _PERMUTES.get(lanes, ("", ""))
+    if not target().has(feature):
+        return permuted(vector_of(table, f32), picks & len(table) - 1)
+    if len(table) > lanes:
+        is_high = picks << 32 - half.bit_length() < 0
+        return where(is_high, looked_up(table[half:], picks), looked_up(table[:half], picks))
+    whole = vector_of(table, f32).repeated(lanes)
+    return whole.like(current().call(name, whole.llvm.type, [whole.llvm, picks.llvm]))

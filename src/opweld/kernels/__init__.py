@@ -12,6 +12,9 @@ import opweld.kernels.cuda
 import opweld.kernels.determinant
 import opweld.kernels.distances.backward
 import opweld.kernels.distances.forward
+import opweld.kernels.few_bits.activations
+import opweld.kernels.few_bits.floats
+import opweld.kernels.few_bits.integers
 import opweld.kernels.gemm.matmul
 import opweld.kernels.loops.boxes
 import opweld.kernels.loops.elementwise

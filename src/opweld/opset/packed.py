@@ -136,10 +136,10 @@ def in_words(x: Value, axis: int) -> Value:
     return reduce(add, (shift_left(bit_and(p, 2**bits - 1), bits * i) for i, p in enumerate(parts)))
 
 
-def _from_words(words: Value, axis: int, other: Value) -> Value:
+def from_words(words: Value, axis: int, other: DType) -> Value:
     """Undoes `in_words`. The integers are signed, and as wide as those of the other operand."""
-    check(other.dtype in (i16, i8, u8), f"multiplies i16s or bytes, not {other.dtype}s")
-    count, dtype = per_word(other.dtype), i16 if other.dtype is i16 else i8
+    check(other in (i16, i8, u8), f"multiplies i16s or bytes, not {other}s")
+    count, dtype = per_word(other), i16 if other is i16 else i8
     parts = [as_dtype(shift_right(words, dtype.bits * i), dtype) for i in range(count)]
     shape = with_size(words.shape, axis, count * words.shape[axis])
     return reshape(stack(parts, axis + 1), shape=shape)
@@ -181,7 +181,7 @@ def dot_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
     For u8s, it may be `with_marks`.
     """
     b = unpack(_without_marks(panels, a.shape[-1] // per_word(a.dtype)), columns, panels)
-    return exact_matmul(a, _from_words(b, b.rank - 2, a))
+    return exact_matmul(a, from_words(b, b.rank - 2, a.dtype))
 
 
 @composite_with(Trait.INTERNAL)
@@ -198,7 +198,7 @@ def dot_conv(
 ) -> Value:
     """Convolves integers, with filters that are `in_words` along their channels, then packed."""
     panels = _without_marks(panels, product(filters[1:]))
-    w = _from_words(_filters(panels, filters, groups, panels), 1, x)
+    w = from_words(_filters(panels, filters, groups, panels), 1, x.dtype)
     return exact_conv(
         x, w, strides=strides, dilations=dilations, before=before, after=after, groups=groups
     )

@@ -63,6 +63,13 @@ def dequantise(quantised: Value, scale: Value, zero_point: Value) -> Value:
     )
 
 
+def is_dequantised(x: Value) -> bool:
+    """Whether it is a `dequantise`, or a view of one."""
+    while x.producer and x.producer.definition.has(Trait.VIEW):
+        x = x.producer.operands[0]
+    return x.producer is not None and x.producer.definition is dequantise
+
+
 def centred(quantised: Value, zero_point: Value) -> Value:
     """Bytes less their zero point, as i16s."""
     common_dtype(quantised, zero_point, among=BYTES)

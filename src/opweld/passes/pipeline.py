@@ -10,6 +10,8 @@ from opweld.passes.portable import affine, normalise, one_hot, qdq, recognise, s
 from opweld.passes.portable.hoist import hoist_invariants
 from opweld.passes.portable.simplify import simplify
 from opweld.passes.target.activations import hoist_activations
+from opweld.passes.target.dequantised import find_block_matrices
+from opweld.passes.target.few_bits import use_few_bits
 from opweld.passes.target.fuse import fuse
 from opweld.passes.target.lower import lower
 from opweld.passes.target.merging import merge_products
@@ -62,10 +64,12 @@ def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
     `channels_last` has the indices of the inputs that the caller will lay out that way.
     """
     return [
+        Pass("find few bits", lambda module, _: find_block_matrices(module)),
         Pass("merge", merge_products),
         Pass("activations", lambda module, _: hoist_activations(module)),
         Pass("planar", lambda module, log: use_planar(module, log, tiling, channels_last)),
         Pass("winograd", lambda module, log: use_winograd(module, log, tiling)),
+        Pass("few bits", lambda module, _: use_few_bits(module, tiling), optional=False),
         Pass("lower", lambda module, _: lower(module, tiling), optional=False),
         Pass("hoist", hoist_invariants),
         *TIDYING,

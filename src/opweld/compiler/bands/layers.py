@@ -21,12 +21,13 @@ from opweld.kernels.core.registry import Form, kernel_of
 from opweld.opset import packed
 from opweld.opset.control import fused
 from opweld.opset.geometry import reach_of
+from opweld.opset.packed_few_bits import few_bit_dot, few_bit_matmul, quantise_rows
 from opweld.opset.views import copy, with_size
 from opweld.passes.target.buffers import Placements
 
 _CONVOLUTIONS = (packed.packed_conv, packed.dot_conv, packed.depthwise_conv)
 _WINDOWED = (*_CONVOLUTIONS, opset.max_pool, opset.average_pool)
-_PRODUCTS = (packed.packed_matmul, packed.dot_matmul)
+_PRODUCTS = (packed.packed_matmul, packed.dot_matmul, few_bit_matmul, few_bit_dot)
 _FARTHEST = 32  # rows of a window's reach or stride
 
 
@@ -146,6 +147,9 @@ class Layer:
             return SAME_ROW
         if main.definition is opset.concat:
             _need(main.attributes["axis"] not in axes)
+            return SAME_ROW
+        if main.definition is quantise_rows:
+            _need(len(self._shape) - 1 not in axes)
             return SAME_ROW
         if main.definition in _PRODUCTS:
             _need(main.operands[1].rank == 3 and len(self._shape) - 1 not in axes)

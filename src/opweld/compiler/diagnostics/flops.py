@@ -6,6 +6,7 @@ from opweld.ir import Operation, Size, Value
 from opweld.ir.sizes import least, product
 from opweld.kernels.core.group import Group
 from opweld.opset import packed, recurrent, transformer, winograd
+from opweld.opset.packed_few_bits import few_bit_dot, few_bit_matmul
 
 
 def multiply_adds(op: Operation) -> Size:
@@ -19,6 +20,10 @@ def _depth(op: Operation) -> Size:
         return shapes[0][-1]
     if definition in (packed.packed_conv, packed.dot_conv, packed.depthwise_conv):
         return product((*op.attributes["filters"][2:], shapes[0][1] // op.attributes["groups"]))
+    if definition is few_bit_matmul:
+        return shapes[0][-1]
+    if definition is few_bit_dot:
+        return int(op.attributes["depth"])
     if definition is packed.planar_conv:
         return product(shapes[1][1:])
     if definition is winograd.winograd_conv:

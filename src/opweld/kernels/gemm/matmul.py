@@ -32,7 +32,7 @@ from opweld.kernels.gemm.words import ADD_DOT, as_words
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
-_REPACK_EVERY = 128  # micro-panels
+REPACK_EVERY = 128  # micro-panels
 PANELS = Takes(Format.PANELS, dtype="any")  # packed weights, in the compute type
 
 
@@ -46,7 +46,7 @@ def pack(out: Epilogue, b: View, *, width: int) -> None:
         pack_panels(b.matrix(unravel(matrix, batch)), panels, width, panel, panel + 1)
 
 
-class _Product:
+class Product:
     """The result's axes, sorted into batches and rows. `b` has `own` axes in each matrix."""
 
     def __init__(self, out: Epilogue, a: View, b: View, own: int) -> None:
@@ -77,7 +77,7 @@ class _Product:
 def matmul(
     out: Epilogue, a: View, panels: View, add_product: AddProduct = fma, *, columns: Size
 ) -> None:
-    p = _Product(out, a, panels, 3)
+    p = Product(out, a, panels, 3)
     blocked_product(out, p.extents, panels, p.left, p.right, p.locate, add_product, p.row_stride)
 
 
@@ -87,7 +87,7 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
     if is_shallow(target().tiling, a.dtype, a.shape[-1], out.shape[-1]):
         multiply_shallow(out, a, b)
         return
-    p, dtype, tiling = _Product(out, a, b, 2), b.dtype.computed, target().tiling
+    p, dtype, tiling = Product(out, a, b, 2), b.dtype.computed, target().tiling
     _, rows, depth, columns = p.extents
     width = tiling.width_for(dtype, columns if isinstance(columns, int) else 0)
     t, (k_blocks, kc) = tiling.with_width(dtype, width), depth_blocks(depth, dtype)
@@ -121,7 +121,7 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
         choose(is_short, in_place, by_panels)
 
     multiply_by_blocks(
-        out, p.extents, t, dtype, p.left, multiply_block, p.locate, p.row_stride, _REPACK_EVERY
+        out, p.extents, t, dtype, p.left, multiply_block, p.locate, p.row_stride, REPACK_EVERY
     )
 
 

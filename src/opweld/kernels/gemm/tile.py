@@ -158,7 +158,15 @@ def tile(
     return totals
 
 
-def _prefetch_epilogue(ahead: Lookahead, rows: int, first: Val, size: int) -> None:
+def add_or_store(sums: Sequence[tuple[Ptr, Var]], accumulate: Val) -> None:
+    with when(accumulate):
+        for place, total in sums:
+            total.set(total + place.load(total.lanes))
+    for place, total in sums:
+        place.store(total)
+
+
+def prefetch_epilogue(ahead: Lookahead, rows: int, first: Val, size: int) -> None:
     touched = Ptr.at(ahead.touched, i64)
     with loop(0, 2 * ahead.tensors, 2) as each:
         lines = Rows(Ptr.at(touched[each]) + first, touched[each + 1])
@@ -190,7 +198,7 @@ def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, is_marked: 
                 with loop(0, count, group := side_by_side(t, height)) as first:
                     if height == t.rows:
                         panel_row = width * dtype.bytes
-                        _prefetch_epilogue(ahead, height, first * panel_row, panel_row)
+                        prefetch_epilogue(ahead, height, first * panel_row, panel_row)
                     # Past the end, the last panel is done again, to the same place.
                     numbers = [first, *(minimum(first + p, count - 1) for p in range(1, group))]
                     panels = [b + number * b_pitch for number in numbers]
@@ -208,11 +216,7 @@ def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, is_marked: 
                         (c + numbers[p] * width + c_pitch * i + j, total)
                         for (i, p, j), total in totals.items()
                     ]
-                    with when(accumulate):
-                        for place, total in sums:
-                            total.set(total + place.load(total.lanes))
-                    for place, total in sums:
-                        place.store(total)
+                    add_or_store(sums, accumulate)
                 leave()
 
     operands: list[Parameter] = [i64, WORDS, i64, PointerTo(stored), i64, i64, i64]

@@ -24,6 +24,7 @@ from opweld.opset import (
 )
 from opweld.opset.folding import evaluate
 from opweld.opset.products import are_coarse
+from opweld.opset.quantised import is_dequantised
 from opweld.rewrite.rules import Declined, need, rule, rules_in
 
 _LARGEST_WEIGHT = 1e9  # for weights and scales that are multiplied together
@@ -65,6 +66,7 @@ def _need_rounded(y: Value) -> None:
         need(_channel_axis(x) == 1, "the bias is along another axis than the layer's channels")
         _need_rounded(x)
         return
+    need(not is_dequantised(w), "the weights would no longer be quantised")
     weights = _need_factor(w, "the weights could overflow")
     if op.definition is batch_norm:
         need(op.attributes["eps"] != 0, "the layer is plain arithmetic")

@@ -9,6 +9,7 @@ from itertools import takewhile
 from opweld import opset
 from opweld.ir import Location, Module, Operation, Trait, Value
 from opweld.ir.sizes import estimate, product
+from opweld.opset.few_bits import BlockMatrix
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.indexing import filled
 from opweld.opset.views import chunks
@@ -22,7 +23,8 @@ def merge_products(module: Module, log: Log) -> None:
     siblings: dict[object, list[Operation]] = defaultdict(list)
     for op in module.walk():
         if op.definition in (opset.matmul, opset.linear) and _gains(op):
-            siblings[op.block, op.operands[0]].append(op)
+            matrix = BlockMatrix.of(op.operands[1])
+            siblings[op.block, op.operands[0], matrix and matrix.kind].append(op)
     for ops in siblings.values():
         for start in range(0, len(ops) - 1, _MOST):
             if not log.is_full:
@@ -60,7 +62,7 @@ def _merge(ops: list[Operation], log: Log) -> None:
         for weight in op.operands[1:]:
             _hoist(weight, first, ready)
     with builder:
-        w = opset.concat(*weights, axis=1)
+        w = _side_by_side(weights)
         if any(op.definition is opset.linear for op in ops):
             biases = (
                 op.operands[2] if op.definition is opset.linear else filled((width,), 0, x.dtype)
@@ -73,6 +75,13 @@ def _merge(ops: list[Operation], log: Log) -> None:
     log.add("merge_products", [op.name for op in ops], [first.name], location)
     for op, part in zip(ops, parts, strict=True):
         op.replace_with([part])
+
+
+def _side_by_side(weights: list[Value]) -> Value:
+    if not (matrices := list(filter(None, map(BlockMatrix.of, weights)))):
+        return opset.concat(*weights, axis=1)
+    planes = zip(*(matrix.planes for matrix in matrices), strict=True)
+    return matrices[0]._replace(planes=tuple(opset.concat(*x, axis=0) for x in planes)).decoded()
 
 
 def _hoist(weight: Value, before: Operation, ready: set[Operation]) -> None:

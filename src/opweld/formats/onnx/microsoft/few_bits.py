@@ -1,7 +1,11 @@
 """Weights of a few bits, in blocks that each have a scale."""
 
+import math
+
+import numpy as np
+
 from opweld import opset
-from opweld.dtypes import f32, i64, u8
+from opweld.dtypes import i64, u8
 from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import static
 from opweld.formats.onnx.microsoft.forms import checked, fits, refuse
@@ -10,19 +14,22 @@ from opweld.formats.onnx.table import translates
 from opweld.ir import Value, check, count_axis
 from opweld.ir.sizes import ceil_div
 from opweld.opset import as_dtype, gather, literal, narrow, reshape, swap_last, tensor_of, where
+from opweld.opset.bitwise import bit_or, shift_left, shift_right
 from opweld.opset.elementwise import is_within
+from opweld.opset.few_bits import (
+    ENCODINGS,
+    BlockMatrix,
+    block_numbers,
+    decoded,
+    from_bytes,
+    in_bytes,
+    repeat_blocks,
+)
 from opweld.opset.indexing import checked_index
 from opweld.opset.quantised import dequantise, unpacked
-from opweld.opset.views import flattened, flipped, with_size
+from opweld.opset.views import flattened, with_size
 
-# What each code of bitsandbytes stands for, in its FP4 and in its NF4.
-_FP4 = [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
-_NF4 = [
-    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
-    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
-    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
-    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
-]
+_INT8 = 4  # the accuracy level that lets activations be rounded to bytes
 
 
 @translates("com.microsoft.MatMulNBits")
@@ -41,13 +48,13 @@ def matmul_few_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    del accuracy_level  # it only permits a less exact product
     if bits not in (2, 4, 8) or weight_prepacked:
         raise Unsupported("weights must have 2, 4 or 8 bits, and must not be prepacked")
     refuse(**{"g_idx with 2 bits": groups and bits == 2})
     check(min(block_size, N, K) > 0, "the block size, N and K must be positive")
+    check(block_size * bits % 8 == 0, f"a block of {block_size} codes is not whole bytes")
     check(a.rank > 0, "cannot multiply a scalar")
-    blocks, blob = ceil_div(K, block_size), ceil_div(block_size * bits, 8)
+    blocks, blob = -(-K // block_size), block_size * bits // 8
     a = checked(
         a,
         A=fits(a, [*a.shape[:-1], K]),
@@ -63,20 +70,36 @@ def matmul_few_bits(
         zero_points=fits(zero_points, [N * row], [N, row]),
         g_idx=fits(groups, [(K, blocks * block_size)]),
     )
-    quantised = unpacked(reshape(codes, shape=(N, blocks * blob)), bits)
-    zero_point, block = literal(2 ** (bits - 1), u8), opset.iota(count=K) / block_size
-    if groups:
-        block = checked_index(narrow(groups, axis=0, start=0, count=K), size=blocks, wrap=False)
+    planes = [reshape(codes, shape=(N, blocks * blob)), reshape(scales, shape=(N, blocks))]
+    encoding = f"int{bits}"
     if zero_points:
-        zero_point = reshape(zero_points, shape=(N, row))
-        zero_point = gather(
-            unpacked(zero_point, bits) if zero_point.dtype is u8 else zero_point, block, axis=1
-        )
-    scale = gather(reshape(scales, shape=(N, blocks)), block, axis=1)
-    y = matmul(
-        a, swap_last(dequantise(narrow(quantised, axis=1, start=0, count=K), scale, zero_point))
-    )
+        planes.append(reshape(zero_points, shape=(N, row)))
+        encoding = f"uint{bits}" + "_float_zero" * zero_points.dtype.is_float
+    # ONNX Runtime keeps floats beside float zero points, so files that have them expect that.
+    rounds = accuracy_level == _INT8 and not encoding.endswith("float_zero")
+    matrix = BlockMatrix(tuple(planes), encoding, block_size, K, a.dtype, rounds)
+    y = _by_groups(a, matrix, groups) if groups else matmul(a, matrix.decoded())
     return y + bias if bias else y
+
+
+def _by_groups(a: Value, matrix: BlockMatrix, groups: Value) -> Value:
+    """A product where `groups` names the block of each row of the weights."""
+    (codes, *planes), depth = matrix.planes, matrix.depth
+    encoding, blocks = ENCODINGS[matrix.encoding], -(-depth // matrix.block)
+    known = opset.known_array(groups)
+    if known is not None and known.dtype.kind == "i" and 0 <= known.min() <= known.max() < blocks:
+        if np.array_equal(known[:depth], np.arange(depth) // matrix.block):
+            return matmul(a, matrix._replace(int8_activations=False).decoded())
+        if np.bincount(known).max() <= 2 * matrix.block:  # or gaps would make up most of the depth
+            a, matrix = matrix.regrouped(a, known[:depth])
+            return matmul(a, matrix.decoded())
+    block = checked_index(narrow(groups, axis=0, start=0, count=depth), size=blocks, wrap=False)
+    numbers = [
+        gather(block_numbers(*each, blocks), block, axis=1)
+        for each in zip(encoding.planes, planes, strict=True)
+    ]
+    weights = decoded(from_bytes(codes, encoding.bits, depth), encoding, numbers)
+    return matmul(a, swap_last(as_dtype(weights, a.dtype)))
 
 
 @translates("com.microsoft.MatMulBnb4")
@@ -101,12 +124,16 @@ def matmul_coded(
     a = checked(
         a, B=fits(codes, [ceil_div(N * K, 2)]), absmax=fits(scales, [ceil_div(N * K, block_size)])
     )
-    pairs = flipped(unpacked(opset.unsqueeze(codes, [1]), 4), 1)
-    indices = as_dtype(narrow(flattened(pairs), axis=0, start=0, count=N * K), i64)
-    values = gather(literal(_NF4 if quant_type else _FP4, f32), indices, axis=0)
-    scale = gather(as_dtype(scales, f32), opset.iota(count=N * K) / block_size, axis=0)
-    weights = reshape(as_dtype(values * scale, a.dtype), shape=(N, K))
-    return matmul(a, swap_last(weights))
+    codes = bit_or(shift_left(codes, 4), shift_right(codes, 4))
+    if K % 2:
+        codes = in_bytes(reshape(from_bytes(codes, 4, N * K), shape=(N, K)), 4)
+    block = math.gcd(K, block_size)  # the longest that never crosses from one row to the next
+    if block < block_size:
+        scales = repeat_blocks(scales, axis=0, block=block_size // block, count=N * K // block)
+    planes = reshape(codes, shape=(N, ceil_div(K, 2))), reshape(scales, shape=(N, K // block))
+    return matmul(
+        a, BlockMatrix(planes, "nf4" if quant_type else "fp4", block, K, a.dtype).decoded()
+    )
 
 
 @translates("com.microsoft.GatherBlockQuantized")

@@ -11,15 +11,22 @@ from opweld.formats.onnx.operators.casts import converted
 from opweld.formats.onnx.operators.windows import conv_geometry
 from opweld.formats.onnx.table import translates
 from opweld.formats.onnx.tensors import dtype_of
-from opweld.ir import Value, check, count_axis
+from opweld.ir import Shape, Value, check, count_axis
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, literal, reshape
+from opweld.opset.few_bits import repeat_blocks
 from opweld.opset.gguf import BLOCK_FORMATS, dequantise_blocks
 from opweld.opset.products import with_vectors
 from opweld.opset.quantised import centred, dequantise, integer_conv, integer_matmul, quantise
 from opweld.opset.views import with_size
 
 _MOST_EXACT_TAPS = 2**24 // 255**2  # so that float32 holds their sum exactly
+
+
+def _check_sizes(given: Shape, wanted: Shape) -> None:
+    for a, b in zip(given, wanted, strict=True):
+        differ = isinstance(a, int) and isinstance(b, int) and a != b
+        check(not differ, f"there are {a} scales or zero points for an axis of size {b}")
 
 
 def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -30,7 +37,11 @@ def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
         return scalar(parameter)
     axis = count_axis(axis, x.rank)
     if block_size:
-        return opset.gather(parameter, opset.iota(count=x.shape[axis]) / block_size, axis=axis)
+        check(parameter.rank == x.rank, f"blocks need scales and zero points of rank {x.rank}")
+        parameter = repeat_blocks(parameter, axis=axis, block=block_size, count=x.shape[axis])
+        _check_sizes(parameter.shape, x.shape)
+        return parameter
+    _check_sizes((count,), x.shape[axis : axis + 1])
     return reshape(parameter, shape=with_size((1,) * x.rank, axis, count))
 
 

@@ -1,0 +1,188 @@
+"""The product of floats with weights of a few bits.
+
+A few rows decode each weight in registers and use it at once. More rows decode a block of panels,
+which the float tile then multiplies. Both round alike and sum in the same order, so a row has the
+same bits either way.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from opweld.dsl import values
+from opweld.dsl.control import choose, loop, when
+from opweld.dsl.function import target
+from opweld.dsl.memory import Ptr
+from opweld.dsl.routine import Parameter, PointerTo, Routine
+from opweld.dsl.shuffles import looked_up
+from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
+from opweld.dsl.view import View
+from opweld.dtypes import bf16, boolean, f16, f32, i32, i64, u32
+from opweld.ir import Size
+from opweld.ir.sizes import estimate
+from opweld.kernels.core.group import Epilogue
+from opweld.kernels.core.registry import AGNOSTIC, Form, kernel
+from opweld.kernels.core.rows import Rows
+from opweld.kernels.core.task import scratch
+from opweld.kernels.few_bits.planes import (
+    STREAM_AHEAD,
+    PackedPlanes,
+    PanelFormat,
+    Prefetcher,
+    tiles_of,
+)
+from opweld.kernels.gemm.blocking import (
+    Block,
+    MicroPanel,
+    block_width,
+    depth_blocks,
+    multiply_by_blocks,
+)
+from opweld.kernels.gemm.matmul import PANELS, REPACK_EVERY, Product
+from opweld.kernels.gemm.tile import IndirectionBuffer, Panels, add_or_store, multiply
+from opweld.opset import packed_few_bits
+from opweld.opset.few_bits import Encoding
+
+_FLOATS = PointerTo(f32)
+
+
+def _centred(word: Val, place: int, encoding: Encoding, zero_point: Val | None) -> Val:
+    """A code of each word as a float, less its zero point."""
+    bits = encoding.bits
+    if encoding.levels:
+        return looked_up(encoding.levels, word >> bits * place)
+    if zero_point is not None:
+        return (word.bitcast(u32) >> bits * place & (1 << bits) - 1).bitcast(i32).to(
+            f32
+        ) - zero_point
+    # With its top bit flipped, a code is its distance from the middle, in two's complement.
+    tops = sum(encoding.middle << shift for shift in range(0, 32, bits)) - (1 << 32)
+    return ((word ^ tops) << 32 - bits * (place + 1) >> 32 - bits).to(f32)
+
+
+def _decode_panel(
+    b: PackedPlanes, block: Val, start: Val, depth: Val, use: Callable[[Val, int, list[Val]], None]
+) -> None:
+    """Give `use` each row of the first panel, after its distance from `start` in two parts."""
+    format, encoding = b.format, b.format.encoding
+    first, per_block = start // encoding.per_word, block // encoding.per_word
+    stop = values.ceil_div(start + depth, encoding.per_word)
+    ahead = Prefetcher(format, b.words(first), STREAM_AHEAD, format.width * i32.bytes)
+    with loop(first // per_block, values.ceil_div(stop, per_block)) as number:
+        parameters = [b.block_parameters(number, column) for column in format.columns]
+        low = number * per_block
+        with loop(maximum(low, first), minimum(low + per_block, stop)) as position:
+            ahead.advance()
+            words = [(b.words(position) + column).load(format.lanes) for column in format.columns]
+            for place in range(encoding.per_word):
+                weights = [
+                    _centred(word, place, encoding, zero_point) * scale
+                    for word, (scale, zero_point) in zip(words, parameters, strict=True)
+                ]
+                use((position - first) * encoding.per_word, place, weights)
+
+
+@cache
+def _decode_routine(format: PanelFormat) -> Routine:
+    def body(to: Ptr, count: Val, block: Val, start: Val, depth: Val, *planes: Ptr | Val) -> None:
+        with loop(count) as panel:
+
+            def store(k: Val, offset: int, weights: list[Val]) -> None:
+                row = to + (panel * depth + k) * format.width
+                for column, vector in zip(format.columns, weights, strict=True):
+                    (row + (offset * format.width + column)).store(vector)
+
+            b = PackedPlanes.received(format, planes).from_panel(panel)
+            _decode_panel(b, block, start, depth, store)
+
+    parameters: list[Parameter] = [_FLOATS, *[i64] * 4, *format.parameters]
+    return Routine(f"opweld_decode_{format.suffix}", parameters, body=body)
+
+
+def _tile(
+    a: Sequence[Ptr], b: PackedPlanes, block: Val, start: Val, depth: Val
+) -> dict[tuple[int, int], Var]:
+    lanes, columns = b.format.lanes, b.format.columns
+    totals = {(i, j): Var(val(0, f32, lanes)) for i in range(len(a)) for j in columns}
+
+    def add_products(k: Val, offset: int, weights: list[Val]) -> None:
+        for i, row in enumerate(a):
+            left = (row + k)[offset].splat(lanes)
+            for j, right in zip(columns, weights, strict=True):
+                totals[i, j].set(fma(left, right, totals[i, j]))
+
+    _decode_panel(b, block, start, depth, add_products)
+    return totals
+
+
+@cache
+def _streaming_routine(format: PanelFormat) -> Routine:
+    def body(
+        rows: Val,
+        a: Ptr,
+        a_pitch: Val,
+        c: Ptr,
+        c_pitch: Val,
+        accumulate: Val,
+        count: Val,
+        block: Val,
+        start: Val,
+        depth: Val,
+        *planes: Ptr | Val,
+    ) -> None:
+        with loop(count) as panel:
+            b = PackedPlanes.received(format, planes).from_panel(panel)
+            for top, height in tiles_of(rows, format.t.rows // 2):  # decoding needs registers too
+                left = [a + (top + i) * a_pitch for i in range(height)]
+                totals = _tile(left, b, block, start, depth)
+                corner = c + top * c_pitch + panel * format.width
+                sums = [(corner + c_pitch * i + j, total) for (i, j), total in totals.items()]
+                add_or_store(sums, accumulate)
+
+    parameters: list[Parameter] = [i64, _FLOATS, i64, _FLOATS, i64, boolean, *[i64] * 4]
+    return Routine(f"opweld_stream_{format.suffix}", parameters + format.parameters, body=body)
+
+
+def multiply_streaming(
+    rows: Int, a: Rows, b: PackedPlanes, c: Rows, panels: Int, block: int, start: Int, depth: Int
+) -> None:
+    """`c = a @ b` over part of the depth, or `+=` if that is not the first. It needs no scratch."""
+    part = (block, start, depth)
+    _streaming_routine(b.format)(rows, *a, *c, val(start) > 0, panels, *part, *b.arguments)
+
+
+@kernel(
+    packed_few_bits.few_bit_matmul, Form.ANCHOR, dtypes=[f16, bf16, f32], inputs=[AGNOSTIC, PANELS]
+)
+def few_bit_matmul(
+    out: Epilogue, a: View, *panels: View, encoding: str, block: int, columns: Size
+) -> None:
+    p, width = Product(out, a, panels[0], 3), estimate(panels[1].shape[-1])
+    t, (_, rows, depth, _) = target().tiling.with_width(f32, width), p.extents
+    weights, (_, kc) = PackedPlanes.of(panels, encoding, t), depth_blocks(depth, f32)
+    decoded = scratch(f32, block_width(t, f32, p.extents) * kc * width)
+
+    def product(part: MicroPanel, a: Rows | IndirectionBuffer, columns: Block, c: Rows) -> None:
+        assert isinstance(a, Rows)
+        b, count = weights.from_panel(columns.first_panel), columns.panels
+
+        def streaming() -> None:
+            multiply_streaming(part.rows, a, b, c, count, block, part.start, part.depth)
+
+        def by_panels() -> None:
+            with when(columns.tile == 0):
+                decode = _decode_routine(b.format)
+                decode(decoded, count, block, part.start, part.depth, *b.arguments)
+            left, right = (
+                IndirectionBuffer.of(a, part.depth),
+                Panels(decoded, part.depth * width, count),
+            )
+            multiply(t, part.rows, left, right, c, part.start > 0, columns.epilogue)
+
+        # One micro-panel has blocks too wide for the scratch, and would use each weight once.
+        choose(
+            rows <= t.rows if isinstance(rows, int) else val(rows) <= t.rows, streaming, by_panels
+        )
+
+    multiply_by_blocks(
+        out, p.extents, t, f32, p.left, product, p.locate, p.row_stride, REPACK_EVERY
+    )

@@ -1,0 +1,197 @@
+"""The product of activations that are rounded to bytes with weights of a few bits.
+
+Each block is summed exactly in integers, then scaled and added to a float32 total. The totals stay
+in memory, which leaves the registers to the integer sums. Codes need only a shift and a mask to
+become bytes, so one tile serves any number of rows.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+from opweld.backend.target import Tiling
+from opweld.dsl import values
+from opweld.dsl.control import loop, when
+from opweld.dsl.dots import UNLIMITED, ByteDot
+from opweld.dsl.function import target
+from opweld.dsl.memory import Ptr
+from opweld.dsl.routine import Parameter, PointerTo, Routine
+from opweld.dsl.values import Int, Val, Var, fma, val, where
+from opweld.dsl.view import View
+from opweld.dtypes import DType, bf16, f16, f32, i32, i64
+from opweld.ir import Size
+from opweld.ir.sizes import estimate
+from opweld.kernels.core.formats import Format
+from opweld.kernels.core.group import Epilogue
+from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.rows import Rows
+from opweld.kernels.few_bits.planes import (
+    STREAM_AHEAD,
+    PackedPlanes,
+    PanelFormat,
+    Prefetcher,
+    tiles_of,
+)
+from opweld.kernels.gemm.blocking import Block, MicroPanel, multiply_by_blocks
+from opweld.kernels.gemm.matmul import PANELS, Product
+from opweld.kernels.gemm.tile import PREFETCH_EVERY, IndirectionBuffer, Lookahead, prefetch_epilogue
+from opweld.opset import packed_few_bits
+from opweld.opset.packed_few_bits import BLOCK_HEADER, LARGEST_BYTE
+
+BLOCKS = (16, 32, 64, 128, 256)  # for which float32 holds a block's sum exactly
+_EVERY_BYTE = 0x01010101
+
+
+def tiling_for(tiling: Tiling, width: int) -> Tiling:
+    """A tile that leaves registers for its words of codes, their bytes, and a few temporaries."""
+    t = tiling.with_width(f32, width)
+    registers = 32 if tiling.rows * tiling.vectors >= 16 else 16
+    spare = 2 * t.vectors + (2 if t.dots.has_quads else 3)
+    return replace(t, rows=min(t.rows, (registers - spare) // t.vectors))
+
+
+class _Codes:
+    """How the codes become the bytes that the CPU multiplies, which are `shift` less."""
+
+    def __init__(self, format: PanelFormat) -> None:
+        self.bits, dots = format.encoding.bits, format.t.dots
+        self.shift = 128 if self.bits == 8 and not dots.mixed_quads else 0
+        codes = (-self.shift, (1 << self.bits) - 1 - self.shift)
+        self.dot = ByteDot(dots, codes, (-LARGEST_BYTE, LARGEST_BYTE))
+        self.fields = 8 // self.bits
+
+    def field(self, word: Val, place: int) -> Val:
+        """A code from each byte."""
+        if self.bits == 8:
+            return word ^ (self.shift * _EVERY_BYTE - (1 << 32)) if self.shift else word
+        return word >> self.bits * place & ((1 << self.bits) - 1) * _EVERY_BYTE
+
+
+def _add_block(
+    a: Sequence[Ptr], b: PackedPlanes, c: Rows, number: Val, block: int, ahead: Prefetcher
+) -> None:
+    """Add one block's products to the totals. `a` has that block of each row."""
+    format, codes = b.format, _Codes(b.format)
+    lanes, dot, words = format.lanes, codes.dot, block // format.encoding.per_word
+    places, zeros = list(product(range(len(a)), format.columns)), val(0, i32, lanes)
+    has_zero_points = any(plane.role == "zero point" for plane in format.encoding.planes)
+    middle = 0 if has_zero_points else format.encoding.middle - codes.shift
+    sums = {(i, j): Var(a[i][1].splat(lanes) * middle) for i, j in places}
+
+    def add_words(start: Int, count: int, partial: dict[tuple[int, int], Var]) -> None:
+        with loop(count) as offset:
+            ahead.advance()
+            row = b.words(number * words + start + offset)
+            loaded = {j: (row + j).load(lanes) for j in format.columns}
+            for place in range(codes.fields):
+                right = {j: codes.field(word, place) for j, word in loaded.items()}
+                for i, source in enumerate(a):
+                    left = (source + (offset + start) * codes.fields)[BLOCK_HEADER + place]
+                    for j in format.columns:
+                        partial[i, j].set(dot.add(right[j], left.splat(lanes), partial[i, j]))
+
+    if dot.steps == UNLIMITED:
+        add_words(0, words, sums)
+    else:
+        run = math.gcd(words, 1 << (dot.steps // codes.fields).bit_length() - 1)
+        with loop(0, words, run) as start:
+            partial = {place: Var(zeros) for place in places}
+            add_words(start, run, partial)
+            for place, total in sums.items():
+                total.set(total + dot.widened(partial[place]))
+
+    parameters = {j: b.block_parameters(number, j) for j in format.columns}
+    for i, source in enumerate(a):
+        own_scale, negated_sum = source[0].bitcast(f32), source[1].splat(lanes).to(f32)
+        for j, (scale, zero_point) in parameters.items():
+            exact = sums[i, j].to(f32)
+            if zero_point is not None:
+                exact = fma(zero_point - codes.shift, negated_sum, exact)
+            (c.row(i) + j).store(fma(exact * own_scale, scale, (c.row(i) + j).load(lanes)))
+
+
+@cache
+def _tile_routine(format: PanelFormat, block: int) -> Routine:
+    width, size = format.width, BLOCK_HEADER + block // i32.bytes
+
+    def body(
+        rows: Val,
+        a: Ptr,
+        a_pitch: Val,
+        c: Ptr,
+        c_pitch: Val,
+        count: Val,
+        first: Val,
+        stop: Val,
+        distance: Val,
+        step: Val,
+        touched: Val,
+        tensors: Val,
+        *planes: Ptr | Val,
+    ) -> None:
+        weights = PackedPlanes.received(format, planes)
+        words = block // format.encoding.per_word
+        ahead = Prefetcher(format, weights.words(first * words), distance, step)
+        with loop(count) as panel:
+            b, corner = weights.from_panel(panel), c + panel * width
+            with when(first == 0), loop(rows) as i:
+                for j in format.columns:
+                    (corner + i * c_pitch + j).store(val(0, f32, format.lanes))
+            for top, height in tiles_of(rows, format.t.rows):
+                if height == format.t.rows:
+                    row = width * f32.bytes
+                    prefetch_epilogue(Lookahead(0, 0, touched, tensors), height, panel * row, row)
+                with loop(first, stop) as number:
+                    left = [a + (top + i) * a_pitch + number * size for i in range(height)]
+                    _add_block(left, b, Rows(corner + top * c_pitch, c_pitch), number, block, ahead)
+
+    parameters: list[Parameter] = [i64, PointerTo(i32), i64, PointerTo(f32), *[i64] * 8]
+    name = f"opweld_dot_{format.suffix}_{block}"
+    return Routine(name, parameters + format.parameters, body=body)
+
+
+@kernel(
+    packed_few_bits.few_bit_dot,
+    Form.ANCHOR,
+    dtypes=[f16, bf16, f32],
+    inputs=[Takes(Format.ND, dtype=i32), PANELS],
+)
+def few_bit_dot(
+    out: Epilogue,
+    rows: View,
+    *panels: View,
+    encoding: str,
+    block: int,
+    depth: int,
+    columns: Size,
+    dtype: DType,
+) -> None:
+    p, width = Product(out, rows, panels[0], 3), estimate(panels[1].shape[-1])
+    t = tiling_for(target().tiling, width)
+    weights = PackedPlanes.of(panels, encoding, t)
+    per_block, pitch = block // weights.format.encoding.per_word, rows.shape[-1]
+    # The cache blocking counts words of codes, since they take the room that floats would.
+    words = -(-depth // block) * per_block
+    extents, row_bytes = p.extents._replace(depth=words), width * i32.bytes
+
+    def left(part: MicroPanel, spare: Rows) -> Rows:
+        return Rows(rows.origin + part.row * pitch, pitch)
+
+    def multiply(part: MicroPanel, a: Rows | IndirectionBuffer, columns: Block, c: Rows) -> None:
+        assert isinstance(a, Rows)
+        blocks = (values.ceil_div(x, per_block) for x in (part.start, part.start + part.depth))
+        # One micro-panel streams its weights. Several share the prefetching of the next block.
+        is_alone = val(extents.rows) <= t.rows
+        step = where(is_alone, row_bytes, columns.step // PREFETCH_EVERY)
+        following = columns.panels * words * (row_bytes + columns.tile * step)
+        ahead = columns.epilogue._replace(
+            distance=where(is_alone, STREAM_AHEAD, following), step=step
+        )
+        b = weights.from_panel(columns.first_panel)
+        _tile_routine(b.format, block)(
+            part.rows, *a, *c, columns.panels, *blocks, *ahead, *b.arguments
+        )
+
+    multiply_by_blocks(out, extents, t, f32, left, multiply, p.locate, p.row_stride)

@@ -1,0 +1,159 @@
+"""Packing the planes of a matrix of a few bits into panels, and reading them there.
+
+A lane is a column, so no sum crosses lanes, and one vector has the scales of its columns. The bytes
+of a word stay as the file has them: packing only transposes.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from opweld.backend.target import Tiling
+from opweld.dsl.control import loop
+from opweld.dsl.memory import Ptr
+from opweld.dsl.routine import Parameter, PointerTo, Routine
+from opweld.dsl.values import Int, Val, Var, val, where
+from opweld.dsl.view import View
+from opweld.dtypes import FLOATS, DType, f32, i32, i64, u8, u16, u64
+from opweld.ir.sizes import product
+from opweld.kernels.core.formats import Format
+from opweld.kernels.core.group import Epilogue
+from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.rows import Rows
+from opweld.kernels.core.task import share
+from opweld.kernels.gemm.matmul import PANELS
+from opweld.kernels.gemm.tile import CACHE_LINE
+from opweld.opset import packed_few_bits
+from opweld.opset.few_bits import ENCODINGS, Encoding
+
+STREAM_AHEAD = 4096  # bytes of codes, for rows too few to hide the wait for memory
+_BLOCKS_AHEAD = 8
+
+
+@cache
+def _transpose_routine(lane: DType) -> Routine:
+    def body(panel: Ptr, width: Val, first: Ptr, columns: Val, count: Val) -> None:
+        with loop(width) as j:
+            column = first + where(j < columns, j, 0) * count
+            with loop(count) as i:
+                panel[i * width + j] = where(j < columns, column[i], 0)
+
+    data = PointerTo(lane)
+    return Routine(f"opweld_plane_{lane}", [data, i64, data, i64, i64], body=body)
+
+
+@kernel(
+    packed_few_bits.pack_plane,
+    Form.WHOLE,
+    dtypes={u8, *FLOATS},
+    inputs=[Takes(Format.ND)],
+    output=PANELS,
+)
+def pack_plane(out: Epilogue, plane: View, *, width: int, unit: int) -> None:
+    lane = {1: u8, 2: u16, 4: i32, 8: u64}[unit * plane.dtype.bytes]
+    panels, count, _ = out.shape
+    with loop(*share(panels, cycles=product(out.shape) // unit)) as panel:
+        to, first = (x.origin.of(lane) + panel * width * count for x in (out.view, plane))
+        _transpose_routine(lane)(to, width, first, plane.shape[0] - panel * width, count)
+
+
+class PanelFormat(NamedTuple):
+    """All that the code which reads packed planes depends on."""
+
+    name: str  # of the encoding
+    dtypes: tuple[DType, ...]  # of the planes beside the codes
+    t: Tiling
+
+    @property
+    def encoding(self) -> Encoding:
+        return ENCODINGS[self.name]
+
+    @property
+    def lanes(self) -> int:
+        return self.t.lanes(f32)
+
+    @property
+    def width(self) -> int:
+        return self.t.width(f32)
+
+    @property
+    def columns(self) -> range:
+        """The first column of each vector of a panel."""
+        return range(0, self.width, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        return "_".join(map(str, (self.name, *self.dtypes, f"{self.t.rows}x{self.t.vectors}")))
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """Those of a routine that takes `PackedPlanes.arguments`."""
+        return [each for dtype in (i32, *self.dtypes) for each in (PointerTo(dtype), i64)]
+
+
+class PackedPlanes(NamedTuple):
+    """Panels of each plane, with the codes first."""
+
+    format: PanelFormat
+    planes: Sequence[Rows]  # a row is a panel
+
+    @staticmethod
+    def of(views: Sequence[View], encoding: str, t: Tiling) -> "PackedPlanes":
+        format = PanelFormat(encoding, tuple(view.dtype for view in views[1:]), t)
+        firsts = (views[0].origin.of(i32), *(view.origin for view in views[1:]))
+        pitches = (view.shape[1] * format.width for view in views)
+        return PackedPlanes(format, list(map(Rows, firsts, pitches)))
+
+    @staticmethod
+    def received(format: PanelFormat, arguments: Sequence[Ptr | Val]) -> "PackedPlanes":
+        return PackedPlanes(format, list(map(Rows, arguments[::2], arguments[1::2])))  # type: ignore[arg-type]
+
+    @property
+    def arguments(self) -> list[Ptr | Int]:
+        return [each for plane in self.planes for each in plane]
+
+    def from_panel(self, panel: Int) -> "PackedPlanes":
+        return self._replace(planes=[Rows(x.row(panel), x.pitch) for x in self.planes])
+
+    def words(self, position: Int) -> Ptr:
+        """A word of codes for each column of the first panel."""
+        return self.planes[0].first + val(position) * self.format.width
+
+    def block_parameters(self, block: Val, column: int) -> tuple[Val, Val | None]:
+        """The scales and any zero points for a vector of the first panel."""
+        format, numbers = self.format, []
+        for plane, (first, _) in zip(format.encoding.planes, self.planes[1:], strict=True):
+            bit = block * (plane.bits or 8)
+            place = first + (bit // 8 * format.width + column)
+            if column * first.dtype.bytes % CACHE_LINE == 0:
+                (place + _BLOCKS_AHEAD * format.width).prefetch()
+            number = place.load(format.lanes)
+            if plane.bits:
+                number = number.to(i32) >> (bit % 8).to(i32) & (1 << plane.bits) - 1
+            numbers.append(number.to(f32))
+        scale = format.encoding.parameter("scale", numbers)
+        assert scale is not None
+        return scale, format.encoding.parameter("zero point", numbers)
+
+
+class Prefetcher:
+    """Walks ahead of the codes, by `step` bytes for each row of words."""
+
+    def __init__(self, format: PanelFormat, first: Ptr, distance: Int, step: Int) -> None:
+        self.lines = -(-format.width * i32.bytes // CACHE_LINE)
+        self.place, self.step = Var(first.address + distance), step
+
+    def advance(self) -> None:
+        for line in range(self.lines):
+            Ptr.at(self.place + val(self.step) * line // self.lines).prefetch()
+        self.place.set(self.place + self.step)
+
+
+def tiles_of(rows: Val, tallest: int) -> Iterator[tuple[Val, int]]:
+    """The top and height of tiles that cover the rows. Each height's body is emitted in a loop."""
+    top = val(0)
+    for height in (tallest, *(n for n in (4, 2, 1) if n < tallest)):
+        stop = rows - (rows - top) % height
+        with loop(top, stop, height) as row:
+            yield row, height
+        top = stop

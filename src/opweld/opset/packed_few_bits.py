@@ -1,0 +1,110 @@
+"""Products with a matrix of a few bits, whose planes are arranged as their kernels read them."""
+
+from collections.abc import Sequence
+
+from opweld.dtypes import DType, f32, i8, i32
+from opweld.ir import Size, Trait, Value, check
+from opweld.ir.composite import composite_with
+from opweld.ir.sizes import ceil_div, estimate
+from opweld.opset.bitwise import bit_cast
+from opweld.opset.elementwise import absolute, as_dtype, clipped, maximum, minimum
+from opweld.opset.few_bits import decode_blocks, encoding_named
+from opweld.opset.indexing import concat, padded
+from opweld.opset.libm import round_even
+from opweld.opset.packed import from_words, in_words
+from opweld.opset.products import matmul
+from opweld.opset.reductions import reduce_max, reduce_sum
+from opweld.opset.views import chunks, narrow, reshape, swap_axes, swap_last
+
+LARGEST_BYTE = 127
+LEAST_RANGE = 2.0**-120  # of a block of activations, so that its scale has a finite reciprocal
+BLOCK_HEADER = 2  # words: the scale, and minus the sum of the bytes
+
+
+@composite_with(Trait.INTERNAL)
+def pack_plane(plane: Value, *, width: int, unit: int) -> Value:
+    """[columns, count] as [panels, count / unit, width * unit]. A lane has `unit` elements."""
+    check(plane.rank == 2 and min(width, unit) > 0, "needs a matrix, and positive sizes")
+    (columns, count), panels = plane.shape, ceil_div(plane.shape[0], width)
+    whole = padded(plane, 0, 0, panels * width - columns)
+    cut = swap_axes(reshape(whole, shape=(panels, width, count // unit, unit)), 1, 2)
+    return reshape(cut, shape=(panels, count // unit, width * unit))
+
+
+def pack_planes(planes: Sequence[Value], width: int) -> list[Value]:
+    """Each lane of the codes is a word, and each lane of the other planes one element."""
+    codes, *others = planes
+    words = padded(codes, 1, 0, -estimate(codes.shape[1]) % i32.bytes)
+    packed = [pack_plane(plane, width=width, unit=1) for plane in others]
+    return [pack_plane(words, width=width, unit=i32.bytes), *packed]
+
+
+def unpack_matrix(
+    panels: Sequence[Value], columns: Size, encoding: str, block: int, depth: Size
+) -> Value:
+    """The float32 matrix whose planes were packed."""
+
+    def plane(x: Value, unit: int) -> Value:
+        check(x.rank == 3, "panels have three axes")
+        count, length, width = *x.shape[:2], x.shape[2] // unit
+        rows = swap_axes(reshape(x, shape=(count, length, width, unit)), 1, 2)
+        whole = reshape(rows, shape=(count * width, length * unit))
+        return narrow(whole, axis=0, start=0, count=columns)
+
+    planes = (plane(x, 1 if i else i32.bytes) for i, x in enumerate(panels))
+    return decode_blocks(*planes, encoding=encoding, block=block, depth=estimate(depth), dtype=f32)
+
+
+@composite_with(Trait.INTERNAL)
+def few_bit_matmul(a: Value, *panels: Value, encoding: str, block: int, columns: Size) -> Value:
+    """The depth and the blocks must be whole words of codes."""
+    b = unpack_matrix(panels, columns, encoding, block, a.shape[-1])
+    return as_dtype(matmul(as_dtype(a, f32), b), a.dtype)
+
+
+def _in_blocks(x: Value, block: Size) -> Value:
+    return reshape(x, shape=(*x.shape[:-1], x.shape[-1] // block, block))
+
+
+def _joined(x: Value) -> Value:
+    return reshape(x, shape=(*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+
+def _transposed_in_groups(x: Value, rows: int, columns: int) -> Value:
+    return _joined(_joined(swap_last(_in_blocks(_in_blocks(x, rows * columns), columns))))
+
+
+@composite_with(Trait.INTERNAL)
+def quantise_rows(a: Value, *, block: int, bits: int) -> Value:
+    """Each block of the last axis as i32s: a header, and then its numbers rounded to bytes.
+
+    A word of bytes has those that meet the codes in the same `bits` of each byte of a word.
+    """
+    x = _in_blocks(padded(as_dtype(a, f32), -1, 0, -estimate(a.shape[-1]) % block), block)
+    largest = maximum(reduce_max(absolute(x), axes=(-1,)), LEAST_RANGE)
+    scaled = x * (LARGEST_BYTE / minimum(largest, f32.limits[1]))
+    rounded = as_dtype(round_even(clipped(scaled, -LARGEST_BYTE, LARGEST_BYTE)), i8)
+    header = bit_cast(largest / LARGEST_BYTE, i32), -reduce_sum(as_dtype(rounded, i32), axes=(-1,))
+    words = in_words(_transposed_in_groups(rounded, i32.bytes, 8 // bits), -1)
+    return _joined(concat(*header, words, axis=-1))
+
+
+@composite_with(Trait.INTERNAL)
+def few_bit_dot(
+    rows: Value,
+    *panels: Value,
+    encoding: str,
+    block: int,
+    depth: int,
+    columns: Size,
+    dtype: DType,
+) -> Value:
+    """`few_bit_matmul` of what `quantise_rows` gave. Each block is summed in integers."""
+    blocks = _in_blocks(rows, BLOCK_HEADER + block // i32.bytes)
+    scale, _, words = chunks(blocks, -1, [1, 1, block // i32.bytes])
+    each = 8 // encoding_named(encoding).bits
+    rounded = _transposed_in_groups(from_words(words, words.rank - 1, i8), each, i32.bytes)
+    a = narrow(
+        _joined(as_dtype(rounded, f32) * bit_cast(scale, f32)), axis=-1, start=0, count=depth
+    )
+    return as_dtype(matmul(a, unpack_matrix(panels, columns, encoding, block, depth)), dtype)

@@ -1,0 +1,67 @@
+"""Lowering products with a matrix of a few bits to the kernels that read it packed."""
+
+import numpy as np
+
+from opweld import opset
+from opweld.backend.target import Tiling
+from opweld.dtypes import f32
+from opweld.ir import Module, Value
+from opweld.ir.sizes import estimate
+from opweld.kernels.few_bits import integers
+from opweld.opset.few_bits import ENCODINGS, BlockMatrix
+from opweld.opset.folding import FoldingBuilder
+from opweld.opset.indexing import padded
+from opweld.opset.packed_few_bits import few_bit_dot, few_bit_matmul, pack_planes, quantise_rows
+from opweld.passes.portable.simplify import remove_dead_code
+
+
+def use_few_bits(module: Module, tiling: Tiling) -> None:
+    products = (op for op in module.walk() if op.definition in (opset.matmul, opset.linear))
+    found = [(op, x) for op in products if (x := BlockMatrix.of(op.operands[1])) and has_kernel(x)]
+    for op, matrix in found:
+        a, _, *bias = op.operands
+        with FoldingBuilder.at(op):
+            y = _product(tiling, opset.reshape(a, shape=(*a.shape[:-1], matrix.depth)), matrix)
+            op.replace_with([y + opset.reshape(bias[0], shape=y.shape[-1:]) if bias else y])
+    if found:
+        remove_dead_code(module)
+
+
+def has_kernel(matrix: BlockMatrix) -> bool:
+    """Blocks of less than half a word would take more room in whole words than they save."""
+    is_empty, per_word = matrix.planes[0].shape[0] == 0, ENCODINGS[matrix.encoding].per_word
+    is_small = 2 * matrix.block < per_word and matrix.block < matrix.depth
+    return matrix.dtype.computed is f32 and not (is_empty or is_small)
+
+
+def _product(tiling: Tiling, a: Value, matrix: BlockMatrix) -> Value:
+    encoding, columns = ENCODINGS[matrix.encoding], estimate(matrix.planes[0].shape[0])
+    width = tiling.width_for(f32, columns)
+    if matrix.int8_activations and matrix.block in integers.BLOCKS and not encoding.levels:
+        if integers.tiling_for(tiling, width).rows < tiling.rows * 2 // 3:
+            width = tiling.width(f32)
+        return _in_integers(a, matrix, width)
+    if matrix.block % encoding.per_word:
+        a, matrix = matrix.regrouped(a, np.arange(matrix.depth) // matrix.block)
+    return few_bit_matmul(
+        padded(a, -1, 0, -matrix.depth % encoding.per_word),
+        *pack_planes(matrix.planes, width),
+        encoding=matrix.encoding,
+        block=matrix.block,
+        columns=columns,
+    )
+
+
+def _in_integers(a: Value, matrix: BlockMatrix, width: int) -> Value:
+    (codes, *others), encoding, block, depth, dtype, _ = matrix
+    bits, (columns, held) = ENCODINGS[encoding].bits, map(estimate, codes.shape)
+    whole_blocks = padded(codes, 1, 0, max((depth + -depth % block) * bits // 8 - held, 0))
+    return few_bit_dot(
+        quantise_rows(a, block=block, bits=bits),
+        *pack_planes([whole_blocks, *others], width),
+        encoding=encoding,
+        block=block,
+        depth=depth,
+        columns=columns,
+        dtype=dtype,
+    )

@@ -1,0 +1,94 @@
+"""Products with packed weights of a few bits, in floats and in integers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from opweld.backend.dots import DOTS
+from opweld.backend.target import TILINGS, host
+from opweld.opset.few_bits import ENCODINGS
+from opweld.passes.target.few_bits import use_few_bits
+from tests.support.fences import Fences
+from tests.support.few_bits import times_few_bits
+from tests.support.harness import Compiled
+
+BASELINE = replace(host(), cpu="generic", features="", tiling=TILINGS["sse"])
+TARGETS = [BASELINE, *map(host().tiled_as, ("avx2", "avx512", "neon"))]
+RUNNABLE = [row for row in DOTS.values() if host().needs >= set(row.needs)]
+ROWS = (0, 1, 2, 3, 7, 8, 19)
+
+
+def compiled(*case, target=None):
+    """Its reference is the lowered product, which rounds activations where the kernel does."""
+    result = Compiled(*case, target=target, tracer=Fences())
+    use_few_bits(result.reference, (target or host()).tiling)
+    return result
+
+
+def check_rows(product):
+    """Against the reference, and each row has the same bits whatever the others."""
+    (a,) = product.inputs(n=max(ROWS))
+    (whole,) = product.check(a)
+    for rows in ROWS:
+        np.testing.assert_array_equal(product(a[:rows])[0], whole[:rows])
+
+
+@pytest.mark.parametrize(("number", "encoding"), list(enumerate(ENCODINGS)))
+def test_every_encoding_in_floats(number, encoding):
+    block, target = (16, 48, 128)[number % 3], TARGETS[number % len(TARGETS)]
+    product = Compiled(times_few_bits(encoding, block, 67), "f32[n,811]", target=target)
+    assert "few_bit_matmul" in product.kernels
+    check_rows(product)
+
+
+@pytest.mark.parametrize(("dtype", "block"), [("f16", 32), ("bf16", 20), ("f32", 5)])
+def test_half_precision_and_blocks_that_are_not_whole_words(dtype, block):
+    product = Compiled(times_few_bits("uint4", block, 45), f"{dtype}[n,90]", tracer=Fences())
+    assert "few_bit_matmul" in product.kernels
+    check_rows(product)
+
+
+@pytest.mark.parametrize("dots", RUNNABLE, ids=lambda row: row.name)
+@pytest.mark.parametrize(("encoding", "block"), [("uint4", 64), ("int8", 16)])
+def test_every_row_of_instructions_sums_blocks_exactly(dots, encoding, block):
+    tiling = TILINGS["avx512" if "avx512bw" in dots.needs else "avx2" if dots.needs else "sse"]
+    target = replace(host(), tiling=replace(tiling, dots=dots))
+    product = compiled(times_few_bits(encoding, block, 40, True), "f32[n,150]", target=target)
+    check_rows(product)
+    product.check(np.ones((9, 150), np.float32))  # the greatest bytes
+
+
+@pytest.mark.parametrize(
+    ("encoding", "block", "a"),
+    [
+        ("int2", 16, "f32[n,50]"),
+        ("uint2", 256, "f16[n,700]"),
+        ("int4", 32, "f32[n,6200]"),
+        ("uint8", 128, "f32[n,3333]"),
+    ],
+)
+def test_products_in_integers(encoding, block, a):
+    product = compiled(times_few_bits(encoding, block, 141, True), a)
+    assert product.kernels == {"quantise_rows": 1, "few_bit_dot": 1}
+    check_rows(product)
+
+
+def test_an_outlier_flattens_only_its_own_block():
+    def product(a, scales, int8):
+        return times_few_bits("int8", 32, 20, int8)(a, scales)
+
+    both = Compiled(lambda *x: [product(*x, True), product(*x, False)], "f32[3,96]", "f32[20,3]")
+    a, scales = both.inputs()
+    a[:, 0], scales[:, 0] = 1e6, 0
+    rounded, exact = both(a, scales)
+    assert np.linalg.norm(rounded - exact) < 0.01 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_nan_and_infinity_reach_their_rows_only(int8):
+    product = Compiled(times_few_bits("uint4", 32, 40, int8), "f32[n,70]")
+    a = np.zeros((5, 70), np.float32)
+    a[1:4] = 1
+    a[1, 3], a[2, 40], a[3, 69], a[4, 0] = np.nan, np.inf, -np.inf, 1e-30
+    product.check(a)
