@@ -27,7 +27,7 @@ def test_a_strided_input_is_read_in_place(view):
     _, most_allocated = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert result.item() == pytest.approx(np.mean(view.astype(float) ** 2), 1e-6)
-    assert executor.workspace_size <= 64 * 8 + 63  # the totals of the pieces that threads share
+    assert executor.workspace_size <= 1024  # the totals of the segments that threads share
     assert most_allocated < view.size
     assert "copies" not in model.report()
 

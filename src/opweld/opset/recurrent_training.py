@@ -73,7 +73,7 @@ def _gru_backward(step: _Step, d_h: Value) -> _Pull:
 
 def _lstm_backward(step: _Step, d_h: Value, d_c: Value) -> _Pull:
     gates = zip(_split(step.given, 4), _split(step.recalled, 4), strict=True)
-    squashings = (sigmoid, sigmoid, tanh, sigmoid)
+    squashings: list[Callable[[Value], Value]] = [sigmoid, sigmoid, tanh, sigmoid]
     i, f, g, o = (squash(a + b) for squash, (a, b) in zip(squashings, gates, strict=True))
     c = step.old[1]
     squashed = tanh(f * c + i * g)
