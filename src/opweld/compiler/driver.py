@@ -22,6 +22,7 @@ from opweld.dtypes import Array
 from opweld.ir import Module, Size, Symbol, Value
 from opweld.ir.sizes import symbols_in
 from opweld.kernels.core.task import Tuning
+from opweld.kernels.gemm.tile import usual_tiles
 from opweld.opset import while_
 from opweld.opset.callbacks import callback
 from opweld.passes import pipeline
@@ -31,6 +32,7 @@ from opweld.rewrite import Rule
 from opweld.rewrite.log import Log
 from opweld.runtime.image import Image, Interface, TensorInfo
 from opweld.runtime.native.library import ROUTINES
+from opweld.runtime.system.threads import available_cores
 
 
 class Emitted(NamedTuple):
@@ -43,10 +45,12 @@ class Emitted(NamedTuple):
 
 
 @contextmanager
-def compiling_for(target: Target) -> Iterator[None]:
-    """Start on the runtime, since LLVM has nothing else to do until the passes are through."""
+def compiling_for(target: Target, *, is_large: bool = False) -> Iterator[None]:
+    """Start on what the model will likely need, as LLVM is idle until the passes are through."""
     with generating_code() as generator:
         generator.start(units_of(ROUTINES, target))
+        if is_large and available_cores() > 1:
+            generator.start(units_of(usual_tiles(target.tiling), target))
         yield
 
 

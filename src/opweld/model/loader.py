@@ -76,10 +76,12 @@ class Loader:
 
     def _first_image(self) -> Image:
         source = self._source
-        if isinstance(source, FileSnapshot) and not self.pack and hashing.is_new(source.path):
-            hash_it: Callable[[], object] = partial(source.hash_of, source.path.name)
-            with suppress(OSError):  # a new file is seldom in the cache
-                in_parallel([_import_compiler, hash_it])
+        if isinstance(source, FileSnapshot) and not self.pack:
+            new = [path.name for path in source.likely_paths if hashing.is_new(path)]
+            hashes: list[Callable[[], object]] = [partial(source.hash_of, name) for name in new]
+            if new:  # so it is seldom in the cache
+                with suppress(OSError):
+                    in_parallel([_import_compiler, *hashes])
         try:
             return self._image(NO_SPECIALISATION)
         except FileChanged:
@@ -165,7 +167,8 @@ def compiled(
     from opweld.ir import definition, sizes
 
     files = source.as_loaded() if isinstance(source, FileSnapshot) else nullcontext(source)
-    with compiling_for(target), files as pinned:
+    is_large = isinstance(source, FileSnapshot) and any(map(hashing.is_large, source.likely_paths))
+    with compiling_for(target, is_large=is_large), files as pinned:
         operators, lazily = options.operators or {}, not options.rules
         imported = read_model(pinned, operators, specialisation, lazily=lazily)
         has_users_code = not all(op.definition.is_built_in for op in imported.module.walk())

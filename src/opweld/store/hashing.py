@@ -51,11 +51,16 @@ def content_hash(path: Path) -> str:
     return found
 
 
+def is_large(path: Path) -> bool:
+    with suppress(OSError):
+        return path.stat().st_size >= _SPAN
+    return False
+
+
 def is_new(path: Path) -> bool:
     """Whether it is a large file that has not been hashed before."""
     with suppress(OSError):
-        status = path.stat()
-        return status.st_size >= _SPAN and not _memo(status).exists()
+        return is_large(path) and not _memo(path.stat()).exists()
     return False
 
 

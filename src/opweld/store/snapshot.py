@@ -36,6 +36,11 @@ class FileSnapshot:
     def is_loaded(self) -> bool:
         return bool(self._names)
 
+    @property
+    def likely_paths(self) -> list[Path]:
+        """The model's file, and where exporters put its weights. Only reading it can tell."""
+        return [self.path.parent / (self.path.name + end) for end in ("", ".data", "_data")]
+
     def afresh(self) -> "FileSnapshot | None":
         """A new snapshot to retry a load. None for several files, which may be half updated."""
         return None if self.is_loaded or len(self._hashes) > 1 else FileSnapshot(self.path)

@@ -17,7 +17,7 @@ from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
-from opweld.dtypes import DType, boolean, i64, u8
+from opweld.dtypes import DType, boolean, f32, i64, u8
 from opweld.kernels.core.rows import Rows
 from opweld.opset.packed import LARGEST_PAIR
 
@@ -223,6 +223,12 @@ def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, is_marked: 
     parameters = [*operands, PointerTo(dtype), i64, boolean, *[i64] * len(NO_LOOKAHEAD)]
     name = f"opweld_{'marked_' * is_marked}tile_{tile_suffix(stored, t, add_product)}"
     return Routine(name, parameters, body=body)
+
+
+def usual_tiles(t: Tiling) -> list[Routine]:
+    """Those that nearly every large model needs."""
+    widths = (t.lanes(f32) * vectors for vectors in (t.vectors, t.wide[1]) if vectors)
+    return [_tile_routine(f32, t.with_width(f32, width), fma) for width in widths]
 
 
 def tile_suffix(dtype: DType, t: Tiling, add_product: AddProduct = fma) -> str:
