@@ -64,7 +64,7 @@ class DType(Enum):
     __str__ = __repr__
     __hash__ = object.__hash__  # an enum's own is slow Python
 
-    @property
+    @cached_property
     def computed(self) -> DType:
         """The type that arithmetic on this one is done in."""
         if self.is_float:
@@ -80,7 +80,7 @@ class DType(Enum):
         lowest = -(1 << self.bits - 1) if self.kind == "int" else 0
         return lowest, lowest + (1 << self.bits) - 1
 
-    @property
+    @cached_property
     def part(self) -> DType:
         """The type of a complex number's real and imaginary parts. Any other is its own."""
         return {DType.c64: DType.f32, DType.c128: DType.f64}.get(self, self)

@@ -1,8 +1,10 @@
 """Large weights stay in their file until they are prepared, and are then mapped from the cache."""
 
+import errno
 import os
 import shutil
 import sys
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +32,6 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(image, "_WORTH_MAPPING", 0)
-    monkeypatch.setattr(image, "_SPAN", 50_000)
     monkeypatch.setattr(image.pages, "HUGE_PAGE", 1 << 16)
     return tmp_path / "cache"
 
@@ -55,6 +56,26 @@ def test_batches_of_any_size_prepare_the_same(tmp_path, monkeypatch, external, b
     constants = read_model(path, {}, lazily=True).module.walk()
     assert sum(isinstance(op.attributes.get("value"), FileArray) for op in constants) == 4
     assert gives(opweld.load(path), expected) and gives(opweld.load(path), expected)
+    monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path / "other"))
+    monkeypatch.setenv("OPWELD_CACHE_SIZE", "0")
+    assert gives(opweld.load(path), expected)
+
+
+@pytest.mark.parametrize("writes", [0, 2, None])
+def test_a_disk_that_fills_up_costs_only_the_entry(tmp_path, cache, monkeypatch, writes):
+    def limited(writer, page):
+        if next(calls) == writes:
+            full()
+        write(writer, page)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "no space")
+
+    expected, calls, write = save(path := tmp_path / "m.onnx"), count(), image.ImageWriter._write
+    monkeypatch.setattr(image.ImageWriter, "_write", limited)
+    monkeypatch.setattr(image.ImageWriter, "finish", full)
+    assert gives(opweld.load(path), expected)
+    assert not [*cache.glob("*.image"), *cache.glob("*.partial")]
 
 
 def test_a_module_that_was_read_needs_its_file_no_more(tmp_path):

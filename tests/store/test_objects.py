@@ -26,7 +26,7 @@ def answer(number, target=None):
     routine = Routine("answer", [], i64, lambda: leave(val(number)))
     with generating_code() as generator:
         (unit,) = generator.start(units_of([routine], target or host()))
-        code = generator.code(unit)
+        (code,) = generator.code([unit])
     library = Library([code], ["answer"], {})
     return ctypes.CFUNCTYPE(ctypes.c_int64)(library["answer"])()
 

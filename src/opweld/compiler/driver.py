@@ -16,7 +16,7 @@ from opweld.compiler.host.program import host_routines
 from opweld.compiler.memory import MemoryPlan
 from opweld.compiler.objects import generating_code
 from opweld.compiler.schedule import Schedule
-from opweld.compiler.weights import PendingImage, Weight, gathered, prepared
+from opweld.compiler.weights import PendingImage, Weight, gathered, order_of, prepared
 from opweld.dsl.routine import Unit, units_of
 from opweld.dtypes import Array
 from opweld.ir import Module, Size, Symbol, Value
@@ -30,7 +30,7 @@ from opweld.passes.target.layout import ANY_STRIDES, CallingConvention
 from opweld.passes.target.prepare import prepare_weights
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log
-from opweld.runtime.image import Image, Interface, TensorInfo
+from opweld.runtime.image import Image, Interface, Spool, TensorInfo
 from opweld.runtime.native.library import ROUTINES
 from opweld.runtime.system.threads import available_cores
 
@@ -73,11 +73,12 @@ class Compilation:
         calling: CallingConvention = ANY_STRIDES,
         tracer: Tracer | None = None,
         tuning: Tuning | None = None,
+        spool: Spool | None = None,
     ) -> None:
         self.module, self.target, self.threads, self.optimise = module, target, threads, optimise
         self.rules, self.calling, self.log = rules, calling, Log()
         self.tracer, self.tuning, self._progress = tracer, tuning, Progress()
-        self._layers: Counter[str] = Counter()
+        self.spool, self._layers = spool, Counter[str]()
 
     def stages(self) -> Iterator[str]:
         """Transform the module, and yield the name of each stage that it reaches."""
@@ -114,10 +115,11 @@ class Compilation:
         """The image of a module that is through all the stages."""
         with generating_code():
             weights, finish = self._started(self._schedule(), "compiling", tracer=self.tracer)
-            return finish(gathered(weights))
+            return finish(gathered(weights, self.spool))
 
     def _schedule(self) -> Schedule:
         schedule = Schedule(self.module, self.target, self.calling, self.tuning)
+        schedule.constants.sort(key=lambda op: order_of(op.attributes["value"]))
         if self.optimise:
             schedule.form_chains()
         return schedule
@@ -151,7 +153,7 @@ class Compilation:
             )
 
         def finish(placed: list[Array]) -> Image:
-            shared, own = (list(map(generator.code, each)) for each in (runtime, units))
+            shared, own = map(generator.code, (runtime, units))
             return Image(interface, shared, own, placed, _functions(schedule))
 
         return PendingImage(_weights(schedule), finish)

@@ -1,18 +1,16 @@
 """Turning units into object code on other threads, while Python emits the next."""
 
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 
 from opweld.dsl.routine import Unit
 from opweld.runtime.system import forks
-from opweld.runtime.system.threads import available_cores
+from opweld.runtime.system.threads import available_cores, quick_switching
 from opweld.store.objects import ObjectCache
 
 _MOST_THREADS = 4  # Python cannot emit fast enough for more
-_SWITCH_INTERVAL = 2**-13  # seconds
 
 
 class CodeGenerator:
@@ -20,7 +18,8 @@ class CodeGenerator:
 
     def __init__(self) -> None:
         self._cache, self._started = ObjectCache(), dict[Unit, Future[None]]()
-        self._llvm = ThreadPoolExecutor(min(available_cores(), _MOST_THREADS), "opweld compiler")
+        threads = min(max(available_cores() - 1, 1), _MOST_THREADS)  # Python needs a core too
+        self._llvm = ThreadPoolExecutor(threads, "opweld compiler")
 
     def start(self, units: Iterable[Unit]) -> list[Unit]:
         emitted = []
@@ -31,10 +30,16 @@ class CodeGenerator:
                     self._started[unit] = self._llvm.submit(self._compile, unit)
         return emitted
 
-    def code(self, unit: Unit) -> bytes:
-        if (started := self._started.get(unit)) and not started.cancelled():
-            started.result()
-        return unit.compile()
+    def code(self, units: Sequence[Unit]) -> list[bytes]:
+        """Rather than wait, this thread takes those that no other has begun."""
+        futures = [(unit, self._started[unit]) for unit in units if unit in self._started]
+        for unit, future in reversed(futures):
+            if not unit.code and future.cancel():
+                self._compile(unit)
+        for _, future in futures:
+            if not future.cancelled():
+                future.result()
+        return [unit.compile() for unit in units]
 
     def close(self) -> None:
         self._llvm.shutdown(cancel_futures=True)
@@ -56,20 +61,9 @@ def generating_code() -> Iterator[CodeGenerator]:
     if outer := _current.get():
         yield outer
         return
-    with forks.COMPILING, _quick_switching(), closing(CodeGenerator()) as generator:
+    with forks.COMPILING, quick_switching(), closing(CodeGenerator()) as generator:
         token = _current.set(generator)
         try:
             yield generator
         finally:
             _current.reset(token)
-
-
-@contextmanager
-def _quick_switching() -> Iterator[None]:
-    """LLVM's threads wait for the GIL between calls, by default for longer than the calls take."""
-    usual = sys.getswitchinterval()
-    try:
-        sys.setswitchinterval(min(usual, _SWITCH_INTERVAL))
-        yield
-    finally:
-        sys.setswitchinterval(usual)

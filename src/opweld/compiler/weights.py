@@ -6,8 +6,11 @@ in both forms.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,7 +20,7 @@ from opweld.ir import Block, Builder, Module, Operation, Value, yield_
 from opweld.ir.lazy import FileArray, LazyArray
 from opweld.ir.sizes import estimate, product
 from opweld.runtime.executor import run_into
-from opweld.runtime.image import Image, offsets_of, suballocate
+from opweld.runtime.image import Image, Spool, offsets_of, suballocate
 from opweld.runtime.program import Program
 from opweld.runtime.system import pages
 from opweld.runtime.workspace import Workspace
@@ -34,9 +37,16 @@ class PendingImage(NamedTuple):
     finish: Callable[[list[Array]], Image]
 
 
-def gathered(weights: Sequence[Weight]) -> list[Array]:
-    """The weights in memory that the model owns."""
+def gathered(weights: Sequence[Weight], spool: Spool | None = None) -> list[Array]:
+    """The weights in memory that the model owns, or else in the file that `spool` writes."""
+    if spool and (mapped := spool([x.nbytes for x in weights], _in_pieces(weights))):
+        return mapped
     return _placed(weights, lambda weight: not isinstance(weight, _Prepared))
+
+
+def order_of(weight: Weight) -> int:
+    """`gathered` needs the weights sorted by this, to have one batch in memory at a time."""
+    return weight.number if isinstance(weight, _Prepared) else -1
 
 
 def prepared(
@@ -44,38 +54,63 @@ def prepared(
 ) -> list[LazyArray]:
     """The outputs of a module that has no inputs. All are computed when the first is needed."""
     types = [(x.dtype.numpy, tuple(map(estimate, x.shape))) for x in module.outputs]
-    places = suballocate([x.dtype.bytes * estimate(product(x.shape)) for x in module.outputs])
-    preparation = _Preparation(list(map(start, _batches(module))), places, threads)
-    return [_Prepared(*type, place, preparation) for type, place in zip(types, places, strict=True)]
+    batches = [(_lengths(batch), start(batch)) for batch in _batches(module)]
+    preparation = _Preparation(batches, threads)
+    return [_Prepared(*type, number, preparation) for number, type in enumerate(types)]
 
 
-@dataclass
+def _lengths(module: Module) -> list[int]:
+    return [x.dtype.bytes * estimate(product(x.shape)) for x in module.outputs]
+
+
+@dataclass(eq=False)
 class _Preparation:
-    batches: list[PendingImage]
-    places: list[Array]
+    batches: list[tuple[list[int], PendingImage]]  # each with the bytes of its outputs
     threads: int | None
 
-    def run(self) -> None:
-        if not self.batches:
-            return
-        from_files = ([x.nbytes for x in each.weights if _in_file(x)] for each in self.batches)
-        staging = pages.allocate("the model", max(offsets_of(each)[-1] for each in from_files))
-        places, workspaces = iter(self.places), list[Workspace]()
-        for weights, finish in self.batches:
+    @cached_property
+    def outputs(self) -> list[Array]:
+        places = iter(suballocate([n for lengths, _ in self.batches for n in lengths]))
+        return list(self._computed(lambda lengths: [next(places) for _ in lengths]))
+
+    def one_by_one(self) -> Iterator[Array]:
+        """The outputs, in memory that the next batch reuses."""
+        memory = _room_for_any(lengths for lengths, _ in self.batches)
+        return self._computed(lambda lengths: suballocate(lengths, memory))
+
+    def _computed(self, place: Callable[[list[int]], list[Array]]) -> Iterator[Array]:
+        from_files = ([x.nbytes for x in each.weights if _in_file(x)] for _, each in self.batches)
+        staging, workspaces = _room_for_any(from_files), list[Workspace]()
+        for lengths, (weights, finish) in self.batches:
             program = Program(finish(_placed(weights, _in_file, staging)), self.threads)
             program.spare_workspaces = workspaces
-            run_into(program, {}, [next(places) for _ in program.outputs])
-        self.batches = []
+            run_into(program, {}, outputs := place(lengths))
+            yield from outputs
+
+
+def _room_for_any(batches: Iterable[list[int]]) -> Array:
+    return pages.allocate("the model", max(offsets_of(lengths)[-1] for lengths in batches))
 
 
 @dataclass(frozen=True, eq=False)
 class _Prepared(LazyArray):
-    place: Array = field(repr=False)
+    number: int
     preparation: _Preparation = field(repr=False)
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
-        self.preparation.run()
-        return self.place.view(self.dtype).reshape(self.shape)
+        return self.preparation.outputs[self.number].view(self.dtype).reshape(self.shape)
+
+
+def _in_pieces(weights: Sequence[Weight]) -> Iterator[Iterable[Array]]:
+    """Each weight, in memory that lasts only until the next piece is asked for."""
+    for preparation, run in groupby(weights, lambda x: isinstance(x, _Prepared) and x.preparation):
+        if preparation:
+            uses = Counter(map(order_of, run))
+            for number, output in enumerate(preparation.one_by_one()):
+                yield from [[output]] * uses[number]
+        else:
+            for x in run:
+                yield x.pieces(pages.HUGE_PAGE) if isinstance(x, FileArray) else [np.asarray(x)]
 
 
 def _in_file(weight: object) -> bool:

@@ -4,12 +4,15 @@ LLVM's own half-precision conversions call helpers that the JIT cannot find, so 
 where the target has an instruction.
 """
 
+from functools import cache
+
 from opweld.dsl import narrow
 from opweld.dsl.function import target
 from opweld.dsl.values import Val, val, where
 from opweld.dtypes import DType, bf16, boolean, f16, f32, f64, u8, u16, u32
 
 
+@cache
 def stored_type(dtype: DType) -> DType:
     return u8 if dtype.is_narrow else {boolean: u8, f16: u16, bf16: u16}.get(dtype, dtype.part)
 

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,15 @@ class FileArray(LazyArray):
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
         self.read_into(data := np.empty(self.nbytes, np.uint8))
         return data.view(self.dtype).reshape(self.shape)
+
+    def pieces(self, most: int) -> Iterator[Array]:
+        """Its bytes, a few at a time, in one reused buffer."""
+        buffer = np.empty(min(most, self.nbytes), np.uint8)
+        for start in range(0, self.nbytes, most):
+            piece = buffer[: self.nbytes - start]
+            part = replace(self, dtype=piece.dtype, shape=piece.shape, offset=self.offset + start)
+            part.read_into(piece)
+            yield piece
 
     def read_into(self, place: Array) -> None:
         with reading_file(self.path), self.path.open("rb") as file:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,11 @@ from opweld.dtypes import Array
 from opweld.errors import Error
 from opweld.model.hints import Hints, by_symbol
 from opweld.model.variants import Variants
-from opweld.runtime.image import Image
+from opweld.runtime.image import Image, Spool
 from opweld.runtime.program import Program
 from opweld.runtime.specialisation import NO_SPECIALISATION, Specialisation
 from opweld.runtime.system import interrupts
-from opweld.runtime.system.threads import in_parallel, requested_threads
+from opweld.runtime.system.threads import in_parallel, quick_switching, requested_threads
 from opweld.store import hashing
 from opweld.store.cache import ModelEntry, Stale, compiling, get_or_compile
 from opweld.store.model_pack import ModelPack
@@ -97,7 +97,10 @@ class Loader:
             entry = self.cache_entry(specialisation)
             if self.pack and options.optimise and options.hints == self.pack.hints:
                 packed = partial(self._packed, self.pack, specialisation)
-        return get_or_compile(partial(self.compile, specialisation, host(), options), entry, packed)
+        spool = entry.spool if entry else None
+        compile_ = partial(self.compile, specialisation, host(), options, spool)
+        with closing(entry) if entry else nullcontext():
+            return get_or_compile(compile_, entry, packed)
 
     def cache_entry(self, specialisation: Specialisation) -> ModelEntry:
         assert not isinstance(self._source, _HeldModule)
@@ -118,11 +121,17 @@ class Loader:
             self.pack.checked()
             self._pack_is_checked = True
 
-    def compile(self, specialisation: Specialisation, target: Target, options: Options) -> Image:
+    def compile(
+        self,
+        specialisation: Specialisation,
+        target: Target,
+        options: Options,
+        spool: Spool | None = None,
+    ) -> Image:
         source = self._source.module if isinstance(self._source, _HeldModule) else self._source
         self._check_pack()
         try:
-            return compiled(source, specialisation, target, options)
+            return compiled(source, specialisation, target, options, spool)
         except OSError as error:
             if error.filename is None:
                 raise
@@ -150,7 +159,7 @@ class _HeldModule:
 
 def _import_compiler() -> None:
     """This is done late, so that a warm start loads none of it."""
-    with compiling(), interrupts.deferred():
+    with compiling(), quick_switching(), interrupts.deferred():
         importlib.import_module("opweld.compiler.driver")
         importlib.import_module("opweld.formats.reading")
 
@@ -160,6 +169,7 @@ def compiled(
     specialisation: Specialisation,
     target: Target,
     options: Options,
+    spool: Spool | None = None,
 ) -> Image:
     _import_compiler()
     from opweld.compiler.driver import Compilation, compiling_for
@@ -181,6 +191,7 @@ def compiled(
                 rules=options.rules,
                 tracer=options.tracer,
                 tuning=options.tuning,
+                spool=None if has_users_code else spool,
             ).image()
     interface = replace(
         image.interface,

@@ -7,8 +7,7 @@ import json
 import os
 import struct
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -23,12 +22,13 @@ from opweld.runtime.system import pages
 from opweld.runtime.system.threads import in_parallel
 
 T = TypeVar("T")
+# Writes weights of these lengths, given in pieces, to a file, and maps them. None if it will not.
+Spool = Callable[[Sequence[int], Iterable[Iterable[Array]]], list[Array] | None]
 
 UNKNOWN_DTYPE = "undefined"  # of an output that the file does not declare, until it is compiled
-_MAGIC = b"opweld\x00\x02"  # the last byte is the file format's version
+_MAGIC = b"opweld\x00\x03"  # the last byte is the file format's version
 _TRAILER = struct.Struct("<8sQII")  # magic, length of the index, its checksum, that of the parts
 _WORTH_MAPPING = 16 << 20  # bytes
-_SPAN = 4 << 20  # bytes that a thread checks at a time
 
 
 @dataclass(frozen=True)
@@ -110,16 +110,10 @@ class Image:
         return sum(map(len, (*self.runtime, *self.objects))) + sum(x.nbytes for x in self.weights)
 
     def write(self, file: BinaryIO, key: str = "") -> None:
-        """Only the same `key` reads it back, so that one image cannot pass for another.
-
-        The weights come first, so that they start on a page. Then the code, an index and a trailer.
-        """
-        parts = [array.reshape(-1).view(np.uint8).data for array in self.weights]
-        parts += [memoryview(code) for code in (*self.runtime, *self.objects)]
-        counts = [len(self.weights), len(self.runtime)]
-        index = json.dumps([asdict(self.interface), counts, list(map(len, parts))]).encode()
-        checksum = _checksum(parts, partial(file.writelines, _huge_pages(parts)))
-        file.write(index + _TRAILER.pack(_MAGIC, len(index), _index_checksum(key, index), checksum))
+        """Only the same `key` reads it back, so that one image cannot pass for another."""
+        writer = ImageWriter(file)
+        writer.add([array] for array in self.weights)
+        writer.finish(self, key)
 
     @staticmethod
     def from_file(path: Path, *, check: bool = True) -> Image | None:
@@ -136,6 +130,53 @@ class Image:
         """The image in a file of `size` bytes, or None if that is damaged or of another version."""
         data = pages.allocate("the model", size)
         return _parsed(data[: file.readinto(data.data)], key)  # type: ignore[attr-defined]
+
+
+class ImageWriter:
+    """The weights come first, so that they start on a page. Then the code, an index and a trailer.
+
+    It writes whole huge pages, since Linux caches a file in pages no larger than its writes.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._lengths, self._crcs = file, list[int](), list[int]()
+        self._page, self._filled = np.empty(pages.HUGE_PAGE, np.uint8), 0
+
+    def add(self, parts: Iterable[Iterable[Array]]) -> None:
+        """Write all the weights. Each comes in pieces, which need last only until the next."""
+        for pieces in parts:
+            length = sum(self._append(np.ravel(piece).view(np.uint8)) for piece in pieces)
+            self._append(np.zeros(-length % abi.ALIGNMENT, np.uint8))
+            self._lengths.append(length)
+        if self._filled:
+            self._write(self._page[: self._filled])
+
+    def finish(self, image: Image, key: str) -> None:
+        """Write all but the image's weights."""
+        self.add([np.frombuffer(code, np.uint8)] for code in (*image.runtime, *image.objects))
+        counts = [len(image.weights), len(image.runtime)]
+        index = json.dumps([asdict(image.interface), counts, self._lengths]).encode()
+        checksums = _index_checksum(key, index), _combined(self._crcs)
+        self._file.write(index + _TRAILER.pack(_MAGIC, len(index), *checksums))
+
+    def _append(self, data: Array) -> int:
+        length = data.size
+        while data.size:
+            room = self._page[self._filled :]
+            piece, data = data[: room.size], data[room.size :]
+            if piece.size == pages.HUGE_PAGE:
+                self._write(piece)
+                continue
+            room[: piece.size] = piece
+            self._filled += piece.size
+            if self._filled == pages.HUGE_PAGE:
+                self._write(self._page)
+        return length
+
+    def _write(self, page: Array) -> None:
+        self._crcs.append(zlib.crc32(page.data))
+        self._file.write(page.data)
+        self._filled = 0
 
 
 def is_mapped(size: int) -> bool:
@@ -157,7 +198,7 @@ def _parsed(data: Array, key: str, *, check: bool = True) -> Image | None:
     parts = suballocate(lengths, data)
     if data.size != offsets_of(lengths)[-1]:
         return None
-    if check and _checksum([part.data for part in parts]) != checksum:
+    if check and _checksum(np.split(data, [offsets_of(lengths)[weights]])) != checksum:
         return None
     if fields.get("description"):
         fields["description"] = _restored(Description, fields["description"])
@@ -169,31 +210,16 @@ def _index_checksum(key: str, index: bytes) -> int:
     return zlib.crc32(key.encode() + index)
 
 
-def _checksum(parts: Sequence[memoryview], meanwhile: Callable[[], object] = tuple) -> int:
-    spans = [part[i : i + _SPAN] for part in parts for i in range(0, len(part), _SPAN)]
-    shares = defaultdict[int, list[memoryview]](list)
-    for end, span in zip(itertools.accumulate(map(len, spans)), spans, strict=True):
-        shares[end // _SPAN].append(span)
-    calls: list[Callable[[], object]] = [meanwhile, *(partial(_crcs, x) for x in shares.values())]
-    _, *crcs = in_parallel(calls) if len(shares) > 1 else [call() for call in calls]
+def _checksum(sections: Iterable[Array]) -> int:
+    """Each huge page has a CRC of its own, so that threads can share the work."""
+    size = pages.HUGE_PAGE
+    spans = [each[i : i + size].data for each in sections for i in range(0, each.size, size)]
+    calls = [partial(zlib.crc32, span) for span in spans]
+    return _combined(in_parallel(calls) if len(calls) > 2 else [call() for call in calls])
+
+
+def _combined(crcs: list[int]) -> int:
     return zlib.crc32(repr(crcs).encode())
-
-
-def _crcs(spans: Iterable[memoryview]) -> list[int]:
-    return list(map(zlib.crc32, spans))
-
-
-def _huge_pages(parts: Iterable[memoryview]) -> Iterator[bytes | memoryview]:
-    """The aligned parts, cut anew. Linux caches a file in pages no larger than its writes."""
-    page, room = list[memoryview](), pages.HUGE_PAGE
-    for part in parts:
-        for piece in part, memoryview(bytes(-len(part) % abi.ALIGNMENT)):
-            while len(piece) >= room:
-                yield b"".join([*page, piece[:room]]) if page else piece[:room]
-                piece, page, room = piece[room:], [], pages.HUGE_PAGE
-            page.append(piece)
-            room -= len(piece)
-    yield b"".join(page)
 
 
 def _restored(kind: type[T], fields: dict[str, Any]) -> T:

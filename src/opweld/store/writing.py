@@ -112,7 +112,7 @@ def replacing(
     replaced keeps its permissions. A new one follows the umask, and allows no more than `like`
     does, which is by default the main file.
     """
-    main, drafts = paths[-1], [_draft_beside(path) for path in paths]
+    main, drafts = paths[-1], [draft_in(path.parent) for path in paths]
     refuse_input(main)
     limit = _regular_status(like or main)
     with blaming(main):
@@ -135,8 +135,8 @@ def replacing(
                     draft.unlink()
 
 
-def _draft_beside(path: Path) -> Path:
-    return path.parent / f"opweld-{os.urandom(8).hex()}.partial"
+def draft_in(folder: Path) -> Path:
+    return folder / f"opweld-{os.urandom(8).hex()}.partial"
 
 
 def _prepare(draft: Path, path: Path, *, private: bool) -> None:
@@ -165,7 +165,7 @@ def _inherit_permissions(draft: Path, old: os.stat_result) -> None:
 def _move_together(moves: Sequence[tuple[Path, Path]]) -> None:
     """Rename all or none. The others' old files are restored if the main rename fails."""
     *others, (main_draft, main) = moves
-    asides = [_draft_beside(path) for _, path in others]
+    asides = [draft_in(path.parent) for _, path in others]
     try:
         for (draft, path), aside in zip(others, asides, strict=True):
             if os.path.lexists(path):

@@ -4,9 +4,9 @@ import array
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from opweld.runtime.abi import MOST_THREADS, Word
 T = TypeVar("T")
 
 _MOST_HELPERS = 3
+_SWITCH_INTERVAL = 2**-13  # seconds
 
 
 def requested_threads(requested: int | None) -> int | None:
@@ -32,6 +33,17 @@ def requested_threads(requested: int | None) -> int | None:
 def available_cores() -> int:
     """For work that comes before the native runtime, which also knows about quotas."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@contextmanager
+def quick_switching() -> Iterator[None]:
+    """Helpers wait for the GIL between native calls, by default for longer than the calls take."""
+    usual = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(min(usual, _SWITCH_INTERVAL))
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def in_parallel(calls: Sequence[Callable[[], T]]) -> list[T]:
