@@ -40,7 +40,7 @@ def save(path, seed=0, external=False):
     """Returns the exact result for `FEEDS`."""
     table, a, b, c = np.random.default_rng(seed).integers(-1, 2, (4, 130, 130)).astype(np.float32)
     model = onnx_model(LAYERS, table=table, a=a, b=b, c=c)
-    onnx.save(model, path, save_as_external_data=external, location="weights")
+    onnx.save(model, path, save_as_external_data=external, location=f"{path.name}.data")
     return (FEEDS["x"] + table[FEEDS["i"]]) @ a @ b @ a.T @ c
 
 
@@ -76,6 +76,15 @@ def test_a_disk_that_fills_up_costs_only_the_entry(tmp_path, cache, monkeypatch,
     monkeypatch.setattr(image.ImageWriter, "finish", full)
     assert gives(opweld.load(path), expected)
     assert not [*cache.glob("*.image"), *cache.glob("*.partial")]
+
+
+def test_large_external_data_is_hashed_early_and_never_stale(tmp_path, monkeypatch):
+    monkeypatch.setattr(hashing, "_SPAN", hashing._BLOCK)
+    for seed in range(2):
+        (tmp_path / "m.onnx.data").unlink(missing_ok=True)
+        expected = save(path := tmp_path / "m.onnx", seed, external=True)
+        assert hashing.is_new(tmp_path / "m.onnx.data")
+        assert gives(opweld.load(path), expected) and gives(opweld.load(path), expected)
 
 
 def test_a_module_that_was_read_needs_its_file_no_more(tmp_path):

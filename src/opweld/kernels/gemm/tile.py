@@ -228,7 +228,7 @@ def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, is_marked: 
 def usual_tiles(t: Tiling) -> list[Routine]:
     """Those that nearly every large model needs."""
     widths = (t.lanes(f32) * vectors for vectors in (t.vectors, t.wide[1]) if vectors)
-    return [_tile_routine(f32, t.with_width(f32, width), fma) for width in widths]
+    return [_tile_routine(f32, t.with_width(f32, width), fma, False) for width in widths]
 
 
 def tile_suffix(dtype: DType, t: Tiling, add_product: AddProduct = fma) -> str:
