@@ -195,6 +195,7 @@ CASES = {
     "matmul narrow": (lambda a, b: opset.swap_last(a) @ b, "f32[15,n]", "f32[15,4]"),
     "matmul of one column": (times_weights(2, 1), "f64[n,2]"),
     "matmul packed": (times_weights(800, 477), "f32[n,800]"),
+    "matmul deep halves": (times_weights(1700, 130), "f16[n,1700]"),
     "matmul packed batches": (times_weights(3, 20, 70), "f16[n,1,m,20]"),
     "matmul of few rows": (
         lambda a, b, c: [a @ b, a @ opset.swap_last(c)],
@@ -489,6 +490,7 @@ CASES = {
         lambda x: resize("linear", 1, 2, 2)(opset.transpose(x, perm=(2, 0, 1))),
         "f32[3,n,m]",
     ),
+    "widen": (lambda x: packed.widen(packed.pack(x, width=16)), "f16[2,n,m]"),
     "marks": (
         lambda x: packed.with_marks(packed.pack(x * 0x1B07F311, width=16)),
         "i32[2,n,m]",

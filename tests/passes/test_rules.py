@@ -50,6 +50,11 @@ def layer_norm(x, other_axes=(1,), exponent=2):
     return weight(8) + weight(1, 8) * (centred / opset.sqrt(1e-3 + variance))
 
 
+def looked_up(x, stored):
+    table = opset.cast(opset.literal(np.arange(300).reshape(2, 150) % 9, stored), to=f32)
+    return opset.gather(table, opset.cast(less(x, 0), to=i64), axis=0)
+
+
 def gelu(x, inner=None, half=0.5):
     return (1 + opset.erf((inner or x) / math.sqrt(2))) * x * half
 
@@ -468,6 +473,11 @@ CASES = {
         "f32[n,6,20]",
         [lambda x: sampled(x, (3 * x.shape[0], 2, 4, 5))],
         [lambda x: sampled(x, (x.shape[0], 6, 4, 5))],
+    ),
+    "widen_after_lookup": (
+        "f32[n,8]",
+        [lambda x: looked_up(x, f16)],
+        [lambda x: looked_up(x, i8)],
     ),
     "sink_transpose": (
         CUBE,

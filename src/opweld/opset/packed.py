@@ -31,14 +31,19 @@ LARGEST_PAIR = 128  # of two neighbouring weights: times any u8s, they then sum 
 
 @composite_with(Trait.INTERNAL)
 def pack(b: Value, *, width: int) -> Value:
-    """[..., depth, columns] as [..., panels, depth, width], in the computed dtype."""
+    """[..., depth, columns] as [..., panels, depth, width]."""
     check(b.rank >= 2 and width > 0, "needs a matrix and a positive width")
     *outer, columns = b.shape
     panels, none = ceil_div(columns, width), (0,) * len(outer)
     extra = panels * width - columns
     padded = pad(b, literal(0, b.dtype), before=(*none, 0), after=(*none, extra))
-    cut = swap_axes(reshape(padded, shape=(*outer, panels, width)), -3, -2)
-    return as_dtype(cut, b.dtype.computed)
+    return swap_axes(reshape(padded, shape=(*outer, panels, width)), -3, -2)
+
+
+@composite_with(Trait.INTERNAL | Trait.TRANSIENT)
+def widen(panels: Value) -> Value:
+    """Panels of halves in the computed dtype, for a kernel that cannot read halves."""
+    return as_dtype(panels, panels.dtype.computed)
 
 
 def unpack(panels: Value, columns: Size, like: Value) -> Value:

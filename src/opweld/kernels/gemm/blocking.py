@@ -8,15 +8,16 @@ The loops are compiled once. Each kernel adds only its micro-panel reads and its
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from opweld.backend.target import Tiling
 from opweld.dsl import values
-from opweld.dsl.control import leave, loop, repeat_while, vectors, when
+from opweld.dsl.control import choose, leave, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.record import Record, Word
-from opweld.dsl.routine import WORDS, routine
+from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine, routine
 from opweld.dsl.values import Int, Val, maximum, minimum, val, where
 from opweld.dsl.view import Point, View
 from opweld.dtypes import DType, i32, i64
@@ -39,6 +40,7 @@ from opweld.opset.packed import rows_of_marks
 KC_BYTES = 3072  # of a micro-panel's row, at most. Any tile's rows then fit any L1 cache
 _MAX_MC = 32  # micro-panels in a block
 MAX_NC = 32
+_FEW_MICRO_PANELS = 8  # that may each widen the same halves, for less than storing them costs
 _BYTES_PER_CYCLE = 16  # from the last-level cache
 _BYTES_PER_MICRO_PANEL = 4096  # of a block's panels
 
@@ -218,6 +220,16 @@ def multiply_by_blocks(
                 finish_row(out, locate(batch, row + i), c.row(i), columns, lanes, column, stop)
 
 
+@cache
+def widening_routine(stored: DType, width: int) -> Routine:
+    def body(to: Ptr, first: Ptr, pitch: Val, count: Val, size: Val) -> None:
+        with loop(count) as panel, loop(0, size, width) as k:
+            (to + panel * size + k).store((first + panel * pitch + k).load(width))
+
+    parameters: list[Parameter] = [PointerTo(stored.computed), PointerTo(stored), i64, i64, i64]
+    return Routine(f"opweld_widen_{stored}_{width}", parameters, body=body)
+
+
 def blocked_product(
     out: Epilogue,
     extents: Extents,
@@ -228,26 +240,49 @@ def blocked_product(
     add_product: AddProduct,
     row_stride: Size | None = None,
 ) -> None:
-    """A product with packed panels, into which `right(batch)` points."""
-    dtype, t, depth = packed.dtype, tiling_of(packed), extents.depth
-    width, height = t.width(dtype), packed.shape[-2]
+    """A product with packed panels, into which `right(batch)` points.
+
+    Halves are widened in registers for a few rows. For more, each block is widened once.
+    """
+    stored, dtype, t = packed.dtype, packed.dtype.computed, tiling_of(packed)
+    width, depth, height = t.width(dtype), extents.depth, packed.shape[-2]
     is_marked = height == depth + rows_of_marks(depth, width)
+    rows, few = extents.rows, _FEW_MICRO_PANELS * t.rows
+    widens = stored is not dtype and (rows > few if isinstance(rows, int) else val(rows) > few)
+    if widens is not False:
+        _, kc = depth_blocks(depth, dtype)
+        widened = scratch(dtype, block_width(t, dtype, extents) * kc * width)
 
     def product(part: MicroPanel, a: Rows | IndirectionBuffer, block: Block, c: Rows) -> None:
         first = right(part.batch) + (block.first_panel * height + part.start) * width
         is_last = part.start + part.depth >= depth
         following = where(is_last, block.panels * height - part.start, part.depth)
-        skipped = block.tile * block.step * (part.depth // PREFETCH_EVERY)
-        distance = following * (width * dtype.bytes) + skipped
+        step = block.step // (dtype.bytes // stored.bytes)
+        skipped = block.tile * step * (part.depth // PREFETCH_EVERY)
+        distance = following * (width * stored.bytes) + skipped
         is_only = (block.panels * width >= extents.columns) & (part.depth == depth)
         has_next = ~is_only | (val(extents.batches) > 1)
         ahead = block.epilogue._replace(
-            distance=where(has_next, distance, 0), step=where(has_next, block.step, 0)
+            distance=where(has_next, distance, 0), step=where(has_next, step, 0)
         )
-        a = IndirectionBuffer.of(a, part.depth) if isinstance(a, Rows) else a
-        marks = (depth - part.start) * (width * dtype.bits) + part.start if is_marked else None
-        b = Panels(first, height * width, block.panels, marks)
-        multiply(t, part.rows, a, b, c, part.start > 0, ahead, add_product)
+        segments = IndirectionBuffer.of(a, part.depth) if isinstance(a, Rows) else a
+
+        def in_place() -> None:
+            marks = (depth - part.start) * (width * dtype.bits) + part.start if is_marked else None
+            b = Panels(first, height * width, block.panels, marks)
+            multiply(t, part.rows, segments, b, c, part.start > 0, ahead, add_product)
+
+        def from_scratch() -> None:
+            b = Panels(widened, part.depth * width, block.panels)
+            with when(block.tile == 0):
+                widening_routine(stored, width)(widened, first, height * width, b.number, b.pitch)
+            original = ahead._replace(
+                distance=ahead.distance + first.address - widened.address,
+                drift=height * width * stored.bytes - val(b.pitch) * dtype.bytes,
+            )
+            multiply(t, part.rows, segments, b, c, part.start > 0, original, add_product)
+
+        choose(widens, from_scratch, in_place)
 
     multiply_by_blocks(out, extents, t, dtype, left, product, locate, row_stride)
 

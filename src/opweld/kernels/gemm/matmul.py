@@ -6,9 +6,9 @@ from opweld.dsl.layout import merge_axes
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Val, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import NUMBERS, i32
+from opweld.dtypes import NUMBERS, f32, i32
 from opweld.ir import Size
-from opweld.ir.sizes import product
+from opweld.ir.sizes import estimate, product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, Form, Takes, kernel
@@ -23,6 +23,7 @@ from opweld.kernels.gemm.blocking import (
     blocked_product,
     depth_blocks,
     multiply_by_blocks,
+    widening_routine,
 )
 from opweld.kernels.gemm.in_place import multiply_in_place
 from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_matrix, pack_panels
@@ -33,7 +34,7 @@ from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
 REPACK_EVERY = 128  # micro-panels
-PANELS = Takes(Format.PANELS, dtype="any")  # packed weights, in the compute type
+PANELS = Takes(Format.PANELS, dtype="any")  # packed weights, which may be halves
 
 
 @kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=PANELS)
@@ -44,6 +45,13 @@ def pack(out: Epilogue, b: View, *, width: int) -> None:
         matrix, panel = unit // count, unit % count
         panels = out.view.origin + matrix * product(out.shape[-3:])
         pack_panels(b.matrix(unravel(matrix, batch)), panels, width, panel, panel + 1)
+
+
+@kernel(packed.widen, Form.WHOLE, dtypes=[f32], inputs=[PANELS], output=PANELS)
+def widen(out: Epilogue, panels: View) -> None:
+    size, routine = product(out.shape[-2:]), widening_routine(panels.dtype, estimate(out.shape[-1]))
+    first, stop = share(product(out.shape[:-2]), cycles=product(out.shape) // 8)
+    routine(out.view.origin + first * size, panels.origin + first * size, size, stop - first, size)
 
 
 class Product:

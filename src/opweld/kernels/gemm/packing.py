@@ -11,7 +11,7 @@ from opweld.dsl.memory import Ptr, by_stride
 from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, first_lanes, minimum, transposed, val, where
 from opweld.dsl.view import View, unravel
-from opweld.dtypes import DType, boolean, i64
+from opweld.dtypes import DType, boolean, i64, u16
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.gemm.blocking import MicroPanel
 from opweld.kernels.gemm.tile import CACHE_LINE
@@ -91,7 +91,9 @@ def _pack_routine(dtype: DType, width: int) -> Routine:
 
 
 def pack_matrix(b: Matrix, panels: Ptr, width: int) -> None:
-    """Columns past its last are zeros."""
+    """Columns past its last are zeros. The panels have its dtype, or the computed one."""
+    if panels.dtype is not panels.dtype.computed:
+        panels, b = panels.of(u16), b._replace(origin=b.origin.of(u16))
     _pack_routine(b.origin.dtype, width)(panels, *b)
 
 

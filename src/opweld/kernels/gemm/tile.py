@@ -63,6 +63,7 @@ class Lookahead(NamedTuple):
     step: Int = 0
     touched: Int = 0
     tensors: Int = 0
+    drift: Int = 0  # by which the distance grows from one panel to the next
 
 
 NO_LOOKAHEAD = Lookahead()
@@ -102,19 +103,20 @@ def tile(
     dtype = panels[0].dtype.computed
     lanes, width = t.lanes(dtype), t.width(dtype)
     # Partial tiles are rare or bound by memory, and unrolling them would treble the compile time.
-    columns, is_whole = range(0, width, lanes), height == t.rows
+    columns = range(0, width, lanes)
+    is_unrolled = height == t.rows and marks is None and panels[0].dtype is dtype
     places = product(range(height), range(len(panels)), columns)
     totals = {place: Var(val(0, dtype, lanes)) for place in places}
     unroll = PREFETCH_EVERY * (2 if len(totals) < 16 else 1)
     # Often enough that four micro-panels between them prefetch every line of a wide panel.
-    every = PREFETCH_EVERY // (2 if width * panels[0].dtype.bytes > CACHE_LINE else 1)
-    fetch, done = Var(panels[0].address + ahead.distance), Var(0)
+    every = PREFETCH_EVERY // (2 if width * dtype.bytes > CACHE_LINE else 1)
+    fetch, done = Var(panels[0].address + ahead.distance + number * ahead.drift), Var(0)
     with loop(a.number) as which:
         segment = a.table + which * SEGMENT_WORDS
         rows, length = [Ptr.at(segment[i], dtype) for i in range(height)], segment[MOST_ROWS]
         depth = maximum(length, 0)
         starts = [panel + done * width for panel in panels]
-        unrolled = depth - depth % unroll if is_whole and marks is None else 0
+        unrolled = depth - depth % unroll if is_unrolled else 0
 
         def prefetch(distance: Int) -> None:
             Ptr.at(fetch).prefetch()
@@ -133,7 +135,7 @@ def tile(
                 prefetch(ahead.step // PREFETCH_EVERY)
             step(k, 0, add)
 
-        if is_whole and marks is None:
+        if is_unrolled:
             # The next micro-panel usually follows this one. Two panels prefetch all its lines.
             upcoming = rows[-1] + depth + number % 2 * (CACHE_LINE // dtype.bytes)
             with loop(0, unrolled, unroll) as k:

@@ -52,7 +52,7 @@ class _Layer:
         self.given, self.panels, self.bias, self.lengths = given, panels, bias, lengths
         self.gates, self.backward, (self.y, *self.last) = gates, backward, out.results
         self.steps, self.batch, self.ways, self.hidden = self.y.shape
-        self.t, dtype = target().tiling, panels.dtype
+        self.t, dtype = target().tiling, panels.dtype.computed
         self.width = self.t.width(dtype)
         self.blocks = ceil_div(self.hidden, self.width)  # of hidden units, with a panel per gate
         sums = self.blocks * len(gates) * self.t.vectors

@@ -23,6 +23,7 @@ from opweld.opset import (
     sqrt,
 )
 from opweld.opset.folding import evaluate
+from opweld.opset.halves import stored_dtype
 from opweld.opset.products import are_coarse
 from opweld.opset.quantised import is_dequantised
 from opweld.rewrite.rules import Declined, need, rule, rules_in
@@ -94,7 +95,8 @@ def _scaled(y: Value, scale: Value) -> Value:
     op = y.producer
     assert op is not None
     x, w, *others = op.operands
-    need(y.dtype in (f32, f64), "the dtype cannot hold the scaled weights closely")
+    dtype = stored_dtype(w) if w.rank > 1 else y.dtype  # only matrices are worth keeping small
+    need(dtype in (f32, f64), "the dtype cannot hold the scaled weights closely")
     need(all(map(is_fixed, (w, *others))), "the layer's weights are not fixed")
     if op.definition is bias_add:
         return bias_add(_scaled(x, scale), w * scale)

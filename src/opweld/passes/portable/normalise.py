@@ -27,6 +27,7 @@ from opweld.opset import (
     transpose,
 )
 from opweld.opset.elementwise import conj
+from opweld.opset.halves import as_stored, stored_dtype
 from opweld.rewrite.rules import need, need_scalar, rule, rules_in
 
 _SUMS = (matmul, linear, conv, bias_add, reduce_sum)  # which start from 0, so never give -0
@@ -125,6 +126,13 @@ def divide_by_constant(x: Value, divisor: Value) -> Value:
 @rule(lambda a, x: mv(conj(a), x))
 def conjugate_the_vector(a: Value, x: Value) -> Value:
     return conj(mv(a, conj(x)))
+
+
+@rule(lambda table, index, *, axis: gather(table, index, axis=axis))
+def widen_after_lookup(table: Value, index: Value, *, axis: int) -> Value:
+    """An embedding of halves then stays in halves."""
+    need(stored_dtype(table) is not table.dtype, "the table is not cast from halves")
+    return cast(gather(as_stored(table), index, axis=axis), to=table.dtype)
 
 
 RULES = rules_in(globals())

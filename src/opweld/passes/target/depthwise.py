@@ -35,7 +35,7 @@ def is_exact_in_floats(filters: Shape) -> bool:
 
 
 def depthwise(x: Value, w: Value, width: int, **attributes: Any) -> Value:
-    matrix = opset.squeeze(packed.filter_matrices(w, 1), [0])
+    matrix = opset.squeeze(packed.filter_matrices(opset.as_dtype(w, w.dtype.computed), 1), [0])
     # The kernel of `pack` needs panels of whole vectors.
     panels = views.copy(packed.pack.expand([matrix], {"width": width}), order=(0, 1, 2))
     y = packed.depthwise_conv(x, panels, filters=w.shape, **attributes)

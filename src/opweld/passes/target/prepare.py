@@ -28,7 +28,8 @@ def prepare_weights(
     fixed: dict[Operation, None] = {}
     for op in module.walk():
         ready = all(operand.producer in fixed for operand in op.operands)
-        static = ready and not op.definition.is_structural and not op.symbols
+        is_kept = not (op.definition.is_structural or op.definition.has(Trait.TRANSIENT))
+        static = ready and is_kept and not op.symbols
         if static and (op.block is module.body or not may_fault(op)):
             fixed[op] = None
     wanted = _frontier(fixed, stays)

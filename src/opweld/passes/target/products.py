@@ -11,6 +11,7 @@ from opweld.ir.context import current_builder
 from opweld.ir.sizes import at_most, estimate, product, round_up
 from opweld.kernels.gemm.shallow import is_shallow
 from opweld.opset import as_dtype, packed, quantised, recurrent, views
+from opweld.opset.halves import as_stored
 from opweld.opset.indexing import padded
 from opweld.opset.quantised import centred
 from opweld.passes.target.aliases import view_root
@@ -61,7 +62,7 @@ def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
     if _is_by_columns(a) and estimate(columns) > _NARROW and not at_most(rows, _FEW):
         a = _in_rows(a)  # one transpose is cheaper than a gather for each block of columns
     if _is_reused(b) or _is_shared_by_threads(a, b):
-        return packed.packed_matmul(a, panels_of(tiling, b), columns=columns)
+        return packed.packed_matmul(a, panels_of(tiling, as_stored(b)), columns=columns)
     if {*a.shape[:-1], *b.shape[:-2]} == {1} and b.dtype.is_float and at_most(columns, _NARROW):
         # Threads can share so small a result only by its depth, as `mv` does.
         matrix = opset.swap_last(opset.reshape(b, shape=b.shape[-2:]))
@@ -73,7 +74,7 @@ def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
 def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
     if width := panel_width(tiling, w.dtype, w.shape, groups):
         return depthwise(x, w, width, groups=groups, **geometry)
-    panels = panels_of(tiling, packed.filter_matrices(w, groups))
+    panels = panels_of(tiling, packed.filter_matrices(as_stored(w), groups))
     return packed.packed_conv(x, panels, filters=w.shape, groups=groups, **geometry)
 
 
@@ -160,7 +161,8 @@ def _integer_conv(
 def _recurrent(
     tiling: Tiling, given: Value, weights: Value, *others: Value, **attributes: Any
 ) -> Sequence[Value]:
-    panels = recurrent.pack_gates(weights, len(attributes["gates"]), tiling.width(weights.dtype))
+    width = tiling.width(weights.dtype)
+    panels = recurrent.pack_gates(as_stored(weights), len(attributes["gates"]), width)
     return recurrent.packed_recurrent.results(given, panels, *others, **attributes)
 
 

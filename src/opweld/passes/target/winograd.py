@@ -10,6 +10,7 @@ from opweld.ir import Module, Operation
 from opweld.ir.sizes import estimate, symbols_in
 from opweld.opset import packed, winograd
 from opweld.opset.folding import FoldingBuilder
+from opweld.opset.halves import as_stored, stored_dtype
 from opweld.opset.windows import Ints
 from opweld.passes.target.products import panels_of
 from opweld.rewrite.log import Log
@@ -37,7 +38,12 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, float]:
     """The cost with each choice of points. None stands for direct sums."""
     (x, w), attributes = op.operands, op.attributes
     is_plain = attributes["groups"] == 1 and set(attributes["strides"]) == {1}
-    if not is_plain or x.dtype is not f32 or symbols_in(w.shape) or w.shape[1] not in _CHANNELS:
+    if (
+        not is_plain
+        or x.dtype.computed is not f32
+        or symbols_in(w.shape)
+        or w.shape[1] not in _CHANNELS
+    ):
         return {None: 1}
     (batch, _, *space), (outputs, channels, *window) = (
         map(estimate, value.shape) for value in (op.result, w)
@@ -47,6 +53,8 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, float]:
     weights, lanes = channels * outputs, tiling.lanes(f32)
     transforms = _PER_INPUT * (channels + -channels % lanes) + _PER_OUTPUT * outputs
     transforms += _TO_PLACE * lanes
+    # The transformed filters of halves would be many times their size, so they are not kept.
+    is_kept = opset.is_fixed(w) and stored_dtype(w) is f32
 
     def time(points: Ints | None) -> float:
         if points is None:
@@ -59,7 +67,7 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, float]:
         products = weights * (window[-1] if points[-1] == 1 else 1)
         # The shorter of the sums and the weights' reads is mostly hidden by the other.
         hidden, longer = sorted((patches, _TO_READ))
-        per_weight = longer + 0.4 * hidden + _TO_MAKE * (not opset.is_fixed(w))
+        per_weight = longer + 0.4 * hidden + _TO_MAKE * (not is_kept)
         return math.prod(points) * (products * per_weight + patches * transforms)
 
     by_axis = [[1] if taps == 1 else [n for n in winograd.POINTS if n > taps] for taps in window]
@@ -86,9 +94,16 @@ def use_winograd(module: Module, log: Log, tiling: Tiling) -> None:
             outputs, _, *window = map(estimate, w.shape)
             geometry = {name: op.attributes[name] for name in ("dilations", "before", "after")}
             with FoldingBuilder.at(op):
-                panels = panels_of(tiling, packed.filter_matrices(w, 1))
-                op.result.replace_with(
-                    winograd.convolve(x, panels, points, tuple(window), outputs=outputs, **geometry)
+                panels = panels_of(tiling, packed.filter_matrices(as_stored(w), 1))
+                panels = panels if panels.dtype is f32 else packed.widen(panels)
+                y = winograd.convolve(
+                    opset.as_dtype(x, f32),
+                    panels,
+                    points,
+                    tuple(window),
+                    outputs=outputs,
+                    **geometry,
                 )
+                op.result.replace_with(opset.as_dtype(y, x.dtype))
             log.add("use_winograd", [op.name], [winograd.winograd_conv.name], op.location)
             op.erase()

@@ -1,0 +1,44 @@
+"""Finding the float16 or bfloat16 weights that a float32 model casts, so they can stay small."""
+
+from opweld.dtypes import DType, bf16, f16, f32
+from opweld.ir import Operation, Trait, Value
+from opweld.opset.elementwise import cast
+from opweld.opset.indexing import concat, gather, pad
+from opweld.opset.sources import is_fixed, known_array, literal
+from opweld.opset.views import copy
+
+HALVES = (f16, bf16)
+
+
+def _moved(op: Operation) -> list[Value]:
+    """The operands whose elements make up the result, if the operation only moves elements."""
+    if op.definition is pad:
+        fill = known_array(op.operands[1])
+        return [op.operands[0]] if fill is not None and not any(fill.tobytes()) else []
+    if op.definition is concat:
+        return list(op.operands)
+    is_move = op.definition.has(Trait.VIEW) or op.definition in (copy, gather)
+    return [op.operands[0]] if is_move else []
+
+
+def stored_dtype(w: Value) -> DType:
+    """The dtype that the model keeps these weights in."""
+    op = w.producer
+    if op is None or w.dtype is not f32 or not is_fixed(w):
+        return w.dtype
+    if op.definition is cast and op.operands[0].dtype in HALVES:
+        return op.operands[0].dtype
+    dtypes = set(map(stored_dtype, _moved(op)))
+    return dtypes.pop() if len(dtypes) == 1 else f32
+
+
+def as_stored(w: Value) -> Value:
+    """The same numbers in their `stored_dtype`."""
+    op, dtype = w.producer, stored_dtype(w)
+    if op is None or dtype is w.dtype:
+        return w
+    if op.definition is cast:
+        return op.operands[0]
+    moved = list(map(as_stored, _moved(op)))
+    others = [literal(0, dtype)] if op.definition is pad else op.operands[len(moved) :]
+    return op.definition(*moved, *others, **op.attributes)
