@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -11,6 +12,8 @@ import pytest
 import opweld
 from opweld import extend, opset
 from opweld.ir import Invalid, Trait
+from opweld.ir.context import PUBLIC, USERS_OWN
+from opweld.opset.libm import round_even
 from tests.support import ROOT
 from tests.support.harness import module_of, onnx_model
 
@@ -86,6 +89,36 @@ def test_built_in_operations_cannot_be_replaced():
         extend.composite(relu)
     with pytest.raises(opweld.Error, match="rules must be a list"):
         opweld.load(module_of(opset.exp, "f32[n]"), rules=[relu])
+
+
+def test_no_more_names_are_taken_from_users():
+    taken = """abs add and assert attention average_pool batch_norm bias_add bias_add_grad
+    broadcast_to cast cdist cdist_backward ceil concat constant conv conv_transpose cos div equal
+    erf exp floor from_sizes gather gelu hard_sigmoid hard_swish if iota layer_norm less less_equal
+    linear log log_softmax matmul max max_pool mean min mul mv name_size narrow neg not or pad
+    padded_average_pool pow prelu read_size reduce_max reduce_min reduce_prod reduce_sum relu
+    reshape rms_norm rotary sigmoid silu sin softmax sqrt sub tanh transpose true_indices where
+    while"""
+    assert sorted(PUBLIC) == taken.split()
+
+
+def test_an_internal_operation_gives_way_to_a_users(tmp_path):
+    path, feeds = tmp_path / "m.opw", {"x0": np.float32([0.25, 1.75])}
+    opweld.write(module_of(round_even, "f32[2]"), path)
+
+    def result():
+        return next(iter(opweld.load(path).run(feeds).values())).tolist()
+
+    assert result() == [0, 2]
+    with mock.patch.dict(USERS_OWN):
+
+        @extend.composite
+        def round(x):
+            return x + x
+
+        assert result() == [0.5, 3.5]
+        opweld.write(module_of(lambda x: round(round_even(x)), "f32[2]"), path)
+        assert "opweld.round(" in path.read_text() and result() == [0, 4]
 
 
 WRONG_RULE = """

@@ -37,6 +37,7 @@ from opweld.opset import (
     windows,
     winograd,
 )
+from opweld.opset.indexing import update_slice
 from opweld.opset.interpreter import interpret
 from tests.support.fences import Fences
 from tests.support.few_bits import times_few_bits
@@ -334,7 +335,7 @@ CASES = {
     "mean of apart axes": (partial(opset.mean, axes=(0, 2)), "f32[3,n,m]"),
     "concat": (lambda a, b: opset.concat(a, b, a, axis=1), "f32[3,n]", "f32[3,m]"),
     "update slice": (
-        lambda x, y: opset.update_slice(x, y, axis=1, start=1, step=2),
+        lambda x, y: update_slice(x, y, axis=1, start=1, step=2),
         *("f16[n,140]", "f16[n,m]"),
     ),
     "gather rows": (lambda x, i: opset.gather(x, i, axis=0), "f32[10,n]", "i64[2,m]"),

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from opweld import opset
+from opweld.opset.indexing import update_slice
 from opweld.opset.loops import scan
 from tests.compiler.test_foundations import counted
 from tests.support.harness import Compiled
 
 
 def with_first_row(x, row):
-    return opset.update_slice(x, row, axis=0, start=0)
+    return update_slice(x, row, axis=0, start=0)
 
 
 def test_an_update_overwrites_a_value_that_dies_but_never_an_input():

@@ -5,7 +5,7 @@ import pytest
 
 from opweld import Error, opset
 from opweld.dtypes import f32
-from opweld.opset.indexing import wide_concat
+from opweld.opset.indexing import update_slice, wide_concat
 from opweld.opset.views import chunks
 from tests.compiler.test_foundations import counted
 from tests.support.fences import Fences
@@ -80,7 +80,7 @@ def test_a_kernel_writes_the_middle_of_a_pad(mode):
 def test_a_concat_that_is_updated_leaves_its_pieces_alone():
     def network(x):
         y = opset.tanh(x)
-        return opset.update_slice(opset.concat(y, -x, axis=0), x, axis=0, start=0) * 2, y + 1
+        return update_slice(opset.concat(y, -x, axis=0), x, axis=0, start=0) * 2, y + 1
 
     Compiled(network, "f32[n,32]").check(n=3)
 

@@ -8,7 +8,7 @@ from opweld import opset
 from opweld.dtypes import f32, i64
 from opweld.ir import Invalid
 from opweld.ir.sizes import ceil_div, estimate, least, product
-from opweld.opset.indexing import scatter
+from opweld.opset.indexing import scatter, update_slice
 from opweld.opset.loops import scan
 from opweld.opset.transformer import attention_gradients
 from opweld.opset.views import chunks
@@ -174,7 +174,7 @@ class _Generator:
         ]
         new = self.random.choice(options)()
         self.values += self.random.choice([[], [], [old], [new]])
-        return opset.update_slice(x, new, axis=axis, start=start, step=step)
+        return update_slice(x, new, axis=axis, start=start, step=step)
 
     def make_scatter(self, x):
         axis = self.axis(x)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Generic, NamedTuple, ParamSpec
 
 from opweld.ir.attributes import canonical
-from opweld.ir.context import BUILT_IN, USERS_OWN, current_builder
+from opweld.ir.context import BUILT_IN, PUBLIC, USERS_OWN, current_builder
 from opweld.ir.graph import Operation, Value
 from opweld.ir.requirements import Invalid, Requirement, check, check_extent, collecting
 from opweld.ir.traits import Trait
@@ -53,7 +53,7 @@ class Definition(Generic[P]):
     ) -> None:
         check(name.isascii() and name.isidentifier(), f"{name!r} cannot name an operation")
         self.is_built_in: bool = rule.__module__.startswith("opweld.")
-        taken = name in BUILT_IN or (self.is_built_in and name in USERS_OWN)
+        taken = name in (BUILT_IN if self.is_built_in else PUBLIC)
         check(not taken, f"{name} is the name of a built-in operation: give yours another")
         self.check_signature, self.region_names = check_signature, region_names
         self.name, self.rule, self.reference = name, rule, reference

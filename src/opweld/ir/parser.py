@@ -12,7 +12,7 @@ import numpy as np
 from opweld.dtypes import REAL, STORED, Array, DType
 from opweld.errors import Error
 from opweld.ir.builder import Builder
-from opweld.ir.context import BUILT_IN, USERS_OWN
+from opweld.ir.context import definition_spelt
 from opweld.ir.definition import Definition
 from opweld.ir.graph import Block, Module, Region, Value
 from opweld.ir.printer import VERSION
@@ -125,7 +125,7 @@ class _Parser:
                 results.append(self._declaration())
             tokens.expect("=")
         name = tokens.take("word", "an operation or '}'")
-        if (definition := BUILT_IN.get(name.text) or USERS_OWN.get(name.text)) is None:
+        if (definition := definition_spelt(name.text)) is None:
             raise tokens.error(f"there is no operation named {name.text}", name)
         operands: list[Value] = []
         attributes: dict[str, Any] = {}

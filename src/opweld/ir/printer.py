@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opweld.dtypes import Array, DType
+from opweld.ir.context import spelling_of
 from opweld.ir.lazy import LazyArray
 from opweld.ir.sizes import Size, Symbol, Symbolic, substitute
 from opweld.ir.types import TensorType
@@ -81,7 +82,7 @@ class _Printer:
 
     def call(self, op: Operation, operands: str) -> str:
         attributes = [f"{name}={self.attribute(value)}" for name, value in op.attributes.items()]
-        return f"{op.name}({', '.join(filter(None, [operands, *attributes]))})"
+        return f"{spelling_of(op.definition)}({', '.join(filter(None, [operands, *attributes]))})"
 
     def block(self, block: Block, title: str, indent: str) -> Iterator[str]:
         defines = self.declare(block.defines)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opweld.backend.target import Target, host
 from opweld.dtypes import Array
 from opweld.errors import Error
+from opweld.formats.registry import OPW, format_of
 from opweld.model.hints import Hints, by_symbol
 from opweld.model.variants import Variants
 from opweld.runtime.image import Image, Spool
@@ -104,8 +106,8 @@ class Loader:
 
     def cache_entry(self, specialisation: Specialisation) -> ModelEntry:
         assert not isinstance(self._source, _HeldModule)
-        options = self.options
-        return ModelEntry(self._source, (options.optimise, options.hints, specialisation))
+        options, hidden = self.options, _hidden_operations(self._source)
+        return ModelEntry(self._source, (options.optimise, options.hints, specialisation, *hidden))
 
     def _packed(self, pack: ModelPack, specialisation: Specialisation) -> Image:
         try:
@@ -155,6 +157,14 @@ class _HeldModule:
 
         text, weights = state
         self.module = parse(text, resolve=lambda file, key, type: weights[key])
+
+
+def _hidden_operations(source: FileSnapshot | bytes) -> list[str]:
+    """The built-in operations whose names a text would now take to mean the user's own."""
+    context = sys.modules.get("opweld.ir.context")  # without which the user has defined none
+    if context and isinstance(source, FileSnapshot) and format_of(source.path) is OPW:
+        return sorted(context.USERS_OWN.keys() & context.BUILT_IN.keys())
+    return []
 
 
 def _import_compiler() -> None:

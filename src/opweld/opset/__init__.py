@@ -3,6 +3,7 @@
 # isort: skip_file
 import typing
 
+from opweld import ir
 from opweld.opset import boxes, coordinates, ordering, packed, random, recurrent, resampling  # noqa: F401  (so that their operations are defined too)
 from opweld.opset import packed_few_bits  # noqa: F401
 
@@ -61,7 +62,6 @@ from opweld.opset.indexing import (
     nonzero as nonzero,
     pad as pad,
     true_indices as true_indices,
-    update_slice as update_slice,
 )
 from opweld.opset.norms import (
     batch_norm as batch_norm,
@@ -107,6 +107,8 @@ from opweld.opset.windows import (
     max_pool as max_pool,
     padded_average_pool as padded_average_pool,
 )
+
+ir.context.PUBLIC.update(x.name for x in list(globals().values()) if isinstance(x, ir.Definition))
 
 if not typing.TYPE_CHECKING:  # a checker would take a computed list for an empty one
     __all__ = sorted(name for name, each in globals().items() if callable(each))

@@ -21,7 +21,7 @@ from opweld.ir import Shape, Size, Value, count_axis
 from opweld.ir.sizes import at_most, ceil_div, clamp, greatest, least, product
 from opweld.limits import MOST_ELEMENTS
 from opweld.opset.coordinates import frames
-from opweld.opset.indexing import positions, scatter
+from opweld.opset.indexing import positions, scatter, update_slice
 from opweld.opset.shaping import from_start, pad_or_crop, tiled
 from opweld.opset.views import chunks, flattened, flipped, moved_axis, pick, swap_axes, with_size
 from opweld.passes.target.aliases import view_root
@@ -161,7 +161,7 @@ def slice_scatter(
     if not isinstance(step, int):
         index = positions(source.shape, dim) * tensor(step, i64) + tensor(first, i64)
         return scatter(x, index, source, axis=dim)
-    return opset.update_slice(x, source, axis=dim, start=first, step=min(step, MOST_ELEMENTS))
+    return update_slice(x, source, axis=dim, start=first, step=min(step, MOST_ELEMENTS))
 
 
 @translates("select_scatter")
