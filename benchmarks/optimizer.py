@@ -58,11 +58,7 @@ def node_counts(threads, rounds):
         path, feeds = workload.model(), workload.inputs()
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "out.onnx")
-            try:
-                result = opweld.optimize(path, output)
-            except opweld.Error:
-                print(f"{workload.name:19} not supported")
-                continue
+            result = opweld.optimize(path, output)
             onnx.checker.check_model(output, full_check=True)
             error = difference(*(onnx_runtime(each, threads)(feeds) for each in (output, path)))
         slim = operator_counts(onnxslim.slim(onnx.load(path)).graph)

@@ -12,8 +12,10 @@ import opweld
 from benchmarks import workloads
 from benchmarks.optimizer import long_chain
 from opweld.cli.engines import difference, onnx_runtime
+from opweld.dtypes import DType
 from opweld.formats.onnx.writing import model as writing
 from opweld.opset.interpreter import interpret
+from opweld.runtime.specialisation import RANDOM_STATE
 from tests.support.harness import module_of, onnx_model, random_array
 from tests.support.random_graphs import TYPES, random_network, random_sizes
 from tools.onnx_nodes import KNOWN_DIFFERENCES, as_array, cases
@@ -37,6 +39,29 @@ def test_minilm(out):
     before, after = (onnx.load(path) for path in (workloads.minilm(), out))
     assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
     assert after.opset_import[0].version == 20
+
+
+def test_quantised_minilm_keeps_its_integer_products(out):
+    source = workloads.minilm("model_quantized.onnx")
+    result = opweld.optimize(source, out)
+    assert result.after["MatMulInteger"] == result.before["MatMulInteger"] == 36
+    assert out.stat().st_size < source.stat().st_size
+    assert_same_answers(out, source, workloads.tokens(2, 9))
+
+
+def test_each_random_operator_still_draws_its_own_numbers(out):
+    graph = """(float[n] x) => (float[n] y, float[3,2] trips, float[4] seeded) {
+        a = RandomNormalLike(x)  b = RandomNormalLike(x)  y = Sub(a, b)
+        trips = Loop<body = step (int64 i, bool on) => (bool go, float[2] z) {
+            go = Identity(on)  z = RandomUniform<shape=[2]>()
+        }>(three, "")
+        seeded = RandomUniform<shape=[4], low=2.0, high=3.0, seed=7.0>()
+    }"""
+    source, feeds = onnx_model(graph, three=3).SerializeToString(), {"x": np.zeros(5, np.float32)}
+    opweld.optimize(source, out)
+    y, trips, seeded = onnx_runtime(out, 1)(feeds)
+    assert y.all() and len(np.unique(trips)) == 6
+    assert seeded.tolist() == onnx_runtime(source, 1)(feeds)[2].tolist()
 
 
 @pytest.mark.parametrize("opset", [15, 20, 23])
@@ -70,19 +95,17 @@ def test_onnx_node_tests_survive(out):
         try:
             opweld.optimize(case.model.SerializeToString(), out)
         except opweld.errors.Unsupported as refusal:
-            # Of the operators that load, only the integer products of quantised models are lacking.
-            lacking, _, reason = str(refusal).partition("\n")[0].partition(": ")
-            is_quantised = lacking in ("quantise", "integer_matmul", "integer_conv")
-            assert is_quantised or not re.match("cannot be written|needs opset", reason), case.name
+            assert not re.search("cannot be written|needs opset", str(refusal)), case.name
             continue
         onnx.checker.check_model(out)
-        if case.name in KNOWN_DIFFERENCES:
+        module = opweld.read(out)
+        if case.name in KNOWN_DIFFERENCES or RANDOM_STATE in (x.name for x in module.inputs):
             continue
         feeds = {
             x.name: np.asarray(as_array(y))
             for x, y in zip(case.model.graph.input, inputs, strict=True)
         }
-        ours = list(interpret(opweld.read(out), feeds).values())
+        ours = list(interpret(module, feeds).values())
         assert difference(ours, [np.asarray(as_array(x)) for x in expected]) < 1e-2, case.name
         written += 1
     assert written > 400
@@ -112,6 +135,18 @@ def test_weights_past_the_limit_go_to_external_data(out, monkeypatch):
         opweld.optimize(source, out)
         assert out.stat().st_size < 100_000 < out.with_name("out.onnx.data").stat().st_size
         assert_same_answers(out, workloads.silero(), workloads.audio())
+
+
+def test_external_data_holds_two_4_bit_numbers_to_a_byte(out, monkeypatch):
+    monkeypatch.setattr(writing, "MOST_INLINE_BYTES", 0)
+    graph = "(float s) => (float[4097] y) { y = DequantizeLinear(q, s) }"
+    codes = (np.arange(4097) % 16 - 8).astype(DType.i4.numpy)
+    source = onnx_model(graph, 21, q=codes).SerializeToString()
+    opweld.optimize(source, out)
+    assert out.with_name("out.onnx.data").stat().st_size == 2049
+    assert_same_answers(out, source, {"s": np.array(2, np.float32)})
+    with pytest.raises(opweld.Error, match="needs opset 21 or later"):
+        opweld.optimize(source, out, opset=20)
 
 
 def test_a_refusal_leaves_the_old_file(out):

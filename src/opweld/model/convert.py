@@ -3,9 +3,10 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from onnx import TensorProto
@@ -16,6 +17,7 @@ from opweld.formats.common.imported import Imported, Operators
 from opweld.formats.common.reshape_zeros import assumes_sizes, hides_nothing
 from opweld.formats.onnx import writing
 from opweld.formats.onnx.reader import default_values, operator_counts
+from opweld.formats.onnx.writing.verbatim import forget_random_keys, kept_operators
 from opweld.formats.reading import read_model
 from opweld.formats.registry import ONNX, OPW, format_of
 from opweld.ir import Module
@@ -25,11 +27,13 @@ from opweld.passes.pipeline import portable, run_passes
 from opweld.passes.portable.simplify import remove_dead_code
 from opweld.rewrite import Rule
 from opweld.rewrite.log import Log, Rewrite
-from opweld.runtime.specialisation import RANDOM_STATE, Specialisation
+from opweld.runtime.specialisation import NO_SPECIALISATION, RANDOM_STATE, Specialisation
 from opweld.store.model_pack import pack_at
 from opweld.store.writing import is_same_file, protecting_inputs, updating
 
 DEFAULT_OPSET = 20
+
+Read = Callable[[Specialisation], Imported]
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ def write(module: Module, path: str | os.PathLike[str], *, opset: int = DEFAULT_
     """Save a module as standard ONNX, or in the text form if the name ends in `.opw`."""
     if not isinstance(module, Module):
         raise Error(f"write takes a Module, such as read gives, not a {type(module).__name__}")
-    _write(read_model(module, {}), Path(path), opset)
+    save(read_model(module, {}), Path(path), opset)
 
 
 def optimize(
@@ -74,26 +78,28 @@ def optimize(
     """
     with protecting_inputs():
         source, destination, log = as_source(path), Path(output), Log()
-        imported = read_model(source, operators or {}).whole()
+        is_text = format_of(destination) is OPW
+        translations = {**({} if is_text else kept_operators()), **(operators or {})}
+        imported = read_to_write(partial(read_model, source, translations), lambda _: not is_text)
         original = imported.original
-        # Before IR version 4 every initializer had to be an input, so it says nothing of intent.
-        if (
-            original
-            and _overridable(imported)
-            and original.ir_version >= 4
-            and format_of(destination) is not OPW
-        ):
-            imported = _with_overridable_inputs(source, operators or {}, imported)
-        if imported.declared and assumes_sizes(imported.module):
-            imported = _without_assumptions(source, operators or {}, imported)
         before = operator_counts(original.graph) if original else _operation_counts(imported.module)
         run_passes(imported.module, portable(checked_rules(rules)), log)
-        own = [o.version for o in original.opset_import if not o.domain] if original else []
         file = source if isinstance(source, Path) else None
         in_place = _superseded(file, imported, destination) if file and not pack_at(path) else []
         with updating(in_place):
-            after = _write(imported, destination, opset or max([DEFAULT_OPSET, *own]), source)
+            after = save(imported, destination, opset, source)
     return Optimisation(before, after, log.rewrites)
+
+
+def read_to_write(read: Read, keeps_overridable: Callable[[Imported], bool]) -> Imported:
+    """The one graph that a file needs, where `load` could leave some calls to variants."""
+    imported = read(NO_SPECIALISATION).whole()
+    # Before IR version 4 every initializer had to be an input, so it says nothing of intent.
+    if _overridable(imported) and imported.original.ir_version >= 4 and keeps_overridable(imported):
+        imported = _with_overridable_inputs(read, imported)
+    if imported.declared and assumes_sizes(imported.module):
+        imported = _without_assumptions(read, imported)
+    return imported
 
 
 def _superseded(model: Path, imported: Imported, destination: Path) -> list[Path]:
@@ -106,31 +112,27 @@ def _superseded(model: Path, imported: Imported, destination: Path) -> list[Path
     return [model]  # only a link to it is replaced, so it still needs the others
 
 
-def _with_overridable_inputs(
-    source: Path | bytes | Module, operators: Operators, frozen: Imported
-) -> Imported:
+def _with_overridable_inputs(read: Read, frozen: Imported) -> Imported:
     names = _overridable(frozen)
     try:
-        return read_model(source, operators, Specialisation(names)).whole()
+        return read(Specialisation(names)).whole()
     except Unsupported:
         integers = [
             t.name for t in frozen.original.graph.initializer if t.data_type == TensorProto.INT64
         ]
         fixed = [name for name in names if name in integers]
         warnings.warn(
-            f"these can no longer be overridden, as ranks depend on them: {fixed}", stacklevel=3
+            f"these can no longer be overridden, as ranks depend on them: {fixed}", stacklevel=4
         )
-        return read_model(source, operators, Specialisation(tuple(set(names) - set(fixed)))).whole()
+        return read(Specialisation(tuple(set(names) - set(fixed)))).whole()
 
 
-def _without_assumptions(
-    source: Path | bytes | Module, operators: Operators, assuming: Imported
-) -> Imported:
+def _without_assumptions(read: Read, assuming: Imported) -> Imported:
     """A file has no model variants, so it handles sizes of 0 itself, unless that hinders fusion."""
     taken = {x.name for x in assuming.module.inputs}
     overridden = tuple(name for name in _overridable(assuming) if name in taken)
     with suppress(Error):  # its sizes may grow too complicated
-        exact = read_model(source, operators, Specialisation(overridden, zero_sizes=True)).whole()
+        exact = read(Specialisation(overridden, zero_sizes=True)).whole()
         if hides_nothing(exact.module, assuming.module):
             return exact
     return assuming
@@ -152,8 +154,10 @@ def _operation_counts(module: Module) -> Counter[str]:
     return Counter(op.name for op in module.walk() if op.name not in ("constant", "yield"))
 
 
-def _write(imported: Imported, path: Path, opset: int, source: object = None) -> Counter[str]:
+def save(imported: Imported, path: Path, opset: int | None, source: object = None) -> Counter[str]:
+    """Write the module, which this changes, and count what was written."""
     module, original = imported.module, imported.original
+    forget_random_keys(module)
     _drop_idle_random_state(module)
     if format_of(path) is OPW:
         opw.write(module, path)
@@ -162,7 +166,10 @@ def _write(imported: Imported, path: Path, opset: int, source: object = None) ->
         raise Error(f"cannot tell the format of {path}: its name must end in .onnx or .opw")
     names = [value.name for value in module.inputs]
     if RANDOM_STATE in names:
-        raise Unsupported("a model that draws random numbers cannot be written as ONNX")
+        problem = "a module that draws random numbers cannot be written as ONNX"
+        raise Unsupported(f"{problem}: optimise the ONNX file that it came from instead")
+    own = [o.version for o in original.opset_import if not o.domain] if original else []
+    opset = opset or max([DEFAULT_OPSET, *own])
     defaults = (
         default_values(original, names, source)
         if original and isinstance(source, Path | bytes)

@@ -134,7 +134,7 @@ def is_fixed(x: Value) -> bool:
     pending = [x]
     while pending:
         op = pending[-1].producer
-        if op is None or op.regions or symbols_in(list(op.attributes.values())):
+        if op is None or op.definition.is_structural or symbols_in(list(op.attributes.values())):
             _fixed[pending.pop()] = False
         elif unknown := [operand for operand in op.operands if operand not in _fixed]:
             pending += unknown

@@ -1,12 +1,14 @@
 """What ONNX Runtime's quantisers and optimisers write. `--exhaustive` tries every combination."""
 
 import itertools
+from collections import Counter
 
 import numpy as np
 import onnx
 import pytest
 
 import opweld
+from opweld.formats.onnx.writing.verbatim import QUANTISED
 from tests.support.onnx_runtime_tools import LEVELS, MODELS, TOOLS, session
 
 OPTIMISATIONS = {
@@ -32,7 +34,8 @@ QUICK = {
 def pytest_generate_tests(metafunc):
     everything = itertools.product(MODELS, TOOLS, OPTIMISATIONS)
     cases = everything if metafunc.config.getoption("--exhaustive") else QUICK
-    metafunc.parametrize(("kind", "tool", "level"), list(cases))
+    if "level" in metafunc.fixturenames:
+        metafunc.parametrize(("kind", "tool", "level"), list(cases))
 
 
 def distance(y, reference):
@@ -61,3 +64,49 @@ def test_a_rewritten_model_agrees_with_onnx_runtime(kind, tool, level, tmp_path)
     if tool == "4-bits-pairs" and level == "extended":
         share = 0.3  # which becomes a MatMulNBits that may round so
     assert distance(ours, theirs) <= 1e-5 + share * distance(theirs, truth)
+
+
+def quantised_by(tool, kind, folder):
+    model, make_feeds = MODELS[kind]()
+    onnx.save(model, folder / "float.onnx")
+    TOOLS[tool](folder / "float.onnx", folder / "theirs.onnx", make_feeds)
+    return folder / "theirs.onnx", make_feeds(np.random.default_rng(9))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "tool"),
+    [
+        *(("cnn", tool) for tool in ("pairs-channels", "operators")),
+        *(("decoder", tool) for tool in ("dynamic-channels", "4-bits", "4-bits-pairs", "nf4")),
+        ("lstm", "dynamic"),
+    ],
+)
+def test_onnx_runtime_has_the_same_quantised_kernels_after_optimize(kind, tool, tmp_path):
+    def kernels_and_result(path):
+        (y,) = session(path, LEVELS.ORT_ENABLE_EXTENDED, tmp_path / "run.onnx").run(None, feeds)
+        operators = (node.op_type for node in onnx.load(tmp_path / "run.onnx").graph.node)
+        return Counter(x for x in operators if QUANTISED.search(x) and x != "DequantizeLinear"), y
+
+    source, feeds = quantised_by(tool, kind, tmp_path)
+    opweld.optimize(source, ours := tmp_path / "ours.onnx")
+    (before, expected), (after, y) = map(kernels_and_result, (source, ours))
+    assert before and after >= before
+    assert distance(y, expected) < 1e-5
+    assert ours.stat().st_size < 1.1 * source.stat().st_size
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "tool"),
+    [("cnn", "pairs-channels"), ("cnn", "operators-unsigned"), ("decoder", "dynamic-channels")],
+)
+def test_a_quantised_module_is_written_in_integers(kind, tool, tmp_path):
+    source, feeds = quantised_by(tool, kind, tmp_path)
+    opweld.optimize(opweld.read(source), ours := tmp_path / "ours.onnx")
+    onnx.checker.check_model(ours, full_check=True)
+    truth, theirs, y = (
+        session(path).run(None, feeds)[0] for path in (tmp_path / "float.onnx", source, ours)
+    )
+    assert distance(y, truth) < 1.3 * distance(theirs, truth)
+    assert ours.stat().st_size < 1.25 * source.stat().st_size

@@ -127,7 +127,7 @@ def cast_to_power(w: GraphWriter, op: Operation, x: Value, *, saturate: bool, ro
 
 @spells(opset.constant)
 def constant(w: GraphWriter, op: Operation, *, value: Any) -> str:
-    return w.array(value, op.result.name)
+    return w.array(np.asarray(value), op.result.name)
 
 
 @spells(opset.from_sizes)
@@ -169,6 +169,9 @@ REDUCTIONS: dict[Definition[...], str] = {
 def reduction(w: GraphWriter, op: Operation, x: Value, *, axes: Ints, keep: int = 1) -> str:
     if not axes:  # which ONNX would take for all of them
         return w.name(x)
+    is_spatial = x.rank > 3 and axes == tuple(range(2, x.rank))
+    if op.definition is opset.mean and is_spatial and keep and x.dtype is f32:
+        return w.node("GlobalAveragePool", x)  # which runtimes also have for bytes
     # ONNX reduces no integers of 16 bits, and those of 8 only to their extremes.
     is_extreme = op.definition in (opset.reduce_max, opset.reduce_min)
     is_short = x.dtype.is_integer and x.dtype.bytes in ((2,) if is_extreme else (1, 2))

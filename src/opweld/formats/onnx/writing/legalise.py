@@ -5,24 +5,22 @@ from collections.abc import Sequence
 from opweld import opset
 from opweld.errors import Unsupported
 from opweld.formats.onnx.writing.equivalents import EQUIVALENTS
+from opweld.formats.onnx.writing.quantised import keep_quantised
 from opweld.formats.onnx.writing.spellings import SPELLINGS
 from opweld.ir import Block, Composite, Module, Operation, Value
 from opweld.ir.printer import explain
 from opweld.ir.sizes import clamp
-from opweld.opset import quantised
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.interpreter import interpret
 from opweld.passes.pipeline import TIDYING, run_passes
 from opweld.passes.target.prepare import prepare_weights
 from opweld.rewrite.log import Log
 
-# Written out in floats, these would make a model larger and slower than it was.
-_QUANTISED = (quantised.quantise, quantised.integer_matmul, quantised.integer_conv)
-
 
 def legalise(module: Module, version: int) -> None:
     _replace_assertions(module.body)
     while True:
+        keep_quantised(module)
         if _fold_weights(module) and any(op.definition is opset.read_size for op in module.walk()):
             run_passes(module, TIDYING, Log())  # sizes may have become known
             continue
@@ -70,7 +68,7 @@ def _is_writable(op: Operation, version: int) -> bool:
 
 def _replacement(op: Operation) -> Sequence[Value]:
     definition = op.definition
-    if isinstance(definition, Composite) and definition not in _QUANTISED:
+    if isinstance(definition, Composite):
         return definition.expand_all(op.operands, op.attributes)
     if definition not in EQUIVALENTS:
         raise Unsupported(explain(op, "cannot be written as ONNX"))

@@ -10,12 +10,13 @@ import onnx
 from onnx import helper
 
 from opweld import opset
-from opweld.dtypes import Array
+from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.formats.onnx.nodes import all_nodes, without_dead_nodes
 from opweld.formats.onnx.writing.graph import GraphWriter
 from opweld.formats.onnx.writing.legalise import legalise
 from opweld.formats.onnx.writing.spellings import SPELLINGS, element_type
+from opweld.formats.onnx.writing.verbatim import onnx_node, write_node
 from opweld.ir import Block, Module, Operation, Symbol, Value
 from opweld.store.writing import replacing
 
@@ -43,9 +44,10 @@ def write(
     w = GraphWriter(version, [*input_names, *module.output_names])
     graph = _graph(w, module.body, input_names, module.output_names, named_sizes=True)
     imports = [helper.make_opsetid("", version)]
+    domains = sorted({node.domain for node in all_nodes(graph.node)} - {""})
     model = helper.make_model(
         graph,
-        opset_imports=imports,
+        opset_imports=imports + [helper.make_opsetid(domain, 1) for domain in domains],
         ir_version=helper.find_min_ir_version_for(imports),
         producer_name="opweld",
         producer_version=metadata.version("opweld"),
@@ -114,6 +116,8 @@ def _operation(w: GraphWriter, op: Operation) -> Sequence[str]:
         for name, type in (("running", onnx.TensorProto.BOOL), ("trip", onnx.TensorProto.INT64)):
             body.input.insert(0, helper.make_tensor_value_info(w.fresh(name), type, []))
         return w.nodes_with(len(op.results), "Loop", None, *op.operands, body=body)
+    elif definition is onnx_node:
+        return write_node(w, op)
     elif op.results:
         return [SPELLINGS[definition].write(w, op, *op.operands, **op.attributes)]
     return ()
@@ -149,6 +153,12 @@ def _agree(ours: onnx.ValueInfoProto, theirs: onnx.ValueInfoProto) -> bool:
     )
 
 
+def _stored(array: Array) -> bytes | memoryview:
+    if DType.of(array.dtype).bits < 8:  # which share bytes in a file
+        return onnx.numpy_helper.from_array(array).raw_data
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def _save(model: onnx.ModelProto, arrays: dict[str, Array], path: Path) -> None:
     data_path = path.with_name(f"{path.name}.data")
     size = model.ByteSize() + sum(array.nbytes + len(name) + 100 for name, array in arrays.items())
@@ -162,8 +172,8 @@ def _save(model: onnx.ModelProto, arrays: dict[str, Array], path: Path) -> None:
             tensor.data_location = onnx.TensorProto.EXTERNAL
             with data_draft.open("ab") as data:
                 data.write(bytes(-data.tell() % _PAGE))  # so that a runtime can map it
-                place = {"location": data_path.name, "offset": data.tell(), "length": array.nbytes}
-                data.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                place = {"location": data_path.name, "offset": data.tell()}
+                place["length"] = data.write(_stored(array))
             for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
         draft.write_bytes(model.SerializeToString())
