@@ -134,6 +134,17 @@ def overlap_add(stride, dilation):
     return function
 
 
+def lstm_of_bytes(given, state, bias):
+    codes = np.random.default_rng(0).integers(0, 256, (2, 144, 36), np.uint8)
+    scales = opset.literal([[[0.002]], [[0.003]]], f32)
+    weights = quantised.dequantise(
+        opset.constant(value=codes), scales, opset.literal(120, DType.u8)
+    )
+    lengths = indexing.filled(state.shape[1:2], 3, DType.i64)
+    operands = given, weights, bias, lengths, state, -state
+    return recurrent.recurrent.results(*operands, gates="iofc", backward=(0, 1))
+
+
 def recurrent_case(gates, dtype, steps, batch, hidden, backward):
     ways, columns = len(backward), len(gates) * hidden
 
@@ -186,6 +197,7 @@ CASES = {
         ),
         "f32[n,70]",
     ),
+    "few bits recurrent": (lstm_of_bytes, "f32[3,n,2,144]", "f32[2,n,36]", "f32[2,144]"),
     "matmul shallow": (lambda a, b, c: a @ b + c, "f32[2,n,3]", "f32[3,m]", "f32[n,1]"),
     "matmul shallow and narrow": (times_weights(2, 8, 3), "f16[n,1,700,8]"),
     "matmul shallow transposed": (lambda a: a @ opset.swap_last(a), "i32[n,m,1]"),

@@ -11,6 +11,7 @@ import numpy as np
 from opweld.backend.target import Target, host
 from opweld.compiler.diagnostics.progress import Progress
 from opweld.compiler.diagnostics.report import count_layers, report_lines
+from opweld.compiler.diagnostics.storage import expanded_weights
 from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.host.program import host_routines
 from opweld.compiler.memory import MemoryPlan
@@ -79,6 +80,7 @@ class Compilation:
         self.rules, self.calling, self.log = rules, calling, Log()
         self.tracer, self.tuning, self._progress = tracer, tuning, Progress()
         self.spool, self._layers = spool, Counter[str]()
+        self._expanded: list[str] = []
 
     def stages(self) -> Iterator[str]:
         """Transform the module, and yield the name of each stage that it reaches."""
@@ -132,6 +134,7 @@ class Compilation:
     def _prepared(self, preparation: Module) -> Sequence[Weight]:
         """Weights are prepared on this machine, but packed for the target's tiling."""
         here = replace(host(), tiling=replace(self.target.tiling, dots=host().tiling.dots))
+        self._expanded = expanded_weights(preparation)
 
         def start(batch: Module) -> PendingImage:
             self._run(batch, pipeline.FUSION)
@@ -177,7 +180,7 @@ class Compilation:
             allocated=tuple(map(memory.is_allocated, module.outputs)),
             allocates=bool(memory.on_heap),
             planned_sizes=len(schedule.plan_definitions),
-            report="\n".join(report_lines(schedule, memory, self._layers)),
+            report="\n".join(report_lines(schedule, memory, self._layers, self._expanded)),
             listens=any(op.definition in (while_, callback) for op in schedule.ops),
         )
         return interface, units

@@ -38,6 +38,7 @@ class FileArray(LazyArray):
 
     path: Path
     offset: int
+    per_byte: int = 1  # narrow elements, lowest first. In memory, each has a byte to itself
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
         self.read_into(data := np.empty(self.nbytes, np.uint8))
@@ -48,12 +49,18 @@ class FileArray(LazyArray):
         buffer = np.empty(min(most, self.nbytes), np.uint8)
         for start in range(0, self.nbytes, most):
             piece = buffer[: self.nbytes - start]
-            part = replace(self, dtype=piece.dtype, shape=piece.shape, offset=self.offset + start)
+            offset = self.offset + start // self.per_byte
+            part = replace(self, dtype=piece.dtype, shape=piece.shape, offset=offset)
             part.read_into(piece)
             yield piece
 
     def read_into(self, place: Array) -> None:
+        each, bits = self.per_byte, 8 // self.per_byte
+        stored = place if each == 1 else np.empty(-(-self.nbytes // each), np.uint8)
         with reading_file(self.path), self.path.open("rb") as file:
             file.seek(self.offset)
-            if file.readinto(place.data) != self.nbytes:
+            if file.readinto(stored.data) != -(-self.nbytes // each):
                 raise Error(f"{self.path} has been cut short")
+        for i in range(each) if each > 1 else ():
+            part = place[i::each]
+            np.bitwise_and(stored[: len(part)] >> bits * i, (1 << bits) - 1, part)

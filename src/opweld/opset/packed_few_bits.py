@@ -1,19 +1,24 @@
 """Products with a matrix of a few bits, whose planes are arranged as their kernels read them."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from opweld.dtypes import DType, f32, i8, i32
+import numpy as np
+
+from opweld.dtypes import Array, DType, f32, i8, i32, i64
 from opweld.ir import Size, Trait, Value, check
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import ceil_div, estimate
 from opweld.opset.bitwise import bit_cast
 from opweld.opset.elementwise import absolute, as_dtype, clipped, maximum, minimum
 from opweld.opset.few_bits import decode_blocks, encoding_named
-from opweld.opset.indexing import concat, padded
+from opweld.opset.indexing import concat, gather, padded
 from opweld.opset.libm import round_even
 from opweld.opset.packed import from_words, in_words
 from opweld.opset.products import matmul
+from opweld.opset.recurrent import recurrent
 from opweld.opset.reductions import reduce_max, reduce_sum
+from opweld.opset.sources import literal
 from opweld.opset.views import chunks, narrow, reshape, swap_axes, swap_last
 
 LARGEST_BYTE = 127
@@ -108,3 +113,33 @@ def few_bit_dot(
         _joined(as_dtype(rounded, f32) * bit_cast(scale, f32)), axis=-1, start=0, count=depth
     )
     return as_dtype(matmul(a, unpack_matrix(panels, columns, encoding, block, depth)), dtype)
+
+
+def gate_order(ways: int, gates: int, hidden: int, width: int) -> Array:
+    """The column in each lane of a recurrent layer's panels, which are ordered as `pack_gates`."""
+    units = np.minimum(np.arange(hidden + -hidden % width), hidden - 1).reshape(-1, 1, width)
+    order: Array = np.arange(ways * gates).reshape(ways, 1, gates, 1) * hidden + units
+    return order.ravel()
+
+
+@composite_with(Trait.INTERNAL)
+def few_bit_recurrent(
+    given: Value,
+    bias: Value,
+    lengths: Value,
+    *states_and_panels: Value,
+    encoding: str,
+    block: int,
+    gates: str,
+    backward: tuple[int, ...],
+) -> Any:
+    """`recurrent`, with weights whose columns are in `gate_order`."""
+    count = 1 + len(encoding_named(encoding).planes)
+    initial, panels = states_and_panels[:-count], states_and_panels[-count:]
+    ways, hidden, width = len(backward), estimate(bias.shape[1]) // len(gates), panels[1].shape[2]
+    order = gate_order(ways, len(gates), hidden, estimate(width))
+    lanes = literal(np.unique(order, return_index=True)[1], i64)
+    matrix = gather(unpack_matrix(panels, len(order), encoding, block, hidden), lanes, axis=1)
+    weights = reshape(swap_last(as_dtype(matrix, given.dtype)), shape=(*bias.shape, hidden))
+    attributes = {"gates": gates, "backward": backward}
+    return recurrent.expand_all([given, weights, bias, lengths, *initial], attributes)

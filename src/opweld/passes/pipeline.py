@@ -17,6 +17,7 @@ from opweld.passes.target.lower import lower
 from opweld.passes.target.merging import merge_products
 from opweld.passes.target.pieces import merge_pieces
 from opweld.passes.target.planar import use_planar
+from opweld.passes.target.tables import look_up_first
 from opweld.passes.target.winograd import use_winograd
 from opweld.rewrite import Rule
 from opweld.rewrite.driver import apply_rules
@@ -64,6 +65,7 @@ def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
     `channels_last` has the indices of the inputs that the caller will lay out that way.
     """
     return [
+        Pass("tables", lambda module, _: look_up_first(module)),
         Pass("find few bits", lambda module, _: find_block_matrices(module)),
         Pass("merge", merge_products),
         Pass("activations", lambda module, _: hoist_activations(module)),

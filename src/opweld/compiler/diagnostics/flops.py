@@ -6,7 +6,7 @@ from opweld.ir import Operation, Size, Value
 from opweld.ir.sizes import least, product
 from opweld.kernels.core.group import Group
 from opweld.opset import packed, recurrent, transformer, winograd
-from opweld.opset.packed_few_bits import few_bit_dot, few_bit_matmul
+from opweld.opset.packed_few_bits import few_bit_dot, few_bit_matmul, few_bit_recurrent
 
 
 def multiply_adds(op: Operation) -> Size:
@@ -28,7 +28,7 @@ def _depth(op: Operation) -> Size:
         return product(shapes[1][1:])
     if definition is winograd.winograd_conv:
         return product(op.attributes["window"]) * shapes[0][1]
-    if definition is recurrent.packed_recurrent:
+    if definition in (recurrent.packed_recurrent, few_bit_recurrent):
         return shapes[0][-1]
     if definition is opset.attention:
         (keys, depth), features = shapes[1][-2:], shapes[2][-1]

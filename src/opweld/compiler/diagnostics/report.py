@@ -1,9 +1,10 @@
 """What the compiler did, in words, for `Model.report`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from opweld.compiler.bands.chains import Chain
+from opweld.compiler.diagnostics.storage import bytes_by_form
 from opweld.compiler.memory import MemoryPlan
 from opweld.compiler.schedule import Schedule
 from opweld.ir import Composite, Module, Operation
@@ -15,7 +16,7 @@ from opweld.opset.callbacks import callback
 from opweld.opset.views import copy
 
 _SLOW = 100  # cycles per vector: a kernel that costs this works a lane at a time
-_LARGE = 1 << 16  # elements
+_LARGE = 1 << 16  # elements, or bytes of weights
 
 
 def count_layers(module: Module) -> Counter[str]:
@@ -40,10 +41,12 @@ def _tally(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
 
 
-def report_lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -> Iterator[str]:
+def report_lines(
+    schedule: Schedule, memory: MemoryPlan, layers: Counter[str], expanded: Sequence[str]
+) -> Iterator[str]:
     target, launched = schedule.target, schedule.kernel_ops
     distinct = len({schedule.launch(op).routine for op in launched})
-    weights = sum(op.attributes["value"].nbytes for op in schedule.constants)
+    weights = bytes_by_form(schedule.constants)
     yield f"target:    {target.cpu} ({target.triple}), {target.tiling.name} tiling"
     yield f"layers:    {_tally(layers)}"
     yield f"kernels:   {len(launched)} launches of {distinct} distinct"
@@ -53,7 +56,11 @@ def report_lines(schedule: Schedule, memory: MemoryPlan, layers: Counter[str]) -
         yield f"bands:     {count} x {names}, if the tensors are large"
     if schedule.tuning:
         yield f"tuned:     {len(schedule.tuning)} kernels"
-    yield f"weights:   {weights / 1e6:.1f} MB, prepared once"
+    yield f"weights:   {weights.total() / 1e6:.1f} MB, prepared once"
+    if forms := [f"{n / 1e6:.1f} MB {form}" for form, n in weights.most_common() if n >= _LARGE]:
+        yield f"stored:    {', '.join(forms)}"
+    if expanded:
+        yield f"expanded:  {', '.join(dict.fromkeys(expanded))}"
     yield f"workspace: {len(memory.slot_of)} buffers in {len(memory.slots) - 1} slots"
     if copies := [str(op.result.type) for op in launched if op.definition is copy]:
         yield f"copies:    {_tally(Counter(copies))}"

@@ -129,8 +129,8 @@ def _at(
 ) -> Array | FileArray:
     if isinstance(source, bytes):
         return _from_bytes(np.frombuffer(source, np.uint8, size, offset), tensor, dtype)
-    if size >= LARGE and size == math.prod(tensor.dims) * dtype.bytes and dtype.bits >= 8:
-        return FileArray(dtype.numpy, tuple(tensor.dims), source, offset)
+    if size >= LARGE and size == _byte_count(tensor, dtype) and dtype.bits != 6:
+        return FileArray(dtype.numpy, tuple(tensor.dims), source, offset, max(8 // dtype.bits, 1))
     data = np.asarray(FileArray(u8.numpy, (size,), source, offset))
     return _from_bytes(data, tensor, dtype)
 

@@ -6,23 +6,30 @@ fit its own L2 cache. Steps read them forward and backward by turns: if they do 
 last that were read still do.
 """
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 from opweld.dsl import values
 from opweld.dsl.control import loop, vectors
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr, words
 from opweld.dsl.values import Int, Val, clamp, maximum, minimum, where
 from opweld.dsl.view import Point, View
-from opweld.dtypes import FLOATS, i64
+from opweld.dtypes import FLOATS, bf16, f16, f32, i64
+from opweld.ir import Size
 from opweld.ir.sizes import ceil_div, greatest, least, product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import common, phase, scratch, share, threads, tunable
+from opweld.kernels.few_bits.floats import multiply_streaming
+from opweld.kernels.few_bits.planes import PackedPlanes
 from opweld.kernels.gemm.matmul import PANELS
 from opweld.kernels.gemm.tile import CACHE_LINE, IndirectionBuffer, Panels, multiply, side_by_side
 from opweld.kernels.recurrent.cells import next_states
 from opweld.kernels.recurrent.lockstep import PART_WORDS, in_lockstep
+from opweld.opset.packed_few_bits import few_bit_recurrent
 from opweld.opset.recurrent import packed_recurrent
 
 _CHAIN_MICRO_PANELS = 4  # at most
@@ -38,21 +45,28 @@ def _prefetch(first: Ptr, count: int) -> None:
         (first + line).prefetch()
 
 
+class _Weights(NamedTuple):
+    """`multiply(rows, h, way, panel, count, sums)` takes some panels of one direction."""
+
+    bytes: Size  # of each direction
+    multiply: Callable[[Val, Rows, Val, Val, Val, Rows], None]
+
+
 class _Layer:
     def __init__(
         self,
         out: Epilogue,
         given: View,
-        panels: View,
+        weights: _Weights,
         bias: View,
         lengths: View,
         gates: str,
         backward: tuple[int, ...],
     ) -> None:
-        self.given, self.panels, self.bias, self.lengths = given, panels, bias, lengths
+        self.given, self.weights, self.bias, self.lengths = given, weights, bias, lengths
         self.gates, self.backward, (self.y, *self.last) = gates, backward, out.results
         self.steps, self.batch, self.ways, self.hidden = self.y.shape
-        self.t, dtype = target().tiling, panels.dtype.computed
+        self.t, dtype = target().tiling, given.dtype.computed
         self.width = self.t.width(dtype)
         self.blocks = ceil_div(self.hidden, self.width)  # of hidden units, with a panel per gate
         sums = self.blocks * len(gates) * self.t.vectors
@@ -90,11 +104,9 @@ class _Layer:
         groups = values.ceil_div(stop - first, together)
         with loop(groups) as turn, loop(*samples, t.rows) as sample:
             panel = first + where(step % 2 == 0, turn, groups - 1 - turn) * together
-            left = IndirectionBuffer.of(Rows(h.row(sample), h.pitch), self.hidden)
-            weights = self.panels.pointer({0: way, 1: panel})
-            right = Panels(weights, self.hidden * self.width, minimum(stop - panel, together))
+            rows, count = minimum(samples[1] - sample, t.rows), minimum(stop - panel, together)
             sums = Rows(self.sums.row(sample - samples[0]) + panel * self.width, self.sums.pitch)
-            multiply(t, minimum(samples[1] - sample, t.rows), left, right, sums)
+            self.weights.multiply(rows, Rows(h.row(sample), h.pitch), way, panel, count, sums)
 
     def update(self, step: Val, way: Val, sample: Val, sums: Ptr, low: Val, high: Val) -> None:
         """The cell, on blocks `low` to `high`. It prefetches for the next step."""
@@ -129,8 +141,7 @@ def _teams(layer: _Layer, chains: Val) -> tuple[Val, Val]:
     """How many teams the threads form, and the members of each."""
     t, per_step = layer.t, layer.cycles * greatest(layer.most_rows, 2)  # one row waits for loads
     worthwhile = least(tunable("team", per_step // _LEAST_PART), layer.blocks, _MOST_MEMBERS)
-    weights = product(layer.panels.shape[1:]) * layer.panels.dtype.bytes
-    to_fit = ceil_div(weights, greatest(tunable("part", t.l2_bytes * 5 // 8), 1))
+    to_fit = ceil_div(layer.weights.bytes, greatest(tunable("part", t.l2_bytes * 5 // 8), 1))
     wanted = where(values.val(layer.batch) <= _FEW_SAMPLES, greatest(to_fit, 1), 1)
     teams = maximum(minimum(threads() // wanted, chains), 1)
     members = maximum(minimum(threads() // teams, worthwhile), 1)
@@ -154,7 +165,46 @@ def recurrent(
     gates: str,
     backward: tuple[int, ...],
 ) -> None:
-    layer = _Layer(out, given, panels, bias, lengths, gates, backward)
+    *_, hidden, width = panels.shape
+
+    def by_tile(rows: Val, h: Rows, way: Val, panel: Val, count: Val, sums: Rows) -> None:
+        right = Panels(panels.pointer({0: way, 1: panel}), hidden * width, count)
+        multiply(target().tiling, rows, IndirectionBuffer.of(h, hidden), right, sums)
+
+    weights = _Weights(product(panels.shape[1:]) * panels.dtype.bytes, by_tile)
+    _run(_Layer(out, given, weights, bias, lengths, gates, backward), initial)
+
+
+@kernel(
+    few_bit_recurrent,
+    Form.WHOLE,
+    dtypes=[f16, bf16, f32],
+    inputs=[_DENSE, AGNOSTIC, ANY_DTYPE, Takes(Format.ND, dtype="any")],
+    output=_DENSE,
+)
+def recurrent_with_few_bits(
+    out: Epilogue,
+    given: View,
+    bias: View,
+    lengths: View,
+    *others: View,
+    encoding: str,
+    block: int,
+    gates: str,
+    backward: tuple[int, ...],
+) -> None:
+    initial, panels = others[: len(out.results) - 1], others[len(out.results) - 1 :]
+    planes, ways = PackedPlanes.of(panels, encoding, target().tiling), len(backward)
+
+    def decoding(rows: Val, h: Rows, way: Val, panel: Val, count: Val, sums: Rows) -> None:
+        right = planes.from_panel(way * (panels[0].shape[0] // ways) + panel)
+        multiply_streaming(rows, h, right, sums, count, block, 0, out.view.shape[-1])
+
+    weights = _Weights(product(panels[0].shape) // ways, decoding)
+    _run(_Layer(out, given, weights, bias, lengths, gates, backward), initial)
+
+
+def _run(layer: _Layer, initial: Sequence[View]) -> None:
     t, steps, batch, ways, blocks = layer.t, layer.steps, layer.batch, layer.ways, layer.blocks
     progress_words = ways * ceil_div(batch, t.rows) * _MOST_MEMBERS * PART_WORDS
     progress = common(i64, progress_words)

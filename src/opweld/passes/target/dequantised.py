@@ -26,7 +26,7 @@ def find_block_matrices(module: Module) -> None:
     for op in module.walk():
         if op.definition in (opset.matmul, opset.linear):
             w = op.operands[1]
-            if w not in found and w.producer and w.rank == 2 and opset.is_fixed(w):
+            if w not in found and w.producer and w.rank == 2:
                 with FoldingBuilder.at(w.producer):
                     if matrix := block_matrix(w, 0):
                         found[w] = matrix.decoded()
@@ -40,7 +40,7 @@ def block_matrix(w: Value, axis: int) -> BlockMatrix | None:
     """Dequantised weights, with `axis` as their depth and all other axes as their columns."""
     source, axis = _source(w, axis)
     op = source.producer
-    if not (op and op.definition is dequantise and w.dtype.computed is f32):
+    if not (op and op.definition is dequantise and w.dtype.computed is f32 and opset.is_fixed(w)):
         return None
     codes, *parameters = op.operands
     if codes.dtype not in BYTES or codes.shape != source.shape or product(codes.shape) == 0:
