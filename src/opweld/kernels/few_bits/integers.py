@@ -131,9 +131,7 @@ def _tile_routine(format: PanelFormat, block: int) -> Routine:
         tensors: Val,
         *planes: Ptr | Val,
     ) -> None:
-        weights = PackedPlanes.received(format, planes)
-        words = block // format.encoding.per_word
-        ahead = Prefetcher(format, weights.words(first * words), distance, step)
+        weights, words = PackedPlanes.received(format, planes), block // format.encoding.per_word
         with loop(count) as panel:
             b, corner = weights.from_panel(panel), c + panel * width
             with when(first == 0), loop(rows) as i:
@@ -143,6 +141,7 @@ def _tile_routine(format: PanelFormat, block: int) -> Routine:
                 if height == format.t.rows:
                     row = width * f32.bytes
                     prefetch_epilogue(Lookahead(0, 0, touched, tensors), height, panel * row, row)
+                ahead = Prefetcher(format, b.words(first * words), distance, step)
                 with loop(first, stop) as number:
                     left = [a + (top + i) * a_pitch + number * size for i in range(height)]
                     _add_block(left, b, Rows(corner + top * c_pitch, c_pitch), number, block, ahead)
@@ -185,10 +184,10 @@ def few_bit_dot(
         # One micro-panel streams its weights. Several share the prefetching of the next block.
         is_alone = val(extents.rows) <= t.rows
         step = where(is_alone, row_bytes, columns.step // PREFETCH_EVERY)
-        following = columns.panels * words * (row_bytes + columns.tile * step)
-        ahead = columns.epilogue._replace(
-            distance=where(is_alone, STREAM_AHEAD, following), step=step
-        )
+        is_last = part.start + part.depth >= words
+        following = where(is_last, columns.panels * words - part.start, part.depth) * row_bytes
+        distance = where(is_alone, STREAM_AHEAD, following + columns.tile * step * part.depth)
+        ahead = distance, step, columns.epilogue.touched, columns.epilogue.tensors
         b = weights.from_panel(columns.first_panel)
         _tile_routine(b.format, block)(
             part.rows, *a, *c, columns.panels, *blocks, *ahead, *b.arguments
