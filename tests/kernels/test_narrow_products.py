@@ -7,10 +7,11 @@ import pytest
 
 from opweld import opset
 from opweld.backend.dots import DOTS
-from opweld.dtypes import DType
+from opweld.dtypes import DType, bf16
 from opweld.opset import quantised
 from tests.kernels.test_kernels import fenced, geometry
 from tests.support.dots import runs_here, target_of
+from tests.support.harness import operations
 
 NATIVE_ROWS = [row for row in DOTS if runs_here(target_of(row))]
 
@@ -41,3 +42,30 @@ def test_integer_products_are_exact(left, right, row):
     for n, share in (19, 0.1), (2, 0.1), (6, 1):  # some pairs of weights saturate, or most do
         arrays = zip(compiled.inputs(n=n), (1, 1, share, 1, 1, share), strict=True)
         compiled.check(*(extreme(array, random, each) for array, each in arrays))
+
+
+@pytest.mark.parametrize("row", ["avx512", "avx512-bf16"])
+def test_products_of_bfloats_touch_only_their_own_terms(row):
+    """A depth may be odd, and the infinity in a neighbouring row must not be paired with it."""
+    if row not in NATIVE_ROWS:
+        pytest.skip("this CPU cannot run the row")
+
+    def products(a, b, c, x, w):
+        fixed = opset.constant(value=(np.arange(67 * 50).reshape(67, 50) % 7).astype(bf16.numpy))
+        convolved = opset.conv(opset.swap_last(x), w, groups=2, **geometry(1, before=1))
+        return [
+            a @ b,
+            a @ opset.swap_last(c),
+            opset.swap_last(a) @ a,
+            opset.narrow(c, axis=1, start=0, count=67) @ fixed,
+            convolved,
+        ]
+
+    shapes = ("n,m", "m,50", "70,m", "2,n,76", "80,38,3")
+    compiled = fenced(products, *map("bf16[{}]".format, shapes), target=target_of(row))
+    assert ("dot_conv" in operations(compiled.module)) == (row == "avx512-bf16")
+    for n, m in (1, 67), (9, 68), (19, 67), (70, 1601):
+        arrays = compiled.inputs(n=n, m=m)
+        arrays[0][-1, 0] = arrays[2][-1, 0] = np.inf
+        with np.errstate(invalid="ignore"):
+            compiled.check(*arrays)

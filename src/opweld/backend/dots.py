@@ -3,7 +3,7 @@
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
-from opweld.dtypes import DType, i8, u8
+from opweld.dtypes import DType, bf16, i8, u8
 
 # One instruction's LLVM intrinsics, for vectors of 16, 32 and 64 bytes. Empty if the CPU has none.
 Intrinsics = tuple[str, ...]
@@ -30,6 +30,10 @@ class Dots:
     def saturates(self) -> bool:
         """Whether its fastest product of bytes is exact only for weights that are small enough."""
         return bool(self.byte_pairs) and not self.has_quads
+
+    def pairs(self, dtype: DType) -> bool:
+        """Whether it multiplies floats of this dtype two at a time."""
+        return dtype is bf16 and bool(self.bfloat_pairs)
 
     @property
     def activations(self) -> DType:

@@ -22,9 +22,8 @@ _ESCAPED = [chr(x) if 32 <= x < 127 and chr(x) not in '"\\' else f"\\{x:02X}" fo
 
 @cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Type:
-    scalar = (
-        _FLOATS[dtype.bits] if dtype.is_float else f"i{1 if dtype is DType.bool else dtype.bits}"
-    )
+    usual = _FLOATS[dtype.bits] if dtype.is_float else f"i{dtype.bits}"
+    scalar = {DType.bool: "i1", DType.bf16: "bfloat"}.get(dtype, usual)
     return f"<{lanes} x {scalar}>" if lanes > 1 else scalar
 
 

@@ -1,7 +1,7 @@
-"""Exact sums of products of narrow integers, with the best instructions in a row of the table.
+"""Sums of products of narrow numbers, with the best instructions in a row of the table.
 
-Operands and sums are vectors of i32s. A lane of an operand holds four bytes, or two i16s, and the
-same lane of the sum gains all their products.
+A 32-bit lane of an operand holds several numbers, and the same lane of the sum gains all their
+products. For integers, the lanes are i32s, and the sums are exact.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from opweld.backend.dots import Dots, Intrinsics
 from opweld.dsl.function import current, llvm_type, target
-from opweld.dsl.values import Val, intrinsic, val, where
-from opweld.dtypes import DType, f32, i8, i16, i32, u8, u16
+from opweld.dsl.values import Val, fma, intrinsic, val, where
+from opweld.dtypes import DType, bf16, f32, i8, i16, i32, u8, u16
 
 Range = tuple[int, int]  # least and greatest. Bytes are signed if they can be negative
 UNLIMITED = 1 << 30
@@ -53,6 +53,15 @@ def _short_products(dots: Dots, a: Val, b: Val) -> Val:
 def add_short_products(a: Val, b: Val, total: Val) -> Val:
     """Each lane of `a` and `b` holds two i16s."""
     return _in_order(total + _short_products(target().tiling.dots, a, b))
+
+
+def add_bfloat_products(a: Val, b: Val, total: Val) -> Val:
+    """Each f32 lane of `a` and `b` holds two bf16s. The instruction takes subnormals as zeros."""
+    if names := target().tiling.dots.bfloat_pairs:
+        return _apply(names, f32, total, a.recut(bf16), b.recut(bf16))
+    x, y = a.bitcast(i32), b.bitcast(i32)
+    total = fma((x >> 16 << 16).bitcast(f32), (y >> 16 << 16).bitcast(f32), total)
+    return fma((x << 16).bitcast(f32), (y << 16).bitcast(f32), total)
 
 
 def _as_shorts(x: Val, values: Range) -> tuple[Val, Val]:

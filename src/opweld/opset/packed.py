@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from opweld.dtypes import Array, DType, i8, i16, i32, u8
+from opweld.dtypes import Array, DType, bf16, i8, i16, i32, u8, u16
 from opweld.ir import Shape, Size, TensorType, Trait, Value, check, primitive
 from opweld.ir.composite import composite_with
-from opweld.ir.sizes import ceil_div, product
-from opweld.opset.bitwise import bit_and, shift_left, shift_right
+from opweld.ir.sizes import ceil_div, product, round_up
+from opweld.opset.bitwise import bit_and, bit_cast, shift_left, shift_right
 from opweld.opset.elementwise import add, as_dtype
-from opweld.opset.indexing import pad, stack
+from opweld.opset.indexing import pad, padded, stack
 from opweld.opset.products import matmul
 from opweld.opset.quantised import exact_conv, exact_matmul
 from opweld.opset.sources import literal
@@ -36,8 +36,8 @@ def pack(b: Value, *, width: int) -> Value:
     *outer, columns = b.shape
     panels, none = ceil_div(columns, width), (0,) * len(outer)
     extra = panels * width - columns
-    padded = pad(b, literal(0, b.dtype), before=(*none, 0), after=(*none, extra))
-    return swap_axes(reshape(padded, shape=(*outer, panels, width)), -3, -2)
+    whole = pad(b, literal(0, b.dtype), before=(*none, 0), after=(*none, extra))
+    return swap_axes(reshape(whole, shape=(*outer, panels, width)), -3, -2)
 
 
 @composite_with(Trait.INTERNAL | Trait.TRANSIENT)
@@ -142,12 +142,23 @@ def in_words(x: Value, axis: int) -> Value:
 
 
 def from_words(words: Value, axis: int, other: DType) -> Value:
-    """Undoes `in_words`. The integers are signed, and as wide as those of the other operand."""
+    """Undoes `in_words`. The numbers are signed, and as wide as those of the other operand."""
+    if other is bf16:
+        return bit_cast(from_words(words, axis, i16), bf16)
     check(other in (i16, i8, u8), f"multiplies i16s or bytes, not {other}s")
     count, dtype = per_word(other), i16 if other is i16 else i8
     parts = [as_dtype(shift_right(words, dtype.bits * i), dtype) for i in range(count)]
     shape = with_size(words.shape, axis, count * words.shape[axis])
     return reshape(stack(parts, axis + 1), shape=shape)
+
+
+@composite_with(Trait.INTERNAL)
+def pack_pairs(b: Value, *, width: int) -> Value:
+    """Panels of bf16s that are `in_words` along the depth, which is padded to be even."""
+    check(b.rank >= 2 and b.dtype is bf16, "needs a matrix of bf16s")
+    depth = b.shape[-2]
+    even = padded(bit_cast(b, u16), b.rank - 2, 0, round_up(depth, 2) - depth)
+    return pack(in_words(even, -2), width=width)
 
 
 def rows_of_marks(depth: Size, width: Size) -> Size:
@@ -183,10 +194,11 @@ def _without_marks(panels: Value, depth: Size) -> Value:
 def dot_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
     """Multiplies i16s by i16s, or bytes by i8s. `panels` is `pack(in_words(b))`.
 
-    For u8s, it may be `with_marks`.
+    For u8s, it may be `with_marks`. For bf16s, it is `pack_pairs(b)`.
     """
     b = unpack(_without_marks(panels, a.shape[-1] // per_word(a.dtype)), columns, panels)
-    return exact_matmul(a, from_words(b, b.rank - 2, a.dtype))
+    multiply = matmul if a.dtype is bf16 else exact_matmul
+    return multiply(a, from_words(b, b.rank - 2, a.dtype))
 
 
 @composite_with(Trait.INTERNAL)
@@ -201,9 +213,9 @@ def dot_conv(
     after: Shape,
     groups: int,
 ) -> Value:
-    """Convolves integers, with filters that are `in_words` along their channels, then packed."""
+    """Convolves as `dot_matmul` multiplies. The filters are `in_words` along their channels."""
     panels = _without_marks(panels, product(filters[1:]))
     w = from_words(_filters(panels, filters, groups, panels), 1, x.dtype)
-    return exact_conv(
+    return (conv if x.dtype is bf16 else exact_conv)(
         x, w, strides=strides, dilations=dilations, before=before, after=after, groups=groups
     )

@@ -16,7 +16,7 @@ from opweld.dsl.record import Record, Word
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
 from opweld.dsl.values import Val, Var, clamp, fma, lane_bits, lane_numbers, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS, DType, boolean, i32, i64
+from opweld.dtypes import FLOATS, DType, bf16, boolean, i32, i64
 from opweld.ir import Shape
 from opweld.ir.sizes import greatest, product
 from opweld.kernels.core.formats import Format
@@ -235,9 +235,9 @@ def conv(
 @kernel(
     packed.dot_conv,
     Form.ANCHOR,
-    dtypes=[i32],
+    dtypes=[i32, bf16],
     inputs=[Takes(Format.NHWC, dtype="any"), PANELS],
     output=Takes(Format.NHWC, pitched=True),
 )
 def dot_conv(out: Epilogue, x: View, panels: View, **attributes: Any) -> None:
-    conv(out, as_words(x, Format.NHWC), panels, ADD_DOT[x.dtype], **attributes)
+    conv(out, *as_words(x, panels, Format.NHWC), ADD_DOT[x.dtype], **attributes)

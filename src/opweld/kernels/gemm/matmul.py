@@ -1,12 +1,14 @@
 """Matrix multiplication, with the right operand packed beforehand or not."""
 
+from collections.abc import Callable
+
 from opweld.dsl.control import choose, loop, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import merge_axes
 from opweld.dsl.memory import Ptr
-from opweld.dsl.values import Val, fma, minimum, val, where
+from opweld.dsl.values import Val, ceil_div, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import NUMBERS, f32, i32
+from opweld.dtypes import NUMBERS, bf16, f32, i32, u16
 from opweld.ir import Size
 from opweld.ir.sizes import estimate, product
 from opweld.kernels.core.formats import Format
@@ -26,10 +28,10 @@ from opweld.kernels.gemm.blocking import (
     widening_routine,
 )
 from opweld.kernels.gemm.in_place import multiply_in_place
-from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_matrix, pack_panels
+from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_matrix
 from opweld.kernels.gemm.shallow import is_shallow, multiply_shallow
 from opweld.kernels.gemm.tile import AddProduct, IndirectionBuffer, Panels, multiply
-from opweld.kernels.gemm.words import ADD_DOT, as_words
+from opweld.kernels.gemm.words import ADD_DOT, as_words, pack_in_pairs, rows_in_pairs
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
@@ -37,14 +39,26 @@ REPACK_EVERY = 128  # micro-panels
 PANELS = Takes(Format.PANELS, dtype="any")  # packed weights, which may be halves
 
 
-@kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=PANELS)
-def pack(out: Epilogue, b: View, *, width: int) -> None:
+def _pack_with(
+    pack: Callable[[Matrix, Ptr, int], None], out: Epilogue, b: View, width: int
+) -> None:
     batch = merge_axes(b.shape, range(b.rank - 2), [b.layout])
     count = out.shape[-3]
     with loop(*share(count_of(batch) * count, cycles=product(out.shape))) as unit:
-        matrix, panel = unit // count, unit % count
-        panels = out.view.origin + matrix * product(out.shape[-3:])
-        pack_panels(b.matrix(unravel(matrix, batch)), panels, width, panel, panel + 1)
+        whole, column = Matrix.of(b.matrix(unravel(unit // count, batch))), unit % count * width
+        columns = minimum(whole.columns - column, width)
+        part = whole._replace(origin=whole.at(0, column), columns=columns)
+        pack(part, out.view.origin + unit * product(out.shape[-2:]), width)
+
+
+@kernel(packed.pack, Form.WHOLE, dtypes=NUMBERS, output=PANELS)
+def pack(out: Epilogue, b: View, *, width: int) -> None:
+    _pack_with(pack_matrix, out, b, width)
+
+
+@kernel(packed.pack_pairs, Form.WHOLE, dtypes=[bf16], output=PANELS)
+def pack_pairs(out: Epilogue, b: View, *, width: int) -> None:
+    _pack_with(pack_in_pairs, out, b, width)
 
 
 @kernel(packed.widen, Form.WHOLE, dtypes=[f32], inputs=[PANELS], output=PANELS)
@@ -103,9 +117,9 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
     recent = scratch(dtype, 0 if k_blocks == 1 else t.rows * MAX_NC * width)
 
     def multiply_block(
-        part: MicroPanel, a: Rows | IndirectionBuffer, block: Block, c: Rows
+        part: MicroPanel, spare: Rows | IndirectionBuffer, block: Block, c: Rows
     ) -> None:
-        assert isinstance(a, Rows)
+        assert isinstance(spare, Rows)
         column = block.first_panel * width
         corner = p.right(part.batch) + part.start * b.strides[-2] + column * b.strides[-1]
         count = minimum(columns - column, block.panels * width)
@@ -113,7 +127,7 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
 
         def in_place() -> None:
             later = Ptr.at(where(part.start > 0, recent.address, c.first.address), dtype)
-            multiply_in_place(part.rows, a, source, Rows(later, c.pitch))
+            multiply_in_place(part.rows, p.left(part, spare), source, Rows(later, c.pitch))
             with when(part.start > 0), loop(part.rows) as i, loop(0, count, width) as j:
                 total, more = c.row(i) + j, Rows(recent, c.pitch).row(i) + j
                 total.store(total.load(width) + more.load(width))
@@ -121,20 +135,40 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
         def by_panels() -> None:
             with when(block.tile == 0):
                 pack_matrix(source, panels, width)
-            left = IndirectionBuffer.of(a, part.depth)
+            left = IndirectionBuffer.of(p.left(part, spare), part.depth)
             right = Panels(panels, part.depth * width, block.panels)
             multiply(t, part.rows, left, right, c, part.start > 0, block.epilogue)
 
+        def in_pairs() -> None:
+            with when(block.tile == 0):
+                pack_in_pairs(source, panels, width)
+            read = Product(out, View(a.origin.of(u16), a.layout), b, 2).left
+            halves = read(part, Rows(spare.first.of(u16), spare.pitch))
+            left = rows_in_pairs(halves, part.rows, part.depth)
+            right = Panels(panels, ceil_div(part.depth, 2) * width, block.panels)
+            multiply(t, part.rows, left, right, c, part.start > 0, block.epilogue, ADD_DOT[bf16])
+
         is_short = rows <= t.rows if isinstance(rows, int) else val(rows) <= t.rows
-        choose(is_short, in_place, by_panels)
+        choose(is_short, in_place, in_pairs if t.dots.pairs(a.dtype) else by_panels)
 
     multiply_by_blocks(
-        out, p.extents, t, dtype, p.left, multiply_block, p.locate, p.row_stride, REPACK_EVERY
+        out,
+        p.extents,
+        t,
+        dtype,
+        lambda _, spare: spare,
+        multiply_block,
+        p.locate,
+        p.row_stride,
+        REPACK_EVERY,
     )
 
 
 @kernel(
-    packed.dot_matmul, Form.ANCHOR, dtypes=[i32], inputs=[Takes(Format.ND, dtype="any"), PANELS]
+    packed.dot_matmul,
+    Form.ANCHOR,
+    dtypes=[i32, bf16],
+    inputs=[Takes(Format.ND, dtype="any"), PANELS],
 )
 def dot_matmul(out: Epilogue, a: View, panels: View, *, columns: Size) -> None:
-    matmul(out, as_words(a, Format.ND), panels, ADD_DOT[a.dtype], columns=columns)
+    matmul(out, *as_words(a, panels, Format.ND), ADD_DOT[a.dtype], columns=columns)

@@ -2,20 +2,24 @@
 
 from functools import cache, reduce
 
-from opweld.dsl.control import loop
-from opweld.dsl.dots import ByteDot, add_short_products
+from opweld.backend.target import MOST_ROWS
+from opweld.dsl.control import leave, loop, when
+from opweld.dsl.dots import ByteDot, add_bfloat_products, add_short_products
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout
-from opweld.dsl.memory import Ptr
+from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import PointerTo, Routine
-from opweld.dsl.values import Val, lane_bits, val
+from opweld.dsl.values import Val, ceil_div, lane_bits, minimum, val
 from opweld.dsl.view import View
-from opweld.dtypes import i8, i16, i32, i64, u8
+from opweld.dtypes import bf16, f32, i8, i16, i32, i64, u8, u16
 from opweld.ir.sizes import product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
+from opweld.kernels.gemm.packing import Matrix, pack_matrix
+from opweld.kernels.gemm.tile import SEGMENT_WORDS, IndirectionBuffer
 from opweld.opset import packed
 from opweld.opset.views import with_size
 
@@ -29,14 +33,60 @@ def add_signed_products(a: Val, b: Val, total: Val) -> Val:
 
 
 # By the dtype of the left operand.
-ADD_DOT = {i16: add_short_products, u8: add_unsigned_products, i8: add_signed_products}
+ADD_DOT = {
+    i16: add_short_products,
+    u8: add_unsigned_products,
+    i8: add_signed_products,
+    bf16: add_bfloat_products,
+}
 
 
-def as_words(x: View, format: Format) -> View:
-    """View dense 8- or 16-bit integers as the i32s that hold them."""
+def as_words(x: View, panels: View, format: Format) -> tuple[View, View]:
+    """View a dense left operand and its panels as words, in the dtype of their sums."""
+    word = f32 if x.dtype is bf16 else i32
     order = format.order(x.rank)
     shape = with_size(x.shape, order[-1], x.shape[order[-1]] // packed.per_word(x.dtype))
-    return View(x.origin.of(i32), Layout.dense(shape, order))
+    words = View(x.origin.of(word), Layout.dense(shape, order))
+    return words, View(panels.origin.of(word), panels.layout)
+
+
+@cache
+def _pairs_routine(width: int) -> Routine:
+    def body(panels: Ptr, origin: Ptr, *geometry: Val) -> None:
+        b = Matrix(origin, *geometry)
+        depth, pitch = val(b.rows), val(b.column_stride)
+        with when((val(b.row_stride) == 1) & ((depth | pitch) & 1 == 0)):  # they are pairs already
+            pack_matrix(Matrix(origin.of(f32), 1, pitch / 2, depth // 2, b.columns), panels, width)
+            leave()
+        with loop(0, b.columns, width) as column:
+            panel = (panels + column * ceil_div(depth, 2)).of(u16)
+            count = minimum(b.columns - column, width)
+            pack_matrix(b._replace(origin=b.at(0, column), columns=count), panel, width)
+            with when(depth % 2 == 1):
+                (panel + depth * width).store(val(0, u16, width))
+            with loop(0, depth * width, 2 * width) as k:
+                low, high = ((panel + k + j).load(width).to(i32) for j in (0, width))
+                (panel + k).of(i32).store(low | high << 16)
+
+    return Routine(f"opweld_pairs_{width}", [PointerTo(f32), *Matrix.parameters(u16)], body=body)
+
+
+def pack_in_pairs(b: Matrix, panels: Ptr, width: int) -> None:
+    """Like `pack_matrix`, but each word has two rows' bf16s. An odd row is paired with zeros."""
+    _pairs_routine(width)(panels, *b)
+
+
+def rows_in_pairs(a: Rows, rows: Val, depth: Val) -> IndirectionBuffer:
+    """A micro-panel of bf16s as words. With an odd depth, a second segment has its last column."""
+    table, last = stack(i64, 2 * SEGMENT_WORDS), stack(i32, MOST_ROWS)
+    table.store(a.addresses)
+    table[MOST_ROWS] = depth // 2
+    with when(depth % 2 == 1):
+        with loop(rows) as i:
+            last[i] = a.row(i)[depth - 1].to(i32)
+        (table + SEGMENT_WORDS).store(Rows(last, 1).addresses)
+        table[SEGMENT_WORDS + MOST_ROWS] = 1
+    return IndirectionBuffer(table, 1 + depth % 2)
 
 
 @cache

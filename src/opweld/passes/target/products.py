@@ -24,9 +24,9 @@ _FEW = 4  # rows or columns
 _SHORT = 31  # a depth that hardly fills a few vectors
 
 
-def panels_of(tiling: Tiling, b: Value) -> Value:
+def panels_of(tiling: Tiling, b: Value, pack: Callable[..., Value] = packed.pack) -> Value:
     columns = b.shape[-1] if isinstance(b.shape[-1], int) else 0
-    return packed.pack(b, width=tiling.width_for(b.dtype, columns))
+    return pack(b, width=tiling.width_for(b.dtype, columns))
 
 
 def _is_reused(b: Value) -> bool:
@@ -62,6 +62,9 @@ def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
     if _is_by_columns(a) and estimate(columns) > _NARROW and not at_most(rows, _FEW):
         a = _in_rows(a)  # one transpose is cheaper than a gather for each block of columns
     if _is_reused(b) or _is_shared_by_threads(a, b):
+        if tiling.dots.pairs(a.dtype):
+            panels = panels_of(tiling, b, packed.pack_pairs)
+            return packed.dot_matmul(_whole_words(a, -1), panels, columns=columns)
         return packed.packed_matmul(a, panels_of(tiling, as_stored(b)), columns=columns)
     if {*a.shape[:-1], *b.shape[:-2]} == {1} and b.dtype.is_float and at_most(columns, _NARROW):
         # Threads can share so small a result only by its depth, as `mv` does.
@@ -74,6 +77,10 @@ def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
 def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
     if width := panel_width(tiling, w.dtype, w.shape, groups):
         return depthwise(x, w, width, groups=groups, **geometry)
+    if tiling.dots.pairs(x.dtype) and 2 * (pairs := w.shape[1] // 2) == w.shape[1]:
+        panels = panels_of(tiling, packed.filter_matrices(w, groups), packed.pack_pairs)
+        filters = views.with_size(w.shape, 1, pairs)
+        return packed.dot_conv(x, panels, filters=filters, groups=groups, **geometry)
     panels = panels_of(tiling, packed.filter_matrices(as_stored(w), groups))
     return packed.packed_conv(x, panels, filters=w.shape, groups=groups, **geometry)
 

@@ -45,6 +45,8 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, float]:
         or w.shape[1] not in _CHANNELS
     ):
         return {None: 1}
+    if tiling.dots.pairs(x.dtype):  # which doubles the speed of direct sums
+        return {None: 1}
     (batch, _, *space), (outputs, channels, *window) = (
         map(estimate, value.shape) for value in (op.result, w)
     )
