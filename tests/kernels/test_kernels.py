@@ -22,6 +22,7 @@ from opweld.opset import (
     bitwise,
     boxes,
     coordinates,
+    halves,
     indexing,
     loops,
     ordering,
@@ -503,7 +504,7 @@ CASES = {
         lambda x: resize("linear", 1, 2, 2)(opset.transpose(x, perm=(2, 0, 1))),
         "f32[3,n,m]",
     ),
-    "widen": (lambda x: packed.widen(packed.pack(x, width=16)), "f16[2,n,m]"),
+    "widen": (halves.widen, "f16[n,m]"),
     "pairs": (partial(packed.pack_pairs, width=16), "bf16[2,n,m]"),
     "pairs by columns": (lambda b: packed.pack_pairs(opset.swap_last(b), width=32), "bf16[n,m]"),
     "marks": (

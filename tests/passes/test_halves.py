@@ -39,6 +39,7 @@ LAYERS = {
     "embedding": (embedding, "n"),
     "convolution": (scaled_conv, "1,64,n,7"),
     "winograd": (lambda x, weight: conv()(x, weight(64, 64, 3, 3)), "1,64,n,98"),
+    "planar": (lambda x, weight: conv()(x, weight(3, 5, 7, 7)), "1,5,n,98"),
     "transposed": (transposed_conv, "1,64,n,3"),
     "recurrent": (lstm, "n,2,160"),
 }
@@ -58,5 +59,5 @@ def test_weights_stay_small(name, stored, dtype):
     assert sum(each.nbytes for each in compiled.image.weights) <= 1.1 * sum(sizes.values())
     if name == "winograd" and stored is f16:
         assert "winograd_conv" in operations(compiled.module)
-    for n in 3, 70:
+    for n in 7, 70:
         compiled.check(n=n)

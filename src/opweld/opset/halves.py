@@ -1,7 +1,8 @@
-"""Finding the float16 or bfloat16 weights that a float32 model casts, so they can stay small."""
+"""Keeping float16 and bfloat16 weights in 16 bits, even those that a float32 model casts."""
 
 from opweld.dtypes import DType, bf16, f16, f32
 from opweld.ir import Operation, Trait, Value
+from opweld.ir.composite import composite_with
 from opweld.opset.elementwise import cast
 from opweld.opset.indexing import concat, gather, pad
 from opweld.opset.sources import is_fixed, known_array, literal
@@ -42,3 +43,13 @@ def as_stored(w: Value) -> Value:
     moved = list(map(as_stored, _moved(op)))
     others = [literal(0, dtype)] if op.definition is pad else op.operands[len(moved) :]
     return op.definition(*moved, *others, **op.attributes)
+
+
+@composite_with(Trait.INTERNAL | Trait.TRANSIENT)
+def widen(halves: Value) -> Value:
+    return cast(halves, to=f32)
+
+
+def in_computed_dtype(w: Value) -> Value:
+    """For a kernel that cannot read halves. They are widened in each call, and so stay small."""
+    return widen(w) if w.dtype in HALVES else w

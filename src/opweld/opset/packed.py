@@ -40,12 +40,6 @@ def pack(b: Value, *, width: int) -> Value:
     return swap_axes(reshape(whole, shape=(*outer, panels, width)), -3, -2)
 
 
-@composite_with(Trait.INTERNAL | Trait.TRANSIENT)
-def widen(panels: Value) -> Value:
-    """Panels of halves in the computed dtype, for a kernel that cannot read halves."""
-    return as_dtype(panels, panels.dtype.computed)
-
-
 def unpack(panels: Value, columns: Size, like: Value) -> Value:
     check(panels.rank >= 3, "panels have at least three axes")
     *batch, count, depth, width = panels.shape

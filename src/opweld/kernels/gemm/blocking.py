@@ -221,7 +221,7 @@ def multiply_by_blocks(
 
 
 @cache
-def widening_routine(stored: DType, width: int) -> Routine:
+def _widening_routine(stored: DType, width: int) -> Routine:
     def body(to: Ptr, first: Ptr, pitch: Val, count: Val, size: Val) -> None:
         with loop(count) as panel, loop(0, size, width) as k:
             (to + panel * size + k).store((first + panel * pitch + k).load(width))
@@ -275,7 +275,7 @@ def blocked_product(
         def from_scratch() -> None:
             b = Panels(widened, part.depth * width, block.panels)
             with when(block.tile == 0):
-                widening_routine(stored, width)(widened, first, height * width, b.number, b.pitch)
+                _widening_routine(stored, width)(widened, first, height * width, b.number, b.pitch)
             original = ahead._replace(
                 distance=ahead.distance + first.address - widened.address,
                 drift=height * width * stored.bytes - val(b.pitch) * dtype.bytes,

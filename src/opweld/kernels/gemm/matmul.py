@@ -8,9 +8,9 @@ from opweld.dsl.layout import merge_axes
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Val, ceil_div, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import NUMBERS, bf16, f32, i32, u16
+from opweld.dtypes import NUMBERS, bf16, i32, u16
 from opweld.ir import Size
-from opweld.ir.sizes import estimate, product
+from opweld.ir.sizes import product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, Form, Takes, kernel
@@ -25,7 +25,6 @@ from opweld.kernels.gemm.blocking import (
     blocked_product,
     depth_blocks,
     multiply_by_blocks,
-    widening_routine,
 )
 from opweld.kernels.gemm.in_place import multiply_in_place
 from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_matrix
@@ -59,13 +58,6 @@ def pack(out: Epilogue, b: View, *, width: int) -> None:
 @kernel(packed.pack_pairs, Form.WHOLE, dtypes=[bf16], output=PANELS)
 def pack_pairs(out: Epilogue, b: View, *, width: int) -> None:
     _pack_with(pack_in_pairs, out, b, width)
-
-
-@kernel(packed.widen, Form.WHOLE, dtypes=[f32], inputs=[PANELS], output=PANELS)
-def widen(out: Epilogue, panels: View) -> None:
-    size, routine = product(out.shape[-2:]), widening_routine(panels.dtype, estimate(out.shape[-1]))
-    first, stop = share(product(out.shape[:-2]), cycles=product(out.shape) // 8)
-    routine(out.view.origin + first * size, panels.origin + first * size, size, stop - first, size)
 
 
 class Product:

@@ -51,6 +51,7 @@ from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kerne
 from opweld.kernels.core.task import fault_if
 from opweld.opset import bitwise, libm, quantised
 from opweld.opset.elementwise import conj
+from opweld.opset.halves import widen
 from opweld.opset.reductions import MONOIDS
 
 _BOOLEAN = Takes(dtype=boolean)
@@ -114,6 +115,11 @@ for _definition, (_emit, _dtypes, _cost, _output) in ELEMENTS.items():
 for _definition, (_combine, _) in MONOIDS.items():
     kernel(_definition, Form.REDUCTION, dtypes=NUMBERS)(ELEMENTS[_combine].emit)
 kernel(opset.where, Form.ELEMENT, inputs=[_BOOLEAN])(where)
+
+
+@kernel(widen, Form.ELEMENT, dtypes=[f32], inputs=[ANY_DTYPE])
+def widened(x: Val) -> Val:
+    return x  # loading it has done that
 
 
 @kernel(opset.cast, Form.ELEMENT, dtypes=STORED, inputs=[ANY_DTYPE])

@@ -14,6 +14,7 @@ from opweld.ir import Module, Operation, Value
 from opweld.ir.sizes import estimate, product, symbols_in
 from opweld.opset import as_dtype, packed, quantised
 from opweld.opset.folding import FoldingBuilder
+from opweld.opset.halves import as_stored, in_computed_dtype
 from opweld.passes.target.depthwise import is_exact_in_floats, panel_width
 from opweld.passes.target.winograd import speed_up
 from opweld.rewrite.log import Log
@@ -86,7 +87,8 @@ def _is_faster(op: Operation, tiling: Tiling, from_planes: bool, to_planes: bool
         panel = tiling.width_for(w.dtype, each := outputs // groups)
         usual = sums * 1.15 * (each + -each % panel) / each
         usual += written * _PER_SEGMENT * math.prod(window[:-1]) * lanes / max(each, lanes)
-        usual /= speed_up(op, tiling) if op.definition is opset.conv else 2
+        is_in_words = op.definition is not opset.conv or tiling.dots.pairs(w.dtype)
+        usual /= 2 if is_in_words else speed_up(op, tiling)
     usual += written * (_TO_COPY + _PER_PIXEL * lanes / outputs)
     usual += _TO_TRANSPOSE * (
         read * from_planes * (x.shape[1] != 1) + written * to_planes * (outputs > 1)
@@ -97,7 +99,7 @@ def _is_faster(op: Operation, tiling: Tiling, from_planes: bool, to_planes: bool
 def _planar(op: Operation) -> Value:
     if op.definition is opset.conv:
         x, w = op.operands
-        w = as_dtype(w, w.dtype.computed)
+        w = in_computed_dtype(as_stored(w))
     else:
         x, w = quantised.centred(*op.operands[:2]), quantised.centred(*op.operands[2:])
         w = as_dtype(w, f32)
