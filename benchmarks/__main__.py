@@ -13,9 +13,11 @@ from onnx import TensorProto, helper, numpy_helper
 import opweld
 from benchmarks.architectures import TUNED, UNSEEN
 from benchmarks.exported import c_program
+from benchmarks.few_bits import FOUR_BITS
 from benchmarks.growth import eight_callers, larger_batches, many_shapes, more_threads
 from benchmarks.held_out import HELD_OUT
 from benchmarks.optimizer import node_counts, optimizer_scaling
+from benchmarks.quantised import INT8
 from benchmarks.serving import crowding, idle, mixed_calls
 from benchmarks.starting import first_results, ocr_page
 from benchmarks.workloads import WORKLOADS, distance, minilm, noise, tokens
@@ -78,6 +80,10 @@ def tuned_architectures(threads, rounds):
 
 def unseen_architectures(threads, rounds):
     return models(UNSEEN, threads, rounds)
+
+
+def quantised(threads, rounds):
+    return models([*INT8, *FOUR_BITS], threads, rounds)
 
 
 def matmul(threads, rounds, size=2048):
@@ -160,6 +166,7 @@ PARTS = (
     *(held_out, matmul, unseen_lengths, small_steps, first_results, ocr_page, c_program),
     *(more_threads, larger_batches, many_shapes, eight_callers, node_counts, optimizer_scaling),
     *(tuned_architectures, unseen_architectures, mixed_calls, idle, crowding),
+    quantised,
 )
 
 

@@ -50,7 +50,8 @@ ELEMENTWISE = [
     d
     for d in KERNELS
     if d.has(Trait.ELEMENTWISE)
-    and d not in (opset.cast, indexing.checked_index, bitwise.reinterpret, quantised.quantise)
+    and d not in (opset.cast, indexing.checked_index, bitwise.reinterpret)
+    and d not in (quantised.quantise, quantised.dequantise, quantised.nearest_within)
 ]
 REDUCTIONS = [d for d in KERNELS if d.has(Trait.REDUCTION)]
 
@@ -254,6 +255,20 @@ CASES = {
         partial(quantised.integer_conv, groups=9, **geometry(1, before=1)),
         *("u8[2,9,n]", "u8[]", "i8[18,1,3]", "i8[18,1,1]"),
     ),
+    "depthwise of bytes": (
+        lambda x, zero, w: quantised.integer_conv(
+            x, zero, w, opset.literal(0, DType.i8), groups=19, **geometry(stride=2, before=2)
+        ),
+        *("i8[2,19,n,m]", "i8[]", "i8[19,1,5,3]"),
+    ),
+    "depthwise of bytes with zero points": (
+        partial(quantised.integer_conv, groups=35, **geometry(3, dilation=2, before=1)),
+        *("u8[1,35,3,4,n]", "u8[]", "u8[35,1,2,2,3]", "u8[35,1,1,1,1]"),
+    ),
+    "average of bytes": (
+        partial(packed.byte_average_pool, window=(2, 3), **geometry(before=1)),
+        "i8[2,3,n,m]",
+    ),
     "conv of broad groups": (conv(groups=2, before=1), "f32[1,6,n]", "f32[134,3,3]"),
     "conv narrow": (conv(stride=2, before=2), "f32[m,3,n,2]", "f32[3,3,3,3]"),
     "conv mostly padding": (conv(dilation=12, before=12), "f32[1,90,n,13]", "f32[24,90,3,3]"),
@@ -340,6 +355,11 @@ CASES = {
         "f32[m]",
     ),
     "determinant": (products.determinant, "f64[m,n,n]"),
+    "dequantise": (quantised.dequantise, "u8[n,m]", "f32[1]", "u8[m]"),
+    "nearest within": (
+        lambda x: quantised.nearest_within(x * 4, opset.literal(-3, f32), opset.literal([2], f32)),
+        "f32[n,m]",
+    ),
     "quantise": (
         lambda x, zero: quantised.quantise(x, opset.literal(0.25, f32), zero),
         "f32[n,m]",

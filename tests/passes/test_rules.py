@@ -429,6 +429,29 @@ CASES = {
             lambda x: x @ rounded(weight(8, 40)),
         ],
     ),
+    "join_integer_terms": (
+        "i32[n,8]",
+        [lambda x: x - opset.literal(3, x.dtype) + opset.literal(range(8), x.dtype)],
+        [lambda x: x - x * x + 1, lambda x: opset.as_dtype(x, f32) - weight(8) + weight(1, 8)],
+    ),
+    "cancel_round_trip": (
+        ROWS,
+        [lambda x: rounded(rounded(x)), lambda x: rounded(rounded(x, (8,)), (8,))],
+        [lambda x: rounded(rounded(x), (8,))],
+    ),
+    "quantise_before_moving": (
+        IMAGE,
+        [
+            lambda x: rounded(opset.max_pool(rounded(x), window=(3, 3), **SAME)),
+            lambda x: rounded(
+                opset.concat(x, opset.swap_last(opset.swap_last(rounded(x))), axis=1)
+            ),
+        ],
+        [
+            lambda x: rounded(opset.max_pool(x, window=(3, 3), **SAME)),
+            lambda x: rounded(opset.concat(x, rounded(x), axis=1), (12, 1, 1)),
+        ],
+    ),
     "convolve_steps": (
         IMAGE,
         [

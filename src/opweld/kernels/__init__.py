@@ -5,6 +5,7 @@ import opweld.kernels.attention.forward
 import opweld.kernels.callbacks
 import opweld.kernels.conv.depthwise
 import opweld.kernels.conv.direct
+import opweld.kernels.conv.dot_depthwise
 import opweld.kernels.conv.planar
 import opweld.kernels.conv.pooling
 import opweld.kernels.conv.winograd

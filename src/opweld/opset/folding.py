@@ -17,6 +17,7 @@ from opweld.ir.sizes import at_most, greatest, least, product
 from opweld.opset import elementwise as e
 from opweld.opset.indexing import concat, gather
 from opweld.opset.interpreter import Interpreter
+from opweld.opset.quantised import dequantise
 from opweld.opset.reductions import reduce_prod
 from opweld.opset.sources import constant, from_sizes, known_array, known_sizes, tensor_of
 from opweld.opset.views import broadcast_to, reshape
@@ -95,6 +96,8 @@ def fold(op: Operation) -> Value | None:
         return None
     if op.definition is broadcast_to and op.result.dtype.is_float and op.result.rank > 1:
         return None  # rules would no longer see the number that it repeats
+    if op.definition is dequantise and op.result.rank > 1:
+        return None  # nor that a small layer's weights are quantised
     if op.symbols or not _is_cheap(op):
         return None
     arrays = [known_array(operand) for operand in op.operands]

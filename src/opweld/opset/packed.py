@@ -24,7 +24,7 @@ from opweld.opset.views import (
     transpose,
     with_size,
 )
-from opweld.opset.windows import Ints, conv
+from opweld.opset.windows import Ints, average_pool, conv
 
 LARGEST_PAIR = 128  # of two neighbouring weights: times any u8s, they then sum within an i16
 
@@ -199,6 +199,7 @@ def dot_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
 def dot_conv(
     x: Value,
     panels: Value,
+    fill: Value,
     *,
     filters: Shape,
     strides: Ints,
@@ -207,9 +208,61 @@ def dot_conv(
     after: Shape,
     groups: int,
 ) -> Value:
-    """Convolves as `dot_matmul` multiplies. The filters are `in_words` along their channels."""
+    """Convolves as `dot_matmul` multiplies. The filters are `in_words` along their channels.
+
+    The padding holds `fill`.
+    """
     panels = _without_marks(panels, product(filters[1:]))
     w = from_words(_filters(panels, filters, groups, panels), 1, x.dtype)
-    return (conv if x.dtype is bf16 else exact_conv)(
-        x, w, strides=strides, dilations=dilations, before=before, after=after, groups=groups
+    return _filled_conv(
+        x, w, fill, before, after, strides=strides, dilations=dilations, groups=groups
     )
+
+
+def _filled_conv(
+    x: Value, w: Value, fill: Value, before: Shape, after: Shape, **geometry: Any
+) -> Value:
+    x, none = pad(x, fill, before=(0, 0, *before), after=(0, 0, *after)), (0,) * len(before)
+    return (conv if x.dtype is bf16 else exact_conv)(x, w, before=none, after=none, **geometry)
+
+
+def depthwise_words(w: Value) -> Value:
+    """Filters of one channel as [words, taps, filters], where a word holds a few of their rows."""
+    rows, count = product(w.shape[2:-1]), per_word(w.dtype)
+    by_row = moved_axis(reshape(w, shape=(w.shape[0], rows, w.shape[-1])), 0, -1)
+    return in_words(padded(by_row, 0, 0, round_up(rows, count) - rows), 0)
+
+
+@composite_with(Trait.INTERNAL)
+def dot_depthwise(
+    x: Value,
+    words: Value,
+    fill: Value,
+    *,
+    filters: Shape,
+    part: DType,
+    strides: Ints,
+    dilations: Ints,
+    before: Shape,
+    after: Shape,
+    groups: int,
+) -> Value:
+    """Convolves each channel of bytes with its own filter. The padding holds `fill`.
+
+    `words` is `depthwise_words(w)`, for filters of the dtype `part`.
+    """
+    check(len(filters) > 2, "needs filters with a window")
+    by_row = narrow(from_words(words, 0, part), axis=0, start=0, count=product(filters[2:-1]))
+    w = reshape(moved_axis(by_row, -1, 0), shape=filters)
+    return _filled_conv(
+        x, w, fill, before, after, strides=strides, dilations=dilations, groups=groups
+    )
+
+
+@composite_with(Trait.INTERNAL)
+def byte_average_pool(
+    x: Value, *, window: Ints, strides: Ints, dilations: Ints, before: Shape, after: Shape
+) -> Value:
+    """The averages of bytes, as float32s."""
+    geometry: dict[str, Any] = {"window": window, "strides": strides, "dilations": dilations}
+    return average_pool(as_dtype(x, DType.f32), before=before, after=after, **geometry)

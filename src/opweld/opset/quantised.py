@@ -70,6 +70,12 @@ def is_dequantised(x: Value) -> bool:
     return x.producer is not None and x.producer.definition is dequantise
 
 
+@composite_with(Trait.ELEMENTWISE | Trait.INTERNAL)
+def nearest_within(x: Value, low: Value, high: Value) -> Value:
+    """The nearest i32 between two small whole numbers, with ties to even. A NaN gives `low`."""
+    return as_dtype(round_even(clipped(where(less(low, x), x, low), None, high)), i32)
+
+
 def centred(quantised: Value, zero_point: Value) -> Value:
     """Bytes less their zero point, as i16s."""
     common_dtype(quantised, zero_point, among=BYTES)

@@ -6,7 +6,16 @@ from typing import NamedTuple
 from opweld.backend.target import Tiling
 from opweld.errors import Error, Status
 from opweld.ir import Invalid, Module
-from opweld.passes.portable import affine, normalise, one_hot, qdq, recognise, sampling, transposes
+from opweld.passes.portable import (
+    affine,
+    normalise,
+    one_hot,
+    qdq,
+    qdq_moves,
+    recognise,
+    sampling,
+    transposes,
+)
 from opweld.passes.portable.hoist import hoist_invariants
 from opweld.passes.portable.simplify import simplify
 from opweld.passes.target.activations import hoist_activations
@@ -17,13 +26,14 @@ from opweld.passes.target.lower import lower
 from opweld.passes.target.merging import merge_products
 from opweld.passes.target.pieces import merge_pieces
 from opweld.passes.target.planar import use_planar
+from opweld.passes.target.requantise import requantise
 from opweld.passes.target.tables import look_up_first
 from opweld.passes.target.winograd import use_winograd
 from opweld.rewrite import Rule
 from opweld.rewrite.driver import apply_rules
 from opweld.rewrite.log import Log
 
-_LARGE_PATTERNS = [*normalise.RULES, *qdq.RULES, *one_hot.RULES, *recognise.RULES]
+_LARGE_PATTERNS = [*normalise.RULES, *qdq.RULES, *qdq_moves.RULES, *one_hot.RULES, *recognise.RULES]
 RULES = [*_LARGE_PATTERNS, *affine.RULES, *sampling.RULES, *transposes.RULES]
 
 
@@ -56,7 +66,10 @@ def portable(own_rules: Sequence[Rule] = ()) -> list[Pass]:
 
 
 # For a module whose composites have just been expanded.
-TIDYING = [_rewriting("normalise", normalise.RULES), Pass("simplify", simplify)]
+TIDYING = [
+    _rewriting("normalise", [*normalise.RULES, qdq.join_integer_terms]),
+    Pass("simplify", simplify),
+]
 
 
 def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
@@ -69,6 +82,7 @@ def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
         Pass("find few bits", lambda module, _: find_block_matrices(module)),
         Pass("merge", merge_products),
         Pass("activations", lambda module, _: hoist_activations(module)),
+        Pass("requantise", lambda module, log: requantise(module, log, tiling.dots.activations)),
         Pass("planar", lambda module, log: use_planar(module, log, tiling, channels_last)),
         Pass("winograd", lambda module, log: use_winograd(module, log, tiling)),
         Pass("few bits", lambda module, _: use_few_bits(module, tiling), optional=False),

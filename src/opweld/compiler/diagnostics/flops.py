@@ -18,7 +18,12 @@ def _depth(op: Operation) -> Size:
     definition, shapes = op.definition, [operand.shape for operand in op.operands]
     if definition in (packed.packed_matmul, packed.unpacked_matmul, packed.dot_matmul, opset.mv):
         return shapes[0][-1]
-    if definition in (packed.packed_conv, packed.dot_conv, packed.depthwise_conv):
+    if definition in (
+        packed.packed_conv,
+        packed.dot_conv,
+        packed.depthwise_conv,
+        packed.dot_depthwise,
+    ):
         return product((*op.attributes["filters"][2:], shapes[0][1] // op.attributes["groups"]))
     if definition is few_bit_matmul:
         return shapes[0][-1]

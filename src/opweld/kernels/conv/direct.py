@@ -14,16 +14,17 @@ from opweld.dsl.layout import merge_axes
 from opweld.dsl.memory import Ptr, stack, zeros
 from opweld.dsl.record import Record, Word
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
+from opweld.dsl.storage import stored_type
 from opweld.dsl.values import Val, Var, clamp, fma, lane_bits, lane_numbers, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS, DType, bf16, boolean, i32, i64
 from opweld.ir import Shape
-from opweld.ir.sizes import greatest, product
+from opweld.ir.sizes import greatest, least, product
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
-from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
-from opweld.kernels.core.task import scratch
+from opweld.kernels.core.task import scratch, scratch_of
 from opweld.kernels.gemm.blocking import KC_BYTES, Extents, LeftOperand, MicroPanel, blocked_product
 from opweld.kernels.gemm.matmul import PANELS
 from opweld.kernels.gemm.packing import micro_panels_of
@@ -59,13 +60,13 @@ def _corners(axes: list[_Axis], row: Val) -> tuple[Val, list[Val]]:
     return images.get(), starts
 
 
-def _fill(destination: Ptr, source: Ptr, low: Val, high: Val, end: Val) -> None:
-    """Write `end` elements: those from `low` to `high` are the source's, and the rest zeros.
+def _fill(destination: Ptr, source: Ptr, padding: Ptr, low: Val, high: Val, end: Val) -> None:
+    """Write `end` elements: those from `low` to `high` are the source's, and the rest padding.
 
     Each part may overrun by less than a vector, which the next part overwrites.
     """
     lanes = target().tiling.lanes(source.dtype)
-    blank = val(0, destination.dtype, lanes)
+    blank = padding.load().splat(lanes)
     with loop(0, low, lanes) as k:
         (destination + k).store(blank)
     to, origin = destination + low, source + low
@@ -76,13 +77,17 @@ def _fill(destination: Ptr, source: Ptr, low: Val, high: Val, end: Val) -> None:
 
 @cache
 def _indirection_routine(dtype: DType, rank: int) -> Routine:
-    """The routine that fills a micro-panel's indirection buffer, and counts its segments."""
+    """The routine that fills a micro-panel's indirection buffer, and counts its segments.
+
+    `padding` is the address of a segment's worth of it, or 0 for zeros.
+    """
 
     def body(
         geometry: Ptr,
         x: Ptr,
         image_pitch: Val,
         segment: Val,
+        padding: Val,
         table: Ptr,
         row: Val,
         rows: Val,
@@ -99,9 +104,10 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
         ]
         origin = sum(shifts[:-1], x.address + image * (image_pitch * dtype.bytes))
         last = axes[-1]
-        blank = zeros(KC_BYTES).address  # no segment is longer, whatever the caches
+        # No segment is longer, whatever the caches.
+        blank = where(padding == 0, zeros(KC_BYTES).address, padding)
         # A dilated window can lie mostly in the padding, so a segment of only padding is skipped.
-        is_dilated = sum(axis.dilation for axis in axes) > val(rank)
+        is_dilated = (sum(axis.dilation for axis in axes) > val(rank)) & (padding == 0)
         done, count = Var(0), Var(0)
         offset, taps = Var(0), [Var(0) for _ in axes]
         with when(start > 0):
@@ -126,7 +132,8 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
             entry[MOST_ROWS] = where(is_dilated & (lane_bits(exists) == 0), -length, length)
             with each_lane(exists & ~whole) as i:
                 low, high = (clamp((edge - begin[i]) / dtype.bytes, 0, length) for edge in (0, end))
-                _fill(copies.row(i), Ptr.at(entry[i], dtype), low, high, length)
+                source = Ptr.at(entry[i], dtype)
+                _fill(copies.row(i), source, Ptr.at(blank, dtype), low, high, length)
                 entry[i] = copies.row(i).address
             done.set(done + length)
             count.set(count + 1)
@@ -137,7 +144,7 @@ def _indirection_routine(dtype: DType, rank: int) -> Routine:
     parameters: list[Parameter] = [
         WORDS,
         PointerTo(dtype),
-        *[i64] * 2,
+        *[i64] * 3,
         WORDS,
         *[i64] * 4,
         PointerTo(dtype.computed),
@@ -162,6 +169,7 @@ def _windows(
     dilations: Ints,
     before: Shape,
     groups: int,
+    fill: Val | None,
 ) -> LeftOperand:
     _, channels, *window = filters
     # The window's last axis and the channels are contiguous, but for groups, dilation or gaps.
@@ -180,13 +188,16 @@ def _windows(
             pitch=x.strides[i + 2],
         )
     table = scratch(i64, SEGMENT_WORDS * product(taps))
+    padding = val(0)
+    if fill is not None:
+        padding = where(fill == 0, 0, scratch_of(fill, least(segment, KC_BYTES)).address)
 
     def find(part: MicroPanel, spare: Rows) -> IndirectionBuffer:
         group = x.origin + part.batch * channels
         return IndirectionBuffer(
             table,
             _indirection_routine(x.dtype, len(window))(
-                geometry, group, x.strides[0], segment, table, *part[1:], *spare
+                geometry, group, x.strides[0], segment, padding, table, *part[1:], *spare
             ),
         )
 
@@ -205,6 +216,7 @@ def conv(
     x: View,
     panels: View,
     add_product: AddProduct = fma,
+    fill: Val | None = None,
     *,
     filters: Shape,
     strides: Ints,
@@ -219,7 +231,7 @@ def conv(
     if groups == 1 and {*filters[2:], *strides} == {1} and {*before, *after} == {0}:
         left = micro_panels_of(x, [], row_axes, 1)
     else:
-        left = _windows(x, out.shape, filters, strides, dilations, before, groups)
+        left = _windows(x, out.shape, filters, strides, dilations, before, groups, fill)
     rows, outputs = merge_axes(out.shape, row_axes, out.layouts), filters[0] // groups
     blocked_product(
         out,
@@ -236,8 +248,10 @@ def conv(
     packed.dot_conv,
     Form.ANCHOR,
     dtypes=[i32, bf16],
-    inputs=[Takes(Format.NHWC, dtype="any"), PANELS],
+    inputs=[Takes(Format.NHWC, dtype="any"), PANELS, ANY_DTYPE],
     output=Takes(Format.NHWC, pitched=True),
 )
-def dot_conv(out: Epilogue, x: View, panels: View, **attributes: Any) -> None:
-    conv(out, *as_words(x, panels, Format.NHWC), ADD_DOT[x.dtype], **attributes)
+def dot_conv(out: Epilogue, x: View, panels: View, fill: View, **attributes: Any) -> None:
+    words, panels = as_words(x, panels, Format.NHWC)
+    bits = fill.origin.of(stored_type(x.dtype)).load().splat(packed.per_word(x.dtype))
+    conv(out, words, panels, ADD_DOT[x.dtype], bits.recut(i32), **attributes)

@@ -28,16 +28,17 @@ from opweld.dsl.values import (
     where,
 )
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS, NUMBERS, DType, i32, i64
+from opweld.dtypes import FLOATS, NUMBERS, DType, f32, i32, i64
 from opweld.ir import Definition, Shape, Size, sizes
 from opweld.kernels.conv.windows import Axis, axes_of, each_tap, steps_inside
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
-from opweld.kernels.core.registry import Form, Takes, kernel
+from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share, slow_path, tunable
 from opweld.kernels.gemm.tile import CACHE_LINE
 from opweld.kernels.loops.nest import count_of
+from opweld.opset import packed
 from opweld.opset.reductions import lowest
 from opweld.opset.windows import max_pool_indices
 
@@ -55,6 +56,7 @@ class _Pool:
     x: View
     along: Axis
     across: list[Axis]
+    dtype: DType  # of the totals
     identity: float
     combine: Callable[[Val, Val], Val]
     averages: bool
@@ -62,14 +64,14 @@ class _Pool:
     @property
     def lanes(self) -> int:
         """Two vectors halve the cost of the short loops over taps."""
-        return 2 * target().tiling.vector_bytes // self.x.dtype.computed.bytes
+        return 2 * target().tiling.vector_bytes // self.dtype.bytes
 
     def lanes_for(self, count: Int) -> int:
         """One vector will do for a short end."""
         return self.lanes // (2 if isinstance(count, int) and count <= self.lanes // 2 else 1)
 
     def blank(self, lanes: int) -> Val:
-        return val(self.identity, self.x.dtype.computed, lanes)
+        return val(self.identity, self.dtype, lanes)
 
     def span(self, outputs: Any) -> Any:
         """How much of the input that many neighbouring outputs read."""
@@ -91,7 +93,7 @@ class _Pool:
         """`point` is an output, but for its place along the line, which is in the input."""
         total = Var(self.blank(point.lanes))
         with each_tap(point, self.across) as (under, _):
-            total.set(self.combine(total, self.x.load(under)))
+            total.set(self.combine(total, self.x.load(under).to(self.dtype)))
             if self.across and (down := self.across[-1]).stride > 1:  # the lines are all new
                 pitch = self.x.strides[down.number] * down.stride
                 lines = -(-_AHEAD // max(sizes.estimate(pitch), 1))
@@ -113,7 +115,7 @@ class _Pool:
         lanes = min(self.lanes, 1 << (max(sizes.estimate(channels, 4), 1) - 1).bit_length())
         pitch = sizes.round_up(sizes.least(channels, _CHANNELS), lanes)
         per_unit = max(_LINE // _CHANNELS, 4 * along.reach) // along.stride + 1
-        line = scratch(self.x.dtype.computed, sizes.least(self.span(per_unit), along.size) * pitch)
+        line = scratch(self.dtype, sizes.least(self.span(per_unit), along.size) * pitch)
 
         def run(first: Point, stop: Point) -> None:
             low = maximum(along.start(first[along.number]), 0)
@@ -150,7 +152,7 @@ class _Pool:
         pitch = self.span(sizes.round_up(sizes.least(length, per_unit), lanes)) + lanes
         down = self.across[-1].number if self.across else 1
         rows = sizes.clamp(tunable("lines", _LINE) // pitch, 1, _MOST_LINES)
-        lines = Rows(scratch(self.x.dtype.computed, rows * pitch), pitch)
+        lines = Rows(scratch(self.dtype, rows * pitch), pitch)
 
         # Whether one piece reads the whole of its line, so that the length is known now.
         is_whole = sizes.at_most(length, per_unit) and sizes.at_most(
@@ -206,22 +208,25 @@ def _register(
     dtypes: frozenset[DType],
     identity: Callable[[DType], float],
     combine: Callable[[Val, Val], Val],
+    source: Takes = AGNOSTIC,
 ) -> None:
     """Two kernel variants, so that the result keeps the input's memory format."""
+    by_pixel = _CHANNELS_LAST._replace(dtype=source.dtype)
 
     def pool(out: Epilogue, x: View, *, window: Shape, **geometry: Any) -> _Pool:
         axes = axes_of(x, window, **geometry)
         along = max(reversed(axes), key=lambda axis: axis.size != 1)
-        across, averages = [a for a in axes if a is not along], definition is opset.average_pool
-        return _Pool(out, x, along, across, identity(x.dtype), combine, averages)
+        across, averages = [a for a in axes if a is not along], combine is Val.__add__
+        dtype = x.dtype.computed if x.dtype in dtypes else f32
+        return _Pool(out, x, along, across, dtype, identity(x.dtype), combine, averages)
 
-    @kernel(definition, Form.ANCHOR, dtypes=dtypes, output=Takes(Format.ND))
+    @kernel(definition, Form.ANCHOR, dtypes=dtypes, inputs=[source], output=Takes(Format.ND))
     def planar(out: Epilogue, x: View, **geometry: Any) -> None:
         lines = pool(out, x, **geometry)
         is_far = max(lines.along.reach, lines.along.stride) > _FARTHEST
         (lines.across_channels if is_far else lines.along_lines)()
 
-    @kernel(definition, Form.ANCHOR, dtypes=dtypes, inputs=[_CHANNELS_LAST], output=_CHANNELS_LAST)
+    @kernel(definition, Form.ANCHOR, dtypes=dtypes, inputs=[by_pixel], output=_CHANNELS_LAST)
     def channels_last(out: Epilogue, x: View, **geometry: Any) -> None:
         pool(out, x, **geometry).across_channels()
 
@@ -236,6 +241,7 @@ def _maximum(a: Val, b: Val) -> Val:
 
 _register(opset.max_pool, NUMBERS, lowest, _maximum)
 _register(opset.average_pool, FLOATS, lambda _: 0, Val.__add__)
+_register(packed.byte_average_pool, frozenset({f32}), lambda _: 0, Val.__add__, ANY_DTYPE)
 
 
 @kernel(

@@ -8,6 +8,7 @@ from functools import cached_property
 from opweld.dsl.layout import Layout
 from opweld.dsl.values import Val
 from opweld.dsl.view import Point, View
+from opweld.dtypes import i64
 from opweld.ir import Operation, Shape, Value
 from opweld.ir.sizes import product
 from opweld.kernels.core.declaration import Port
@@ -17,8 +18,18 @@ from opweld.opset.control import fused
 from opweld.opset.sources import constant
 
 
+def is_immediate(x: Value) -> bool:
+    """Whether a constant of this type becomes part of a kernel's code, as a number or a size does.
+
+    One with axes is a weight. It is an argument, so that other layers can share the kernel.
+    """
+    return not x.rank or (x.dtype is i64 and product(x.shape) == 1)
+
+
 def is_scalar_source(op: Operation) -> bool:
     """Whether it is a scalar with no operands, which each kernel that uses it can recompute."""
+    if op.definition is constant:
+        return is_immediate(op.result)
     return not op.operands and form_of(op) is Form.POINT and product(op.result.shape) == 1
 
 
@@ -94,6 +105,8 @@ class Epilogue:
         self.group, self.views, self.results, self.view = group, views, results, results[0]
         self.shape = group.domain
         self.streamed = {leaf: views[leaf].broadcast(self.shape) for leaf in group.streamed}
+        # LLVM would load these again and again, in case a store changed them.
+        self._scalars = {x: views[x].origin.load() for x in group.streamed if set(x.shape) <= {1}}
 
     @property
     def addressed(self) -> list[View]:
@@ -110,6 +123,8 @@ class Epilogue:
 
     def at(self, value: Value, point: Point, known: dict[Value, Val]) -> Val:
         """Emit `value` at `point`. `known` caches the values already emitted there."""
+        if value in self._scalars:
+            return self._scalars[value]
         if value not in known:
             leaf = self.streamed.get(value)
             known[value] = leaf.load(point) if leaf else self._compute(value, point, known)

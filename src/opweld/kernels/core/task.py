@@ -12,7 +12,7 @@ from opweld.dsl.control import loop, when
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Int, Val, lane_bits, lowest_bit, maximum, minimum, val
 from opweld.dsl.view import Point
-from opweld.dtypes import DType, i64
+from opweld.dtypes import DType, i64, u8
 from opweld.ir.sizes import Size, round_up
 from opweld.runtime import abi
 
@@ -122,11 +122,16 @@ def scratch(dtype: DType, count: Size) -> Ptr:
     return pointer
 
 
-def scratch_of_zeros(dtype: DType, count: Size) -> Ptr:
-    pointer, lanes = scratch(dtype, count), abi.ALIGNMENT // dtype.bytes
+def scratch_of(fill: Val, count: Size) -> Ptr:
+    """Scratch memory that holds `count` copies of a number."""
+    pointer, lanes = scratch(fill.dtype, count), abi.ALIGNMENT // fill.dtype.bytes
     with loop(0, count, lanes) as position:
-        (pointer + position).store(val(0, dtype.computed, lanes))
+        (pointer + position).store(fill.splat(lanes))
     return pointer
+
+
+def scratch_of_zeros(dtype: DType, count: Size) -> Ptr:
+    return scratch_of(val(0, u8), count * dtype.bytes).of(dtype)
 
 
 def common(dtype: DType, count: Size) -> Ptr:

@@ -24,6 +24,7 @@ from opweld.dsl.values import (
     clamp,
     intrinsic,
     lane_bits,
+    larger,
     maximum,
     minimum,
     unify,
@@ -140,6 +141,21 @@ def quantise(x: Val, scale: Val, zero_point: Val) -> Val:
     _, whole = floats.nearest_integer(where(above < 512, above, 512))
     result = clamp(whole + zero_point.to(i32), *dtype.limits)
     return (where(steps == steps, result, 0) if dtype is i8 else result).to(dtype)
+
+
+@kernel(quantised.nearest_within, Form.ELEMENT, dtypes=[i32], inputs=[Takes(dtype=f32)] * 3, cost=2)
+def nearest_within(x: Val, low: Val, high: Val) -> Val:
+    above = larger(x, low)
+    return floats.nearest_integer(where(above < high, above, high))[1]
+
+
+def dequantise(x: Val, scale: Val, zero_point: Val) -> Val:
+    return (x.to(i32) - zero_point.to(i32)).to(f32) * scale
+
+
+for _bytes in (Takes(dtype=i8), Takes(dtype=u8)):
+    _ports = [_bytes, AGNOSTIC, _bytes]
+    kernel(quantised.dequantise, Form.ELEMENT, dtypes=[f32], inputs=_ports, cost=2)(dequantise)
 
 
 @kernel(conj, Form.ELEMENT, dtypes=COMPLEX)

@@ -5,7 +5,7 @@ from typing import Any
 from opweld.dtypes import f32
 from opweld.ir import Value
 from opweld.ir.sizes import product
-from opweld.opset import as_dtype, conv, matmul, reshape, swap_last, transpose
+from opweld.opset import as_dtype, conv, is_fixed, matmul, reshape, swap_last, transpose
 from opweld.opset.quantised import BYTES, dequantise, integer_conv, integer_matmul
 from opweld.rewrite.rules import need, rule, rules_in
 
@@ -63,13 +63,20 @@ def multiply_steps(
 def convolve_steps(
     x: Value, x_scale: Value, x_zp: Value, w: Value, scale: Value, zp: Value, **geometry: Any
 ) -> Value:
-    need(w.shape[1] != 1, "a filter of one channel is faster in floats")
     _need_short(product(w.shape[1:]))
     _need_quantised(x, x_scale, x_zp)
     _need_quantised(w, scale, zp, -w.rank)
     sums = integer_conv(x, x_zp, w, zp, **geometry)
     by_channel = reshape(scale, shape=(product(scale.shape), *(1,) * (w.rank - 2)))
     return as_dtype(sums, f32) * (x_scale * by_channel)
+
+
+@rule(lambda sums, excess, bias: sums - excess + bias)
+def join_integer_terms(sums: Value, excess: Value, bias: Value) -> Value:
+    """The zero point's part of a sum joins the bias."""
+    need(sums.dtype.is_integer and is_fixed(excess) and is_fixed(bias), "they are not weights")
+    need(not is_fixed(sums), "the whole sum is a weight")
+    return sums + (bias - excess)
 
 
 RULES = rules_in(globals())

@@ -66,6 +66,6 @@ def _untransposed(x: Value, perm: tuple[int, ...]) -> Value:
 RULES = [
     _sinking_past(definition, position)
     for definition in BUILT_IN.values()
-    if definition.has(Trait.ELEMENTWISE)
+    if definition.has(Trait.ELEMENTWISE) and not definition.has(Trait.INTERNAL)
     for position in range(1 if definition.has(Trait.COMMUTATIVE) else len(definition.operand_names))
 ]

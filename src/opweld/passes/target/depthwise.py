@@ -10,6 +10,7 @@ from opweld.ir.sizes import estimate, product, symbols_in
 from opweld.opset import packed, views
 
 _MOST_SHUFFLED = 16  # inputs of a group that shares a vector with others
+_MOST_TAPS = 16  # in a row of an integer window, which is unrolled
 _EXACT_DEPTH = 2**24 // 255**2  # products of centred bytes that a float32 sums exactly
 
 
@@ -40,3 +41,14 @@ def depthwise(x: Value, w: Value, width: int, **attributes: Any) -> Value:
     panels = views.copy(packed.pack.expand([matrix], {"width": width}), order=(0, 1, 2))
     y = packed.depthwise_conv(x, panels, filters=w.shape, **attributes)
     return opset.as_dtype(y, w.dtype)
+
+
+def suits_dots(x: Value, w: Value, groups: int) -> bool:
+    """Whether each channel has one filter, with short rows that can slide along the input."""
+    is_depthwise = groups > 1 and w.shape[:2] == (groups, 1) and not symbols_in(w.shape)
+    return is_depthwise and estimate(w.shape[-1]) <= _MOST_TAPS and x.shape[-1] != 1
+
+
+def dot_depthwise(x: Value, w: Value, fill: Value, **attributes: Any) -> Value:
+    words = packed.depthwise_words(w)
+    return packed.dot_depthwise(x, words, fill, filters=w.shape, part=w.dtype, **attributes)

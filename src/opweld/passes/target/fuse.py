@@ -6,6 +6,7 @@ that bias, activation and residual go to their epilogue and not to a reduction t
 """
 
 import heapq
+from collections.abc import Container
 from typing import NamedTuple
 
 from opweld.ir import Block, Builder, Location, Module, Operation, Region, Shape, Value
@@ -13,6 +14,7 @@ from opweld.kernels.core.group import is_scalar_source
 from opweld.kernels.core.registry import Form, form_of, kernel_of
 from opweld.opset import cast, constant
 from opweld.opset.control import fused
+from opweld.opset.quantised import dequantise
 from opweld.passes.portable.simplify import remove_dead_code
 from opweld.passes.target.aliases import view_root
 
@@ -28,9 +30,26 @@ class _Domain(NamedTuple):
 
 
 def fuse(module: Module) -> None:
+    _dequantise_at_each_use(module)
     for block in [module.body, *(inner for op in module.body.walk() for inner in op.blocks)]:
         _Fuser(block).run()
     remove_dead_code(module)
+
+
+def _can_fuse_operands(op: Operation) -> bool:
+    return form_of(op) in (Form.ELEMENT, Form.REDUCTION)
+
+
+def _widens_bytes(op: Operation) -> bool:
+    """Whether it dequantises for users that could all read the bytes instead."""
+    return op.definition is dequantise and all(map(_can_fuse_operands, op.result.users))
+
+
+def _dequantise_at_each_use(module: Module) -> None:
+    for op in filter(_widens_bytes, list(module.walk())):
+        for user, place in list(op.result.uses)[1:]:
+            with Builder.at(user):
+                user.set_operand(place, dequantise(*op.operands))
 
 
 class _Fuser:
@@ -66,10 +85,9 @@ class _Fuser:
     def run(self) -> None:
         groups = []
         for op in reversed(self.ops):
-            if self.forms.get(op) is Form.ELEMENT and op in self.after_anchor:
-                members = self._grow(op, {Form.ELEMENT, Form.ANCHOR})
-                if any(self.forms[member] is Form.ANCHOR for member in members):
-                    groups.append(self._claim(members))
+            is_end = self.forms.get(op) is Form.ELEMENT and op in self.after_anchor
+            if is_end and not _widens_bytes(op) and (members := self._around_anchor(op)):
+                groups.append(self._claim(members))
         for op in reversed(self.ops):
             if self.forms.get(op) in (Form.ELEMENT, Form.REDUCTION):
                 groups.append(
@@ -84,12 +102,25 @@ class _Fuser:
         for siblings in totals.values():
             _outline(siblings, siblings)
 
+    def _around_anchor(self, root: Operation) -> list[Operation]:
+        """The group, if it has an anchor. Other anchors keep the work that makes their bytes."""
+        members = self._grow(root, allowed := {Form.ELEMENT, Form.ANCHOR})
+        own: set[Operation | None] = set()
+        for op in members:
+            if self.forms[op] is Form.ANCHOR or any(x.producer in own for x in op.operands):
+                own.add(op)
+        others = self.after_anchor.intersection(members) - own
+        stops = {op for op in others if op.result.dtype.bytes == 1}
+        return [] if not own else self._grow(root, allowed, stops) if stops else members
+
     def _claim(self, members: list[Operation]) -> list[Operation]:
         for member in members:
             del self.forms[member]
         return members
 
-    def _grow(self, root: Operation, allowed: set[Form]) -> list[Operation]:
+    def _grow(
+        self, root: Operation, allowed: set[Form], stops: Container[Operation] = ()
+    ) -> list[Operation]:
         reduces = Form.REDUCTION in allowed
         domain = self.domains[root] if reduces else _Domain(root.result.shape)
         members: list[Operation] = []
@@ -98,7 +129,7 @@ class _Fuser:
         while pending and len(members) < _LARGEST_GROUP:
             op = self.ops[-heapq.heappop(pending)]
             form = self.forms[op]
-            if op in members or form not in allowed:
+            if op in members or op in stops or form not in allowed:
                 continue
             shape, axes = self.domains[op] if reduces else _Domain(op.result.shape)
             fits = shape == domain.shape and (None in (axes, domain.axes) or axes == domain.axes)

@@ -10,6 +10,7 @@ from opweld.ir import Block, Builder, Module, Operation, Trait, Value, yield_
 from opweld.ir.lazy import LazyArray
 from opweld.ir.printer import explain
 from opweld.ir.sizes import estimate, product
+from opweld.kernels.core.group import is_immediate
 from opweld.limits import most_folded_bytes
 from opweld.opset import constant, is_constant
 from opweld.opset.effects import may_fault
@@ -45,9 +46,8 @@ def prepare_weights(
     for value, array in zip(wanted, run(preparation), strict=True):
         assert value.producer is not None
         with Builder.at(value.producer):
-            # A scalar becomes part of a kernel's code, so it cannot wait.
-            is_scalar = product(value.shape) == 1
-            value.replace_with(constant(value=np.asarray(array) if is_scalar else array))
+            # Kernels are emitted first, so what is part of their code cannot wait.
+            value.replace_with(constant(value=np.asarray(array) if is_immediate(value) else array))
     remove_dead_code(module)
     return True
 

@@ -11,11 +11,18 @@ from opweld.ir.context import current_builder
 from opweld.ir.sizes import at_most, estimate, product, round_up
 from opweld.kernels.gemm.shallow import is_shallow
 from opweld.opset import as_dtype, packed, quantised, recurrent, views
+from opweld.opset.folding import evaluate
 from opweld.opset.halves import as_stored
-from opweld.opset.indexing import padded
+from opweld.opset.indexing import filled, padded
 from opweld.opset.quantised import centred
 from opweld.passes.target.aliases import view_root
-from opweld.passes.target.depthwise import depthwise, is_exact_in_floats, panel_width
+from opweld.passes.target.depthwise import (
+    depthwise,
+    dot_depthwise,
+    is_exact_in_floats,
+    panel_width,
+    suits_dots,
+)
 
 _NARROW = 64  # columns, which about make one block
 _TALL = 256  # rows
@@ -79,8 +86,8 @@ def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -
         return depthwise(x, w, width, groups=groups, **geometry)
     if tiling.dots.pairs(x.dtype) and 2 * (pairs := w.shape[1] // 2) == w.shape[1]:
         panels = panels_of(tiling, packed.filter_matrices(w, groups), packed.pack_pairs)
-        filters = views.with_size(w.shape, 1, pairs)
-        return packed.dot_conv(x, panels, filters=filters, groups=groups, **geometry)
+        filters, zero = views.with_size(w.shape, 1, pairs), opset.literal(0, x.dtype)
+        return packed.dot_conv(x, panels, zero, filters=filters, groups=groups, **geometry)
     panels = panels_of(tiling, packed.filter_matrices(as_stored(w), groups))
     return packed.packed_conv(x, panels, filters=w.shape, groups=groups, **geometry)
 
@@ -100,7 +107,9 @@ def _dot_matmul(tiling: Tiling, a: Value, b: Value) -> Value:
     return packed.dot_matmul(_whole_words(a, -1), panels, columns=b.shape[-1])
 
 
-def _dot_conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -> Value:
+def _dot_conv(
+    tiling: Tiling, x: Value, w: Value, fill: Value, *, groups: int, **geometry: Any
+) -> Value:
     channels, w = w.shape[1], _whole_words(w, 1)
     if w.shape[1] != channels:
         by_group = opset.reshape(x, shape=(x.shape[0], groups, channels, *x.shape[2:]))
@@ -108,7 +117,7 @@ def _dot_conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: An
         x = opset.reshape(_whole_words(by_group, 2), shape=shape)
     words = packed.in_words(w, 1)
     panels = _panels_of_words(tiling, packed.filter_matrices(words, groups), x.dtype)
-    return packed.dot_conv(x, panels, filters=words.shape, groups=groups, **geometry)
+    return packed.dot_conv(x, panels, fill, filters=words.shape, groups=groups, **geometry)
 
 
 def _shift_into(dtype: DType, q: Value) -> int:
@@ -125,7 +134,7 @@ def _as_bytes(dtype: DType, q: Value, zero_point: Value) -> tuple[Value, Value]:
 
 def _is_symmetric(zero_point: Value) -> bool:
     """Whether the zero point is 0 once the quantised values are signed bytes."""
-    array = opset.known_array(zero_point)
+    array = evaluate(zero_point)
     symmetric = -_shift_into(DType.i8, zero_point)
     return array is not None and bool((array.astype(int) == symmetric).all())
 
@@ -147,22 +156,39 @@ def _integer_matmul(tiling: Tiling, a: Value, a_zp: Value, b: Value, b_zp: Value
 def _integer_conv(
     tiling: Tiling, x: Value, x_zp: Value, w: Value, w_zp: Value, **geometry: Any
 ) -> Value:
-    if is_exact_in_floats(w.shape) and (
-        width := panel_width(tiling, f32, w.shape, geometry["groups"])
-    ):
+    """As `_integer_matmul`. The padding holds the input's zero point."""
+    groups, is_per_tensor = geometry["groups"], set(x_zp.shape) <= {1}
+    if is_per_tensor and suits_dots(x, w, groups):
+        in_quads = tiling.dots.has_quads and _is_symmetric(w_zp)
+        x, zero_point = _as_bytes(tiling.dots.activations, x, x_zp)
+        filters = _as_bytes(DType.i8, w, w_zp)[0] if in_quads else centred(w, w_zp)
+        sums = dot_depthwise(x, filters, _fill(zero_point, x), **geometry)
+    elif is_exact_in_floats(w.shape) and (width := panel_width(tiling, f32, w.shape, groups)):
         filters = as_dtype(centred(w, w_zp), f32)
         return as_dtype(depthwise(centred(x, x_zp), filters, width, **geometry), i32)
-    if not (_is_symmetric(w_zp) and set(x_zp.shape) <= {1}):
-        return _dot_conv(tiling, centred(x, x_zp), centred(w, w_zp), **geometry)
-    (x, zero_point), (w, _) = (
-        _as_bytes(tiling.dots.activations, x, x_zp),
-        _as_bytes(DType.i8, w, w_zp),
-    )
-    zero_point, none = opset.reshape(zero_point, shape=()), (0,) * (x.rank - 2)
-    before, after = ((0, 0, *geometry.pop(side)) for side in ("before", "after"))
-    x = opset.pad(x, as_dtype(zero_point, x.dtype), before=before, after=after)
-    sums = _dot_conv(tiling, x, w, before=none, after=none, **geometry)
-    return sums - zero_point * opset.per_channel(_total(w, tuple(range(1, w.rank))), sums)
+    elif is_per_tensor and (groups == 1 or _is_symmetric(w_zp)):
+        x, zero_point = _as_bytes(tiling.dots.activations, x, x_zp)
+        filters, filter_zp = _as_bytes(DType.i8, w, w_zp)
+        sums = _dot_conv(tiling, x, filters, _fill(zero_point, x), **geometry)
+        if not _is_symmetric(w_zp):
+            ones = filled((1, *w.shape[1:]), 1, DType.i8)
+            windows = _dot_conv(tiling, x, ones, _fill(zero_point, x), **geometry)
+            sums -= windows * _by_filter(filter_zp, sums)
+    else:
+        x, w = centred(x, x_zp), centred(w, w_zp)
+        return _dot_conv(tiling, x, w, opset.literal(0, x.dtype), **geometry)
+    if opset.known_scalar(zero_point) == 0:
+        return sums
+    totals = _total(centred(w, w_zp), tuple(range(1, w.rank)))
+    return sums - opset.reshape(zero_point, shape=(1,)) * _by_filter(totals, sums)
+
+
+def _fill(zero_point: Value, x: Value) -> Value:
+    return as_dtype(opset.reshape(zero_point, shape=()), x.dtype)
+
+
+def _by_filter(x: Value, sums: Value) -> Value:
+    return opset.reshape(x, shape=(product(x.shape), *(1,) * (sums.rank - 2)))
 
 
 def _recurrent(

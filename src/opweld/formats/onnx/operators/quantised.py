@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweld import opset
-from opweld.dtypes import f32, i32, u8
+from opweld.dtypes import f32, u8
 from opweld.errors import Unsupported
 from opweld.formats.common.size_operands import scalar
 from opweld.formats.onnx.operators.casts import converted
@@ -17,10 +17,8 @@ from opweld.opset import as_dtype, literal, reshape
 from opweld.opset.few_bits import repeat_blocks
 from opweld.opset.gguf import BLOCK_FORMATS, dequantise_blocks
 from opweld.opset.products import with_vectors
-from opweld.opset.quantised import centred, dequantise, integer_conv, integer_matmul, quantise
+from opweld.opset.quantised import dequantise, integer_conv, integer_matmul, quantise
 from opweld.opset.views import with_size
-
-_MOST_EXACT_TAPS = 2**24 // 255**2  # so that float32 holds their sum exactly
 
 
 def _check_sizes(given: Shape, wanted: Shape) -> None:
@@ -166,11 +164,6 @@ def conv_integer(
     x, geometry = conv_geometry(x, w, **attributes)
     x_zero_point = scalar(x_zero_point) if x_zero_point else literal(0, x.dtype)
     w_zero_point = spread(w_zero_point, w, 0) if w_zero_point else literal(0, w.dtype)
-    taps = product(w.shape[2:])
-    if w.shape[1] == 1 and isinstance(taps, int) and taps <= _MOST_EXACT_TAPS:
-        # There are no channels to multiply in words, and floats give the same sums.
-        x, w = as_dtype(centred(x, x_zero_point), f32), as_dtype(centred(w, w_zero_point), f32)
-        return as_dtype(opset.conv(x, w, **geometry), i32)
     return integer_conv(x, x_zero_point, w, w_zero_point, **geometry)
 
 
