@@ -41,8 +41,10 @@ def _unlocked(function: Any, *arguments: object) -> Any:
 
 
 def _optimise(module: Any, machine: Any) -> None:
-    """Run a few passes: kernels are already vectorised, and the code generator hoists invariants.
+    """Run a few passes: kernels are already vectorised.
 
+    llvmlite offers no pass that hoists invariants. The code generator hoists arithmetic while
+    registers last, but no division or load, so a kernel computes those before its hot loops.
     LLVM's whole -O1 would double the time to compile, for the same speed.
     """
     passes = llvm.create_new_module_pass_manager()
