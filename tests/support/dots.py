@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 from opweld.backend import codegen
-from opweld.backend.dots import DOTS
 from opweld.backend.linker import Library
-from opweld.backend.target import Target, host, named
+from opweld.backend.target import TILINGS, Target, host, named
 from opweld.dsl.routine import units_of
 
 _MAIN = """
@@ -27,15 +26,24 @@ int main(void) {
 """
 
 
+TARGET_NAMES = {
+    "ssse3": "x86-64-v2",
+    "avx2": "x86-64-v3",
+    "avx-vnni": "x86-64-v3+vnni",
+    "avx512": "x86-64-v4",
+    "avx512-vnni": "x86-64-v4+vnni",
+    "avx512-bf16": "x86-64-v4+bf16",
+    "neon": "aarch64",
+    "sdot": "aarch64+dotprod",
+    "i8mm": "aarch64+i8mm",
+}
+
+
 def target_of(row):
     """The oldest CPU that has the row's instructions."""
-    needs = set(DOTS[row].needs)
-    if not needs:
-        return Target(host().triple, "generic", "", host().tiling).tiled_as("sse")
-    levels = {"dotprod": "aarch64", "avx512bw": "x86-64-v4", "avx2": "x86-64-v3"}
-    base = named(next((levels[each] for each in levels if each in needs), "x86-64-v2"))
-    features = ",".join(f"+{feature}" for feature in sorted(base.needs | needs))
-    return Target(base.triple, base.cpu, features, base.tiling).tiled_as(base.tiling.name)
+    if row == "portable":
+        return Target(host().triple, "generic", "", TILINGS["sse"])
+    return named(TARGET_NAMES[row])
 
 
 def runs_here(target):

@@ -19,6 +19,7 @@ class Dots:
     signed_quads: Intrinsics = field(default=(), repr=False)  # adds four i8 × i8 to an i32
     byte_pairs: Intrinsics = field(default=(), repr=False)  # two u8 × i8 as an i16, saturated
     short_pairs: Intrinsics = field(default=(), repr=False)  # two i16 × i16 as an i32
+    short_sums: Intrinsics = field(default=(), repr=False)  # two i16s as an i32
     bfloat_pairs: Intrinsics = field(default=(), repr=False)  # adds two bf16 × bf16 to an f32
 
     @property
@@ -63,7 +64,8 @@ _AVX512 = _extended(
     _AVX2, "avx512", "avx512bw", "avx512vl", byte_pairs=_PMADDUBSW, short_pairs=_PMADDWD
 )
 _AVX512_VNNI = _extended(_AVX512, "avx512-vnni", "avx512vnni", mixed_quads=_VPDPBUSD)
-_DOTPROD = _extended(PORTABLE, "sdot", "dotprod", signed_quads=_SDOT)
+_NEON = _extended(PORTABLE, "neon", "neon", short_sums=("llvm.aarch64.neon.saddlp.v4i32.v8i16",))
+_DOTPROD = _extended(_NEON, "sdot", "dotprod", signed_quads=_SDOT)
 
 # Of the rows that a CPU can run, the last is the best.
 DOTS = {
@@ -76,6 +78,7 @@ DOTS = {
         _AVX512,
         _AVX512_VNNI,
         _extended(_AVX512_VNNI, "avx512-bf16", "avx512bf16", bfloat_pairs=_VDPBF16PS),
+        _NEON,
         _DOTPROD,
         _extended(_DOTPROD, "i8mm", "i8mm", mixed_quads=_USDOT),
     )
@@ -83,4 +86,6 @@ DOTS = {
 
 
 def best_dots(features: Set[str]) -> Dots:
-    return [row for row in DOTS.values() if features >= set(row.needs)][-1]
+    # The CPUs that have AMX take longer over vdpbf16ps than over the two FMAs that it replaces.
+    useful = features - {"avx512bf16"} if "amx-bf16" in features else features
+    return [row for row in DOTS.values() if useful >= set(row.needs)][-1]

@@ -1,13 +1,15 @@
 """What code is compiled for. A new kind of CPU is a new row of `TILINGS`."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
+from opweld.backend import arm
 from opweld.backend.caches import bytes_per_core
-from opweld.backend.dots import PORTABLE, Dots, best_dots
+from opweld.backend.dots import DOTS, PORTABLE, Dots, best_dots
 from opweld.dtypes import DType
 from opweld.errors import Error
 
@@ -98,6 +100,12 @@ class Target:
     def has(self, feature: str) -> bool:
         return feature in self.needs
 
+    def with_features(self, features: Iterable[str]) -> "Target":
+        """The same machine with these too, and with the dot products that they bring."""
+        added = (f"+{feature}" for feature in features if not self.has(feature))
+        grown = replace(self, features=",".join(filter(None, [self.features, *added])))
+        return grown.tiled_as(self.tiling.name)
+
     def tiled_as(self, name: str) -> "Target":
         """The same machine with another's tiling. LLVM splits vectors that are too wide for it."""
         return replace(self, tiling=replace(TILINGS[name], dots=best_dots(self.needs)))
@@ -107,6 +115,7 @@ class Target:
 def host() -> Target:
     features = llvm.get_host_cpu_features().flatten()
     target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, TILINGS["sse"])
+    target = target.with_features(arm.host_features() if target.is_arm else ())
     on_x86 = "avx512" if target.has("avx512f") else "avx2" if target.has("avx2") else "sse"
     tiling = target.tiled_as("neon" if target.is_arm else on_x86).tiling
     sizes = {f"l{level}_bytes": size for level, size in bytes_per_core().items()}
@@ -119,6 +128,15 @@ _X86_LEVELS = {
     "x86-64-v4": ("avx512", "avx512f avx512bw avx512cd avx512dq avx512vl"),
 }
 _ARM = "aarch64"
+# The CPUs that also have a row of dot products.
+_EXTENDED = {
+    "x86-64-v3+vnni": "avx-vnni",
+    "x86-64-v4+vnni": "avx512-vnni",
+    "x86-64-v4+bf16": "avx512-bf16",
+    "aarch64+dotprod": "sdot",
+    "aarch64+i8mm": "i8mm",
+}
+_CPUS = [*_X86_LEVELS, _ARM, *_EXTENDED]
 # For each system, its triples on x86-64 and on AArch64.
 _SYSTEMS = {
     "linux": ("x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"),
@@ -134,16 +152,19 @@ def named(name: str) -> Target:
     cpu, _, system = name.rpartition("-")
     if system not in _SYSTEMS:
         cpu, system = name, ""
-    if cpu not in (*_X86_LEVELS, _ARM):
+    if cpu not in _CPUS:
         raise Error(
-            f"the target must be native, or one of {', '.join([*_X86_LEVELS, _ARM])}, which may "
+            f"the target must be native, or one of {', '.join(_CPUS)}, which may "
             f"end in -{', -'.join(_SYSTEMS)}; not {name}"
         )
+    if cpu in _EXTENDED:
+        plain = named(name.replace(cpu, cpu.partition("+")[0]))
+        return plain.with_features(DOTS[_EXTENDED[cpu]].needs)
     is_arm, here = cpu == _ARM, {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux")
     is_like_host = system in ("", here) and is_arm == host().is_arm
     triple = host().triple if is_like_host else _SYSTEMS[system or here][is_arm]
     if is_arm:
-        return Target(triple, "generic", "+neon", TILINGS["neon"])
+        return Target(triple, "generic", "+neon", TILINGS["neon"]).tiled_as("neon")
     levels = list(_X86_LEVELS.values())[: list(_X86_LEVELS).index(cpu) + 1]
     features = ",".join(f"+{feature}" for _, added in levels for feature in added.split())
     return Target(triple, cpu, features, TILINGS["sse"]).tiled_as(levels[-1][0])

@@ -50,6 +50,12 @@ def _short_products(dots: Dots, a: Val, b: Val) -> Val:
     return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
 
+def _short_sums(dots: Dots, x: Val) -> Val:
+    if dots.short_sums:
+        return _apply(dots.short_sums, i32, x.recut(i16))
+    return _short_products(dots, x, val(_ONES, i32, x.lanes))
+
+
 def add_short_products(a: Val, b: Val, total: Val) -> Val:
     """Each lane of `a` and `b` holds two i16s."""
     return _in_order(total + _short_products(target().tiling.dots, a, b))
@@ -90,10 +96,13 @@ class ByteDot:
     right: Range
 
     @property
+    def _largest(self) -> int:
+        return max(map(abs, self.left)) * max(map(abs, self.right))
+
+    @property
     def _steps_in_shorts(self) -> int:
         """How many steps fit a partial sum of i16s, each of which gains two products a step."""
-        largest = max(map(abs, self.left)) * max(map(abs, self.right))
-        return 0 if self.dots.has_quads else int(i16.limits[1]) // max(2 * largest, 1)
+        return 0 if self.dots.has_quads else int(i16.limits[1]) // max(2 * self._largest, 1)
 
     @property
     def steps(self) -> int:
@@ -105,13 +114,15 @@ class ByteDot:
         if self._steps_in_shorts:
             return _in_order(partial.recut(i16) + self._pairs(a, b))
         for x, y in zip(_as_shorts(a, self.left), _as_shorts(b, self.right), strict=True):
-            partial = _in_order(partial + _short_products(self.dots, x.recut(i32), y.recut(i32)))
+            if self.dots.short_sums and self._largest <= i16.limits[1]:
+                products = _short_sums(self.dots, x * y)
+            else:
+                products = _short_products(self.dots, x.recut(i32), y.recut(i32))
+            partial = _in_order(partial + products)
         return partial
 
     def widened(self, partial: Val) -> Val:
-        if not self._steps_in_shorts:
-            return partial
-        return _short_products(self.dots, partial, val(_ONES, i32, partial.lanes))
+        return _short_sums(self.dots, partial) if self._steps_in_shorts else partial
 
     def sum(self, operands: Sequence[tuple[Val, Val]], total: Val | None = None) -> Val:
         """The total, plus the products of each pair of operands."""

@@ -1,13 +1,14 @@
-"""Run-time detection of CPU features, with CPUID. Only x86-64 needs it."""
+"""Run-time detection of CPU features: with CPUID on x86-64, and by asking the system on Arm."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from opweld.backend.arm import QUESTIONS, Question
 from opweld.backend.target import Target, named
 from opweld.dsl.control import either
 from opweld.dsl.function import current, llvm_type
-from opweld.dsl.memory import Ptr, stack
-from opweld.dsl.routine import PointerTo, Routine, Unit
+from opweld.dsl.memory import Ptr, stack, text
+from opweld.dsl.routine import BYTES, PointerTo, Routine, Unit
 from opweld.dsl.values import Val, val, where
 from opweld.dtypes import i32, i64
 
@@ -46,7 +47,7 @@ def baseline(target: Target) -> Target:
 def checkable(target: Target) -> Target:
     """The target without the features that `lacking` cannot detect."""
     if target.is_arm:
-        return baseline(target)
+        return baseline(target).with_features(filter(target.has, QUESTIONS))
     kept = [f"+{name}" for bits in _BITS.values() for name in bits if target.has(name)]
     features = ",".join(["+sse2", *kept])
     return replace(target, cpu="x86-64", features=features, tuning=target.cpu)
@@ -68,9 +69,24 @@ def _ask(leaf: int, subleaf: int = 0) -> Ptr:
     return registers
 
 
+def _answer(target: Target, question: Question) -> Val:
+    """0 if the system says that an Arm CPU is without the feature."""
+    if target.is_windows:
+        return Routine("IsProcessorFeaturePresent", [i32], i32)(question.processor_feature)
+    if target.is_linux:
+        return Routine("getauxval", [i64], i64)(question.auxiliary) >> question.bit & 1
+    answer, size = stack(i32, 1), stack(i64, 1)
+    answer[0], size[0] = 0, i32.bytes
+    ask = Routine("sysctlbyname", [BYTES, BYTES, BYTES, i64, i64], i32)
+    ask(text(question.sysctl), answer, size, 0, 0)
+    return answer[0]
+
+
 def lacking(target: Target) -> Iterator[tuple[str, Val]]:
     """Each feature of a checkable target, and whether this CPU or its system is without it."""
-    if not target.is_x86:
+    if target.is_arm:
+        for name in filter(target.has, QUESTIONS):
+            yield name, _answer(target, QUESTIONS[name]) == 0
         return
     saved = either(
         _ask(1)[_ECX] >> _SAVES_REGISTERS & 1 != 0,

@@ -61,7 +61,7 @@ class Build(NamedTuple):
             return "was built by another version of opweld or LLVM"
         if _platform(self.triple) != _platform(host().triple):
             return f"is for {self.triple}"
-        lacking = sorted({*self.features} - host().needs - {"neon"})  # which LLVM may not report
+        lacking = sorted({*self.features} - host().needs)
         return f"needs {', '.join(lacking[:4])}" if lacking else ""
 
 
