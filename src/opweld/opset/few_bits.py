@@ -54,6 +54,9 @@ class Encoding(NamedTuple):
     def per_word(self) -> int:
         return i32.bits // self.bits
 
+    def has(self, role: Role) -> bool:
+        return any(plane.role == role for plane in self.planes)
+
     def parameter(self, role: Role, numbers: Sequence[T]) -> T | None:
         """The product of the planes that have this role, given each plane's numbers."""
         factors = [x for x, plane in zip(numbers, self.planes, strict=True) if plane.role == role]

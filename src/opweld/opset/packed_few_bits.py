@@ -23,7 +23,7 @@ from opweld.opset.views import chunks, narrow, reshape, swap_axes, swap_last
 
 LARGEST_BYTE = 127
 LEAST_RANGE = 2.0**-120  # of a block of activations, so that its scale has a finite reciprocal
-BLOCK_HEADER = 2  # words: the scale, and minus the sum of the bytes
+BLOCK_HEADER = 2  # words: the scale, and minus the sum of the bytes times the middle code
 
 
 @composite_with(Trait.INTERNAL)
@@ -89,7 +89,8 @@ def quantise_rows(a: Value, *, block: int, bits: int) -> Value:
     largest = maximum(reduce_max(absolute(x), axes=(-1,)), LEAST_RANGE)
     scaled = x * (LARGEST_BYTE / minimum(largest, f32.limits[1]))
     rounded = as_dtype(round_even(clipped(scaled, -LARGEST_BYTE, LARGEST_BYTE)), i8)
-    header = bit_cast(largest / LARGEST_BYTE, i32), -reduce_sum(as_dtype(rounded, i32), axes=(-1,))
+    offset = reduce_sum(as_dtype(rounded, i32), axes=(-1,)) * -(1 << bits - 1)
+    header = bit_cast(largest / LARGEST_BYTE, i32), offset
     words = in_words(_transposed_in_groups(rounded, i32.bytes, 8 // bits), -1)
     return _joined(concat(*header, words, axis=-1))
 

@@ -43,7 +43,7 @@ def _quantise_block(source: Ptr, to: Ptr, block: int, bits: int) -> None:
         ((to + BLOCK_HEADER).of(i8) + i * LANES).store(shifted.to(i8).shuffled(order))
         total += shifted
     to[0] = (largest / LARGEST_BYTE).bitcast(i32)
-    to[1] = val(_ROUNDER, f32).bitcast(i32) * block - total.fold(Val.__add__)
+    to[1] = val(_ROUNDER, f32).bitcast(i32) * block - total.fold(Val.__add__) << bits - 1
 
 
 @cache

@@ -16,7 +16,7 @@ from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.shuffles import looked_up
 from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
 from opweld.dsl.view import View
-from opweld.dtypes import bf16, boolean, f16, f32, i32, i64, u32
+from opweld.dtypes import bf16, boolean, f16, f32, i32, i64
 from opweld.ir import Size
 from opweld.ir.sizes import estimate
 from opweld.kernels.core.group import Epilogue
@@ -28,6 +28,7 @@ from opweld.kernels.few_bits.planes import (
     PackedPlanes,
     PanelFormat,
     Prefetcher,
+    Tile,
     tiles_of,
 )
 from opweld.kernels.gemm.blocking import (
@@ -50,13 +51,12 @@ def _centred(word: Val, place: int, encoding: Encoding, zero_point: Val | None) 
     bits = encoding.bits
     if encoding.levels:
         return looked_up(encoding.levels, word >> bits * place)
-    if zero_point is not None:
-        return (word.bitcast(u32) >> bits * place & (1 << bits) - 1).bitcast(i32).to(
-            f32
-        ) - zero_point
-    # With its top bit flipped, a code is its distance from the middle, in two's complement.
-    tops = sum(encoding.middle << shift for shift in range(0, 32, bits)) - (1 << 32)
-    return ((word ^ tops) << 32 - bits * (place + 1) >> 32 - bits).to(f32)
+    # A code in the fraction of a float whose spacing is that of its lowest bit adds its own value.
+    half, shift = divmod(bits * place, 16)
+    base = 2.0 ** (23 - shift)
+    code = word >> 16 * half & (1 << bits) - 1 << shift
+    number = (code | val(base, f32).bitcast(i32)).bitcast(f32)
+    return number - (base + encoding.middle) if zero_point is None else number - base - zero_point
 
 
 def _decode_panel(
@@ -98,9 +98,7 @@ def _decode_routine(format: PanelFormat) -> Routine:
     return Routine(f"opweld_decode_{format.suffix}", parameters, body=body)
 
 
-def _tile(
-    a: Sequence[Ptr], b: PackedPlanes, block: Val, start: Val, depth: Val
-) -> dict[tuple[int, int], Var]:
+def _tile(a: Sequence[Ptr], b: PackedPlanes, block: Val, start: Val, depth: Val) -> Tile:
     lanes, columns = b.format.lanes, b.format.columns
     totals = {(i, j): Var(val(0, f32, lanes)) for i in range(len(a)) for j in columns}
 

@@ -13,7 +13,7 @@ from itertools import product
 
 from opweld.backend.target import Tiling
 from opweld.dsl import values
-from opweld.dsl.control import loop, when
+from opweld.dsl.control import loop
 from opweld.dsl.dots import UNLIMITED, ByteDot
 from opweld.dsl.function import target
 from opweld.dsl.memory import Ptr
@@ -32,11 +32,19 @@ from opweld.kernels.few_bits.planes import (
     PackedPlanes,
     PanelFormat,
     Prefetcher,
+    Tile,
     tiles_of,
 )
 from opweld.kernels.gemm.blocking import Block, MicroPanel, multiply_by_blocks
 from opweld.kernels.gemm.matmul import PANELS, Product
-from opweld.kernels.gemm.tile import PREFETCH_EVERY, IndirectionBuffer, Lookahead, prefetch_epilogue
+from opweld.kernels.gemm.tile import (
+    PREFETCH_EVERY,
+    AddProduct,
+    IndirectionBuffer,
+    Lookahead,
+    add_or_store,
+    prefetch_epilogue,
+)
 from opweld.opset import packed_few_bits
 from opweld.opset.packed_few_bits import BLOCK_HEADER, LARGEST_BYTE
 
@@ -69,52 +77,66 @@ class _Codes:
         return word >> self.bits * place & ((1 << self.bits) - 1) * _EVERY_BYTE
 
 
-def _add_block(
-    a: Sequence[Ptr], b: PackedPlanes, c: Rows, number: Val, block: int, ahead: Prefetcher
-) -> None:
-    """Add one block's products to the totals. `a` has that block of each row."""
+def _block_sums(
+    a: Sequence[Ptr], b: PackedPlanes, first: Val, words: int, ahead: Prefetcher
+) -> Tile:
+    """One block's exact sums. Unless it has zero points, the middle code is subtracted."""
     format, codes = b.format, _Codes(b.format)
-    lanes, dot, words = format.lanes, codes.dot, block // format.encoding.per_word
-    places, zeros = list(product(range(len(a)), format.columns)), val(0, i32, lanes)
-    has_zero_points = any(plane.role == "zero point" for plane in format.encoding.planes)
-    middle = 0 if has_zero_points else format.encoding.middle - codes.shift
-    sums = {(i, j): Var(a[i][1].splat(lanes) * middle) for i, j in places}
+    lanes, dot = format.lanes, codes.dot
+    places = list(product(range(len(a)), format.columns))
 
-    def add_words(start: Int, count: int, partial: dict[tuple[int, int], Var]) -> None:
+    def zeros() -> Tile:
+        return {place: Var(val(0, i32, lanes)) for place in places}
+
+    def add_words(start: Int, count: int, sums: Tile, add: AddProduct) -> None:
         with loop(count) as offset:
             ahead.advance()
-            row = b.words(number * words + start + offset)
-            loaded = {j: (row + j).load(lanes) for j in format.columns}
+            loaded = {j: (b.words(first + start + offset) + j).load(lanes) for j in format.columns}
             for place in range(codes.fields):
                 right = {j: codes.field(word, place) for j, word in loaded.items()}
-                for i, source in enumerate(a):
-                    left = (source + (offset + start) * codes.fields)[BLOCK_HEADER + place]
+                for i, row in enumerate(a):
+                    left = (row + (offset + start) * codes.fields)[BLOCK_HEADER + place]
                     for j in format.columns:
-                        partial[i, j].set(dot.add(right[j], left.splat(lanes), partial[i, j]))
+                        sums[i, j].set(add(right[j], left.splat(lanes), sums[i, j]))
 
-    if dot.steps == UNLIMITED:
-        add_words(0, words, sums)
-    else:
-        run = math.gcd(words, 1 << (dot.steps // codes.fields).bit_length() - 1)
-        with loop(0, words, run) as start:
-            partial = {place: Var(zeros) for place in places}
-            add_words(start, run, partial)
-            for place, total in sums.items():
-                total.set(total + dot.widened(partial[place]))
+    sums = zeros()
+    if not (format.encoding.has("zero point") or codes.shift):
+        for i, j in places:
+            sums[i, j].set(a[i][1])
+    if dot.steps in (1, UNLIMITED):
+        add_words(0, words, sums, lambda x, y, total: dot.sum([(x, y)], total))
+        return sums
+    run = math.gcd(words, 1 << (dot.steps // codes.fields).bit_length() - 1)
+    with loop(0, words, run) as start:
+        add_words(start, run, partial := zeros(), dot.add)
+        for place, total in sums.items():
+            total.set(total + dot.widened(partial[place]))
+    return sums
 
-    parameters = {j: b.block_parameters(number, j) for j in format.columns}
-    for i, source in enumerate(a):
-        own_scale, negated_sum = source[0].bitcast(f32), source[1].splat(lanes).to(f32)
-        for j, (scale, zero_point) in parameters.items():
-            exact = sums[i, j].to(f32)
+
+def _tile(
+    a: Sequence[Ptr], b: PackedPlanes, block: int, first: Val, stop: Val, ahead: Prefetcher
+) -> Tile:
+    """Some rows times the first panel, over blocks `first` to `stop`."""
+    format, encoding = b.format, b.format.encoding
+    lanes, words, shift = format.lanes, block // encoding.per_word, _Codes(format).shift
+    totals = {(i, j): Var(val(0, f32, lanes)) for i in range(len(a)) for j in format.columns}
+    with loop(first, stop) as number:
+        blocks = [row + number * (BLOCK_HEADER + block // i32.bytes) for row in a]
+        sums = _block_sums(blocks, b, number * words, words, ahead)
+        parameters = {j: b.block_parameters(number, j) for j in format.columns}
+        for (i, j), total in totals.items():
+            (scale, zero_point), exact = parameters[j], sums[i, j].to(f32)
             if zero_point is not None:
-                exact = fma(zero_point - codes.shift, negated_sum, exact)
-            (c.row(i) + j).store(fma(exact * own_scale, scale, (c.row(i) + j).load(lanes)))
+                offset = blocks[i][1].splat(lanes).to(f32)
+                exact = fma((zero_point - shift) * (1 / encoding.middle), offset, exact)
+            total.set(fma(exact * blocks[i].of(f32)[0], scale, total))
+    return totals
 
 
 @cache
 def _tile_routine(format: PanelFormat, block: int) -> Routine:
-    width, size = format.width, BLOCK_HEADER + block // i32.bytes
+    width = format.width
 
     def body(
         rows: Val,
@@ -134,17 +156,15 @@ def _tile_routine(format: PanelFormat, block: int) -> Routine:
         weights, words = PackedPlanes.received(format, planes), block // format.encoding.per_word
         with loop(count) as panel:
             b, corner = weights.from_panel(panel), c + panel * width
-            with when(first == 0), loop(rows) as i:
-                for j in format.columns:
-                    (corner + i * c_pitch + j).store(val(0, f32, format.lanes))
             for top, height in tiles_of(rows, format.t.rows):
                 if height == format.t.rows:
                     row = width * f32.bytes
                     prefetch_epilogue(Lookahead(0, 0, touched, tensors), height, panel * row, row)
                 ahead = Prefetcher(format, b.words(first * words), distance, step)
-                with loop(first, stop) as number:
-                    left = [a + (top + i) * a_pitch + number * size for i in range(height)]
-                    _add_block(left, b, Rows(corner + top * c_pitch, c_pitch), number, block, ahead)
+                left = [a + (top + i) * a_pitch for i in range(height)]
+                totals = _tile(left, b, block, first, stop, ahead)
+                sums = [(corner + (top + i) * c_pitch + j, x) for (i, j), x in totals.items()]
+                add_or_store(sums, first > 0)
 
     parameters: list[Parameter] = [i64, PointerTo(i32), i64, PointerTo(f32), *[i64] * 8]
     name = f"opweld_dot_{format.suffix}_{block}"

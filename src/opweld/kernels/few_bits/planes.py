@@ -29,6 +29,8 @@ from opweld.opset.few_bits import ENCODINGS, Encoding
 STREAM_AHEAD = 4096  # bytes of codes, for rows too few to hide the wait for memory
 _BLOCKS_AHEAD = 8
 
+Tile = dict[tuple[int, int], Var]  # vectors of sums, by their row and first column
+
 
 @cache
 def _transpose_routine(lane: DType) -> Routine:
