@@ -11,12 +11,13 @@ from functools import cache
 from opweld.dsl import values
 from opweld.dsl.control import choose, loop, when
 from opweld.dsl.function import target
+from opweld.dsl.maths.floats import has_fma
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.shuffles import looked_up
 from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
 from opweld.dsl.view import View
-from opweld.dtypes import bf16, boolean, f16, f32, i32, i64
+from opweld.dtypes import bf16, boolean, f16, f32, i32, i64, u32
 from opweld.ir import Size
 from opweld.ir.sizes import estimate
 from opweld.kernels.core.group import Epilogue
@@ -46,17 +47,25 @@ from opweld.opset.few_bits import Encoding
 _FLOATS = PointerTo(f32)
 
 
-def _centred(word: Val, place: int, encoding: Encoding, zero_point: Val | None) -> Val:
-    """A code of each word as a float, less its zero point."""
-    bits = encoding.bits
+def _decoder(encoding: Encoding, scale: Val, zero_point: Val | None) -> Callable[[Val, int], Val]:
+    """A function that gives one block's weights, from words and the place of a code in each."""
+    bits, middle = encoding.bits, encoding.middle
     if encoding.levels:
-        return looked_up(encoding.levels, word >> bits * place)
-    # A code in the fraction of a float whose spacing is that of its lowest bit adds its own value.
-    half, shift = divmod(bits * place, 16)
-    base = 2.0 ** (23 - shift)
-    code = word >> 16 * half & (1 << bits) - 1 << shift
-    number = (code | val(base, f32).bitcast(i32)).bitcast(f32)
-    return number - (base + encoding.middle) if zero_point is None else number - base - zero_point
+        return lambda word, place: looked_up(encoding.levels, word >> bits * place) * scale
+    # One shift serves two codes. The second is too large by a power of two, which its scale undoes.
+    sizes = [1] if bits == 8 else [1, 1 << bits]
+    scales, offset = [scale * (1 / size) for size in sizes], scale * -middle
+    centres = [(val(middle, f32) if zero_point is None else zero_point) * size for size in sizes]
+
+    def weight(word: Val, place: int) -> Val:
+        which = place % len(sizes)
+        shifted = (word.bitcast(u32) >> bits * (place - which)).bitcast(i32)
+        code = (shifted & ((1 << bits) - 1) * sizes[which]).to(f32)
+        if zero_point is None and has_fma():
+            return fma(code, scales[which], offset)
+        return (code - centres[which]) * scales[which]
+
+    return weight
 
 
 def _decode_panel(
@@ -68,16 +77,13 @@ def _decode_panel(
     stop = values.ceil_div(start + depth, encoding.per_word)
     ahead = Prefetcher(format, b.words(first), STREAM_AHEAD, format.width * i32.bytes)
     with loop(first // per_block, values.ceil_div(stop, per_block)) as number:
-        parameters = [b.block_parameters(number, column) for column in format.columns]
+        decoders = [_decoder(encoding, *b.block_parameters(number, j)) for j in format.columns]
         low = number * per_block
         with loop(maximum(low, first), minimum(low + per_block, stop)) as position:
             ahead.advance()
             words = [(b.words(position) + column).load(format.lanes) for column in format.columns]
             for place in range(encoding.per_word):
-                weights = [
-                    _centred(word, place, encoding, zero_point) * scale
-                    for word, (scale, zero_point) in zip(words, parameters, strict=True)
-                ]
+                weights = [each(word, place) for each, word in zip(decoders, words, strict=True)]
                 use((position - first) * encoding.per_word, place, weights)
 
 

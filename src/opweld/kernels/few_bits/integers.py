@@ -1,8 +1,7 @@
 """The product of activations that are rounded to bytes with weights of a few bits.
 
-Each block is summed exactly in integers, then scaled and added to a float32 total. The totals stay
-in memory, which leaves the registers to the integer sums. Codes need only a shift and a mask to
-become bytes, so one tile serves any number of rows.
+Each block is summed exactly in integers, then scaled and added to a float32 total. Codes need only
+a shift and a mask to become bytes, so one tile serves any number of rows.
 """
 
 import math
@@ -50,14 +49,19 @@ from opweld.opset.packed_few_bits import BLOCK_HEADER, LARGEST_BYTE
 
 BLOCKS = (16, 32, 64, 128, 256)  # for which float32 holds a block's sum exactly
 _EVERY_BYTE = 0x01010101
+_LEAST_ROWS = 4  # of a tile, among which unpacking the codes is shared
 
 
-def tiling_for(tiling: Tiling, width: int) -> Tiling:
-    """A tile that leaves registers for its words of codes, their bytes, and a few temporaries."""
+def width_for(tiling: Tiling, columns: int) -> int:
+    """Wide panels would leave a CPU with few registers too short a tile."""
+    usual = tiling.width_for(f32, columns)
+    return usual if tiling.wide[0] > _LEAST_ROWS else min(usual, tiling.width(f32))
+
+
+def _tiling(tiling: Tiling, width: int) -> Tiling:
+    """Half the float tile's sums, since each has a total too."""
     t = tiling.with_width(f32, width)
-    registers = 32 if tiling.rows * tiling.vectors >= 16 else 16
-    spare = 2 * t.vectors + (2 if t.dots.has_quads else 3)
-    return replace(t, rows=min(t.rows, (registers - spare) // t.vectors))
+    return replace(t, rows=max(t.rows // 2, _LEAST_ROWS))
 
 
 class _Codes:
@@ -188,7 +192,7 @@ def few_bit_dot(
     dtype: DType,
 ) -> None:
     p, width = Product(out, rows, panels[0], 3), estimate(panels[1].shape[-1])
-    t = tiling_for(target().tiling, width)
+    t = _tiling(target().tiling, width)
     weights = PackedPlanes.of(panels, encoding, t)
     per_block, pitch = block // weights.format.encoding.per_word, rows.shape[-1]
     # The cache blocking counts words of codes, since they take the room that floats would.

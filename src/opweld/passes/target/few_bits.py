@@ -74,16 +74,13 @@ def _has_kernel(matrix: BlockMatrix) -> bool:
 
 def _product(tiling: Tiling, a: Value, matrix: BlockMatrix) -> Value:
     encoding, columns = ENCODINGS[matrix.encoding], estimate(matrix.planes[0].shape[0])
-    width = tiling.width_for(f32, columns)
     if matrix.int8_activations and matrix.block in integers.BLOCKS and not encoding.levels:
-        if integers.tiling_for(tiling, width).rows < tiling.rows * 2 // 3:
-            width = tiling.width(f32)
-        return _in_integers(a, matrix, width)
+        return _in_integers(a, matrix, integers.width_for(tiling, columns))
     if matrix.block % encoding.per_word:
         a, matrix = matrix.regrouped(a, np.arange(matrix.depth) // matrix.block)
     return few_bit_matmul(
         padded(a, -1, 0, -matrix.depth % encoding.per_word),
-        *pack_planes(matrix.planes, width),
+        *pack_planes(matrix.planes, tiling.width_for(f32, columns)),
         encoding=matrix.encoding,
         block=matrix.block,
         columns=columns,
