@@ -53,7 +53,8 @@ class Tiling:
     def with_width(self, dtype: DType, width: int) -> "Tiling":
         vectors = width // self.lanes(dtype)
         rows = self.wide[0] if vectors == self.wide[1] else self.rows * self.vectors // vectors
-        rows -= dtype.is_integer and not self.dots.has_quads  # its products need registers too
+        if dtype.is_integer and not self.dots.has_quads:  # its products need registers too
+            rows -= max(vectors // 2, 1)
         return replace(self, rows=min(rows, MOST_ROWS), vectors=vectors)
 
 

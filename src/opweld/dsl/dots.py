@@ -13,6 +13,7 @@ from opweld.dsl.values import Val, fma, intrinsic, val, where
 from opweld.dtypes import DType, bf16, f32, i8, i16, i32, u8, u16
 
 Range = tuple[int, int]  # least and greatest. Bytes are signed if they can be negative
+UNSIGNED, SIGNED = (0, 255), (-128, 127)
 UNLIMITED = 1 << 30
 _TOP_BITS = 0x80808080 - (1 << 32)
 _ONES = 0x00010001
@@ -70,7 +71,7 @@ def add_bfloat_products(a: Val, b: Val, total: Val) -> Val:
     return fma((x << 16).bitcast(f32), (y << 16).bitcast(f32), total)
 
 
-def _as_shorts(x: Val, values: Range) -> tuple[Val, Val]:
+def as_shorts(x: Val, values: Range) -> tuple[Val, Val]:
     """The even bytes and the odd ones, as i16s."""
     pairs = x.recut(i16 if values[0] < 0 else u16)
     return (pairs << 8 >> 8).bitcast(i16), (pairs >> 8).bitcast(i16)
@@ -113,7 +114,7 @@ class ByteDot:
             return self._add_quads(a, b, partial)
         if self._steps_in_shorts:
             return _in_order(partial.recut(i16) + self._pairs(a, b))
-        for x, y in zip(_as_shorts(a, self.left), _as_shorts(b, self.right), strict=True):
+        for x, y in zip(as_shorts(a, self.left), as_shorts(b, self.right), strict=True):
             if self.dots.short_sums and self._largest <= i16.limits[1]:
                 products = _short_sums(self.dots, x * y)
             else:
@@ -149,7 +150,7 @@ class ByteDot:
         if self._are(i8, u8) and (self.dots.mixed_quads or not _fits(self.right, i8)):
             return self._swapped._add_quads(b, a, total)
         # With its top bit flipped, a byte has the other signedness, and is out by 128.
-        flipped = ByteDot(self.dots, (0, 255) if self.left[0] < 0 else (-128, 127), self.right)
+        flipped = ByteDot(self.dots, UNSIGNED if self.left[0] < 0 else SIGNED, self.right)
         excess = flipped._add_quads(val(_TOP_BITS, i32, a.lanes), b, val(0, i32, a.lanes))
         return flipped._add_quads(a ^ _TOP_BITS, b, total) - excess
 
@@ -164,7 +165,7 @@ class ByteDot:
             return _apply(names, i16, abs(x), _with_sign(y, x))
         if names and self._are(i8, i8) and self.left[0] > -128:
             return self._swapped._pairs(b, a)
-        (even, odd), (first, second) = _as_shorts(a, self.left), _as_shorts(b, self.right)
+        (even, odd), (first, second) = as_shorts(a, self.left), as_shorts(b, self.right)
         return even * first + odd * second
 
 

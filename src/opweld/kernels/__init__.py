@@ -16,6 +16,7 @@ import opweld.kernels.distances.forward
 import opweld.kernels.few_bits.activations
 import opweld.kernels.few_bits.floats
 import opweld.kernels.few_bits.integers
+import opweld.kernels.gemm.marks
 import opweld.kernels.gemm.matmul
 import opweld.kernels.loops.boxes
 import opweld.kernels.loops.elementwise

@@ -6,25 +6,22 @@ stands for that many zeros, which are skipped.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
 from opweld.backend.target import MOST_ROWS, Tiling
-from opweld.dsl.control import each_bit, leave, loop, when
-from opweld.dsl.dots import ByteDot
-from opweld.dsl.function import target
+from opweld.dsl.control import leave, loop, when
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
-from opweld.dtypes import DType, boolean, f32, i64, u8
+from opweld.dtypes import DType, boolean, f32, i64
 from opweld.kernels.core.rows import Rows
-from opweld.opset.packed import LARGEST_PAIR
+from opweld.kernels.gemm.marks import sorted_steps
 
 PREFETCH_EVERY = 4  # rows of a panel
 CACHE_LINE = 64
 SEGMENT_WORDS = MOST_ROWS + 1  # the addresses, and then the length
-_MARKS_AT_ONCE = 56  # that any 8 bytes hold
 
 AddProduct = Callable[[Val, Val, Val], Val]  # (left, right, total) -> total
 
@@ -44,7 +41,7 @@ class IndirectionBuffer(NamedTuple):
 class Panels(NamedTuple):
     """Packed panels of the right operand, `pitch` elements apart.
 
-    For those `with_marks`, `marks` is how many bits after `first` its row's mark is.
+    For those `with_marks`, `marks` counts the bits from `first` to the mark of its row.
     """
 
     first: Ptr
@@ -72,18 +69,6 @@ NO_LOOKAHEAD = Lookahead()
 def side_by_side(t: Tiling, height: int) -> int:
     """How many panels a tile takes at once. A short one needs several, to hide the FMA latency."""
     return 1 if t.vectors == 1 else max(min(3 * t.rows // 4 // height, -(-4 // height)), 1)
-
-
-def _add_unmarked_products(a: Val, b: Val, total: Val) -> Val:
-    """A pair of weights that is not marked weighs no more than two of this range."""
-    half = LARGEST_PAIR // 2
-    return ByteDot(target().tiling.dots, (0, 255), (-half, half)).sum([(a, b)], total)
-
-
-def _marks(panels: Sequence[Ptr], place: Val) -> Val:
-    """A bit for each of the next rows, which is set if any of the panels marks it."""
-    words = ((panel.of(u8) + place // 8).load(8).recut(i64) for panel in panels)
-    return reduce(Val.__or__, words) >> place % 8
 
 
 def tile(
@@ -148,14 +133,9 @@ def tile(
         if marks is None:
             with loop(unrolled, depth) as k:
                 lone_step(k)
-        else:  # Exact sums have no order, so the rows are sorted to spare a branch on each.
-            with loop(0, depth, _MARKS_AT_ONCE) as first:
-                present = (1 << minimum(depth - first, _MARKS_AT_ONCE)) - 1
-                marked = _marks(panels, marks + done + first) & present
-                with each_bit(present ^ marked) as k:
-                    lone_step(first + k, _add_unmarked_products)
-                with each_bit(marked) as k:
-                    lone_step(first + k)
+        else:
+            for k, add in sorted_steps(panels, marks + done, depth):
+                lone_step(k, add)
         done.set(done + maximum(length, -length))
     return totals
 
@@ -188,13 +168,14 @@ def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, is_marked: 
         b: Ptr,
         b_pitch: Val,
         count: Val,
-        marks: Val,
+        first_mark: Val,
         c: Ptr,
         c_pitch: Val,
         accumulate: Val,
         *lookahead: Val,
     ) -> None:
         a, ahead = IndirectionBuffer(table, segments), Lookahead(*lookahead)
+        marks = first_mark if is_marked else None
         for height in range(t.rows, 0, -1):
             with when(rows == height):
                 with loop(0, count, group := side_by_side(t, height)) as first:
@@ -204,16 +185,7 @@ def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, is_marked: 
                     # Past the end, the last panel is done again, to the same place.
                     numbers = [first, *(minimum(first + p, count - 1) for p in range(1, group))]
                     panels = [b + number * b_pitch for number in numbers]
-                    totals = tile(
-                        height,
-                        a,
-                        panels,
-                        first,
-                        t,
-                        ahead,
-                        add_product,
-                        marks if is_marked else None,
-                    )
+                    totals = tile(height, a, panels, first, t, ahead, add_product, marks)
                     sums = [
                         (c + numbers[p] * width + c_pitch * i + j, total)
                         for (i, p, j), total in totals.items()

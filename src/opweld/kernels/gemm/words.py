@@ -1,23 +1,19 @@
 """Products of narrow numbers. The tile reads the 32-bit words that hold several of them."""
 
-from functools import cache, reduce
+from functools import cache
 
 from opweld.backend.target import MOST_ROWS
 from opweld.dsl.control import leave, loop, when
-from opweld.dsl.dots import ByteDot, add_bfloat_products, add_short_products
+from opweld.dsl.dots import SIGNED, UNSIGNED, ByteDot, add_bfloat_products, add_short_products
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import PointerTo, Routine
-from opweld.dsl.values import Val, ceil_div, lane_bits, minimum, val
+from opweld.dsl.values import Val, ceil_div, minimum, val
 from opweld.dsl.view import View
 from opweld.dtypes import bf16, f32, i8, i16, i32, i64, u8, u16
-from opweld.ir.sizes import product
 from opweld.kernels.core.formats import Format
-from opweld.kernels.core.group import Epilogue
-from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
-from opweld.kernels.core.task import share
 from opweld.kernels.gemm.packing import Matrix, pack_matrix
 from opweld.kernels.gemm.tile import SEGMENT_WORDS, IndirectionBuffer
 from opweld.opset import packed
@@ -25,11 +21,11 @@ from opweld.opset.views import with_size
 
 
 def add_unsigned_products(a: Val, b: Val, total: Val) -> Val:
-    return ByteDot(target().tiling.dots, (0, 255), (-128, 127)).sum([(a, b)], total)
+    return ByteDot(target().tiling.dots, UNSIGNED, SIGNED).sum([(a, b)], total)
 
 
 def add_signed_products(a: Val, b: Val, total: Val) -> Val:
-    return ByteDot(target().tiling.dots, (-128, 127), (-128, 127)).sum([(a, b)], total)
+    return ByteDot(target().tiling.dots, SIGNED, SIGNED).sum([(a, b)], total)
 
 
 # By the dtype of the left operand.
@@ -87,32 +83,3 @@ def rows_in_pairs(a: Rows, rows: Val, depth: Val) -> IndirectionBuffer:
         (table + SEGMENT_WORDS).store(Rows(last, 1).addresses)
         table[SEGMENT_WORDS + MOST_ROWS] = 1
     return IndirectionBuffer(table, 1 + depth % 2)
-
-
-@cache
-def _marking_routine(width: int) -> Routine:
-    def body(marked: Ptr, rows: Val, panel: Ptr, depth: Val) -> None:
-        lanes, marks = min(width & -width, 16), (marked + depth * width).of(u8)
-        with loop(depth, rows) as k:
-            (marked + k * width).store(val(0, i32, width))
-        with loop(depth) as k:
-            (marked + k * width).store((panel + k * width).load(width))
-            pairs = [(panel + k * width + j).load(lanes).recut(i16) for j in range(0, width, lanes)]
-            large = (abs((x << 8 >> 8) + (x >> 8)) > packed.LARGEST_PAIR for x in pairs)
-            marks[k // 8] |= ((lane_bits(reduce(Val.__or__, large)) != 0).to(i64) << k % 8).to(u8)
-
-    return Routine(f"opweld_marks_{width}", [PointerTo(i32), i64] * 2, body=body)
-
-
-_PANELS = Takes(Format.PANELS)
-
-
-@kernel(packed.with_marks, Form.WHOLE, dtypes=[i32], inputs=[_PANELS], output=_PANELS)
-def with_marks(out: Epilogue, panels: View) -> None:
-    (*outer, depth, width), rows = panels.shape, out.shape[-2]
-    with loop(*share(product(outer), cycles=product(out.shape))) as panel:
-        marked, source = (
-            out.view.origin + panel * rows * width,
-            panels.origin + panel * depth * width,
-        )
-        _marking_routine(width)(marked, rows, source, depth)
