@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import opweld
 from benchmarks.architectures import TUNED, UNSEEN
+from benchmarks.dots import dot_products
 from benchmarks.exported import c_program
 from benchmarks.few_bits import FOUR_BITS
 from benchmarks.growth import eight_callers, larger_batches, many_shapes, more_threads
@@ -165,6 +166,7 @@ def small_steps(threads, rounds):
 PARTS = (
     *(held_out, matmul, unseen_lengths, small_steps, first_results, ocr_page, c_program),
     *(more_threads, larger_batches, many_shapes, eight_callers, node_counts, optimizer_scaling),
+    dot_products,
     *(tuned_architectures, unseen_architectures, mixed_calls, idle, crowding),
     quantised,
 )

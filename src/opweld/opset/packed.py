@@ -8,7 +8,7 @@ import numpy as np
 from opweld.dtypes import Array, DType, bf16, i8, i16, i32, u8, u16
 from opweld.ir import Shape, Size, TensorType, Trait, Value, check, primitive
 from opweld.ir.composite import composite_with
-from opweld.ir.sizes import ceil_div, product, round_up
+from opweld.ir.sizes import ceil_div, estimate, product, round_up
 from opweld.opset.bitwise import bit_and, bit_cast, shift_left, shift_right
 from opweld.opset.elementwise import add, as_dtype
 from opweld.opset.indexing import pad, padded, stack
@@ -162,10 +162,11 @@ def rows_of_marks(depth: Size, width: Size) -> Size:
 def _with_marks(panels: Array) -> Array:
     *outer, depth, width = panels.shape
     pairs = np.ascontiguousarray(panels).view(np.int8).reshape(*outer, depth, 2 * width, 2)
-    bits = np.zeros((*outer, rows := rows_of_marks(depth, width), width * i32.bits), bool)
-    flat = bits.reshape(*outer, rows * width * i32.bits)
-    flat[..., :depth] = (abs(pairs.sum(-1, int)) > LARGEST_PAIR).any(-1)
-    return np.concatenate([panels, np.packbits(bits, -1, "little").view(np.int32)], -2)
+    rows = estimate(rows_of_marks(depth, width))
+    bits = np.zeros((*outer, rows * width * i32.bits), np.bool_)
+    bits[..., :depth] = (abs(pairs.sum(-1, int)) > LARGEST_PAIR).any(-1)
+    words = np.packbits(bits, axis=-1, bitorder="little").view(np.int32)
+    return np.concatenate([panels, words.reshape(*outer, rows, width)], -2)
 
 
 @primitive(_with_marks, Trait.INTERNAL)

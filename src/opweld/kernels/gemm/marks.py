@@ -6,6 +6,7 @@ the rows of a panel that hold such a pair, and the tile widens the bytes of only
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial, reduce
+from operator import or_
 
 from opweld.dsl.control import each_bit, loop
 from opweld.dsl.dots import SIGNED, UNSIGNED, ByteDot, add_short_products, as_shorts
@@ -50,7 +51,7 @@ def sorted_steps(
         byte, bit = (place + first) // 8, (place + first) % 8
         words = ((panel.of(u8) + byte).load(8).recut(i64) for panel in panels)
         present = (1 << minimum(depth - first, _AT_ONCE)) - 1
-        marked = reduce(Val.__or__, words) >> bit & present
+        marked = reduce(or_, words) >> bit & present
         with each_bit(present ^ marked) as k:
             yield first + k, _add_small_products
         for parity in range(2):
@@ -68,7 +69,7 @@ def _marking_routine(width: int) -> Routine:
             row = panel + k * width
             (marked + k * width).store(row.load(width))
             pairs = (as_shorts((row + j).load(lanes), SIGNED) for j in range(0, width, lanes))
-            large = reduce(Val.__or__, (abs(x + y) > packed.LARGEST_PAIR for x, y in pairs))
+            large = reduce(or_, (abs(x + y) > packed.LARGEST_PAIR for x, y in pairs))
             marks[k // 8] |= ((lane_bits(large) != 0).to(i64) << k % 8).to(u8)
 
     return Routine(f"opweld_marks_{width}", [PointerTo(i32), i64] * 2, body=body)
