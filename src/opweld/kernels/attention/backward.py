@@ -9,14 +9,14 @@ import math
 from functools import partial
 
 from opweld.dsl import values
-from opweld.dsl.control import either, loop, vectors
+from opweld.dsl.control import loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, Run
 from opweld.dsl.values import Int, Val, Var, fma, lane_bits, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import FLOATS, boolean
 from opweld.ir.sizes import Size, ceil_div
-from opweld.kernels.attention.forward import exponentiate, scratch_rows
+from opweld.kernels.attention.scores import add_mask, keys_seen, scratch_rows, weigh
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
@@ -39,35 +39,25 @@ def _sum_of_squares(pair: list[Rows], count: Size, width: int) -> Val:
     return (totals[0] + totals[1]).fold(Val.__add__)
 
 
-def _keys_seen(mask: View, top: Val, rows: Val, bound: Val, width: int) -> Int:
-    """The keys up to the last panel in which the mask's rows from `top` are not all -inf.
+def _keys_needed(mask: View, top: Val, rows: Val, bound: Val, width: int) -> Int:
+    """For the mask's rows from `top`. `bound` is over any score.
 
-    `bound` is over any score. If a score may be infinite or NaN, hidden keys count too: their
-    weight of 0 does not stop a NaN.
+    If a score may be infinite or NaN, hidden keys count too: their weight of 0 does not stop a NaN.
     """
     keys = mask.shape[1]
     if mask.strides[1] == 0:
         return keys
-    seen, is_finite = Var(0), Var(val(True, boolean, width))
+    rows = val(1) if mask.strides[0] == 0 else rows
+    seen = keys_seen(lambda i: mask.row({0: top + i}), rows, keys, width)
+    is_spoilt = Var(val(False, boolean, width))
+    with when(seen < keys), loop(top, top + rows) as row:
 
-    def scan(key: Val, count: Int) -> None:
-        shown = Var(val(False, boolean, width))
-        with loop(1 if mask.strides[0] == 0 else rows) as i:
-            point = Point({0: top + i}).along(1, key, width, count)
-            added = mask.load(point)
-            shown.set(shown | (point.mask & (added != -math.inf)))
-            is_finite.set(is_finite & (~point.mask | (added + bound < math.inf)))
-        seen.set(where(lane_bits(shown) != 0, key + count, seen))
+        def look(key: Val, count: Int) -> None:
+            point = Point({0: row}).along(1, key, width, count)
+            is_spoilt.set(is_spoilt | point.mask & ~(mask.load(point) + bound < math.inf))
 
-    def scanned() -> Val:
-        vectors(keys, width, scan)
-        return where(lane_bits(~is_finite) == 0, seen, keys)
-
-    last = Point({0: top + rows - 1, 1: keys - 1})
-    hides_last = either(
-        val(keys) > 0, lambda: mask.load(last) == -math.inf, lambda: val(False, boolean)
-    )
-    return either(hides_last, scanned, lambda: val(keys))
+        vectors(keys, width, look, 0, seen)
+    return where(lane_bits(is_spoilt) == 0, seen, keys)
 
 
 @kernel(transformer.attention_gradients, Form.WHOLE, dtypes=FLOATS)
@@ -104,8 +94,9 @@ def attention_gradients(
 
     def softmax_backward(index: dict[int, Int], row: Val, i: Val, place: Val, seen: Int) -> None:
         """From a row's scores and the gradient of its weights, the gradient of its scores."""
-        masks = mask.matrix(index)
-        factor = 1 / exponentiate(weights.row(i), masks, row, scale, safe=True, seen=seen)
+        highest = add_mask(weights.row(i), mask.row(index | {row_axis: row}), scale, seen)
+        # A fully masked row gets zeros instead of NaN.
+        factor = 1 / weigh(weights.row(i), seen, where(highest == -math.inf, 0, highest))
         average = Var(val(0, dtype, width))
         with loop(0, seen, width) as key:
             weight = (weights.row(i) + key).load(width) * factor
@@ -134,7 +125,7 @@ def attention_gradients(
         bound = squares * (4 + abs(val(scale, dtype)))  # by the Cauchy-Schwarz inequality
         with loop(blocks) as block:
             top, count = block * _BLOCK, minimum(queries - block * _BLOCK, _BLOCK)
-            seen = _keys_seen(mask.matrix(index), top, count, bound, width)
+            seen = _keys_needed(mask.matrix(index), top, count, bound, width)
             seen_panels = values.ceil_div(val(seen), width)
             with loop(0, count, t.rows) as below:
                 row, rows = top + below, minimum(count - below, t.rows)

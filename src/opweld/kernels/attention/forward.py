@@ -1,34 +1,29 @@
 """Attention, a micro-panel of queries at a time, so that memory is linear in the length."""
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 from opweld import opset
 from opweld.backend.target import Tiling
 from opweld.dsl import values
-from opweld.dsl.control import choose, leave, loop, repeat_while, vectors, when
+from opweld.dsl.control import choose, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
-from opweld.dsl.maths import exp_weight
 from opweld.dsl.memory import Ptr
-from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.values import (
     Int,
     Val,
     Var,
     first_lanes,
-    fma,
     lane_bits,
-    larger,
-    maximum,
     minimum,
     val,
     where,
 )
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import FLOATS, DType, boolean, i32, i64
-from opweld.ir.sizes import Size, ceil_div, clamp, greatest, least, round_up
+from opweld.dtypes import FLOATS, DType, boolean, i32
+from opweld.ir.sizes import Size, ceil_div, clamp, greatest, round_up
+from opweld.kernels.attention.scores import add_mask, keys_seen, scratch_rows, weigh
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.rows import Rows
@@ -38,61 +33,6 @@ from opweld.kernels.gemm.in_place import multiply_in_place
 from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_panels
 from opweld.kernels.gemm.tile import CACHE_LINE, IndirectionBuffer, Panels, multiply
 from opweld.kernels.loops.nest import count_of
-
-
-def scratch_rows(dtype: DType, rows: Size, pitch: Size) -> Rows:
-    return Rows(scratch(dtype, rows * pitch), pitch)
-
-
-@cache
-def _weights_routine(dtype: DType, width: int) -> Routine:
-    """Replaces whole panels of scores with `exp(score - highest)`, and gives their sum."""
-
-    def body(scores: Ptr, count: Val, highest: Val) -> None:
-        total, paired = Var(val(0, dtype, width)), (count + width - 1) // (2 * width) * (2 * width)
-        # Two panels at a time, since one exp is a long chain of dependent steps.
-        for start, stop, lanes in ((0, paired, 2 * width), (paired, count, width)):
-            with loop(start, stop, lanes) as key:
-                weight = exp_weight((scores + key).load(lanes) - highest)
-                (scores + key).store(weight)
-                total.set(total + weight.fold(Val.__add__, width))
-        leave(total.get().fold(Val.__add__))
-
-    parameters: list[Parameter] = [PointerTo(dtype), i64, dtype]
-    return Routine(f"opweld_weights_{dtype}_{width}", parameters, dtype, body=body)
-
-
-def _add_mask(scores: Ptr, mask: View, scale: float, seen: Int) -> Val:
-    """Scale the first `seen` scores of a row, add the mask's row, and give the highest."""
-    width = target().tiling.width(scores.dtype)
-    peak = Var(val(-math.inf, scores.dtype, width))
-
-    def add(key: Val, count: Int) -> None:
-        point = Point().along(0, key, width, count)
-        score = fma((scores + key).load(width), scale, mask.load(point))
-        score = where(point.mask, score, -math.inf)
-        (scores + key).store(score)
-        peak.set(larger(peak, score))
-
-    vectors(mask.shape[0], width, add, 0, seen)
-    return peak.get().fold(larger)
-
-
-def _weigh(scores: Ptr, seen: Int, highest: Val) -> Val:
-    routine = _weights_routine(scores.dtype, target().tiling.width(scores.dtype))
-    return maximum(routine(scores, seen, highest), 1)  # it is below 1 only when there are no keys
-
-
-def exponentiate(
-    scores: Ptr, mask: View, row: Val, scale: float, *, safe: bool = False, seen: Int | None = None
-) -> Val:
-    """Turn a row of scores into unnormalised softmax weights, in place, and return their sum.
-
-    With `safe`, a fully masked row gets zeros instead of NaN. Keys after `seen` are left out.
-    """
-    seen = mask.shape[1] if seen is None else seen
-    highest = _add_mask(scores, mask.row({0: row}), scale, seen)
-    return _weigh(scores, seen, where(highest == -math.inf, 0, highest) if safe else highest)
 
 
 def _split(scale: float) -> tuple[float, float]:
@@ -122,20 +62,6 @@ def _is_finite(first: Ptr, count: Int, width: int) -> Val:
 
     vectors(count, width, look)
     return lane_bits(spoilt != 0) == 0
-
-
-def _keys_seen(mask_of: Callable[[Val], View], rows: Val, keys: Size, width: int) -> Val:
-    """How many keys are left without the last panels, which the mask hides from all these rows."""
-    seen = Var(least(keys, width))
-    with loop(rows) as i:
-        mask, end = mask_of(rows - 1 - i), Var(keys)  # a causal mask's last row sees the most
-        with repeat_while(lambda: end > seen):
-            start = (end - 1) // width * width
-            point = Point().along(0, start, width, end - start)
-            is_shown = point.mask & (mask.load(point) != -math.inf)
-            seen.set(where(lane_bits(is_shown) != 0, end, seen))
-            end.set(start)
-    return seen.get()
 
 
 def _tile_for(t: Tiling, dtype: DType, columns: Size) -> Tiling:
@@ -210,7 +136,7 @@ def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: fl
                     )
             if is_masked:
                 with when(may_skip):
-                    seen.set(_keys_seen(lambda i: mask.row(locate(i)), rows, keys, width))
+                    seen.set(keys_seen(lambda i: mask.row(locate(i)), rows, keys, width))
             panels = Panels(*packed_keys, values.ceil_div(seen, width))
             multiply(t, rows, IndirectionBuffer.of(own_queries, depth), panels, scores)
 
@@ -226,14 +152,14 @@ def attention(out: Epilogue, q: View, k: View, v: View, mask: View, *, scale: fl
         # They also prefetch, a little for each row, since a burst of prefetches would stall.
         following, each = unravel(head + 1, heads), packs * ceil_div(keys, greatest(height, 1))
         with loop(rows) as i:
-            totals[i] = _add_mask(scores.row(i), mask.row(locate(i)), scale, seen)
+            totals[i] = add_mask(scores.row(i), mask.row(locate(i)), scale, seen)
             _prefetch(out.view.row(locate(i)))
         with loop(rows) as i:
             _prefetch(q.row(locate(i + t.rows)))
             with loop((row + i) * each, minimum((row + i + 1) * each, keys)) as key:
                 for x in (k, v):
                     _prefetch(x.row(following | {last - 1: key}))
-            totals[i] = _weigh(scores.row(i), seen, totals[i])
+            totals[i] = weigh(scores.row(i), seen, totals[i])
         pending = Var(val(True, boolean))
         with repeat_while(pending.get):
             choose(is_short, mix_in_place, mix_by_panels)
