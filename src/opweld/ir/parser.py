@@ -15,6 +15,7 @@ from opweld.ir.builder import Builder
 from opweld.ir.context import definition_spelt
 from opweld.ir.definition import Definition
 from opweld.ir.graph import Block, Module, Region, Value
+from opweld.ir.lazy import LazyArray
 from opweld.ir.printer import VERSION
 from opweld.ir.requirements import check_limits
 from opweld.ir.sizes import FUNCTIONS, RESERVED, Size, Symbol, symbols_in
@@ -162,7 +163,7 @@ class _Parser:
             raise tokens.error(f"{name.text} is given twice", name)
         tokens.expect("=")
         # A narrow dtype's name is not reserved, so anywhere else it may be a size's.
-        is_typed = definition.annotations.get(name.text) in (DType, Array)
+        is_typed = definition.annotations.get(name.text) in (DType, Array, np.ndarray | LazyArray)
         attributes[name.text] = self._attribute(STORED if is_typed else REAL)
 
     def _attribute(self, dtypes: frozenset[DType] = REAL) -> object:
