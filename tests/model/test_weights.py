@@ -1,9 +1,12 @@
 """Large weights stay in their file until they are prepared, and are then mapped from the cache."""
 
 import errno
+import hashlib
 import os
 import shutil
 import sys
+import tempfile
+import time
 from itertools import count
 from pathlib import Path
 
@@ -12,13 +15,17 @@ import onnx
 import pytest
 
 import opweld
+from opweld.backend.target import host
 from opweld.compiler import weights
 from opweld.compiler.driver import Compilation
 from opweld.formats.reading import read_model
 from opweld.ir.lazy import FileArray
+from opweld.model.build_pack import write_model_pack
 from opweld.runtime import image
-from opweld.store import hashing
+from opweld.runtime.specialisation import NO_SPECIALISATION
+from opweld.store import cache_folder, hashing, images, stamps
 from tests.support.harness import onnx_model
+from tests.support.processes import Child
 
 LAYERS = """(float[n,130] x, int64[n] i) => (y) {
     e = Gather(table, i) h = Add(x, e)
@@ -31,7 +38,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("OPWELD_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(image, "_WORTH_MAPPING", 0)
+    monkeypatch.setattr(images, "_WORTH_MAPPING", 0)
     monkeypatch.setattr(image.pages, "HUGE_PAGE", 1 << 16)
     return tmp_path / "cache"
 
@@ -111,11 +118,153 @@ def test_one_wrong_bit_in_a_mapped_entry_is_caught(tmp_path, cache, where):
     save(path := tmp_path / "m.onnx")
     opweld.load(path)
     (entry,) = cache.glob("*.image")
-    assert image.Image.from_file(entry)
-    data = bytearray(entry.read_bytes())
+    assert images.load(entry, entry.stem)
+    flip(entry, where)
+    assert images.load(entry, entry.stem) is None
+
+
+def flip(path, where):
+    """Change one bit in place, and restore the time stamps that can be set."""
+    before, data = path.stat(), bytearray(path.read_bytes())
     data[where] ^= 1
-    entry.write_bytes(data)
-    assert image.Image.from_file(entry) is None
+    time.sleep(0.02)  # a tick of the file system's clock
+    path.chmod(0o600)
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.fixture
+def full_reads(tmp_path, monkeypatch):
+    """Lists each check of a whole file, where time stamps can spare them."""
+
+    def counted(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x: calls.append(name) or original(*x))
+
+    (probe := tmp_path / "probe").touch()
+    with probe.open("rb") as file:
+        if not stamps.is_settled(file.fileno(), 0):
+            pytest.skip("this system's time stamps are never trusted")
+    calls = []
+    monkeypatch.setattr(hashing, "_WORTH_REMEMBERING", 0)
+    counted(hashing, "_crcs"), counted(hashing, "_hash_and_crcs"), counted(image, "_checksum")
+    return calls
+
+
+def settle():
+    time.sleep(0.06)
+
+
+def test_a_warm_start_checks_nothing_again_until_a_reboot(tmp_path, monkeypatch, full_reads):
+    expected = save(path := tmp_path / "m.onnx")
+    settle()
+    cold = opweld.load(path)
+    assert gives(opweld.load(path), expected) and gives(opweld.load(path), expected)
+    assert gives(cold, expected) and full_reads == ["_hash_and_crcs"]
+    monkeypatch.setattr(stamps, "boot", lambda: "another")
+    assert gives(opweld.load(path), expected) and gives(opweld.load(path), expected)
+    assert full_reads == ["_hash_and_crcs", "_crcs", "_checksum"]
+
+
+def test_a_file_is_trusted_only_once_it_is_old_and_has_no_writer(tmp_path, monkeypatch, full_reads):
+    def is_read():
+        full_reads.clear()
+        hashing.content_hash(path)
+        return bool(full_reads)
+
+    (path := tmp_path / "file").write_bytes(bytes(100))
+    with monkeypatch.context() as changed:
+        changed.setattr(time, "time_ns", lambda: path.stat().st_ctime_ns + 10**7)
+        assert is_read() and is_read()
+    settle()
+    with path.open("r+b"):
+        assert is_read() and is_read()
+    assert is_read() and not is_read()
+
+
+@pytest.mark.parametrize("folder", [None, "/dev/shm"])
+def test_no_change_escapes_a_remembered_hash(folder):
+    def note():
+        settle()
+        assert hashing.content_hash(path) == hashlib.sha256(path.read_bytes()).hexdigest()
+
+    with tempfile.TemporaryDirectory(dir=folder if Path(folder or "").is_dir() else None) as home:
+        (path := Path(home, "file")).write_bytes(bytes(hashing._WORTH_REMEMBERING))
+        note()
+        flip(path, 5)
+        note()
+        data = np.memmap(path, np.uint8, "r+")
+        for _ in range(2):  # only the first write faults, and on tmpfs not even that
+            data[0] += 1
+            note()
+        data[0] += 1
+        del data
+        note()
+
+
+def test_a_writer_that_comes_during_the_lease_is_harmless(tmp_path, monkeypatch, full_reads):
+    def interrupted(descriptor, command, argument):
+        original(descriptor, command, argument)
+        if (command, argument) == (fcntl.F_SETLEASE, fcntl.F_RDLCK):
+            with pytest.raises(BlockingIOError):
+                os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+
+    import fcntl
+
+    (path := tmp_path / "file").write_bytes(b"data")
+    settle()
+    original = fcntl.fcntl
+    monkeypatch.setattr(fcntl, "fcntl", interrupted)
+    assert Child(hashing.content_hash, path).result() == hashlib.sha256(b"data").hexdigest()
+
+
+def test_a_sealed_entry_is_evicted_by_its_last_use(tmp_path, cache, compiles):
+    paths = [tmp_path / f"{seed}.onnx" for seed in range(2)]
+    for seed in (0, 1):
+        save(paths[seed], seed)
+    for seed in (0, 1, 0):
+        settle()
+        opweld.load(paths[seed])
+    cache_folder.trim(max(each.stat().st_size for each in cache.glob("*.image")) + 20_000)
+    compiles.clear()
+    assert opweld.load(paths[0]) and not compiles and len(list(cache.glob("*.image"))) == 1
+
+
+def pack_of(folder, seed=0):
+    expected = save(path := folder.with_name("m.onnx"), seed)
+    write_model_pack(path, folder, {"native": host()}, [NO_SPECIALISATION])
+    return expected
+
+
+@pytest.mark.parametrize("limit", ["1G", "0"])
+def test_a_pack_may_be_overwritten_while_it_runs(tmp_path, monkeypatch, limit):
+    def redeploy():
+        model = opweld.load(live)
+        (program,) = live.glob("*.image")
+        program.write_bytes(b"")  # as `cp` starts
+        results = [gives(model, old)]
+        shutil.copytree(tmp_path / "new", live, dirs_exist_ok=True)
+        shutil.copyfile(*(tmp_path / "new").glob("*.image"), program)
+        return [*results, gives(model, old), gives(opweld.load(live), new)]
+
+    old, new = pack_of(live := tmp_path / "live"), pack_of(tmp_path / "new", seed=1)
+    monkeypatch.setenv("OPWELD_CACHE_SIZE", limit)
+    assert Child(redeploy).result() == [True] * 3
+
+
+@on_linux
+def test_loads_of_a_pack_share_one_checked_copy(tmp_path, cache, compiles):
+    expected = pack_of(pack := tmp_path / "pack")
+    compiles.clear()
+    models = [opweld.load(pack), opweld.load(pack)]
+    (copy,), maps = cache.glob("*.image"), Path("/proc/self/maps").read_text()
+    assert maps.count(str(copy)) == 2 and str(pack) not in maps and not copy.stat().st_mode & 0o222
+    assert all(gives(model, expected) for model in models)
+    flip(copy, 100_000)
+    assert gives(opweld.load(pack), expected) and not compiles
+    flip(*pack.glob("*.image"), 100_000)
+    with pytest.warns(UserWarning, match="image is damaged"):
+        assert gives(opweld.load(pack), expected)
 
 
 @pytest.mark.parametrize("meddling", ["cut short", "changed and changed back"])

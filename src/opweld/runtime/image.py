@@ -8,10 +8,8 @@ import os
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -28,7 +26,6 @@ Spool = Callable[[Sequence[int], Iterable[Iterable[Array]]], list[Array] | None]
 UNKNOWN_DTYPE = "undefined"  # of an output that the file does not declare, until it is compiled
 _MAGIC = b"opweld\x00\x03"  # the last byte is the file format's version
 _TRAILER = struct.Struct("<8sQII")  # magic, length of the index, its checksum, that of the parts
-_WORTH_MAPPING = 16 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -116,20 +113,33 @@ class Image:
         writer.finish(self, key)
 
     @staticmethod
-    def from_file(path: Path, *, check: bool = True) -> Image | None:
-        """The image that was written with the file's stem as its key. It may raise `OSError`."""
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if is_mapped(size):
-                with suppress(OSError, ValueError):  # not every file system can
-                    return _parsed(pages.mapped(file), path.stem, check=check)
-            return Image.read(file, size, path.stem)
-
-    @staticmethod
     def read(file: BinaryIO, size: int, key: str = "") -> Image | None:
         """The image in a file of `size` bytes, or None if that is damaged or of another version."""
         data = pages.allocate("the model", size)
-        return _parsed(data[: file.readinto(data.data)], key)  # type: ignore[attr-defined]
+        return Image.parse(data[: file.readinto(data.data)], key)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def parse(data: Array, key: str, *, check: bool = True) -> Image | None:
+        """Like `read`. The weights stay in `data`, and without `check` they are not touched."""
+        if data.size < _TRAILER.size:
+            return None
+        data, trailer = data[: -_TRAILER.size], data[-_TRAILER.size :].tobytes()
+        magic, index_length, index_checksum, checksum = _TRAILER.unpack(trailer)
+        if magic != _MAGIC or not 0 < index_length <= data.size:
+            return None
+        data, index = data[:-index_length], data[-index_length:].tobytes()
+        if _index_checksum(key, index) != index_checksum:
+            return None
+        fields, (weights, runtime), lengths = json.loads(index)
+        parts = suballocate(lengths, data)
+        if data.size != offsets_of(lengths)[-1]:
+            return None
+        if check and _checksum(np.split(data, [offsets_of(lengths)[weights]])) != checksum:
+            return None
+        if fields.get("description"):
+            fields["description"] = _restored(Description, fields["description"])
+        code = [part.tobytes() for part in parts[weights:]]
+        return Image(_restored(Interface, fields), code[:runtime], code[runtime:], parts[:weights])
 
 
 class ImageWriter:
@@ -179,31 +189,10 @@ class ImageWriter:
         self._filled = 0
 
 
-def is_mapped(size: int) -> bool:
-    """Whether an image of that size is used in its file, which Windows could then not delete."""
-    return size >= _WORTH_MAPPING and os.name == "posix"
-
-
-def _parsed(data: Array, key: str, *, check: bool = True) -> Image | None:
-    if data.size < _TRAILER.size:
-        return None
-    data, trailer = data[: -_TRAILER.size], data[-_TRAILER.size :].tobytes()
-    magic, index_length, index_checksum, checksum = _TRAILER.unpack(trailer)
-    if magic != _MAGIC or not 0 < index_length <= data.size:
-        return None
-    data, index = data[:-index_length], data[-index_length:].tobytes()
-    if _index_checksum(key, index) != index_checksum:
-        return None
-    fields, (weights, runtime), lengths = json.loads(index)
-    parts = suballocate(lengths, data)
-    if data.size != offsets_of(lengths)[-1]:
-        return None
-    if check and _checksum(np.split(data, [offsets_of(lengths)[weights]])) != checksum:
-        return None
-    if fields.get("description"):
-        fields["description"] = _restored(Description, fields["description"])
-    code = [part.tobytes() for part in parts[weights:]]
-    return Image(_restored(Interface, fields), code[:runtime], code[runtime:], parts[:weights])
+def checksums_in(file: BinaryIO) -> bytes:
+    """What tells an image's file from others with the same key."""
+    file.seek(-_TRAILER.size, os.SEEK_END)
+    return file.read()
 
 
 def _index_checksum(key: str, index: bytes) -> int:

@@ -7,7 +7,7 @@ import gc
 import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
@@ -15,12 +15,12 @@ from typing import Protocol
 from opweld.backend.target import host
 from opweld.dtypes import Array
 from opweld.errors import Error
-from opweld.runtime.image import Image, ImageWriter, is_mapped, suballocate
-from opweld.runtime.system import forks, pages
-from opweld.store import build, cache_folder
+from opweld.runtime.image import Image, suballocate
+from opweld.runtime.system import forks
+from opweld.store import build, cache_folder, images
 from opweld.store.hashing import digest
 from opweld.store.snapshot import FileSnapshot
-from opweld.store.writing import draft_in, make_folders, write_whole
+from opweld.store.writing import write_whole
 
 _WORTH_COLLECTING = 2**24  # bytes of weights
 _YOUNG_OBJECTS = 500_000
@@ -77,32 +77,6 @@ def compiling() -> Iterator[None]:
             gc.set_threshold(*usual)
 
 
-class _Draft:
-    """An image's file, whose weights are written before its code has been compiled."""
-
-    def __init__(self, folder: Path) -> None:
-        make_folders(folder, private=True)
-        self._path = draft_in(folder)
-        self._path.touch(0o600, exist_ok=False)
-        self._file = self._path.open("r+b")
-        self._writer = ImageWriter(self._file)
-
-    def weights(self, parts: Iterable[Iterable[Array]]) -> Array:
-        self._writer.add(parts)
-        self._file.flush()
-        return pages.mapped(self._file)
-
-    def finish(self, image: Image, path: Path) -> None:
-        self._writer.finish(image, path.stem)
-        self._file.close()
-        self._path.replace(path)
-
-    def discard(self) -> None:
-        for step in self._path.unlink, self._file.close:
-            with suppress(OSError):
-                step()
-
-
 class ModelEntry:
     """The cache entry of one model, compiled for this machine with some options.
 
@@ -112,7 +86,7 @@ class ModelEntry:
 
     def __init__(self, source: FileSnapshot | bytes, options: object) -> None:
         self._source, self._options = source, options
-        self._draft: _Draft | None = None
+        self._draft: images.Draft | None = None
 
     @cached_property
     def listing(self) -> Path:
@@ -129,17 +103,18 @@ class ModelEntry:
 
     def load(self) -> Image | None:
         path = self._image_path(filter(None, self.listing.read_text("utf-8").split("\0")))
-        image = Image.from_file(path)
-        cache_folder.mark_used(path, self.listing)
+        image = images.load(path, path.stem)
+        cache_folder.mark_used(self.listing)
         return image
 
     def spool(self, lengths: Sequence[int], parts: Iterable[Iterable[Array]]) -> list[Array] | None:
         """Start on the image that `save` will be given. Large weights then need no other memory."""
-        if not (is_mapped(sum(lengths)) and sum(lengths) < cache_folder.limit()):
+        if not images.fits_mapped(sum(lengths)):
             return None
         try:
-            self._draft = _Draft(cache_folder.location())
-            return suballocate(lengths, self._draft.weights(parts))
+            self._draft = images.Draft()
+            self._draft.add(parts)
+            return suballocate(lengths, self._draft.mapped())
         except (Error, OSError, ValueError):  # one that is not the cache's fault will come again
             self.close()
             return None
@@ -148,17 +123,18 @@ class ModelEntry:
         """Delete an image that was started and not saved."""
         if draft := self._draft:
             self._draft = None
-            draft.discard()
+            draft.close()
 
     def save(self, image: Image) -> Image | None:
         path = self._image_path(files := image.interface.files)
+        must_move = images.is_mapped(image.size) and not self._draft
         if self._draft:
             self._draft.finish(image, path)
+        elif must_move:
+            with closing(images.Draft()) as draft:
+                draft.add([array] for array in image.weights)
+                draft.finish(image, path)
         else:
             write_whole(path, lambda file: image.write(file, path.stem), private=True)
         write_whole(self.listing, lambda file: file.write("\0".join(files).encode()), private=True)
-        return (
-            Image.from_file(path, check=False)
-            if is_mapped(image.size) and not self._draft
-            else None
-        )
+        return images.load(path, path.stem) if must_move else None

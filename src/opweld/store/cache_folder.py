@@ -18,7 +18,7 @@ _DEFAULT_LIMIT = "10G"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _BLOCK = 4096  # bytes that the smallest file takes up
 _ABANDONED = 3600  # seconds, after which a temporary file's writer is taken to be dead
-_FILES_PER_ENTRY = 3
+_FILES_PER_ENTRY = 4
 _MOST_OBJECTS = 4096  # each is quick to compile again, and more would slow every listing down
 _SLOW_LISTING, _REUSE_FACTOR = (
     0.005,
@@ -27,7 +27,7 @@ _SLOW_LISTING, _REUSE_FACTOR = (
 _folder_sizes: dict[Path, tuple[int, float]] = {}  # a folder's bytes, and when to count them again
 # The folder may be one that holds a user's other files, and those are never deleted.
 _OURS = {
-    "*": re.compile(r"[0-9a-f]{64}\.(image|files|hash|object)|opweld-\w+\.partial"),
+    "*": re.compile(r"[0-9a-f]{64}\.(image|seal|files|hash|object)|opweld-\w+\.partial"),
     "kernels/*/*": re.compile(r"\w+-[0-9a-f]{16}\.(json|bin)|opweld-\w+\.partial"),
 }
 
@@ -80,7 +80,19 @@ def files() -> Iterator[File]:
                 if ours.fullmatch(path.name):
                     with contextlib.suppress(OSError):  # another process has evicted it
                         status = path.stat()
-                        yield File(status.st_mtime, max(status.st_size, _BLOCK), path)
+                        yield File(_last_use(path, status), max(status.st_size, _BLOCK), path)
+
+
+def seal_of(image: Path) -> Path:
+    return image.with_suffix(".seal")
+
+
+def _last_use(path: Path, status: os.stat_result) -> float:
+    """A sealed image's own times must not change, so its seal is marked instead."""
+    if path.suffix == ".image":
+        with contextlib.suppress(OSError):
+            return seal_of(path).stat().st_mtime
+    return status.st_mtime
 
 
 def mark_used(*paths: Path) -> None:

@@ -1,7 +1,7 @@
 """The SHA-256 of a model's file, which is slow enough to be worth caching.
 
-A write through a memory map need not change any time stamp. So the whole file is always read, and a
-cached hash counts only if the file's CRC-32, which is several times as quick, is unchanged.
+A cached hash counts at once if the file was settled when it was last read (see `stamps`). Otherwise
+it counts only if the file's CRC-32, which is several times as quick, is unchanged.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from pathlib import Path
 from opweld.errors import Error
 from opweld.runtime.system import pages
 from opweld.runtime.system.threads import in_parallel
-from opweld.store import cache_folder, writing
+from opweld.store import cache_folder, stamps, writing
 
 _WORTH_REMEMBERING = 1 << 20  # bytes
 _SPAN = 1 << 22  # bytes that have a CRC of their own, so that threads can share the work
@@ -35,18 +35,24 @@ def content_hash(path: Path) -> str:
         status = os.fstat(file.fileno())
         if status.st_size < _WORTH_REMEMBERING:
             return hashlib.sha256(file.readall()).hexdigest()
-        memo = _memo(status)
-        if found := _cached_hash(memo, path, status.st_size):
-            return found
-        sha256, crcs = hashlib.sha256(), []
-        span = pages.allocate("a buffer", _SPAN).data
-        while count := file.readinto(span):
-            sha256.update(span[:count])
-            crcs.append(zlib.crc32(span[:count]))
-    found = sha256.hexdigest()
-    if cache_folder.limit():
+        return _remembered_hash(path, file, status)
+
+
+def _remembered_hash(path: Path, file: FileIO, status: os.stat_result) -> str:
+    def bound(evidence: object) -> str:
+        return digest(memo.name, found, evidence)
+
+    memo = _memo(status)
+    found, by_crcs, by_stamp = known = _recalled(memo)
+    if by_stamp == bound(stamps.boot()):
+        return found
+    is_settled = stamps.is_settled(file.fileno(), status.st_ctime_ns)
+    if not found or by_crcs != bound(crcs := _crcs(path, status.st_size)):
+        found, crcs = _hash_and_crcs(file)
+    fields = found, bound(crcs), bound(stamps.boot()) if is_settled else "unsettled"
+    if fields != known and cache_folder.limit():
         with suppress(Error):
-            line = f"{found} {digest(memo.name, found, crcs)}".encode()
+            line = " ".join(fields).encode()
             writing.write_whole(memo, lambda file: file.write(line), private=True)
     return found
 
@@ -66,20 +72,29 @@ def is_new(path: Path) -> bool:
 
 def _memo(status: os.stat_result) -> Path:
     """A CRC is easy to forge, so the cached hash is also keyed by the file's identity."""
-    stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return cache_folder.location() / f"{digest(stamp)}.hash"
+    return cache_folder.location() / f"{digest(stamps.stamp(status))}.hash"
 
 
-def _cached_hash(memo: Path, path: Path, size: int) -> str | None:
+def _recalled(memo: Path) -> tuple[str, str, str]:
     try:
-        found, check = memo.read_text().split()
+        found, by_crcs, by_stamp = memo.read_text().split()
     except (OSError, ValueError):
-        return None
-    crcs = in_parallel([partial(_crc, path, start) for start in range(0, size, _SPAN)])
-    if check != digest(memo.name, found, crcs):
-        return None
+        return "", "", ""
     cache_folder.mark_used(memo)
-    return found
+    return found, by_crcs, by_stamp
+
+
+def _hash_and_crcs(file: FileIO) -> tuple[str, list[int]]:
+    sha256, crcs = hashlib.sha256(), []
+    span = pages.allocate("a buffer", _SPAN).data
+    while count := file.readinto(span):
+        sha256.update(span[:count])
+        crcs.append(zlib.crc32(span[:count]))
+    return sha256.hexdigest(), crcs
+
+
+def _crcs(path: Path, size: int) -> list[int]:
+    return in_parallel([partial(_crc, path, start) for start in range(0, size, _SPAN)])
 
 
 def _crc(path: Path, start: int) -> int:

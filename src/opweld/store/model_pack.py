@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from opweld.errors import Error, Status, reading_file
 from opweld.runtime.image import Image
 from opweld.runtime.specialisation import Fault, Specialisation
-from opweld.store import manifest, reads
+from opweld.store import images, manifest, reads
 from opweld.store.build import Build
 from opweld.store.cache import Stale
 from opweld.store.hashing import content_hash
@@ -78,7 +78,7 @@ class ModelPack(NamedTuple):
     def image(self, specialisation: Specialisation) -> Image:
         path = self.place_of(*self.best_for(specialisation))
         try:
-            if image := Image.from_file(path):
+            if image := images.load_foreign(path):
                 return image
         except OSError as error:
             raise self._stale(f"{path.name} cannot be read: {error.strerror}") from None
