@@ -1,6 +1,7 @@
 """Quantised graphs give the bytes of their own arithmetic, and stay in integers."""
 
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -15,9 +16,10 @@ from opweld.opset.elementwise import clipped
 from opweld.opset.interpreter import interpret
 from opweld.opset.quantised import dequantise, integer_conv, quantise
 from opweld.opset.taps import repeat_each
-from tests.support.harness import Compiled
+from tests.support.harness import Compiled, load_text
 
 FIRST, _, STOP = os.environ.get("OPWELD_SEEDS", "0:24").partition(":")
+_SAME = {"strides": (1, 1), "dilations": (1, 1), "before": (1, 1), "after": (1, 1)}
 
 
 class Network:
@@ -77,14 +79,13 @@ class Network:
         return self.convolved(x, x.shape[1], x.shape[1] * self.pick(1, 1, 2), self.pick(2, 3, 5))
 
     def residual(self, x):
-        w = dequantise(*self.weights(0, x.shape[1], x.shape[1], 1, 1))
-        plain = {"strides": (1, 1), "dilations": (1, 1), "before": (0, 0), "after": (0, 0)}
-        y = x + self.rounded(opset.conv(x, w, groups=1, **plain))
+        w = dequantise(*self.weights(0, x.shape[1], x.shape[1], 3, 3))
+        y = x + self.rounded(opset.conv(x, w, groups=1, **_SAME))
         return self.pick(y, opset.relu(y))
 
     def pooled(self, x):
         pool = self.pick(opset.max_pool, opset.average_pool, opset.padded_average_pool)
-        return pool(x, window=(3, 3), **self.window(x, 3) | {"dilations": (1, 1)} | _BORDER)
+        return pool(x, window=(3, 3), **_SAME | {"strides": (self.pick(1, 2), 2)})
 
     def joined(self, x):
         return opset.concat(x, self.rounded(x * opset.relu(x)), axis=1)
@@ -111,9 +112,6 @@ class Network:
         return x
 
 
-_BORDER = {"before": (1, 1), "after": (1, 1)}
-
-
 @pytest.mark.parametrize("seed", range(int(FIRST), int(STOP)))
 def test_random_quantised_graph(seed):
     rows = [row for row in DOTS.values() if host().needs >= set(row.needs)][::-1]
@@ -126,3 +124,50 @@ def test_random_quantised_graph(seed):
         x = compiled.inputs(seed, **sizes)[0] * 3
         (expected,) = interpret(compiled.reference, {"x0": x}).values()
         np.testing.assert_array_equal(compiled(x)[0], expected)
+
+
+def test_layers_pass_bytes_and_share_kernels_whatever_their_scales():
+    def network(x):
+        x = dequantise(x, literal(0.3, f32), literal(-7, i8))
+        for layer, channels in enumerate([1, 32] * 3):
+            random, scale = np.random.default_rng(layer), literal(0.2 + layer / 7, f32)
+            w = literal(random.integers(-127, 128, (32, channels, 3, 3)), i8)
+            w = dequantise(
+                w, literal(random.uniform(1, 2, (32, 1, 1, 1)) / 999, f32), literal(0, i8)
+            )
+            y = opset.relu(opset.conv(x, w, groups=32 // channels, **_SAME))
+            y = x + y if channels == 1 else y
+            x = dequantise(quantise(y, scale, zero := literal(layer, i8)), scale, zero)
+        return x
+
+    compiled = Compiled(network, "i8[1,32,7,7]")
+    report = compiled.program.interface.report
+    launches, distinct = map(int, re.search(r"(\d+) launches of (\d+)", report).groups())
+    assert "integers:  6 of 6" in report and distinct <= launches - 2
+    stored = [op.result for op in compiled.module.body if op.name == "fused"]
+    assert [x.dtype.bytes for x in stored] == [1] * (len(stored) - 1) + [4]
+    (x,) = compiled.inputs()
+    (expected,) = interpret(compiled.reference, {"x0": x}).values()
+    assert np.mean(compiled(x)[0] == expected) > 0.99
+
+
+def test_the_report_names_the_layers_that_stay_in_floats():
+    model = load_text(
+        """(float[2,4] x, uint8[2,4] q) => (float[2,4] y) {
+        a = DequantizeLinear(q, scale)
+        b = DequantizeLinear(w, scale)
+        by_row = DequantizeLinear<axis = 0>(w, scales)
+        [plain] c = MatMul(a, b)
+        [weights_only] d = MatMul(x, b)
+        [mixed_scales] e = MatMul(a, by_row)
+        y = Sum(c, d, e)
+        }""",
+        w=np.eye(4, dtype=np.int8),
+        scale=np.float32(0.5),
+        scales=np.float32([1, 2, 3, 4]),
+    )
+    assert [x for x in model.report().splitlines() if x.startswith(("integers", "in floats"))] == [
+        "integers:  1 of 3 quantised products and convolutions",
+        'in floats: the input is not quantised: "weights_only"',
+        'in floats: the scale varies within a sum: "mixed_scales"',
+    ]

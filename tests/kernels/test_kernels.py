@@ -525,8 +525,10 @@ CASES = {
         "f32[3,n,m]",
     ),
     "widen": (halves.widen, "f16[n,m]"),
-    "pairs": (partial(packed.pack_pairs, width=16), "bf16[2,n,m]"),
-    "pairs by columns": (lambda b: packed.pack_pairs(opset.swap_last(b), width=32), "bf16[n,m]"),
+    "pairs": (partial(packed.pack_words, width=16), "bf16[2,n,m]"),
+    "quads": (partial(packed.pack_words, width=16), "i8[2,n,m]"),
+    "quads by columns": (lambda b: packed.pack_words(opset.swap_last(b), width=32), "i8[n,m]"),
+    "pairs by columns": (lambda b: packed.pack_words(opset.swap_last(b), width=32), "bf16[n,m]"),
     "marks": (
         lambda x: packed.with_marks(packed.pack(x * 0x1B07F311, width=16)),
         "i32[2,n,m]",

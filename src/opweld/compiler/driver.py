@@ -1,6 +1,5 @@
 """The compiler from end to end."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +9,7 @@ import numpy as np
 
 from opweld.backend.target import Target, host
 from opweld.compiler.diagnostics.progress import Progress
-from opweld.compiler.diagnostics.report import count_layers, report_lines
+from opweld.compiler.diagnostics.report import layer_lines, report_lines
 from opweld.compiler.diagnostics.storage import expanded_weights
 from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.host.program import host_routines
@@ -79,7 +78,7 @@ class Compilation:
         self.module, self.target, self.threads, self.optimise = module, target, threads, optimise
         self.rules, self.calling, self.log = rules, calling, Log()
         self.tracer, self.tuning, self._progress = tracer, tuning, Progress()
-        self.spool, self._layers = spool, Counter[str]()
+        self.spool, self._layers = spool, list[str]()
         self._expanded: list[str] = []
 
     def stages(self) -> Iterator[str]:
@@ -88,7 +87,7 @@ class Compilation:
         module.verify()
         yield "imported"
         self._run(module, pipeline.portable(self.rules))
-        self._layers = count_layers(module)
+        self._layers = [*layer_lines(module)]
         yield "optimised"
         self._run(module, pipeline.lowering(self.target.tiling, self.calling.channels_last))
         yield "lowered"

@@ -147,12 +147,12 @@ def from_words(words: Value, axis: int, other: DType) -> Value:
 
 
 @composite_with(Trait.INTERNAL)
-def pack_pairs(b: Value, *, width: int) -> Value:
-    """Panels of bf16s that are `in_words` along the depth, which is padded to be even."""
-    check(b.rank >= 2 and b.dtype is bf16, "needs a matrix of bf16s")
-    depth = b.shape[-2]
-    even = padded(bit_cast(b, u16), b.rank - 2, 0, round_up(depth, 2) - depth)
-    return pack(in_words(even, -2), width=width)
+def pack_words(b: Value, *, width: int) -> Value:
+    """Panels that are `in_words` along the depth, which is padded to fill the last word."""
+    check(b.rank >= 2 and b.dtype in (i8, i16, bf16), "needs a matrix of i8s, i16s or bf16s")
+    depth, bits = b.shape[-2], bit_cast(b, u16) if b.dtype is bf16 else b
+    whole = padded(bits, b.rank - 2, 0, round_up(depth, per_word(b.dtype)) - depth)
+    return pack(in_words(whole, -2), width=width)
 
 
 def rows_of_marks(depth: Size, width: Size) -> Size:
@@ -187,9 +187,9 @@ def _without_marks(panels: Value, depth: Size) -> Value:
 
 @composite_with(Trait.INTERNAL)
 def dot_matmul(a: Value, panels: Value, *, columns: Size) -> Value:
-    """Multiplies i16s by i16s, or bytes by i8s. `panels` is `pack(in_words(b))`.
+    """Multiplies i16s by i16s, or bytes by i8s. `panels` is `pack_words(b)`.
 
-    For u8s, it may be `with_marks`. For bf16s, it is `pack_pairs(b)`.
+    For u8s, it may be `with_marks`.
     """
     b = unpack(_without_marks(panels, a.shape[-1] // per_word(a.dtype)), columns, panels)
     multiply = matmul if a.dtype is bf16 else exact_matmul
@@ -227,17 +227,16 @@ def _filled_conv(
     return (conv if x.dtype is bf16 else exact_conv)(x, w, before=none, after=none, **geometry)
 
 
-def depthwise_words(w: Value) -> Value:
-    """Filters of one channel as [words, taps, filters], where a word holds a few of their rows."""
-    rows, count = product(w.shape[2:-1]), per_word(w.dtype)
-    by_row = moved_axis(reshape(w, shape=(w.shape[0], rows, w.shape[-1])), 0, -1)
-    return in_words(padded(by_row, 0, 0, round_up(rows, count) - rows), 0)
+def tap_matrices(w: Value) -> Value:
+    """Filters of one channel as a [rows, filters] matrix for each tap of a row."""
+    by_row = reshape(w, shape=(w.shape[0], product(w.shape[2:-1]), w.shape[-1]))
+    return transpose(by_row, perm=(2, 1, 0))
 
 
 @composite_with(Trait.INTERNAL)
 def dot_depthwise(
     x: Value,
-    words: Value,
+    panels: Value,
     fill: Value,
     *,
     filters: Shape,
@@ -250,11 +249,12 @@ def dot_depthwise(
 ) -> Value:
     """Convolves each channel of bytes with its own filter. The padding holds `fill`.
 
-    `words` is `depthwise_words(w)`, for filters of the dtype `part`.
+    `panels` is `pack_words(tap_matrices(w))`, for filters of the dtype `part`.
     """
     check(len(filters) > 2, "needs filters with a window")
-    by_row = narrow(from_words(words, 0, part), axis=0, start=0, count=product(filters[2:-1]))
-    w = reshape(moved_axis(by_row, -1, 0), shape=filters)
+    matrices = from_words(unpack(panels, filters[0], panels), 1, part)
+    matrices = narrow(matrices, axis=1, start=0, count=product(filters[2:-1]))
+    w = reshape(transpose(matrices, perm=(2, 1, 0)), shape=filters)
     return _filled_conv(
         x, w, fill, before, after, strides=strides, dilations=dilations, groups=groups
     )

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from opweld.compiler.bands.chains import Chain
+from opweld.compiler.diagnostics.quantised import quantised_layers
 from opweld.compiler.diagnostics.storage import bytes_by_form
 from opweld.compiler.memory import MemoryPlan
 from opweld.compiler.schedule import Schedule
@@ -19,8 +20,11 @@ _SLOW = 100  # cycles per vector: a kernel that costs this works a lane at a tim
 _LARGE = 1 << 16  # elements, or bytes of weights
 
 
-def count_layers(module: Module) -> Counter[str]:
-    return Counter(op.name for op in module.body.walk() if isinstance(op.definition, Composite))
+def layer_lines(module: Module) -> Iterator[str]:
+    """What the portable passes found."""
+    layers = Counter(op.name for op in module.body.walk() if isinstance(op.definition, Composite))
+    yield f"layers:    {_tally(layers)}"
+    yield from quantised_layers(module)
 
 
 def _steps(op: Operation) -> list[Operation]:
@@ -42,13 +46,13 @@ def _tally(counts: Counter[str]) -> str:
 
 
 def report_lines(
-    schedule: Schedule, memory: MemoryPlan, layers: Counter[str], expanded: Sequence[str]
+    schedule: Schedule, memory: MemoryPlan, layers: Sequence[str], expanded: Sequence[str]
 ) -> Iterator[str]:
     target, launched = schedule.target, schedule.kernel_ops
     distinct = len({schedule.launch(op).routine for op in launched})
     weights = bytes_by_form(schedule.constants)
     yield f"target:    {target.cpu} ({target.triple}), {target.tiling.name} tiling"
-    yield f"layers:    {_tally(layers)}"
+    yield from layers
     yield f"kernels:   {len(launched)} launches of {distinct} distinct"
     for name, count in Counter(map(kernel_name, launched)).most_common():
         yield f"{count:9}  {name}"

@@ -33,7 +33,11 @@ def _form(weight: Value) -> str:
         is_panels = x.rank >= 3 and x is not op.operands[0]
         if is_panels and "encoding" in op.attributes:
             return f"{op.attributes['encoding']} blocks"
-        if is_panels and op.definition in (packed.dot_matmul, packed.dot_conv):
+        if is_panels and op.definition in (
+            packed.dot_matmul,
+            packed.dot_conv,
+            packed.dot_depthwise,
+        ):
             return (i16 if op.operands[0].dtype is i16 else i8).full_name
     return weight.dtype.full_name
 

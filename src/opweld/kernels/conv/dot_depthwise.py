@@ -11,12 +11,12 @@ from math import prod
 from typing import Any
 
 from opweld.dsl.control import loop
-from opweld.dsl.dots import ByteDot, add_short_products
+from opweld.dsl.dots import SIGNED, UNSIGNED, ByteDot, add_short_products, as_shorts
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
 from opweld.dsl.memory import Ptr
 from opweld.dsl.routine import WORDS, PointerTo, Routine
-from opweld.dsl.values import Val, Var, minimum, val, vector_of, where
+from opweld.dsl.values import Val, Var, ceil_div, minimum, val, vector_of, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType, i8, i16, i32, i64
 from opweld.ir import Shape, sizes
@@ -27,6 +27,7 @@ from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.task import scratch, scratch_of, share
 from opweld.kernels.gemm.blocking import finish_row
+from opweld.kernels.gemm.matmul import PANELS
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
@@ -71,28 +72,36 @@ def _sliding_window(source: DType, slide: _Slide) -> Routine:
     """`table` has the address of each column of each row. `sums` has a row for each pixel."""
     columns, per_word = slide.columns, slide.per_word
 
-    def body(table: Ptr, filters: Ptr, channels: Val, sums: Ptr, pitch: Val) -> None:
+    def body(table: Ptr, panels: Ptr, channels: Val, sums: Ptr) -> None:
         t = target().tiling
         lanes, (whole, last) = t.lanes(i32), divmod(slide.rows, per_word)
-        byte_dot = ByteDot(t.dots, *((int(d.limits[0]), int(d.limits[1])) for d in (source, i8)))
-        add = add_short_products if per_word == 2 else byte_dot.add
+        in_quads, depth = per_word == 4 and t.dots.has_quads, whole + bool(last)
+        byte_dot = ByteDot(t.dots, SIGNED if source is i8 else UNSIGNED, SIGNED)
+        add = byte_dot.add if in_quads else add_short_products
+        pitch = ceil_div(channels, lanes) * lanes
 
         def one_vector(first: Val, count: int) -> None:
             totals = [Var(val(0, i32, lanes)) for _ in range(slide.pixels)]
 
-            def add_rows(word: Val, rows: int) -> None:
-                lines, weights = table + word * (per_word * len(columns)), filters + first
-                factors = [
-                    (weights + (word * slide.taps + k) * channels).load(lanes, count)
-                    for k in range(slide.taps)
-                ]
+            def add_products(lines: Sequence[Ptr], factors: Sequence[Val]) -> None:
                 for place, column in enumerate(columns):
-                    pixels = (Ptr.at(lines[r * len(columns) + place], source) for r in range(rows))
-                    stacked = _words([(at + first).load(lanes, count) for at in pixels], per_word)
+                    pixels = [(Ptr.at(x[place], source) + first).load(lanes, count) for x in lines]
+                    stacked = _words(pixels, 4 if in_quads else 2)
                     for k, factor in enumerate(factors):
                         i, between = divmod(column - k * slide.dilation, slide.stride)
                         if not between and 0 <= i < slide.pixels:
                             totals[i].set(add(stacked, factor, totals[i].get()))
+
+            def add_rows(word: Val, rows: int) -> None:
+                lines = [table + (word * per_word + r) * len(columns) for r in range(rows)]
+                weights = panels + first * depth + word * lanes
+                factors = [(weights + pitch * (k * depth)).load(lanes) for k in range(slide.taps)]
+                if in_quads or per_word == 2:
+                    add_products(lines, factors)
+                    return
+                for parity in range(min(rows, 2)):  # the even rows as i16s, and then the odd
+                    pairs = [as_shorts(x, SIGNED)[parity].recut(i32) for x in factors]
+                    add_products(lines[parity::2], pairs)
 
             if whole:
                 with loop(whole) as word:
@@ -108,20 +117,20 @@ def _sliding_window(source: DType, slide: _Slide) -> Routine:
             one_vector(channels - slide.rest, slide.rest)
 
     name = "_".join(map(str, ("opweld_dot_slide", source, *astuple(slide))))
-    return Routine(name, [WORDS, PointerTo(i32), i64, PointerTo(i32), i64], body=body)
+    return Routine(name, [WORDS, PointerTo(i32), i64, PointerTo(i32)], body=body)
 
 
 @kernel(
     packed.dot_depthwise,
     Form.ANCHOR,
     dtypes=[i32],
-    inputs=[Takes(Format.NHWC, dtype="any", pitched=True), Takes(Format.ND), ANY_DTYPE],
+    inputs=[Takes(Format.NHWC, dtype="any", pitched=True), PANELS, ANY_DTYPE],
     output=Takes(Format.NHWC, pitched=True),
 )
 def dot_depthwise(
     out: Epilogue,
     x: View,
-    words: View,
+    panels: View,
     fill: View,
     *,
     filters: Shape,
@@ -156,6 +165,6 @@ def dot_depthwise(
             (table + row * width).store(
                 addresses_along(x.pointer(index), places, size, step, blank)
             )
-        _sliding_window(x.dtype, slide)(table, words.origin, groups, sums, pitch)
+        _sliding_window(x.dtype, slide)(table, panels.origin, groups, sums)
         with loop(minimum(length - left, pixels)) as i:
             finish_row(out, corner.moved({along.number: left + i}), sums + i * pitch, groups, lanes)

@@ -8,7 +8,7 @@ from opweld.dsl.layout import merge_axes
 from opweld.dsl.memory import Ptr
 from opweld.dsl.values import Val, ceil_div, fma, minimum, val, where
 from opweld.dsl.view import Point, View, unravel
-from opweld.dtypes import NUMBERS, bf16, i32, u16
+from opweld.dtypes import NUMBERS, bf16, i8, i16, i32, u16
 from opweld.ir import Size
 from opweld.ir.sizes import product
 from opweld.kernels.core.formats import Format
@@ -30,7 +30,7 @@ from opweld.kernels.gemm.in_place import multiply_in_place
 from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_matrix
 from opweld.kernels.gemm.shallow import is_shallow, multiply_shallow
 from opweld.kernels.gemm.tile import AddProduct, IndirectionBuffer, Panels, multiply
-from opweld.kernels.gemm.words import ADD_DOT, as_words, pack_in_pairs, rows_in_pairs
+from opweld.kernels.gemm.words import ADD_DOT, as_words, pack_in_words, rows_in_pairs
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 
@@ -55,9 +55,9 @@ def pack(out: Epilogue, b: View, *, width: int) -> None:
     _pack_with(pack_matrix, out, b, width)
 
 
-@kernel(packed.pack_pairs, Form.WHOLE, dtypes=[bf16], output=PANELS)
-def pack_pairs(out: Epilogue, b: View, *, width: int) -> None:
-    _pack_with(pack_in_pairs, out, b, width)
+@kernel(packed.pack_words, Form.WHOLE, dtypes=[i8, i16, bf16], output=PANELS)
+def pack_words(out: Epilogue, b: View, *, width: int) -> None:
+    _pack_with(pack_in_words, out, b, width)
 
 
 class Product:
@@ -133,7 +133,7 @@ def unpacked_matmul(out: Epilogue, a: View, b: View) -> None:
 
         def in_pairs() -> None:
             with when(block.tile == 0):
-                pack_in_pairs(source, panels, width)
+                pack_in_words(source, panels, width)
             read = Product(out, View(a.origin.of(u16), a.layout), b, 2).left
             halves = read(part, Rows(spare.first.of(u16), spare.pitch))
             left = rows_in_pairs(halves, part.rows, part.depth)

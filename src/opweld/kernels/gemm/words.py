@@ -1,6 +1,6 @@
 """Products of narrow numbers. The tile reads the 32-bit words that hold several of them."""
 
-from functools import cache
+from functools import cache, reduce
 
 from opweld.backend.target import MOST_ROWS
 from opweld.dsl.control import leave, loop, when
@@ -11,7 +11,7 @@ from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import PointerTo, Routine
 from opweld.dsl.values import Val, ceil_div, minimum, val
 from opweld.dsl.view import View
-from opweld.dtypes import bf16, f32, i8, i16, i32, i64, u8, u16
+from opweld.dtypes import DType, bf16, f32, i8, i16, i32, i64, u8, u16
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.gemm.packing import Matrix, pack_matrix
@@ -47,29 +47,34 @@ def as_words(x: View, panels: View, format: Format) -> tuple[View, View]:
 
 
 @cache
-def _pairs_routine(width: int) -> Routine:
+def _words_routine(part: DType, width: int) -> Routine:
+    count = packed.per_word(part)
+
     def body(panels: Ptr, origin: Ptr, *geometry: Val) -> None:
         b = Matrix(origin, *geometry)
         depth, pitch = val(b.rows), val(b.column_stride)
-        with when((val(b.row_stride) == 1) & ((depth | pitch) & 1 == 0)):  # they are pairs already
-            pack_matrix(Matrix(origin.of(f32), 1, pitch / 2, depth // 2, b.columns), panels, width)
+        with when((val(b.row_stride) == 1) & ((depth | pitch) % count == 0)):  # words already
+            words = Matrix(origin.of(i32), 1, pitch / count, depth // count, b.columns)
+            pack_matrix(words, panels, width)
             leave()
+        rows = ceil_div(depth, count)
         with loop(0, b.columns, width) as column:
-            panel = (panels + column * ceil_div(depth, 2)).of(u16)
-            count = minimum(b.columns - column, width)
-            pack_matrix(b._replace(origin=b.at(0, column), columns=count), panel, width)
-            with when(depth % 2 == 1):
-                (panel + depth * width).store(val(0, u16, width))
-            with loop(0, depth * width, 2 * width) as k:
-                low, high = ((panel + k + j).load(width).to(i32) for j in (0, width))
-                (panel + k).of(i32).store(low | high << 16)
+            panel, columns = (panels + column * rows).of(part), minimum(b.columns - column, width)
+            pack_matrix(b._replace(origin=b.at(0, column), columns=columns), panel, width)
+            with loop(depth, rows * count) as k:
+                (panel + k * width).store(val(0, part, width))
+            with loop(0, depth * width, count * width) as k:
+                parts = [(panel + k + j * width).load(width).to(i32) for j in range(count)]
+                shifted = (x << j * part.bits for j, x in enumerate(parts))
+                (panel + k).of(i32).store(reduce(Val.__or__, shifted))
 
-    return Routine(f"opweld_pairs_{width}", [PointerTo(f32), *Matrix.parameters(u16)], body=body)
+    parameters = [PointerTo(i32), *Matrix.parameters(part)]
+    return Routine(f"opweld_words_{part}_{width}", parameters, body=body)
 
 
-def pack_in_pairs(b: Matrix, panels: Ptr, width: int) -> None:
-    """Like `pack_matrix`, but each word has two rows' bf16s. An odd row is paired with zeros."""
-    _pairs_routine(width)(panels, *b)
+def pack_in_words(b: Matrix, panels: Ptr, width: int) -> None:
+    """Like `pack_matrix`, but each word has the numbers of a few rows. Zeros fill the last."""
+    _words_routine(u8 if b.origin.dtype.bytes == 1 else u16, width)(panels, *b)
 
 
 def rows_in_pairs(a: Rows, rows: Val, depth: Val) -> IndirectionBuffer:

@@ -3,18 +3,18 @@
 from typing import Any
 
 from opweld.dtypes import f32
-from opweld.ir import Value
+from opweld.ir import Operation, Value
 from opweld.ir.sizes import product
 from opweld.opset import as_dtype, conv, is_fixed, matmul, reshape, swap_last, transpose
 from opweld.opset.quantised import BYTES, dequantise, integer_conv, integer_matmul
-from opweld.rewrite.rules import need, rule, rules_in
+from opweld.rewrite.rules import Declined, need, rule, rules_in
 
 _MAX_DEPTH = 2**31 // 255**2  # products that an i32 can sum
 
 
 def _need_quantised(x: Value, scale: Value, zp: Value, free_axis: int | None = None) -> None:
     """The scale must be the same throughout each sum, so it may vary along only one axis."""
-    need(x.dtype in BYTES and zp.dtype is x.dtype, "the steps are not bytes")
+    need(x.dtype in BYTES and zp.dtype is x.dtype, "the quantised values are not 8-bit integers")
     need(scale.dtype is f32, "the scale is not float32")
     sizes = enumerate(scale.shape, -scale.rank)
     along = all(size == 1 or axis == free_axis for axis, size in sizes)
@@ -23,6 +23,22 @@ def _need_quantised(x: Value, scale: Value, zp: Value, free_axis: int | None = N
 
 def _need_short(depth: object) -> None:
     need(isinstance(depth, int) and depth <= _MAX_DEPTH, "the sums could overflow")
+
+
+def _need_multipliable(
+    a: Value, a_scale: Value, a_zp: Value, b: Value, scale: Value, zp: Value, *, columns: int = -1
+) -> None:
+    _need_short(a.shape[-1])
+    _need_quantised(a, a_scale, a_zp, -2)
+    _need_quantised(b, scale, zp, columns)
+
+
+def _need_convolvable(
+    x: Value, x_scale: Value, x_zp: Value, w: Value, scale: Value, zp: Value
+) -> None:
+    _need_short(product(w.shape[1:]))
+    _need_quantised(x, x_scale, x_zp)
+    _need_quantised(w, scale, zp, -w.rank)
 
 
 @rule(
@@ -45,9 +61,7 @@ def multiply_steps(
     perm: tuple[int, ...] = (),
 ) -> Value:
     need(perm in ((), (1, 0)), "the weights are not one matrix")
-    _need_short(a.shape[-1])
-    _need_quantised(a, a_scale, a_zp, -2)
-    _need_quantised(b, scale, zp, -2 if perm else -1)
+    _need_multipliable(a, a_scale, a_zp, b, scale, zp, columns=-2 if perm else -1)
     if perm:
         b, zp = swap_last(b), swap_last(reshape(zp, shape=(1, 1, *zp.shape)[-2:]))
         scale = reshape(scale, shape=(product(scale.shape),))
@@ -63,12 +77,26 @@ def multiply_steps(
 def convolve_steps(
     x: Value, x_scale: Value, x_zp: Value, w: Value, scale: Value, zp: Value, **geometry: Any
 ) -> Value:
-    _need_short(product(w.shape[1:]))
-    _need_quantised(x, x_scale, x_zp)
-    _need_quantised(w, scale, zp, -w.rank)
+    _need_convolvable(x, x_scale, x_zp, w, scale, zp)
     sums = integer_conv(x, x_zp, w, zp, **geometry)
     by_channel = reshape(scale, shape=(product(scale.shape), *(1,) * (w.rank - 2)))
     return as_dtype(sums, f32) * (x_scale * by_channel)
+
+
+def objection(op: Operation) -> str:
+    """Why a product or a convolution of two dequantised operands is still computed in floats."""
+    left, right = (x.producer for x in op.operands[:2])
+    if not (left and right and left.definition is dequantise is right.definition):
+        return "an operand is reshaped or moved after it is dequantised"
+    operands = (*left.operands, *right.operands)
+    try:
+        if op.definition is conv:
+            _need_convolvable(*operands)
+        else:
+            _need_multipliable(*operands)
+    except Declined as reason:
+        return str(reason)
+    return "the optimiser was stopped before it"
 
 
 @rule(lambda sums, excess, bias: sums - excess + bias)

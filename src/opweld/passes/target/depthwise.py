@@ -49,6 +49,6 @@ def suits_dots(x: Value, w: Value, groups: int) -> bool:
     return is_depthwise and estimate(w.shape[-1]) <= _MOST_TAPS and x.shape[-1] != 1
 
 
-def dot_depthwise(x: Value, w: Value, fill: Value, **attributes: Any) -> Value:
-    words = packed.depthwise_words(w)
-    return packed.dot_depthwise(x, words, fill, filters=w.shape, part=w.dtype, **attributes)
+def dot_depthwise(tiling: Tiling, x: Value, w: Value, fill: Value, **attributes: Any) -> Value:
+    panels = packed.pack_words(packed.tap_matrices(w), width=tiling.lanes(w.dtype))
+    return packed.dot_depthwise(x, panels, fill, filters=w.shape, part=w.dtype, **attributes)

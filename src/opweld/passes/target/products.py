@@ -70,7 +70,7 @@ def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
         a = _in_rows(a)  # one transpose is cheaper than a gather for each block of columns
     if _is_reused(b) or _is_shared_by_threads(a, b):
         if tiling.dots.pairs(a.dtype):
-            panels = panels_of(tiling, b, packed.pack_pairs)
+            panels = panels_of(tiling, b, packed.pack_words)
             return packed.dot_matmul(_whole_words(a, -1), panels, columns=columns)
         return packed.packed_matmul(a, panels_of(tiling, as_stored(b)), columns=columns)
     if {*a.shape[:-1], *b.shape[:-2]} == {1} and b.dtype.is_float and at_most(columns, _NARROW):
@@ -85,7 +85,7 @@ def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -
     if width := panel_width(tiling, w.dtype, w.shape, groups):
         return depthwise(x, w, width, groups=groups, **geometry)
     if tiling.dots.pairs(x.dtype) and 2 * (pairs := w.shape[1] // 2) == w.shape[1]:
-        panels = panels_of(tiling, packed.filter_matrices(w, groups), packed.pack_pairs)
+        panels = panels_of(tiling, packed.filter_matrices(w, groups), packed.pack_words)
         filters, zero = views.with_size(w.shape, 1, pairs), opset.literal(0, x.dtype)
         return packed.dot_conv(x, panels, zero, filters=filters, groups=groups, **geometry)
     panels = panels_of(tiling, packed.filter_matrices(as_stored(w), groups))
@@ -97,13 +97,13 @@ def _whole_words(x: Value, axis: int) -> Value:
     return padded(x, axis, 0, round_up(size, packed.per_word(x.dtype)) - size)
 
 
-def _panels_of_words(tiling: Tiling, words: Value, left: DType) -> Value:
-    panels = panels_of(tiling, words)
+def _panels_of_words(tiling: Tiling, b: Value, left: DType) -> Value:
+    panels = panels_of(tiling, b, packed.pack_words)
     return packed.with_marks(panels) if tiling.dots.saturates and left is u8 else panels
 
 
 def _dot_matmul(tiling: Tiling, a: Value, b: Value) -> Value:
-    panels = _panels_of_words(tiling, packed.in_words(_whole_words(b, -2), -2), a.dtype)
+    panels = _panels_of_words(tiling, b, a.dtype)
     return packed.dot_matmul(_whole_words(a, -1), panels, columns=b.shape[-1])
 
 
@@ -115,9 +115,9 @@ def _dot_conv(
         by_group = opset.reshape(x, shape=(x.shape[0], groups, channels, *x.shape[2:]))
         shape = views.with_size(x.shape, 1, groups * w.shape[1])
         x = opset.reshape(_whole_words(by_group, 2), shape=shape)
-    words = packed.in_words(w, 1)
-    panels = _panels_of_words(tiling, packed.filter_matrices(words, groups), x.dtype)
-    return packed.dot_conv(x, panels, fill, filters=words.shape, groups=groups, **geometry)
+    panels = _panels_of_words(tiling, packed.filter_matrices(w, groups), x.dtype)
+    filters = views.with_size(w.shape, 1, w.shape[1] // packed.per_word(w.dtype))
+    return packed.dot_conv(x, panels, fill, filters=filters, groups=groups, **geometry)
 
 
 def _shift_into(dtype: DType, q: Value) -> int:
@@ -159,10 +159,9 @@ def _integer_conv(
     """As `_integer_matmul`. The padding holds the input's zero point."""
     groups, is_per_tensor = geometry["groups"], set(x_zp.shape) <= {1}
     if is_per_tensor and suits_dots(x, w, groups):
-        in_quads = tiling.dots.has_quads and _is_symmetric(w_zp)
         x, zero_point = _as_bytes(tiling.dots.activations, x, x_zp)
-        filters = _as_bytes(DType.i8, w, w_zp)[0] if in_quads else centred(w, w_zp)
-        sums = dot_depthwise(x, filters, _fill(zero_point, x), **geometry)
+        filters = _as_bytes(DType.i8, w, w_zp)[0] if _is_symmetric(w_zp) else centred(w, w_zp)
+        sums = dot_depthwise(tiling, x, filters, _fill(zero_point, x), **geometry)
     elif is_exact_in_floats(w.shape) and (width := panel_width(tiling, f32, w.shape, groups)):
         filters = as_dtype(centred(w, w_zp), f32)
         return as_dtype(depthwise(centred(x, x_zp), filters, width, **geometry), i32)
