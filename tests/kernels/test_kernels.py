@@ -524,11 +524,11 @@ CASES = {
         lambda x: resize("linear", 1, 2, 2)(opset.transpose(x, perm=(2, 0, 1))),
         "f32[3,n,m]",
     ),
-    "widen": (halves.widen, "f16[n,m]"),
     "pairs": (partial(packed.pack_words, width=16), "bf16[2,n,m]"),
     "quads": (partial(packed.pack_words, width=16), "i8[2,n,m]"),
     "quads by columns": (lambda b: packed.pack_words(opset.swap_last(b), width=32), "i8[n,m]"),
     "pairs by columns": (lambda b: packed.pack_words(opset.swap_last(b), width=32), "bf16[n,m]"),
+    "widen and round": (lambda x: halves.as_half(halves.widen(x) / 3, to=x.dtype), "f16[n,m]"),
     "marks": (
         lambda x: packed.with_marks(packed.pack(x * 0x1B07F311, width=16)),
         "i32[2,n,m]",

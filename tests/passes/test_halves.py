@@ -9,7 +9,7 @@ from opweld import opset
 from opweld.dtypes import bf16, f16, f32, i64
 from opweld.opset import recurrent
 from tests.kernels.test_kernels import conv, fenced, geometry
-from tests.support.harness import operations
+from tests.support.harness import load_text, operations
 
 
 def siblings(x, weight):
@@ -61,3 +61,11 @@ def test_weights_stay_small(name, stored, dtype):
         assert "winograd_conv" in operations(compiled.module)
     for n in 7, 70:
         compiled.check(n=n)
+
+
+@pytest.mark.parametrize("columns", [40, 400])
+def test_a_bias_is_added_before_the_sums_are_rounded(columns):
+    w, bias = np.ones((64, columns), np.float16), np.full(columns, -2048, np.float16)
+    graph = f"(float16[n, 64] x) => (float16[n, {columns}] y) {{ y = Gemm(x, w, bias) }}"
+    x = np.float16([[2048, 0.5, *[0] * 62]] * 70)
+    np.testing.assert_array_equal(load_text(graph, w=w, bias=bias).run({"x": x})["y"], 0.5)

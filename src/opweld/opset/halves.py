@@ -3,7 +3,7 @@
 from opweld.dtypes import DType, bf16, f16, f32
 from opweld.ir import Operation, Trait, Value
 from opweld.ir.composite import composite_with
-from opweld.opset.elementwise import cast
+from opweld.opset.elementwise import as_dtype, cast
 from opweld.opset.indexing import concat, gather, pad
 from opweld.opset.sources import is_fixed, known_array, literal
 from opweld.opset.views import copy
@@ -53,3 +53,15 @@ def widen(halves: Value) -> Value:
 def in_computed_dtype(w: Value) -> Value:
     """For a kernel that cannot read halves. They are widened in each call, and so stay small."""
     return widen(w) if w.dtype in HALVES else w
+
+
+@composite_with(Trait.INTERNAL)
+def as_half(sums: Value, *, to: DType) -> Value:
+    """Unlike a cast, it rounds only where its node ends, so a bias is added to the whole sums."""
+    return cast(sums, to=to)
+
+
+def as_result(sums: Value, dtype: DType) -> Value:
+    """A layer's sums, in the dtype of its result."""
+    is_wider = dtype in HALVES and sums.dtype is f32
+    return as_half(sums, to=dtype) if is_wider else as_dtype(sums, dtype)

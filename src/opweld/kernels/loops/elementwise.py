@@ -52,7 +52,7 @@ from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kerne
 from opweld.kernels.core.task import fault_if
 from opweld.opset import bitwise, libm, quantised
 from opweld.opset.elementwise import conj
-from opweld.opset.halves import widen
+from opweld.opset.halves import HALVES, as_half, widen
 from opweld.opset.reductions import MONOIDS
 
 _BOOLEAN = Takes(dtype=boolean)
@@ -119,8 +119,9 @@ kernel(opset.where, Form.ELEMENT, inputs=[_BOOLEAN])(where)
 
 
 @kernel(widen, Form.ELEMENT, dtypes=[f32], inputs=[ANY_DTYPE])
-def widened(x: Val) -> Val:
-    return x  # loading it has done that
+@kernel(as_half, Form.ELEMENT, dtypes=HALVES, inputs=[ANY_DTYPE])
+def unchanged(x: Val, **_: DType) -> Val:
+    return x  # halves are widened when they are loaded, and rounded when they are stored
 
 
 @kernel(opset.cast, Form.ELEMENT, dtypes=STORED, inputs=[ANY_DTYPE])

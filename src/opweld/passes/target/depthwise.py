@@ -8,6 +8,7 @@ from opweld.dtypes import DType
 from opweld.ir import Shape, Value
 from opweld.ir.sizes import estimate, product, symbols_in
 from opweld.opset import packed, views
+from opweld.opset.halves import as_result
 
 _MOST_SHUFFLED = 16  # inputs of a group that shares a vector with others
 _MOST_TAPS = 16  # in a row of an integer window, which is unrolled
@@ -40,7 +41,7 @@ def depthwise(x: Value, w: Value, width: int, **attributes: Any) -> Value:
     # The kernel of `pack` needs panels of whole vectors.
     panels = views.copy(packed.pack.expand([matrix], {"width": width}), order=(0, 1, 2))
     y = packed.depthwise_conv(x, panels, filters=w.shape, **attributes)
-    return opset.as_dtype(y, w.dtype)
+    return as_result(y, w.dtype)
 
 
 def suits_dots(x: Value, w: Value, groups: int) -> bool:

@@ -14,7 +14,7 @@ from opweld.ir import Module, Operation, Value
 from opweld.ir.sizes import estimate, product, symbols_in
 from opweld.opset import as_dtype, packed, quantised
 from opweld.opset.folding import FoldingBuilder
-from opweld.opset.halves import as_stored, in_computed_dtype
+from opweld.opset.halves import as_result, as_stored, in_computed_dtype
 from opweld.passes.target.depthwise import is_exact_in_floats, panel_width
 from opweld.passes.target.winograd import speed_up
 from opweld.rewrite.log import Log
@@ -103,7 +103,7 @@ def _planar(op: Operation) -> Value:
     else:
         x, w = quantised.centred(*op.operands[:2]), quantised.centred(*op.operands[2:])
         w = as_dtype(w, f32)
-    return as_dtype(packed.planar_conv(x, w, **op.attributes), op.result.dtype)
+    return as_result(packed.planar_conv(x, w, **op.attributes), op.result.dtype)
 
 
 def use_planar(module: Module, log: Log, tiling: Tiling, channels_last: Collection[int]) -> None:

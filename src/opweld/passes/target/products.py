@@ -6,13 +6,13 @@ from typing import Any
 from opweld import opset
 from opweld.backend.target import Tiling
 from opweld.dtypes import DType, f32, i32, u8
-from opweld.ir import Definition, Value
+from opweld.ir import Definition, Size, Value
 from opweld.ir.context import current_builder
 from opweld.ir.sizes import at_most, estimate, product, round_up
 from opweld.kernels.gemm.shallow import is_shallow
 from opweld.opset import as_dtype, packed, quantised, recurrent, views
 from opweld.opset.folding import evaluate
-from opweld.opset.halves import as_stored
+from opweld.opset.halves import HALVES, as_result, as_stored
 from opweld.opset.indexing import filled, padded
 from opweld.opset.quantised import centred
 from opweld.passes.target.aliases import view_root
@@ -58,6 +58,12 @@ def _is_by_columns(x: Value) -> bool:
     return bool(op and op.definition is opset.transpose and op.attributes["perm"][-1] != x.rank - 1)
 
 
+def _for_many_reads(x: Value, products: Size) -> Value:
+    """Halves are widened for each block that reads them, so with many, once is cheaper."""
+    is_reread = estimate(products) > 4 * _NARROW and not opset.is_fixed(x)
+    return as_dtype(x, f32) if is_reread and x.dtype in HALVES else x
+
+
 def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if is_shallow(tiling, a.dtype, depth, columns):
@@ -72,7 +78,9 @@ def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
         if tiling.dots.pairs(a.dtype):
             panels = panels_of(tiling, b, packed.pack_words)
             return packed.dot_matmul(_whole_words(a, -1), panels, columns=columns)
-        return packed.packed_matmul(a, panels_of(tiling, as_stored(b)), columns=columns)
+        panels = panels_of(tiling, as_stored(b))
+        sums = packed.packed_matmul(_for_many_reads(a, columns), panels, columns=columns)
+        return as_result(sums, a.dtype)
     if {*a.shape[:-1], *b.shape[:-2]} == {1} and b.dtype.is_float and at_most(columns, _NARROW):
         # Threads can share so small a result only by its depth, as `mv` does.
         matrix = opset.swap_last(opset.reshape(b, shape=b.shape[-2:]))
@@ -89,7 +97,9 @@ def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -
         filters, zero = views.with_size(w.shape, 1, pairs), opset.literal(0, x.dtype)
         return packed.dot_conv(x, panels, zero, filters=filters, groups=groups, **geometry)
     panels = panels_of(tiling, packed.filter_matrices(as_stored(w), groups))
-    return packed.packed_conv(x, panels, filters=w.shape, groups=groups, **geometry)
+    read = _for_many_reads(x, w.shape[0] // groups * product(w.shape[2:]))
+    sums = packed.packed_conv(read, panels, filters=w.shape, groups=groups, **geometry)
+    return as_result(sums, x.dtype)
 
 
 def _whole_words(x: Value, axis: int) -> Value:

@@ -10,7 +10,7 @@ from opweld.ir import Module, Operation
 from opweld.ir.sizes import estimate, symbols_in
 from opweld.opset import packed, winograd
 from opweld.opset.folding import FoldingBuilder
-from opweld.opset.halves import as_stored, in_computed_dtype, stored_dtype
+from opweld.opset.halves import as_result, as_stored, in_computed_dtype, stored_dtype
 from opweld.opset.windows import Ints
 from opweld.passes.target.products import panels_of
 from opweld.rewrite.log import Log
@@ -106,6 +106,6 @@ def use_winograd(module: Module, log: Log, tiling: Tiling) -> None:
                     outputs=outputs,
                     **geometry,
                 )
-                op.result.replace_with(opset.as_dtype(y, x.dtype))
+                op.result.replace_with(as_result(y, x.dtype))
             log.add("use_winograd", [op.name], [winograd.winograd_conv.name], op.location)
             op.erase()
