@@ -69,3 +69,13 @@ def test_products_of_bfloats_touch_only_their_own_terms(row):
         arrays[0][-1, 0] = arrays[2][-1, 0] = np.inf
         with np.errstate(invalid="ignore"):
             compiled.check(*arrays)
+
+
+@pytest.mark.parametrize("row", NATIVE_ROWS[-2:])
+def test_only_the_bfloat_instruction_drops_subnormals(row):
+    weights = np.full((32, 32), 2.0**100, bf16.numpy)
+    product = fenced(
+        lambda a: a @ opset.constant(value=weights), "bf16[1,32]", target=target_of(row)
+    )
+    (y,) = product(np.full((1, 32), 2.0**-130, bf16.numpy))
+    np.testing.assert_array_equal(y.astype(float), 0 if row == "avx512-bf16" else 2.0**-25)

@@ -19,6 +19,7 @@ from opweld.ir import Shape, Size, TensorType, Trait, Value, check, primitive
 from opweld.ir.composite import composite_with
 from opweld.ir.sizes import ceil_div, least, product
 from opweld.opset.elementwise import as_dtype
+from opweld.opset.halves import in_computed_dtype
 from opweld.opset.packed import packed_conv
 from opweld.opset.products import DEAD_WEIGHT, are_coarse
 from opweld.opset.sources import literal
@@ -139,6 +140,8 @@ def winograd_conv(
 
 
 def convolve(x: Value, panels: Value, points: Ints, window: Ints, **geometry: Any) -> Value:
-    shares = channel_shares(panels, taps=math.prod(window))
+    """From panels of halves, only the shares are prepared: the rest is too large to keep."""
+    shares = channel_shares(as_dtype(panels, f32), taps=math.prod(window))
+    panels = in_computed_dtype(panels)
     filters = winograd_filters(panels, points=points, window=transformed_window(points, window))
     return winograd_conv(x, panels, filters, shares, points=points, window=window, **geometry)

@@ -10,7 +10,7 @@ from opweld.ir import Module, Operation
 from opweld.ir.sizes import estimate, symbols_in
 from opweld.opset import packed, winograd
 from opweld.opset.folding import FoldingBuilder
-from opweld.opset.halves import as_result, as_stored, in_computed_dtype, stored_dtype
+from opweld.opset.halves import as_result, as_stored, stored_dtype
 from opweld.opset.windows import Ints
 from opweld.passes.target.products import panels_of
 from opweld.rewrite.log import Log
@@ -97,7 +97,6 @@ def use_winograd(module: Module, log: Log, tiling: Tiling) -> None:
             geometry = {name: op.attributes[name] for name in ("dilations", "before", "after")}
             with FoldingBuilder.at(op):
                 panels = panels_of(tiling, packed.filter_matrices(as_stored(w), 1))
-                panels = in_computed_dtype(panels)
                 y = winograd.convolve(
                     opset.as_dtype(x, f32),
                     panels,
