@@ -14,7 +14,7 @@ import opweld
 from benchmarks.architectures import TUNED, UNSEEN
 from benchmarks.dots import dot_products
 from benchmarks.exported import c_program
-from benchmarks.few_bits import FOUR_BITS
+from benchmarks.few_bits import FOUR_BITS, FOUR_BITS_IN_FLOATS, weight_bandwidth
 from benchmarks.growth import eight_callers, larger_batches, many_shapes, more_threads
 from benchmarks.held_out import HELD_OUT
 from benchmarks.optimizer import node_counts, optimizer_scaling
@@ -39,8 +39,8 @@ def _flops(path, feeds):
     return 2 * sum(event.multiply_adds for event in tracer.take())
 
 
-def models(workloads, threads, rounds):
-    peers, ratios, right = installed_peers(), [], True
+def models(workloads, threads, rounds, peers=None):
+    peers, ratios, right = peers or installed_peers(), [], True
     header = (f"{name:>16}  ratio" for name in peers)
     print(f"{'':21}{'opweld':>16}", *header, "   noise    error  of peak")
     for workload in workloads:
@@ -85,6 +85,14 @@ def unseen_architectures(threads, rounds):
 
 def quantised(threads, rounds):
     return models([*INT8, *FOUR_BITS], threads, rounds)
+
+
+def float_activations(threads, rounds):
+    """Like for like: unless told not to, OpenVINO rounds activations whatever the file says."""
+    peers = installed_peers()
+    if "OpenVINO" in peers:
+        peers["OpenVINO"] = partial(peers["OpenVINO"], DYNAMIC_QUANTIZATION_GROUP_SIZE="0")
+    return models(FOUR_BITS_IN_FLOATS, threads, rounds, peers)
 
 
 def matmul(threads, rounds, size=2048):
@@ -168,7 +176,7 @@ PARTS = (
     *(more_threads, larger_batches, many_shapes, eight_callers, node_counts, optimizer_scaling),
     dot_products,
     *(tuned_architectures, unseen_architectures, mixed_calls, idle, crowding),
-    quantised,
+    *(quantised, float_activations, weight_bandwidth),
 )
 
 

@@ -110,4 +110,5 @@ def _workloads(level, suffix):
         yield Workload(f"{rows} rows {suffix}", product, partial(_rows, rows), exact)
 
 
-FOUR_BITS = [*_workloads(0, "4-bit"), *_workloads(INT8, "4-bit, int8")]
+FOUR_BITS = list(_workloads(INT8, "4-bit, int8"))
+FOUR_BITS_IN_FLOATS = list(_workloads(0, "4-bit"))

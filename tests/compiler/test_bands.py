@@ -15,6 +15,7 @@ from opweld.compiler.schedule import Schedule
 from opweld.opset import views
 from opweld.runtime.program import Program
 from tests.support.bounds import bounds_of
+from tests.support.few_bits import times_few_bits
 from tests.support.harness import Compiled
 from tests.support.random_graphs import TYPES, random_network, random_sizes
 
@@ -138,6 +139,19 @@ def test_a_block(always, name):
 def test_a_chain_goes_on_through_reshapes(always, name, layers):
     chained = assert_same_bits(network(BLOCKS[name]), "f32[2,23,8,24]", [()])
     assert max(each.count(",") + 1 for each in chained) >= layers
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_products_with_a_few_bits(always, int8):
+    def layers(x):
+        # Rounding to bytes leaves these signs as they are, so the reference need not round.
+        for seed, columns in enumerate((64, 40)):
+            signs = opset.as_dtype(opset.less(x, 0.5), x.dtype) * 127
+            x = times_few_bits("int4", 32, columns, int8, seed)(signs)
+        return x
+
+    chained = assert_same_bits(layers, "f32[n,h,32]", [(2, 37), (1, 1)])
+    assert any(each.count("few_bit") == 2 for each in chained)
 
 
 def test_copies_from_and_to_planes_join_the_chain(always):

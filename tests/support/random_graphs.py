@@ -6,12 +6,14 @@ import numpy as np
 
 from opweld import opset
 from opweld.dtypes import f32, i64
-from opweld.ir import Invalid
+from opweld.ir import Invalid, check
 from opweld.ir.sizes import ceil_div, estimate, least, product
+from opweld.opset.few_bits import repeat_blocks
 from opweld.opset.indexing import scatter, update_slice
 from opweld.opset.loops import scan
+from opweld.opset.quantised import BYTES, dequantise
 from opweld.opset.transformer import attention_gradients
-from opweld.opset.views import chunks
+from opweld.opset.views import chunks, with_size
 
 TYPES = ("f32[n,m]", "f32[m,8]", "f32[2,3,n,m]", "f32[m]", "i64[]", "bool[]")
 _LARGEST = 400_000  # elements, at the sizes' hints
@@ -80,6 +82,25 @@ class _Generator:
             and all(a in (1, b) for a, b in zip(y.shape[::-1], x.shape[::-1], strict=False))
         ]
         return self.random.choice([*fitting, self.weight(*x.shape[-1:])])
+
+    def make_dequantised(self, x):
+        """A product with weights of a few bits, whose scales lie in blocks along either axis."""
+        choose, depth = self.random.choice, x.shape[-1]
+        check(isinstance(depth, int) and depth > 0, "weights have known sizes")
+        dtype, axis, is_transposed = choose(sorted(BYTES, key=str)), choose([0, 1]), choose([0, 1])
+        shape, block = (40, depth) if is_transposed else (depth, 40), choose([3, 4, 64])
+        blocks = with_size(shape, axis, ceil_div(shape[axis], block))
+        numbers, (low, high) = np.random.default_rng(self.random.getrandbits(32)), dtype.limits
+
+        def codes(*shape):
+            return opset.literal(numbers.integers(low, high + 1, shape), dtype)
+
+        def spread(parameter):
+            return repeat_blocks(parameter, axis=axis, block=block, count=shape[axis])
+
+        zero_point = choose([codes(), spread(codes(*blocks))])
+        w = dequantise(codes(*shape), spread(self.weight(*blocks) / (high - low)), zero_point)
+        return x @ (opset.swap_last(w) if is_transposed else w)
 
     def make_unary(self, x):
         functions = [opset.tanh, opset.relu, opset.sigmoid, opset.erf, opset.neg, opset.gelu]

@@ -29,7 +29,7 @@ def onnx_runtime(path: Path, threads: int) -> Engine:
     return lambda feeds: session.run(None, feeds)
 
 
-def open_vino(path: Path, threads: int) -> Engine:
+def open_vino(path: Path, threads: int, **others: object) -> Engine:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it would call home
     import openvino
 
@@ -37,6 +37,7 @@ def open_vino(path: Path, threads: int) -> Engine:
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": threads,
+        **others,
     }
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True).to_tuple()
