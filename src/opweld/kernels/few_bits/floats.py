@@ -8,6 +8,7 @@ same bits either way.
 from collections.abc import Callable, Sequence
 from functools import cache
 
+from opweld.backend.target import Tiling
 from opweld.dsl import values
 from opweld.dsl.control import choose, loop, when
 from opweld.dsl.function import target
@@ -104,6 +105,11 @@ def _decode_routine(format: PanelFormat) -> Routine:
     return Routine(f"opweld_decode_{format.suffix}", parameters, body=body)
 
 
+def _few_rows(t: Tiling) -> int:
+    """How many rows leave enough registers to decode in."""
+    return t.rows // 2
+
+
 def _tile(a: Sequence[Ptr], b: PackedPlanes, block: Val, start: Val, depth: Val) -> Tile:
     lanes, columns = b.format.lanes, b.format.columns
     totals = {(i, j): Var(val(0, f32, lanes)) for i in range(len(a)) for j in columns}
@@ -135,7 +141,7 @@ def _streaming_routine(format: PanelFormat) -> Routine:
     ) -> None:
         with loop(count) as panel:
             b = PackedPlanes.received(format, planes).from_panel(panel)
-            for top, height in tiles_of(rows, format.t.rows // 2):  # decoding needs registers too
+            for top, height in tiles_of(rows, _few_rows(format.t)):
                 left = [a + (top + i) * a_pitch for i in range(height)]
                 totals = _tile(left, b, block, start, depth)
                 corner = c + top * c_pitch + panel * format.width
@@ -162,8 +168,8 @@ def few_bit_matmul(
 ) -> None:
     p, width = Product(out, a, panels[0], 3), estimate(panels[1].shape[-1])
     t, (_, rows, depth, _) = target().tiling.with_width(f32, width), p.extents
-    weights, (_, kc) = PackedPlanes.of(panels, encoding, t), depth_blocks(depth, f32)
-    decoded = scratch(f32, block_width(t, f32, p.extents) * kc * width)
+    (k_blocks, kc), nc = depth_blocks(depth, f32), block_width(t, f32, p.extents)
+    weights, decoded = PackedPlanes.of(panels, encoding, t), scratch(f32, nc * kc * width)
 
     def product(part: MicroPanel, a: Rows | IndirectionBuffer, columns: Block, c: Rows) -> None:
         assert isinstance(a, Rows)
@@ -176,17 +182,15 @@ def few_bit_matmul(
             with when(columns.tile == 0):
                 decode = _decode_routine(b.format)
                 decode(decoded, count, block, part.start, part.depth, *b.arguments)
-            left, right = (
-                IndirectionBuffer.of(a, part.depth),
-                Panels(decoded, part.depth * width, count),
-            )
+            left = IndirectionBuffer.of(a, part.depth)
+            right = Panels(decoded, part.depth * width, count)
             multiply(t, part.rows, left, right, c, part.start > 0, columns.epilogue)
 
-        # One micro-panel has blocks too wide for the scratch, and would use each weight once.
-        choose(
-            rows <= t.rows if isinstance(rows, int) else val(rows) <= t.rows, streaming, by_panels
-        )
+        few = _few_rows(t)
+        choose(rows <= few if isinstance(rows, int) else val(rows) <= few, streaming, by_panels)
 
+    # Memory streams fastest in order, so a few rows take the whole depth of one panel at a time.
+    lone_nc = nc if k_blocks == 1 else 1
     multiply_by_blocks(
-        out, p.extents, t, f32, p.left, product, p.locate, p.row_stride, REPACK_EVERY
+        out, p.extents, t, f32, p.left, product, p.locate, p.row_stride, REPACK_EVERY, lone_nc
     )

@@ -162,10 +162,12 @@ def multiply_by_blocks(
     locate: Callable[[Val, Val], Point],
     row_stride: Size | None,
     max_mc: int = _MAX_MC,
+    lone_nc: Size = MAX_NC,
 ) -> None:
     """This task's share of the blocks. `locate(batch, row)` is a row's start in `out`.
 
     With the `row_stride` of `out`, sums that need no epilogue may be written straight there.
+    `lone_nc` limits the blocks of a product that has only one micro-panel.
     """
     (batches, rows, depth, columns), width = extents, t.width(dtype)
     panel_row, lanes = width * dtype.bytes, width & -width  # the epilogue needs a power of two
@@ -179,7 +181,7 @@ def multiply_by_blocks(
     for_threads = values.ceil_div(threads(), greatest(batches * tiles, 1))
     reused = maximum(ceil_div(panels, nc), minimum(maximum(for_threads, narrow), panels))
     # One micro-panel reuses nothing. Each thread takes one wide part, the same in every call.
-    streamed = values.ceil_div(ceil_div(panels, MAX_NC), for_threads) * for_threads
+    streamed = values.ceil_div(ceil_div(panels, lone_nc), for_threads) * for_threads
     column_blocks = where(val(tiles) == 1, minimum(streamed, panels), reused)
     pitch = where(val(tiles) == 1, MAX_NC, nc) * width
     # Sums are held from one block of the depth to the next, for each of a block's micro-panels.
