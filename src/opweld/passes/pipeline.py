@@ -27,7 +27,7 @@ from opweld.passes.target.merging import merge_products
 from opweld.passes.target.pieces import merge_pieces
 from opweld.passes.target.planar import use_planar
 from opweld.passes.target.requantise import requantise
-from opweld.passes.target.tables import look_up_first
+from opweld.passes.target.tables import look_up_first, look_up_in_panels
 from opweld.passes.target.winograd import use_winograd
 from opweld.rewrite import Rule
 from opweld.rewrite.driver import apply_rules
@@ -86,6 +86,7 @@ def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
         Pass("planar", lambda module, log: use_planar(module, log, tiling, channels_last)),
         Pass("winograd", lambda module, log: use_winograd(module, log, tiling)),
         Pass("few bits", lambda module, _: use_few_bits(module, tiling), optional=False),
+        Pass("tied tables", lambda module, _: look_up_in_panels(module)),
         Pass("lower", lambda module, _: lower(module, tiling), optional=False),
         Pass("hoist", hoist_invariants),
         *TIDYING,

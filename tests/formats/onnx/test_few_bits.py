@@ -179,3 +179,18 @@ def test_an_lstm_of_bytes_keeps_them(tmp_path):
     feeds = {"x": floats(4, 3, 128)}
     assert_all_close(compiled.run(feeds).values(), exact.run(feeds).values())
     check_packed(compiled, model)
+
+
+def test_tied_embeddings_are_kept_once(tmp_path):
+    graph = """(int64[n] i) => (float[n,512] x, float[n,1000] y) {
+        shape = Constant<value_ints=[1000, 256]>()
+        table = Reshape(q, shape)
+        x = com.microsoft.GatherBlockQuantized<block_size=32>(table, i, s)
+        y = com.microsoft.MatMulNBits<K=512, N=1000, block_size=32>(x, q, s)
+    }"""
+    q, s, i = codes("u8", 1000, 16, 16), floats(1000, 16), np.array([0, 999, -1, 47, 48, 500])
+    compiled = loaded(model := onnx_model(graph, q=q, s=s), tmp_path)
+    table = (((q[..., None] >> np.uint8([0, 4]) & 15) - 8.0) * s[..., None, None]).reshape(1000, -1)
+    exact = [each.astype(np.float32) for each in (table[i], table[i] @ table.T)]
+    assert_all_close(compiled.run({"i": i}).values(), exact)
+    check_packed(compiled, model)

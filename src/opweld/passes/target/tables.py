@@ -1,16 +1,19 @@
-"""Looking up rows in a quantised table first, and dequantising only those."""
+"""Keeping quantised tables small: rows are looked up before they are dequantised, and a table that
+is also a product's weights is kept only once.
+"""
 
 from opweld import opset
 from opweld.dtypes import u8
 from opweld.ir import Module, Trait, Value, current_builder
 from opweld.ir.sizes import estimate, product
-from opweld.opset import gather, reshape, swap_last
+from opweld.opset import gather, reshape, swap_last, tensor_of
 from opweld.opset.bitwise import bit_and, bit_cast
 from opweld.opset.few_bits import from_bytes, in_bytes, repeat_blocks
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.indexing import checked_index
+from opweld.opset.packed_few_bits import pack_plane
 from opweld.opset.quantised import dequantise
-from opweld.opset.views import moved_axis
+from opweld.opset.views import as_matrix, moved_axis
 from opweld.passes.portable.simplify import remove_dead_code
 
 _STEPS = 4  # of element-wise work between a table and its quantised values, at most
@@ -74,3 +77,35 @@ def _packed_rows(x: Value, indices: Value, axis: int) -> Value:
     bits = x.dtype.bits
     table = in_bytes(bit_and(bit_cast(x, u8), (1 << bits) - 1), bits)
     return bit_cast(from_bytes(gather(table, indices, axis=axis), bits, x.shape[-1]), x.dtype)
+
+
+def look_up_in_panels(module: Module) -> None:
+    """Read tied embeddings from the panels that were packed for the product."""
+    ops = list(module.walk())
+    packings = {
+        (_before_reshapes(op.operands[0]), op.operands[0].shape[0]): op
+        for op in ops
+        if op.definition is pack_plane and opset.is_fixed(op.result)
+    }
+    for op in ops:
+        if op.definition is gather and op.attributes["axis"] == 0:
+            table, indices = op.operands
+            if packing := packings.get((_before_reshapes(table), table.shape[0])):
+                with FoldingBuilder.at(op):
+                    rows = _rows_in_panels(table, indices, **packing.attributes)
+                    op.replace_with([reshape(rows, shape=op.result.shape)])
+
+
+def _before_reshapes(x: Value) -> Value:
+    op = x.producer
+    return _before_reshapes(op.operands[0]) if op and op.definition is reshape else x
+
+
+def _rows_in_panels(table: Value, indices: Value, *, width: int, unit: int) -> Value:
+    """The table is packed again here, and simplifying then finds that both are the same."""
+    panels = pack_plane(as_matrix(table, 1), width=width, unit=unit)
+    count, length, _ = panels.shape
+    row = opset.unsqueeze(checked_index(indices, size=table.shape[0]), [-1])
+    first = row + row / width * tensor_of((length - 1) * width)
+    lanes = reshape(panels, shape=(count * length * width, unit))
+    return gather(lanes, first + opset.iota(count=length) * width, axis=0)
