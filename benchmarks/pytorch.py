@@ -37,12 +37,20 @@ class MetricLearning(torch.nn.Module):
         return (torch.cdist(self.embed(x), self.prototypes, p=1).neg().log_softmax(-1),)
 
 
+def in_bfloat16(make, *arguments):
+    net, inputs = make(*arguments)
+    halves = {name: x.bfloat16() for name, x in inputs.items() if x.is_floating_point()}
+    return net.bfloat16(), inputs | halves
+
+
 # Each case is a model with its inputs, and how it is used.
 CASES = {
     "MiniLM 1x128, frozen": (networks.minilm, "frozen"),
     "MiniLM 1x128": (networks.minilm, "inference"),
     "ResNet-50, frozen": (partial(networks.resnet, 50), "frozen"),
     "ResNet-50": (partial(networks.resnet, 50), "inference"),
+    "MiniLM 1x128, bfloat16": (partial(in_bfloat16, networks.minilm), "frozen"),
+    "ResNet-50, bfloat16": (partial(in_bfloat16, networks.resnet, 50), "frozen"),
     "MiniLM 8x128, training": (partial(networks.minilm, 8), "training"),
     "ResNet-18 batch 8, training": (partial(networks.resnet, 18, 8), "training"),
     "metric learning, training": (
@@ -146,7 +154,7 @@ def compare(name, engines, threads, rounds):
         )
         memory = f"  peak {own / 1e6:4.0f} MB, of the process {process / 1e6:4.0f} MB"
         print(line + memory * (use == "training"), flush=True)
-    return wrong <= 1e-4
+    return wrong <= (2e-2 if results["eager"].dtype is torch.bfloat16 else 1e-4)
 
 
 def main():
@@ -171,7 +179,7 @@ def main():
     ]
     if SHAPES in names:
         compare_shapes(engines, options.threads)
-    return sys.exit(None if all(right) else "a result differs from eager's by more than 1e-4")
+    return sys.exit(None if all(right) else "a result differs from eager's by more than rounding")
 
 
 if __name__ == "__main__":

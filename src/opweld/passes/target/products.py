@@ -1,6 +1,7 @@
 """Lowering matmul and convolution to the operations on packed weights, which have kernels."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opweld import opset
@@ -108,8 +109,10 @@ def _whole_words(x: Value, axis: int) -> Value:
 
 
 def _panels_of_words(tiling: Tiling, b: Value, left: DType) -> Value:
-    panels = panels_of(tiling, b, packed.pack_words)
-    return packed.with_marks(panels) if tiling.dots.saturates and left is u8 else panels
+    if not (tiling.dots.saturates and left is u8):
+        return panels_of(tiling, b, packed.pack_words)
+    narrow = replace(tiling, wide=(0, 0))  # a wider row is more often marked
+    return packed.with_marks(panels_of(narrow, b, packed.pack_words))
 
 
 def _dot_matmul(tiling: Tiling, a: Value, b: Value) -> Value:
