@@ -15,7 +15,7 @@ from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Group
 from opweld.kernels.core.registry import Form, kernel_of
 from opweld.opset.control import fused
-from opweld.opset.packed import packed_conv
+from opweld.opset.packed import dot_conv, dot_depthwise, packed_conv, per_word, rows_of_marks
 
 _LEAST_SIZE = 64  # of the depth and the outputs. Below it, the loops around the tile take time too
 
@@ -31,19 +31,27 @@ class Generic(NamedTuple):
 def generalised(group: Group, layouts: Sequence[Layout]) -> Generic | None:
     """None if the group needs a kernel of its own."""
     conv = group.anchor
-    if not conv or conv.definition is not packed_conv or not _can_share(group, conv, layouts):
+    if not conv or not _gains_nothing_from_sizes(conv) or not _can_share(group, conv, layouts):
         return None
-    (x, panels), sizes = conv.operands, _Sizes()
+    (x, panels, *_), sizes = conv.operands, _Sizes()
     width, (images, outputs, *positions) = estimate(panels.shape[-1]), group.domain
     lanes = width & -width  # of the epilogue, which needs no code for a tail if they divide a row
     is_whole = outputs // lanes * lanes == outputs
     columns = lanes * sizes.symbol(outputs // lanes) if is_whole else sizes.symbol(outputs)
     domain = (sizes.extent(images), columns, *map(sizes.extent, positions))
-    attributes = sizes.of_windows(conv.attributes, columns)
-    _, channels, *taps = attributes["filters"]
+    if conv.definition is dot_depthwise:
+        attributes = sizes.of_depthwise(conv.attributes, columns)
+        channels, matrices, height = columns, panels.shape[0], panels.shape[-2]
+    else:
+        attributes = sizes.of_windows(conv.attributes, columns)
+        _, channels, *taps = attributes["filters"]
+        matrices, height = 1, channels * product(taps)
+        if panels.shape[-2] != product(conv.attributes["filters"][1:]):
+            height += rows_of_marks(height, width)
+        channels *= per_word(x.dtype) if conv.definition is dot_conv else 1
     own = {
         x: (domain[0], channels, *map(sizes.extent, x.shape[2:])),
-        panels: (1, ceil_div(columns, width), channels * product(taps), width),
+        panels: (matrices, ceil_div(columns, width), height, width),
     }
 
     def shape_of(value: Value) -> Shape:
@@ -71,13 +79,21 @@ def generalised(group: Group, layouts: Sequence[Layout]) -> Generic | None:
     return Generic(Group(whole), generic_layouts, sizes.values)
 
 
+def _gains_nothing_from_sizes(conv: Operation) -> bool:
+    if conv.definition not in (packed_conv, dot_conv, dot_depthwise):
+        return False
+    (outputs, *depth), (x, panels, *_) = conv.attributes["filters"], conv.operands
+    if conv.definition is dot_depthwise:  # whose last vector is compiled for its length
+        return outputs == panels.shape[-3] * panels.shape[-1] and estimate(outputs) >= _LEAST_SIZE
+    terms = product(depth) * (per_word(x.dtype) if conv.definition is dot_conv else 1)
+    return conv.attributes["groups"] == 1 and min(estimate(outputs), estimate(terms)) >= _LEAST_SIZE
+
+
 def _can_share(group: Group, conv: Operation, layouts: Sequence[Layout]) -> bool:
-    """Whether it is large, and its epilogue is element-wise work on contiguous channels."""
-    outputs, *depth = conv.attributes["filters"]
+    """Whether its epilogue is element-wise work on contiguous channels."""
     domain, tensors = group.domain, (*group.leaves, *group.results)
     return (
-        conv.attributes["groups"] == len(group.results) == 1
-        and min(estimate(outputs), estimate(product(depth))) >= _LEAST_SIZE
+        len(group.results) == 1
         and conv.result.shape == domain
         and not group.having(Form.POINT)
         and set(conv.operands).isdisjoint(group.streamed)
@@ -120,6 +136,11 @@ class _Sizes:
             for name in ("strides", "before", "after")
         }
         return given | geometry | {"filters": (*first, *map(self.symbol, taps))}
+
+    def of_depthwise(self, given: dict[str, Any], channels: Size) -> dict[str, Any]:
+        """Its window stays as it is, since that is unrolled."""
+        padding = {side: tuple(map(self.symbol, given[side])) for side in ("before", "after")}
+        return given | padding | {"filters": (channels, *given["filters"][1:]), "groups": channels}
 
     def layout(self, layout: Layout, shape: Shape, rank: int) -> Layout:
         """The axes that follow one another in channels-last order still do."""

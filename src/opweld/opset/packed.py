@@ -241,6 +241,7 @@ def dot_depthwise(
     *,
     filters: Shape,
     part: DType,
+    pixels: int,
     strides: Ints,
     dilations: Ints,
     before: Shape,
@@ -249,7 +250,8 @@ def dot_depthwise(
 ) -> Value:
     """Convolves each channel of bytes with its own filter. The padding holds `fill`.
 
-    `panels` is `pack_words(tap_matrices(w))`, for filters of the dtype `part`.
+    `panels` is `pack_words(tap_matrices(w))`, for filters of the dtype `part`. Its kernel sums
+    `pixels` neighbours at once.
     """
     check(len(filters) > 2, "needs filters with a window")
     matrices = from_words(unpack(panels, filters[0], panels), 1, part)

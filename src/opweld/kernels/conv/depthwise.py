@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass
 from functools import cache
 from typing import Any
 
+from opweld.backend.target import Tiling
 from opweld.dsl.control import loop
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, Run
@@ -120,12 +121,11 @@ def _sliding_window(source: DType, dtype: DType, slide: _Slide) -> Routine:
     return Routine(name, [WORDS, i64, numbers, i64, i64, i64, numbers, *[i64] * 4], body=body)
 
 
-def pixels_at_once(axis: Axis, length: Size) -> int:
+def pixels_at_once(t: Tiling, stride: int, length: Size) -> int:
     """Equal parts of a line, whose sums leave registers for the weights."""
     if not isinstance(length, int) or not length:
         return _PIXELS
-    t = target().tiling
-    most = 2 * _PIXELS if t.rows * t.vectors >= 2 * _PIXELS and axis.stride == 1 else _PIXELS
+    most = 2 * _PIXELS if t.rows * t.vectors >= 2 * _PIXELS and stride == 1 else _PIXELS
     return -(-length // -(-length // most))
 
 
@@ -134,7 +134,8 @@ def _axis_to_slide_along(axes: list[Axis], shape: Shape) -> Axis:
 
     def cost(axis: Axis) -> float:
         size = max(sizes.estimate(shape[axis.number]), 1)
-        waste = (size + -size % pixels_at_once(axis, shape[axis.number])) / size
+        pixels = pixels_at_once(target().tiling, axis.stride, shape[axis.number])
+        waste = (size + -size % pixels) / size
         return waste * (1 + 1 / axis.taps) * (1 if axis is axes[-1] else 1.3)
 
     return min(axes, key=cost)
@@ -159,7 +160,7 @@ def depthwise(
     # A long window is cut into equal pieces, each a row of its own.
     most = _MOST_UNROLLED // (inputs if width > outputs // groups else 1)
     taps = max(n for n in range(1, most + 1) if along.taps % n == 0)
-    pixels = pixels_at_once(along, out.shape[along.number])
+    pixels = pixels_at_once(target().tiling, along.stride, out.shape[along.number])
     slide = _Slide(
         pixels,
         taps,

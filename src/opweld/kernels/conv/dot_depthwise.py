@@ -19,8 +19,7 @@ from opweld.dsl.routine import WORDS, PointerTo, Routine
 from opweld.dsl.values import Val, Var, ceil_div, minimum, val, vector_of, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType, i8, i16, i32, i64
-from opweld.ir import Shape, sizes
-from opweld.kernels.conv.depthwise import pixels_at_once
+from opweld.ir import Shape, Size, sizes
 from opweld.kernels.conv.windows import addresses_along, axes_of
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
@@ -135,15 +134,19 @@ def dot_depthwise(
     *,
     filters: Shape,
     part: DType,
-    groups: int,
+    pixels: int,
+    groups: Size,
     **geometry: Any,
 ) -> None:
     x = View(x.origin, x.layout.regular(Format.NHWC.order(x.rank)))
     *across, along = axes_of(x, filters[2:], **geometry)
     length, lanes = out.shape[along.number], target().tiling.lanes(i32)
-    rows, pixels = prod(axis.taps for axis in across), pixels_at_once(along, length)
+    rows, rest = (
+        prod(axis.taps for axis in across),
+        sizes.estimate(groups - groups // lanes * lanes),
+    )
     window = (rows, along.taps, along.stride, along.dilation)
-    slide = _Slide(pixels, *window, packed.per_word(part), groups % lanes)
+    slide = _Slide(pixels, *window, packed.per_word(part), rest)
     width, pitch = len(slide.columns), sizes.round_up(groups, lanes)
     table, sums = scratch(i64, rows * width), scratch(i32, pixels * pitch)
     blank = scratch_of(fill.origin.load(), groups)

@@ -5,7 +5,8 @@ from typing import Any
 from opweld.dtypes import f32
 from opweld.ir import Operation, Value
 from opweld.ir.sizes import product
-from opweld.opset import as_dtype, conv, is_fixed, matmul, reshape, swap_last, transpose
+from opweld.opset import as_dtype, constant, conv, is_fixed, matmul, reshape, swap_last, transpose
+from opweld.opset.folding import evaluate
 from opweld.opset.quantised import BYTES, dequantise, integer_conv, integer_matmul
 from opweld.rewrite.rules import Declined, need, rule, rules_in
 
@@ -104,7 +105,8 @@ def join_integer_terms(sums: Value, excess: Value, bias: Value) -> Value:
     """The zero point's part of a sum joins the bias."""
     need(sums.dtype.is_integer and is_fixed(excess) and is_fixed(bias), "they are not weights")
     need(not is_fixed(sums), "the whole sum is a weight")
-    return sums + (bias - excess)
+    known = evaluate(difference := bias - excess)  # which spares a kernel for each length
+    return sums + (difference if known is None else constant(value=known))
 
 
 RULES = rules_in(globals())

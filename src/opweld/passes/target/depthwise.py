@@ -7,11 +7,14 @@ from opweld.backend.target import Tiling
 from opweld.dtypes import DType
 from opweld.ir import Shape, Value
 from opweld.ir.sizes import estimate, product, symbols_in
+from opweld.kernels.conv.depthwise import pixels_at_once
 from opweld.opset import packed, views
+from opweld.opset.geometry import reach_of
 from opweld.opset.halves import as_result
 
 _MOST_SHUFFLED = 16  # inputs of a group that shares a vector with others
 _MOST_TAPS = 16  # in a row of an integer window, which is unrolled
+_ALONG_A_ROW = ("strides", "dilations", "before", "after")
 _EXACT_DEPTH = 2**24 // 255**2  # products of centred bytes that a float32 sums exactly
 
 
@@ -52,4 +55,7 @@ def suits_dots(x: Value, w: Value, groups: int) -> bool:
 
 def dot_depthwise(tiling: Tiling, x: Value, w: Value, fill: Value, **attributes: Any) -> Value:
     panels = packed.pack_words(packed.tap_matrices(w), width=tiling.lanes(w.dtype))
-    return packed.dot_depthwise(x, panels, fill, filters=w.shape, part=w.dtype, **attributes)
+    stride, dilation, before, after = (attributes[name][-1] for name in _ALONG_A_ROW)
+    length = (before + x.shape[-1] + after - reach_of(w.shape[-1], dilation)) // stride + 1
+    own = {"filters": w.shape, "part": w.dtype, "pixels": pixels_at_once(tiling, stride, length)}
+    return packed.dot_depthwise(x, panels, fill, **attributes | own)

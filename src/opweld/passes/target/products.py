@@ -28,6 +28,7 @@ from opweld.passes.target.depthwise import (
 _NARROW = 64  # columns, which about make one block
 _TALL = 256  # rows
 _CACHED = 8 << 20  # bytes, which stay in the last-level cache from their packing to their use
+_SMALL = 1 << 22  # elements
 _FEW = 4  # rows or columns
 _SHORT = 31  # a depth that hardly fills a few vectors
 
@@ -153,6 +154,10 @@ def _is_symmetric(zero_point: Value) -> bool:
 
 
 def _total(x: Value, axes: tuple[int, ...]) -> Value:
+    """A small weight is summed now, in less time than a kernel for its shape takes to compile."""
+    is_small = opset.is_fixed(x) and at_most(product(x.shape), _SMALL)
+    if is_small and (array := evaluate(x)) is not None:
+        return opset.literal(array.sum(axes, i32.numpy, keepdims=True), i32)
     return opset.reduce_sum(as_dtype(x, i32), axes=axes)
 
 
