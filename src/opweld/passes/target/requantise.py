@@ -160,6 +160,7 @@ def round_once(y: Value, scale: Value, zp: Value) -> Value:
 
 @rule(lambda x, scale, zp: dequantise(x, scale, zp))
 def pass_scales(x: Value, scale: Value, zp: Value) -> Value:
-    """Scalars of rank 0 would be part of the kernel's code."""
+    """Scalars of rank 0 are part of the kernel's code, where a zero point of 0 costs nothing."""
     need(x.rank and not opset.is_fixed(x) and scale.rank == zp.rank == 0, "they are arguments")
-    return dequantise(x, opset.reshape(scale, shape=(1,)), opset.reshape(zp, shape=(1,)))
+    zp = zp if opset.known_scalar(zp) == 0 else opset.reshape(zp, shape=(1,))
+    return dequantise(x, opset.reshape(scale, shape=(1,)), zp)
