@@ -12,7 +12,9 @@ from opweld.backend.target import host
 from opweld.compiler.bands import chains, choosing, kernel
 from opweld.compiler.diagnostics.tracing import Tracer
 from opweld.compiler.schedule import Schedule
+from opweld.dtypes import f32, i8
 from opweld.opset import views
+from opweld.opset.quantised import dequantise, quantise
 from opweld.runtime.program import Program
 from tests.support.bounds import bounds_of
 from tests.support.few_bits import times_few_bits
@@ -139,6 +141,25 @@ def test_a_block(always, name):
 def test_a_chain_goes_on_through_reshapes(always, name, layers):
     chained = assert_same_bits(network(BLOCKS[name]), "f32[2,23,8,24]", [()])
     assert max(each.count(",") + 1 for each in chained) >= layers
+
+
+def test_quantised_layers(always):
+    def rounded(x, scale=1 / 16, zero=3):
+        parameters = opset.literal(scale, f32), opset.literal(zero, i8)
+        return dequantise(quantise(x, *parameters), *parameters)
+
+    def layer(x, outputs, taps, groups=1):
+        w = rounded(weights(outputs, x.shape[1] // groups, taps, taps), 1 / 128, 0)
+        return rounded(opset.conv(x, w, groups=groups, **window(taps)))
+
+    def layers(x):
+        x = layer(rounded(channels_first(x)), 64, 3)
+        x = rounded(x + layer(layer(rounded(x * opset.relu(rounded(x + 1))), 64, 3, 64), 64, 1))
+        x = rounded(opset.average_pool(x, window=(2, 2), **window(2)))
+        return opset.transpose(layer(x, 32, 1), perm=(0, 2, 3, 1))
+
+    (chain, *_) = assert_same_bits(layers, "f32[n,h,w,24]", SIZES[:3])
+    assert "dot_depthwise" in chain
 
 
 @pytest.mark.parametrize("int8", [False, True])

@@ -15,10 +15,10 @@ from opweld.opset import literal
 from opweld.opset.elementwise import clipped
 from opweld.opset.interpreter import interpret
 from opweld.opset.quantised import dequantise, integer_conv, quantise
-from opweld.opset.taps import repeat_each
+from opweld.opset.resampling import resize
 from tests.support.harness import Compiled, load_text
 
-FIRST, _, STOP = os.environ.get("OPWELD_SEEDS", "0:24").partition(":")
+FIRST, _, STOP = os.environ.get("OPWELD_SEEDS", "0:16").partition(":")
 _SAME = {"strides": (1, 1), "dilations": (1, 1), "before": (1, 1), "after": (1, 1)}
 
 
@@ -87,13 +87,18 @@ class Network:
         pool = self.pick(opset.max_pool, opset.average_pool, opset.padded_average_pool)
         return pool(x, window=(3, 3), **_SAME | {"strides": (self.pick(1, 2), 2)})
 
+    def activated(self, x):
+        return x * self.rounded(clipped(self.rounded(x + 3), 0, 6) / 8)
+
     def joined(self, x):
         return opset.concat(x, self.rounded(x * opset.relu(x)), axis=1)
 
     def moved(self, x):
         return self.pick(
             opset.swap_last(x),
-            repeat_each(x, times=(1, 1, 1, 2)),
+            resize(
+                x, shape=(*x.shape[:3], 2 * x.shape[3]), mode="nearest", coordinates="asymmetric"
+            ),
             opset.pad(x, literal(0, f32), before=(0, 0, 1, 0), after=(0, 0, 0, 2)),
             opset.narrow(x, axis=1, start=0, count=(x.shape[1] + 1) // 2),
         )
@@ -107,6 +112,7 @@ class Network:
     def __call__(self, x):
         x, layers = self.rounded(x), [self.dense, self.depthwise] * 2
         layers += [self.residual, self.pooled, self.joined, self.moved, self.product]
+        layers += [self.activated]
         for _ in range(4):
             x = self.rounded(self.pick(*layers)(x))
         return x

@@ -356,6 +356,10 @@ CASES = {
     ),
     "determinant": (products.determinant, "f64[m,n,n]"),
     "dequantise": (quantised.dequantise, "u8[n,m]", "f32[1]", "u8[m]"),
+    "look up": (
+        lambda x: quantised.look_up(x * 29, opset.literal(np.arange(256) * 7 % 256, DType.u8)),
+        "i8[n,m]",
+    ),
     "nearest within": (
         lambda x: quantised.nearest_within(x * 4, opset.literal(-3, f32), opset.literal([2], f32)),
         "f32[n,m]",

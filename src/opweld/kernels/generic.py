@@ -52,6 +52,7 @@ def generalised(group: Group, layouts: Sequence[Layout]) -> Generic | None:
     own = {
         x: (domain[0], channels, *map(sizes.extent, x.shape[2:])),
         panels: (matrices, ceil_div(columns, width), height, width),
+        **{table: table.shape for table in group.tables},
     }
 
     def shape_of(value: Value) -> Shape:
@@ -71,8 +72,8 @@ def generalised(group: Group, layouts: Sequence[Layout]) -> Generic | None:
     whole = Operation(fused, [], {}, conv.location)
     whole.adopt([Region([block])])
     generic_layouts = [
-        Layout.dense(own[panels])
-        if value is panels
+        Layout.dense(own[value])
+        if value is panels or value in group.tables
         else sizes.layout(layout, shape_of(value), len(domain))
         for value, layout in zip((*group.leaves, group.result), layouts, strict=True)
     ]
@@ -101,7 +102,7 @@ def _can_share(group: Group, conv: Operation, layouts: Sequence[Layout]) -> bool
             all(size in (1, n) for size, n in zip(value.shape[::-1], domain[::-1], strict=False))
             and layout.broadcast(domain).strides[1] in (0, 1)
             for value, layout in zip(tensors, layouts, strict=True)
-            if value not in conv.operands
+            if value not in (*conv.operands, *group.tables)
         )
     )
 

@@ -16,6 +16,7 @@ from opweld.opset.elementwise import (
     less,
     where,
 )
+from opweld.opset.indexing import gather
 from opweld.opset.libm import round_even
 from opweld.opset.products import matmul
 from opweld.opset.sources import literal
@@ -74,6 +75,13 @@ def is_dequantised(x: Value) -> bool:
 def nearest_within(x: Value, low: Value, high: Value) -> Value:
     """The nearest i32 between two small whole numbers, with ties to even. A NaN gives `low`."""
     return as_dtype(round_even(clipped(where(less(low, x), x, low), None, high)), i32)
+
+
+@composite_with(Trait.INTERNAL)
+def look_up(x: Value, table: Value) -> Value:
+    """For each byte, the one of 256 entries that its bits number."""
+    check(x.dtype.bits == 8 and table.shape == (256,), "needs bytes, and an entry for each")
+    return gather(table, as_dtype(bit_cast(x, u8), i32), axis=0)
 
 
 def centred(quantised: Value, zero_point: Value) -> Value:

@@ -171,7 +171,7 @@ class Layer:
         """Each operand of an operation in the group, with its window. Weights have none."""
         if op is self._main and op.definition in (*_WINDOWED, *_PRODUCTS):
             return [(x, None if i else self.window) for i, x in enumerate(op.operands)]
-        return [(x, SAME_ROW) for x in op.operands]
+        return [(x, None if x in self._group.tables else SAME_ROW) for x in op.operands]
 
     def _axes(self, shape: Shape, window: Window | None) -> tuple[int | None, int | None]:
         """The image axis and the row axis of a tensor that broadcasts to the result."""

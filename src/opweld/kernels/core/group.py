@@ -39,6 +39,10 @@ def has_code(op: Operation) -> bool:
     return is_kernel or op.definition is fused
 
 
+def _input_ports(op: Operation) -> list[Port]:
+    return kernel_of(op).declaration.input_ports(len(op.operands))
+
+
 class Group:
     """A `fused` operation's body, or any other operation as a group of one."""
 
@@ -78,15 +82,25 @@ class Group:
     def streamed(self) -> list[Value]:
         """The leaves that are read at each point of the domain, by broadcasting."""
         users = self.having(Form.ELEMENT, Form.REDUCTION)
-        return [leaf for leaf in self.leaves if any(leaf in op.operands for op in users)]
+        read = {x for op in users for x in op.operands} - self.tables
+        return [leaf for leaf in self.leaves if leaf in read]
+
+    @cached_property
+    def tables(self) -> set[Value]:
+        """The leaves that element-wise kernels require a memory format of, and get as views."""
+        return {
+            operand
+            for op in self.having(Form.ELEMENT)
+            for operand, port in zip(op.operands, _input_ports(op), strict=True)
+            if not port.agnostic
+        }
 
     @cached_property
     def input_ports(self) -> list[Port | None]:
         """For each leaf, the strictest port that requires a memory format of it, if one does."""
         declared: dict[Value, Port] = {}
         for op in self.ops:
-            ports = kernel_of(op).declaration.input_ports(len(op.operands))
-            for operand, port in zip(op.operands, ports, strict=True):
+            for operand, port in zip(op.operands, _input_ports(op), strict=True):
                 if not port.agnostic and (operand not in declared or declared[operand].pitched):
                     declared[operand] = port
         return [declared.get(leaf) for leaf in self.leaves]
@@ -137,7 +151,10 @@ class Epilogue:
         if kernel.form is Form.POINT:
             arguments: list[object] = [point, *(self.views[operand] for operand in op.operands)]
         else:
-            arguments = [self.at(operand, point, known) for operand in op.operands]
+            arguments = [
+                self.views[x] if x in self.group.tables else self.at(x, point, known)
+                for x in op.operands
+            ]
         task = current_task()
         task.place, task.point = self.group.ops.index(op), point
         result: Val = kernel.emit(*arguments, **op.attributes)

@@ -28,7 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Form(Enum):
     """How a kernel is called. Attributes always follow, by keyword."""
 
-    ELEMENT = auto()  # (*operand values) -> value; fuses with anything
+    ELEMENT = auto()  # (*operand values) -> value; fuses with anything. See `Group.tables`
     POINT = auto()  # (point, *operand views) -> value; fuses with what follows it
     REDUCTION = auto()  # (total, value) -> total; the loop nest does the rest
     ANCHOR = auto()  # (out, *operand views); element-wise work fuses into its `out.store`

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from opweld import opset
 from opweld.dsl import maths
 from opweld.dsl.control import repeat_while
+from opweld.dsl.lookups import looked_up
 from opweld.dsl.maths import (
     exponential,
     floats,
@@ -32,6 +33,7 @@ from opweld.dsl.values import (
     vector_of,
     where,
 )
+from opweld.dsl.view import View
 from opweld.dtypes import (
     COMPLEX,
     FLOATS,
@@ -48,6 +50,7 @@ from opweld.dtypes import (
     u8,
 )
 from opweld.ir import Definition
+from opweld.kernels.core.formats import Format
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.task import fault_if
 from opweld.opset import bitwise, libm, quantised
@@ -157,6 +160,13 @@ def dequantise(x: Val, scale: Val, zero_point: Val) -> Val:
 for _bytes in (Takes(dtype=i8), Takes(dtype=u8)):
     _ports = [_bytes, AGNOSTIC, _bytes]
     kernel(quantised.dequantise, Form.ELEMENT, dtypes=[f32], inputs=_ports, cost=2)(dequantise)
+
+
+@kernel(
+    quantised.look_up, Form.ELEMENT, dtypes=[i8, u8], inputs=[ANY_DTYPE, Takes(Format.ND)], cost=6
+)
+def look_up(x: Val, table: View) -> Val:
+    return looked_up(table.origin, x)
 
 
 @kernel(conj, Form.ELEMENT, dtypes=COMPLEX)

@@ -23,7 +23,7 @@ def _need_quantised(x: Value, scale: Value, zp: Value, free_axis: int | None = N
 
 
 def _need_short(depth: object) -> None:
-    need(isinstance(depth, int) and depth <= _MAX_DEPTH, "the sums could overflow")
+    need(isinstance(depth, int) and depth <= _MAX_DEPTH, "the sums may be too long for int32")
 
 
 def _need_multipliable(
@@ -87,14 +87,14 @@ def convolve_steps(
 def objection(op: Operation) -> str:
     """Why a product or a convolution of two dequantised operands is still computed in floats."""
     left, right = (x.producer for x in op.operands[:2])
-    if not (left and right and left.definition is dequantise is right.definition):
-        return "an operand is reshaped or moved after it is dequantised"
-    operands = (*left.operands, *right.operands)
     try:
-        if op.definition is conv:
-            _need_convolvable(*operands)
-        else:
-            _need_multipliable(*operands)
+        _need_short(
+            product(op.operands[1].shape[1:]) if op.definition is conv else op.operands[0].shape[-1]
+        )
+        if not (left and right and left.definition is dequantise is right.definition):
+            return "an operand is reshaped or moved after it is dequantised"
+        check = _need_convolvable if op.definition is conv else _need_multipliable
+        check(*left.operands, *right.operands)
     except Declined as reason:
         return str(reason)
     return "the optimiser was stopped before it"

@@ -7,6 +7,7 @@ from opweld.dtypes import f32
 from opweld.ir import Operation, Value
 from opweld.ir.sizes import product
 from opweld.opset.quantised import BYTES, dequantise, quantise
+from opweld.opset.resampling import resize
 from opweld.opset.taps import repeat_each
 from opweld.rewrite.rules import need, rule, rules_in
 
@@ -24,7 +25,8 @@ def picked_from(op: Operation) -> tuple[Value, ...]:
     """
     if op.definition in (opset.concat, opset.pad):
         return tuple(op.operands)
-    return tuple(op.operands[:1]) if op.definition in _OF_THE_FIRST else ()
+    is_nearest = op.definition is resize and op.attributes["mode"] == "nearest"
+    return tuple(op.operands[:1]) if is_nearest or op.definition in _OF_THE_FIRST else ()
 
 
 def is_plain_scale(scale: Value) -> bool:
@@ -35,8 +37,9 @@ def is_plain_scale(scale: Value) -> bool:
 
 def _are_equal(a: Value, b: Value) -> bool:
     first, second = opset.known_array(a), opset.known_array(b)
-    is_known = first is not None and second is not None
-    return a is b or (a.type == b.type and is_known and np.array_equal(first, second))  # type: ignore[arg-type]
+    if first is None or second is None:
+        return a is b
+    return a.type == b.type and np.array_equal(first, second)
 
 
 def _was_quantised(x: Value) -> bool:

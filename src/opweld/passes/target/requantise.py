@@ -15,6 +15,7 @@ from opweld.opset.folding import FoldingBuilder, evaluate
 from opweld.opset.quantised import dequantise, quantise
 from opweld.passes.portable.qdq_moves import is_plain_scale, picked_from
 from opweld.passes.portable.simplify import remove_dead_code
+from opweld.passes.target.tabulating import tabulate
 from opweld.rewrite.driver import apply_rules
 from opweld.rewrite.log import Log
 from opweld.rewrite.rules import need, rule
@@ -31,6 +32,8 @@ def requantise(module: Module, log: Log, activations: DType) -> None:
     if not definitions.isdisjoint((quantised.integer_conv, quantised.integer_matmul)):
         _store_as(activations, module)
     if not definitions.isdisjoint((quantise, dequantise)):
+        tabulate(module, log)
+        remove_dead_code(module)
         apply_rules(module, log, [round_once, pass_scales])
 
 
