@@ -19,6 +19,7 @@ from benchmarks.growth import eight_callers, larger_batches, many_shapes, more_t
 from benchmarks.held_out import HELD_OUT
 from benchmarks.optimizer import node_counts, optimizer_scaling
 from benchmarks.quantised import INT8
+from benchmarks.quantizer import quantizer
 from benchmarks.serving import crowding, idle, mixed_calls
 from benchmarks.starting import first_results, ocr_page
 from benchmarks.workloads import WORKLOADS, distance, minilm, noise, tokens
@@ -175,7 +176,7 @@ PARTS = (
     *(held_out, matmul, unseen_lengths, small_steps, first_results, ocr_page, c_program),
     *(more_threads, larger_batches, many_shapes, eight_callers, node_counts, optimizer_scaling),
     dot_products,
-    *(tuned_architectures, unseen_architectures, mixed_calls, idle, crowding),
+    *(tuned_architectures, unseen_architectures, mixed_calls, idle, crowding, quantizer),
     *(quantised, float_activations, weight_bandwidth),
 )
 

@@ -8,6 +8,7 @@ from opweld.errors import Error, Status
 if TYPE_CHECKING:
     from opweld.model import Executor, Model, load
     from opweld.model.convert import optimize, read, write
+    from opweld.quantisation import quantize
     from opweld.rewrite import Match, Rule, match, need, need_scalar, rule
     from opweld.runtime.streams import Event, Stream
 
@@ -27,6 +28,7 @@ __all__ = [
     "need",
     "need_scalar",
     "optimize",
+    "quantize",
     "read",
     "rule",
     "write",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "model": ("Executor", "Model", "load"),
     "model.convert": ("optimize", "read", "write"),
+    "quantisation": ("quantize",),
     "rewrite": ("Match", "Rule", "match", "need", "need_scalar", "rule"),
     "runtime.streams": ("Event", "Stream"),
 }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opweld
-from opweld.cli.input_files import read_input
+from opweld.model.input_files import read_input
 from opweld.cli.inputs import gather_inputs
 from opweld.runtime.image import TensorInfo
 from tests.support.harness import load_text

@@ -15,6 +15,7 @@ from opweld.cli import cache, engines, export, graph_commands, kernels, timing
 from opweld.cli.compile import compile_
 from opweld.cli.inputs import format_type, gather_inputs, hints_of, tensors_in
 from opweld.cli.options import Hints, Inputs, ModelPath, Rules, Shapes, Threads, extensions
+from opweld.cli.quantize import quantize
 from opweld.cli.tune import tune
 from opweld.dtypes import Array
 from opweld.model import load, load_traced
@@ -174,6 +175,7 @@ for command in (
     graph_commands.verify,
     graph_commands.check,
     graph_commands.optimize,
+    quantize,
     export.export,
     tune,
 ):

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import typer
 
-from opweld.cli.input_files import no_such_input, read_input, read_inputs
 from opweld.dtypes import Array, DType
 from opweld.errors import Error
 from opweld.model import Model
 from opweld.model.hints import Hint
+from opweld.model.input_files import no_such_input, read_input, read_inputs
 from opweld.runtime.image import TensorInfo
 from opweld.runtime.specialisation import Specialisation
 
@@ -88,7 +88,7 @@ def _given(model: Model, options: Sequence[str]) -> dict[str, Any]:
         elif equals and not Path(option).is_file():
             raise no_such_input(name, takes)
         elif Path(option).suffix.lower() in (".npz", ".json"):
-            found = read_inputs(Path(option), takes)
+            found = read_inputs(Path(option), takes, f"so it needs --input NAME={option}")
         else:
             raise typer.BadParameter(f"{option!r} is not NAME=VALUE", param_hint="--input")
         if not given.keys().isdisjoint(found):

@@ -134,7 +134,7 @@ def _copy_metadata(original: onnx.ModelProto, model: onnx.ModelProto) -> None:
     for ours, theirs in ((graph.input, source.input), (graph.output, source.output)):
         declared = {info.name: info for info in theirs}
         for info in ours:
-            if _agree(info, declared[info.name]):
+            if info.name in declared and _agree(info, declared[info.name]):
                 info.CopyFrom(declared[info.name])
 
 

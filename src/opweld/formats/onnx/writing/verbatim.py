@@ -45,9 +45,9 @@ def nodes_with(
 ) -> list[Value | None]:
     """Build a node. None is an input or an output that is left out."""
     domain, _, op_type = operator.rpartition(".")
-    places = (["_" if each else "" for each in side] for side in (inputs, types))
+    ins, outs = (["_" if each else "" for each in side] for side in (inputs, types))
     given = {name: value for name, value in attributes.items() if value != []}
-    template = onnx.helper.make_node(op_type, *places, domain=domain or None, **given)
+    template = onnx.helper.make_node(op_type, ins, outs, domain=domain or None, **given)
     about = {"operator": operator, "template": template.SerializeToString(), "since": since}
     op = current_builder().create(
         onnx_node,

@@ -45,10 +45,10 @@ def read_input(path: Path, info: TensorInfo) -> Any:
         return _converted(held, info, path)
 
 
-def read_inputs(path: Path, takes: Mapping[str, TensorInfo]) -> dict[str, Any]:
+def read_inputs(path: Path, takes: Mapping[str, TensorInfo], advice: str) -> dict[str, Any]:
     held, inputs = _contents(path), {}
     if not isinstance(held, dict):
-        raise Error(f"{path} does not name its inputs, so it needs --input NAME={path}")
+        raise Error(f"{path} does not name its inputs, {advice}")
     for name, value in held.items():
         if name not in takes:
             raise no_such_input(name, takes)
