@@ -146,9 +146,9 @@ class Ptr:
             arguments = [bits.llvm, self.llvm, *self._alignment_and_mask(bits.lanes, count)]
             current().call(name, None, arguments)
 
-    def prefetch(self) -> None:
-        """Prefetch this cache line into L2. Any address is safe."""
-        read, locality, data = (val(flag, i32).llvm for flag in (0, 2, 1))
+    def prefetch(self, level: int = 2) -> None:
+        """Prefetch this line into a level of the cache. Any address is safe."""
+        read, locality, data = (val(flag, i32).llvm for flag in (0, 4 - level, 1))
         current().call("llvm.prefetch.p0", None, [self.llvm, read, locality, data])
 
     def atomic_load(self) -> Val:

@@ -15,12 +15,13 @@ from opweld.dsl.control import leave, loop, when
 from opweld.dsl.memory import Ptr, stack
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
-from opweld.dtypes import DType, boolean, f32, i64
+from opweld.dtypes import DType, boolean, f32, i64, u8
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.gemm.marks import sorted_steps
 
 PREFETCH_EVERY = 4  # rows of a panel
 CACHE_LINE = 64
+_STREAM_AHEAD = 1536  # bytes
 SEGMENT_WORDS = MOST_ROWS + 1  # the addresses, and then the length
 
 AddProduct = Callable[[Val, Val, Val], Val]  # (left, right, total) -> total
@@ -118,6 +119,9 @@ def tile(
         def lone_step(k: Val, add: AddProduct = add_product) -> None:
             if len(panels) == 1:
                 prefetch(ahead.step // PREFETCH_EVERY)
+            elif panels[0].dtype is not dtype:  # widening leaves fewer loads in flight
+                for b, line in product(starts, range(0, width * panels[0].dtype.bytes, CACHE_LINE)):
+                    ((b + k * width).of(u8) + (_STREAM_AHEAD + line)).prefetch(level=1)
             step(k, 0, add)
 
         if is_unrolled:

@@ -1,6 +1,7 @@
 """Products of narrow numbers. The tile reads the 32-bit words that hold several of them."""
 
 from functools import cache, reduce
+from operator import or_
 
 from opweld.backend.target import MOST_ROWS
 from opweld.dsl.control import leave, loop, when
@@ -66,7 +67,7 @@ def _words_routine(part: DType, width: int) -> Routine:
             with loop(0, depth * width, count * width) as k:
                 parts = [(panel + k + j * width).load(width).to(i32) for j in range(count)]
                 shifted = (x << j * part.bits for j, x in enumerate(parts))
-                (panel + k).of(i32).store(reduce(Val.__or__, shifted))
+                (panel + k).of(i32).store(reduce(or_, shifted))
 
     parameters = [PointerTo(i32), *Matrix.parameters(part)]
     return Routine(f"opweld_words_{part}_{width}", parameters, body=body)
