@@ -20,7 +20,7 @@ from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
 from opweld.dsl.view import View
 from opweld.dtypes import bf16, boolean, f16, f32, i32, i64, u32
 from opweld.ir import Size
-from opweld.ir.sizes import estimate
+from opweld.ir.sizes import estimate, least
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, Form, kernel
 from opweld.kernels.core.rows import Rows
@@ -46,13 +46,15 @@ from opweld.opset import packed_few_bits
 from opweld.opset.few_bits import Encoding
 
 _FLOATS = PointerTo(f32)
+_LOOKUP_LANES = 16  # CPUs with narrower vectors permute them slowly
 
 
 def _decoder(encoding: Encoding, scale: Val, zero_point: Val | None) -> Callable[[Val, int], Val]:
     """A function that gives one block's weights, from words and the place of a code in each."""
     bits, middle = encoding.bits, encoding.middle
-    if encoding.levels:
-        return lambda word, place: looked_up(encoding.levels, word >> bits * place) * scale
+    if encoding.levels or (zero_point is None and scale.lanes >= max(1 << bits, _LOOKUP_LANES)):
+        levels = encoding.levels or range(-middle, middle)
+        return lambda word, place: looked_up(levels, word >> bits * place) * scale
     # One shift serves two codes. The second is too large by a power of two, which its scale undoes.
     sizes = [1] if bits == 8 else [1, 1 << bits]
     scales, offset = [scale * (1 / size) for size in sizes], scale * -middle
@@ -69,20 +71,26 @@ def _decoder(encoding: Encoding, scale: Val, zero_point: Val | None) -> Callable
     return weight
 
 
-def _decode_panel(
-    b: PackedPlanes, block: Val, start: Val, depth: Val, use: Callable[[Val, int, list[Val]], None]
+def _decode(
+    panels: Sequence[PackedPlanes],
+    block: Val,
+    start: Val,
+    depth: Val,
+    use: Callable[[Val, int, list[Val]], None],
 ) -> None:
-    """Give `use` each row of the first panel, after its distance from `start` in two parts."""
-    format, encoding = b.format, b.format.encoding
+    """Give `use` each row of some panels, after its distance from `start` in two parts."""
+    format, encoding = panels[0].format, panels[0].format.encoding
     first, per_block = start // encoding.per_word, block // encoding.per_word
     stop = values.ceil_div(start + depth, encoding.per_word)
-    ahead = Prefetcher(format, b.words(first), STREAM_AHEAD, format.width * i32.bytes)
+    vectors, step = [(b, j) for b in panels for j in format.columns], format.width * i32.bytes
+    prefetchers = [Prefetcher(format, b.words(first), STREAM_AHEAD, step) for b in panels]
     with loop(first // per_block, values.ceil_div(stop, per_block)) as number:
-        decoders = [_decoder(encoding, *b.block_parameters(number, j)) for j in format.columns]
+        decoders = [_decoder(encoding, *b.block_parameters(number, j)) for b, j in vectors]
         low = number * per_block
         with loop(maximum(low, first), minimum(low + per_block, stop)) as position:
-            ahead.advance()
-            words = [(b.words(position) + column).load(format.lanes) for column in format.columns]
+            for ahead in prefetchers:
+                ahead.advance()
+            words = [(b.words(position) + j).load(format.lanes) for b, j in vectors]
             for place in range(encoding.per_word):
                 weights = [each(word, place) for each, word in zip(decoders, words, strict=True)]
                 use((position - first) * encoding.per_word, place, weights)
@@ -99,7 +107,7 @@ def _decode_routine(format: PanelFormat) -> Routine:
                     (row + (offset * format.width + column)).store(vector)
 
             b = PackedPlanes.received(format, planes).from_panel(panel)
-            _decode_panel(b, block, start, depth, store)
+            _decode([b], block, start, depth, store)
 
     parameters: list[Parameter] = [_FLOATS, *[i64] * 4, *format.parameters]
     return Routine(f"opweld_decode_{format.suffix}", parameters, body=body)
@@ -110,8 +118,17 @@ def _few_rows(t: Tiling) -> int:
     return t.rows // 2
 
 
-def _tile(a: Sequence[Ptr], b: PackedPlanes, block: Val, start: Val, depth: Val) -> Tile:
-    lanes, columns = b.format.lanes, b.format.columns
+def _side_by_side(format: PanelFormat) -> int:
+    """How many panels one row takes. Two hide the FMA latency, if the registers hold them."""
+    fits = 2 * format.t.vectors <= format.t.rows and not format.encoding.has("zero point")
+    return 2 if fits else 1
+
+
+def _tile(
+    a: Sequence[Ptr], panels: Sequence[PackedPlanes], block: Val, start: Val, depth: Val
+) -> Tile:
+    lanes = panels[0].format.lanes
+    columns = range(0, len(panels) * panels[0].format.width, lanes)
     totals = {(i, j): Var(val(0, f32, lanes)) for i in range(len(a)) for j in columns}
 
     def add_products(k: Val, offset: int, weights: list[Val]) -> None:
@@ -120,7 +137,7 @@ def _tile(a: Sequence[Ptr], b: PackedPlanes, block: Val, start: Val, depth: Val)
             for j, right in zip(columns, weights, strict=True):
                 totals[i, j].set(fma(left, right, totals[i, j]))
 
-    _decode_panel(b, block, start, depth, add_products)
+    _decode(panels, block, start, depth, add_products)
     return totals
 
 
@@ -139,11 +156,12 @@ def _streaming_routine(format: PanelFormat) -> Routine:
         depth: Val,
         *planes: Ptr | Val,
     ) -> None:
-        with loop(count) as panel:
-            b = PackedPlanes.received(format, planes).from_panel(panel)
-            for top, height in tiles_of(rows, _few_rows(format.t)):
+        b = PackedPlanes.received(format, planes)
+        for top, height in tiles_of(rows, _few_rows(format.t)):
+            for panel, group in tiles_of(count, _side_by_side(format) if height == 1 else 1):
                 left = [a + (top + i) * a_pitch for i in range(height)]
-                totals = _tile(left, b, block, start, depth)
+                panels = [b.from_panel(panel + p) for p in range(group)]
+                totals = _tile(left, panels, block, start, depth)
                 corner = c + top * c_pitch + panel * format.width
                 sums = [(corner + c_pitch * i + j, total) for (i, j), total in totals.items()]
                 add_or_store(sums, accumulate)
@@ -189,8 +207,8 @@ def few_bit_matmul(
         few = _few_rows(t)
         choose(rows <= few if isinstance(rows, int) else val(rows) <= few, streaming, by_panels)
 
-    # Memory streams fastest in order, so a few rows take the whole depth of one panel at a time.
-    lone_nc = nc if k_blocks == 1 else 1
+    # Memory streams fastest in order, so a few rows take the whole depth of a panel at a time.
+    lone_nc = nc if k_blocks == 1 else least(nc, _side_by_side(weights.format))
     multiply_by_blocks(
         out, p.extents, t, f32, p.left, product, p.locate, p.row_stride, REPACK_EVERY, lone_nc
     )
