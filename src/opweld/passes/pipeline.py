@@ -26,6 +26,7 @@ from opweld.passes.target.lower import lower
 from opweld.passes.target.merging import merge_products
 from opweld.passes.target.pieces import merge_pieces
 from opweld.passes.target.planar import use_planar
+from opweld.passes.target.prepare import hoist_weights
 from opweld.passes.target.requantise import requantise
 from opweld.passes.target.tables import look_up_first, look_up_in_panels
 from opweld.passes.target.winograd import use_winograd
@@ -88,6 +89,8 @@ def lowering(tiling: Tiling, channels_last: Collection[int] = ()) -> list[Pass]:
         Pass("few bits", lambda module, _: use_few_bits(module, tiling), optional=False),
         Pass("tied tables", lambda module, _: look_up_in_panels(module)),
         Pass("lower", lambda module, _: lower(module, tiling), optional=False),
+        Pass("tied tables", lambda module, _: look_up_in_panels(module)),  # now those of floats
+        Pass("hoist weights", lambda module, _: hoist_weights(module)),
         Pass("hoist", hoist_invariants),
         *TIDYING,
     ]

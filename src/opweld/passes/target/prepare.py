@@ -26,13 +26,7 @@ def prepare_weights(
 
     An operation for which `stays` holds is left in the module. By default those are the free views.
     """
-    fixed: dict[Operation, None] = {}
-    for op in module.walk():
-        ready = all(operand.producer in fixed for operand in op.operands)
-        is_kept = not (op.definition.is_structural or op.definition.has(Trait.TRANSIENT))
-        static = ready and is_kept and not op.symbols
-        if static and (op.block is module.body or not may_fault(op)):
-            fixed[op] = None
+    fixed = _fixed(module)
     wanted = _frontier(fixed, stays)
     if not wanted:
         return False
@@ -50,6 +44,27 @@ def prepare_weights(
             value.replace_with(constant(value=np.asarray(array) if is_immediate(value) else array))
     remove_dead_code(module)
     return True
+
+
+def hoist_weights(module: Module) -> None:
+    """Move such work out of branches, so that those which do the same can share its results."""
+    for op in _fixed(module):
+        outermost = op
+        while outermost.block and outermost.block.parent:
+            outermost = outermost.block.parent
+        if outermost is not op:
+            module.body.insert(op, outermost)
+
+
+def _fixed(module: Module) -> dict[Operation, None]:
+    fixed: dict[Operation, None] = {}
+    for op in module.walk():
+        ready = all(operand.producer in fixed for operand in op.operands)
+        is_kept = not (op.definition.is_structural or op.definition.has(Trait.TRANSIENT))
+        static = ready and is_kept and not op.symbols
+        if static and (op.block is module.body or not may_fault(op)):
+            fixed[op] = None
+    return fixed
 
 
 def _check_size_limit(preparation: Module) -> None:

@@ -1,16 +1,17 @@
-"""Keeping quantised tables small: rows are looked up before they are dequantised, and a table that
+"""Keeping tables small: rows are looked up before they are dequantised, and a table that
 is also a product's weights is kept only once.
 """
 
 from opweld import opset
 from opweld.dtypes import u8
-from opweld.ir import Module, Trait, Value, current_builder
+from opweld.ir import Module, Operation, Trait, Value, current_builder
 from opweld.ir.sizes import estimate, product
 from opweld.opset import gather, reshape, swap_last, tensor_of
 from opweld.opset.bitwise import bit_and, bit_cast
 from opweld.opset.few_bits import from_bytes, in_bytes, repeat_blocks
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.indexing import checked_index
+from opweld.opset.packed import pack
 from opweld.opset.packed_few_bits import pack_plane
 from opweld.opset.quantised import dequantise
 from opweld.opset.views import as_matrix, moved_axis
@@ -83,17 +84,27 @@ def look_up_in_panels(module: Module) -> None:
     """Read tied embeddings from the panels that were packed for the product."""
     ops = list(module.walk())
     packings = {
-        (_before_reshapes(op.operands[0]), op.operands[0].shape[0]): op
+        (_before_reshapes(table), table.shape[0]): op
         for op in ops
-        if op.definition is pack_plane and opset.is_fixed(op.result)
+        if (table := _packed_table(op)) and opset.is_fixed(op.result)
     }
     for op in ops:
         if op.definition is gather and op.attributes["axis"] == 0:
             table, indices = op.operands
             if packing := packings.get((_before_reshapes(table), table.shape[0])):
                 with FoldingBuilder.at(op):
-                    rows = _rows_in_panels(table, indices, **packing.attributes)
+                    rows = _rows_in_panels(table, indices, packing)
                     op.replace_with([reshape(rows, shape=op.result.shape)])
+
+
+def _packed_table(op: Operation) -> Value | None:
+    """The matrix whose rows this operation makes the lanes of panels."""
+    if op.definition is pack_plane:
+        return op.operands[0]
+    view = op.operands[0].producer if op.definition is pack else None
+    if view and view.definition is opset.transpose and view.attributes["perm"] == (1, 0):
+        return view.operands[0]
+    return None
 
 
 def _before_reshapes(x: Value) -> Value:
@@ -101,9 +112,13 @@ def _before_reshapes(x: Value) -> Value:
     return _before_reshapes(op.operands[0]) if op and op.definition is reshape else x
 
 
-def _rows_in_panels(table: Value, indices: Value, *, width: int, unit: int) -> Value:
+def _rows_in_panels(table: Value, indices: Value, packing: Operation) -> Value:
     """The table is packed again here, and simplifying then finds that both are the same."""
-    panels = pack_plane(as_matrix(table, 1), width=width, unit=unit)
+    matrix, attributes = as_matrix(table, 1), packing.attributes
+    width, unit = attributes["width"], attributes.get("unit", 1)
+    panels = packing.definition(
+        swap_last(matrix) if packing.definition is pack else matrix, **attributes
+    )
     count, length, _ = panels.shape
     row = opset.unsqueeze(checked_index(indices, size=table.shape[0]), [-1])
     first = row + row / width * tensor_of((length - 1) * width)
