@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import pickle
 import shutil
 import sys
 import tempfile
@@ -225,9 +226,37 @@ def test_a_sealed_entry_is_evicted_by_its_last_use(tmp_path, cache, compiles):
     for seed in (0, 1, 0):
         settle()
         opweld.load(paths[seed])
-    cache_folder.trim(max(each.stat().st_size for each in cache.glob("*.image")) + 20_000)
+    entries = [*cache.glob("*.image"), *cache.glob("*.source")]
+    cache_folder.trim(sum(each.stat().st_size for each in entries) // 2 + 20_000)
     compiles.clear()
     assert opweld.load(paths[0]) and not compiles and len(list(cache.glob("*.image"))) == 1
+
+
+SUMS = """(float[n,130] x, int64[1] axes) => (float[] y) {
+    h = MatMul(x, w) p = MatMul(h, v) y = ReduceSum<keepdims=0>(p, axes)
+}"""
+
+
+@on_linux
+def test_variants_share_weights_and_hold_no_copy_of_the_file(tmp_path, cache):
+    def is_right(model, axis):
+        y = model.run({"x": FEEDS["x"], "axes": [axis]})["y"]
+        return np.array_equal(y, (FEEDS["x"] @ w @ v).sum(axis))
+
+    w = np.random.default_rng(0).integers(-1, 2, (130, 130)).astype(np.float32)
+    (v := w.copy())[65, 65] += 1  # so they differ only in the middle
+    onnx.save(onnx_model(SUMS, w=w, v=v), path := tmp_path / "m.onnx")
+    model, other = opweld.load(path), opweld.load(path)
+    (copy,) = cache.glob("*.source")
+    assert Path("/proc/self/maps").read_text().count(str(copy)) == 2
+    flip(copy, 1000)
+    assert is_right(pickle.loads(pickle.dumps(other)), 0)
+    flip(copy, 1000)
+    path.unlink(), copy.unlink()
+    assert is_right(model, 0) and is_right(model, 1) and is_right(model, 0)
+    programs = [x for x in model._variants._kept.values() if not x.interface.needed_value]
+    large = [{x.ctypes.data for x in each.image.weights if x.size > w.size} for each in programs]
+    assert len(large[0]) == 2 and large == [large[0]] * 2
 
 
 def pack_of(folder, seed=0):

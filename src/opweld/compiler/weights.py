@@ -19,6 +19,7 @@ from opweld.dtypes import Array
 from opweld.ir import Block, Builder, Module, Operation, Value, yield_
 from opweld.ir.lazy import FileArray, LazyArray
 from opweld.ir.sizes import estimate, product
+from opweld.opset import constant
 from opweld.runtime.executor import run_into
 from opweld.runtime.image import Image, Spool, offsets_of, suballocate
 from opweld.runtime.program import Program
@@ -28,6 +29,7 @@ from opweld.runtime.workspace import Workspace
 Weight: TypeAlias = Array | LazyArray
 
 _BATCH_BYTES = 16 << 20  # that are read from files; each batch costs a host program
+_LOADED_DISCOUNT = 8  # weights that are in memory already go in batches that many times as large
 
 
 class PendingImage(NamedTuple):
@@ -160,7 +162,8 @@ def _needed(value: Value, known: set[Operation]) -> set[Operation]:
 
 
 def _bytes_read(ops: set[Operation]) -> int:
-    return sum(x.nbytes for op in ops for x in op.attributes.values() if _in_file(x))
+    weights = (op.attributes["value"] for op in ops if op.definition is constant)
+    return sum(x.nbytes if _in_file(x) else x.nbytes // _LOADED_DISCOUNT for x in weights)
 
 
 def _extracted(ops: set[Operation], outputs: Sequence[Value]) -> Module:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakSet
 
 from opweld.backend.target import Target, host
 from opweld.dtypes import Array
@@ -19,6 +20,7 @@ from opweld.model.hints import Hints, by_symbol
 from opweld.model.variants import Variants
 from opweld.runtime.image import Image, Spool
 from opweld.runtime.program import Program
+from opweld.runtime.sharing import sharing_weights
 from opweld.runtime.specialisation import NO_SPECIALISATION, Specialisation
 from opweld.runtime.system import interrupts
 from opweld.runtime.system.threads import in_parallel, quick_switching, requested_threads
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
     from opweld.kernels.core.task import Tuning
     from opweld.rewrite import Rule
 
-# The most bytes of a model's files to keep in memory: if it is sure to need variants, and if not.
+# The most bytes of a model's files to keep a copy of: if it is sure to need variants, and if not.
 _WORTH_KEEPING, _FREE_TO_KEEP = 2**30, 2**20
 
 
@@ -74,7 +76,15 @@ class Loader:
             interface = first.interface
             most = _WORTH_KEEPING if interface.needed_value and not self.pack else _FREE_TO_KEEP
             self._source.keep(self.pack.files if self.pack else interface.files, most)
-        return Variants(first, lambda variant: Program(self._image(variant), first.threads))
+        programs = WeakSet([first])
+
+        def variant(specialisation: Specialisation) -> Program:
+            loaded = [weight for program in programs for weight in program.image.weights]
+            image = sharing_weights(self._image(specialisation), loaded)
+            programs.add(program := Program(image, first.threads))
+            return program
+
+        return Variants(first, variant)
 
     def _first_image(self) -> Image:
         source = self._source

@@ -28,7 +28,7 @@ class Program:
         self._library = Library(image.objects, [abi.PLAN, abi.RUN], self.runtime.exports)
         self.run_address = self._library[abi.RUN]
         self.plan = _PLAN(self._library[abi.PLAN])
-        self._image = image  # whose weights and functions the code refers to
+        self.image = image  # whose weights and functions the code refers to
         self._weight_table = array.array("q", map(address_of, image.weights))
         self.inputs = [(info.name, DType.named(info.dtype).numpy) for info in interface.inputs]
         self.outputs: list[tuple[str, np.dtype[Any], int, slice, bool]] = []

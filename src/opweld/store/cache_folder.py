@@ -27,7 +27,7 @@ _SLOW_LISTING, _REUSE_FACTOR = (
 _folder_sizes: dict[Path, tuple[int, float]] = {}  # a folder's bytes, and when to count them again
 # The folder may be one that holds a user's other files, and those are never deleted.
 _OURS = {
-    "*": re.compile(r"[0-9a-f]{64}\.(image|seal|files|hash|object)|opweld-\w+\.partial"),
+    "*": re.compile(r"[0-9a-f]{64}\.(image|seal|source|files|hash|object)|opweld-\w+\.partial"),
     "kernels/*/*": re.compile(r"\w+-[0-9a-f]{16}\.(json|bin)|opweld-\w+\.partial"),
 }
 

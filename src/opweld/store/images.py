@@ -1,4 +1,4 @@
-"""The cache's image files. Large ones are mapped, so nothing may write into them.
+"""The cache's images, and its copies of other files. Large ones are mapped, and never rewritten.
 
 A large image has a seal beside it, with the stamp that it had when it was written or last checked.
 """
@@ -16,7 +16,7 @@ from opweld.errors import Error
 from opweld.runtime.image import Image, ImageWriter, checksums_in
 from opweld.runtime.system import pages
 from opweld.store import cache_folder, stamps
-from opweld.store.hashing import digest
+from opweld.store.hashing import content_hash, digest
 from opweld.store.writing import draft_in, make_folders, write_whole
 
 _WORTH_MAPPING = 16 << 20  # bytes
@@ -93,6 +93,24 @@ def _load_copy(file: BinaryIO, status: os.stat_result, key: str) -> Image | None
         path.unlink()
     cache_folder.trim_after_write(status.st_size)
     return image
+
+
+def mapped_source(path: Path, sha256: str) -> memoryview | None:
+    """A copy of a model's file, which takes no memory until it is used. It is not checked."""
+    with suppress(Error, OSError), path.open("rb") as original:
+        if fits_mapped(size := os.fstat(original.fileno()).st_size):
+            copy = cache_folder.location() / f"{sha256}.source"
+            if is_new := not copy.exists():
+                with closing(Draft()) as draft:
+                    draft.copy(original, copy)
+            if copy.stat().st_size != size or (is_new and content_hash(path) != sha256):
+                copy.unlink()
+            with copy.open("rb") as file:
+                cache_folder.mark_used(copy)
+                if is_new:
+                    cache_folder.trim_after_write(size)
+                return pages.mapped(file).data
+    return None
 
 
 class Draft:

@@ -7,8 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opweld.errors import Error
-from opweld.store import reads
+from opweld.store import images, reads
 from opweld.store.hashing import content_hash
+
+_Copies = Mapping[str, bytes | memoryview]
 
 
 class FileChanged(Error):
@@ -30,7 +32,7 @@ class FileSnapshot:
         self.path = path
         self._hashes = {path.parent / name: each for name, each in (hashes or {}).items()}
         self._names: tuple[str, ...] = ()
-        self._copies: dict[str, bytes] = {}
+        self._copies: _Copies = {}
 
     @property
     def is_loaded(self) -> bool:
@@ -55,12 +57,16 @@ class FileSnapshot:
         return self._hashes[path]
 
     def keep(self, others: Iterable[str], most_bytes: int) -> None:
-        """Record the model's other files, and copy all into memory if they fit `most_bytes`."""
+        """Record the model's other files, and copy all if they fit `most_bytes`."""
         self._names = self._names or tuple(dict.fromkeys([self.path.name, *others]))
         reads.note(*(paths := self._paths()))
         with suppress(OSError):
             if not self._copies and sum(path.stat().st_size for path in paths) <= most_bytes:
-                self._copies = self._read()
+                self._copies = dict(zip(self._names, map(self._copy, paths), strict=True))
+
+    def _copy(self, path: Path) -> bytes | memoryview:
+        sha256 = self._hashes.get(path)
+        return (sha256 and images.mapped_source(path, sha256)) or path.read_bytes()
 
     def _paths(self) -> list[Path]:
         return [self.path.parent / name for name in self._names] or list(self._hashes)
@@ -86,7 +92,7 @@ class FileSnapshot:
             " bytes"
         )
 
-    def _checked(self, copies: dict[str, bytes], need: str = "") -> dict[str, bytes]:
+    def _checked(self, copies: _Copies, need: str = "") -> _Copies:
         """Copies are verified only when they are used, which keeps a warm start quick."""
         for name, data in copies.items():
             if hashlib.sha256(data).hexdigest() != self._hashes.get(self.path.parent / name):
@@ -124,10 +130,13 @@ class FileSnapshot:
         if path := self._changed() or next(touched, None):
             raise self._refusal(path) from None
 
-    def __getstate__(self) -> tuple[str, dict[str, bytes]]:
+    def __getstate__(self) -> tuple[str, _Copies]:
         need = "a pickle holds the model's files"
+        with suppress(FileChanged):  # a copy in the cache may be damaged
+            if copies := self._checked(self._copies):
+                return str(self.path), {name: bytes(data) for name, data in copies.items()}
         try:
-            return str(self.path), self._checked(self._copies or self._read(), need)
+            return str(self.path), self._checked(self._read(), need)
         except OSError as error:
             raise self._refusal(Path(error.filename or self.path), need) from None
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import mmap
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
@@ -35,6 +37,26 @@ def mapped(file: BinaryIO) -> Array:
     block = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     _advise_huge(address_of(block), block.size)
     return block
+
+
+def mapping_of(array: Array) -> mmap.mmap | None:
+    """The file's mapping, if the array is a part of what `mapped` gave."""
+    view = getattr(array.base, "base", None)
+    is_file = isinstance(view, memoryview) and view.readonly and isinstance(view.obj, mmap.mmap)
+    return view.obj if is_file else None  # type: ignore[union-attr]
+
+
+def let_go(arrays: Iterable[Array]) -> None:
+    """Stop holding the pages of their files, until they are next touched."""
+    for mapping in filter(None, set(map(mapping_of, arrays))):
+        with suppress(OSError):  # they may be locked
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def are_equal(a: Array, b: Array) -> bool:
+    """Of bytes. It stops at the first difference, and needs no memory."""
+    arguments = map(ctypes.c_size_t, (address_of(a), address_of(b), a.size))
+    return a.size == b.size and not ctypes.CDLL(None).memcmp(*arguments)
 
 
 def prime_malloc() -> None:
