@@ -65,7 +65,7 @@ def test_products_need_no_data(out, bits, share, limit):
 @pytest.mark.parametrize("width", [16, 17, 100, 384])
 def test_blocks_hold_rows_of_any_width_and_size(bits, limit, width):
     rows = noise(6, width) * F32([[1], [0], [1e-38], [5e37], [1], [-1]])
-    blocks = in_blocks(rows, bits, 128 if bits == 8 else 32)
+    blocks = in_blocks("w", rows, bits, 128 if bits == 8 else 32)
     codes = blocks.codes if bits == 8 else np.stack([blocks.codes & 15, blocks.codes >> 4], -1)
     steps = codes.reshape(*blocks.scales.shape, -1) - 2.0 ** (bits - 1)
     errors = (steps * blocks.scales[..., None]).reshape(6, -1)[:, :width] - rows
@@ -112,6 +112,15 @@ def test_convolutions_without_samples_are_only_stored_in_bytes(out, tmp_path):
     assert operators(tmp_path / "run.onnx").keys() == {"Conv", "Relu", "ConvTranspose"}
     with pytest.raises(opweld.Error, match=r"already quantised \(its weights are bytes"):
         opweld.quantize(out, tmp_path / "again.onnx")
+
+
+def test_a_stored_filter_keeps_its_zeros_and_an_unpruned_one_gains_none(out):
+    filters = noise(2, 999, 1)
+    filters[0, ::3] = 0
+    graph = "(float[n,999,1] x) => (float[n,2,1] y) { y = Conv(x, w) }"
+    opweld.quantize(onnx_model(graph, w=filters).SerializeToString(), out)
+    pruned, whole = opweld.load(out).run({"x": np.eye(999, dtype=F32)[..., None]})["y"].T[0]
+    assert not pruned[::3].any() and whole.all()
 
 
 def residual_network():

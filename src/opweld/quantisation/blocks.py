@@ -19,8 +19,10 @@ _AT_ONCE = 1 << 16  # weights, whose temporaries then stay in the cache
 
 
 class Blocks(NamedTuple):
-    codes: Array  # [rows, blocks, bytes]. The middle code stands for 0.
+    name: str
+    codes: Array  # [rows, blocks, bytes]
     scales: Array  # [rows, blocks]
+    zero_points: Array  # the middle code or, as [rows, 1, 1], one for each row
     bits: int
     width: int  # of a row, without the padding of its last block
 
@@ -52,7 +54,7 @@ class Blocks(NamedTuple):
         codes, scales = map(pick, self._constants())
         codes = codes if self.bits == 8 else unpacked(codes, self.bits)
         wide = node(TensorType(f32, codes.shape), "Cast", codes, to=element_type(f32))
-        blocks = (wide - 2 ** (self.bits - 1)) * opset.unsqueeze(scales, [-1])
+        blocks = (wide - opset.constant(value=self.zero_points)) * opset.unsqueeze(scales, [-1])
         padded_width = self.scales.shape[1] * self.block_size
         rows = opset.reshape(blocks, shape=(*blocks.shape[:-2], padded_width))
         if padded_width != self.width:
@@ -60,35 +62,44 @@ class Blocks(NamedTuple):
         return opset.as_dtype(rows, dtype)
 
     def _constants(self) -> tuple[Value, Value]:
-        return opset.constant(value=self.codes), opset.constant(value=self.scales)
+        codes, scales = opset.constant(value=self.codes), opset.constant(value=self.scales)
+        codes.name, scales.name = f"{self.name}_codes", f"{self.name}_scales"
+        return codes, scales
 
 
-def in_blocks(rows: Array, bits: int, size: int) -> Blocks:
-    """Blocks are made smaller than `size` if that would pad the rows much."""
+def in_blocks(name: str, rows: Array, bits: int, size: int, *, mid_rise: bool = False) -> Blocks:
+    """Blocks are made smaller than `size` if that would pad the rows much.
+
+    With `mid_rise`, a row that has no zeros gains none, as 0 lies between two codes. A filter with
+    zeros looks pruned, and is denied Winograd's method. Such blocks can only be `decoded` whole.
+    """
     count, width = rows.shape
     while size > SMALLEST_BLOCK and -width % size > width // 16:
         size //= 2
     blocks = -(-width // size)
     codes = np.empty((count, blocks, size * bits // 8), np.uint8)
     scales = np.empty((count, blocks), np.float32)
+    middle = np.array(2 ** (bits - 1), np.float32)
+    shifts = (rows.all(1) & mid_rise).astype(np.float32).reshape(-1, 1, 1) / 2
     step = max(_AT_ONCE // width, 1)
     for start in range(0, count, step):
         part = slice(start, start + step)
         padded = np.pad(rows[part].astype(np.float32), [(0, 0), (0, -width % size)])
-        steps, scales[part] = _rounded(padded.reshape(-1, blocks, size), bits)
-        unsigned = (steps + 2 ** (bits - 1)).astype(np.uint8)
+        steps, scales[part] = _rounded(padded.reshape(-1, blocks, size), bits, shifts[part])
+        unsigned = (steps + (middle - shifts[part])).astype(np.uint8)
         codes[part] = unsigned if bits == 8 else unsigned[..., ::2] | unsigned[..., 1::2] << 4
-    return Blocks(codes, scales, bits, width)
+    return Blocks(name, codes, scales, middle - shifts if mid_rise else middle, bits, width)
 
 
-def _rounded(blocks: Array, bits: int) -> tuple[Array, Array]:
-    """Each block's signed codes, and its scale: the candidate with the least squared error."""
+def _rounded(blocks: Array, bits: int, shift: Array) -> tuple[Array, Array]:
+    """Each block's scale, and its weights as multiples of that, which are whole but for `shift`."""
     low, high = blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True)
     peak = np.where(high >= -low, high, low)
     unit, limit = blocks / np.where(peak == 0, 1, peak), 2 ** (bits - 1)
-    steps = np.stack([np.rint(unit * code).clip(-limit, limit - 1) for code in _PEAKS[bits]])
+    steps = np.stack([np.rint(unit * code - shift) for code in _PEAKS[bits]])
+    steps = steps.clip(-limit, limit - 1) + shift
     along, norm = (np.einsum("...i,...i", steps, other) for other in (unit, steps))
     scales = along / np.maximum(norm, 1)  # by least squares
-    best = (scales * along).argmax(0)[None]
+    best = (scales * along).argmax(0)[None]  # which leaves the least squared error
     chosen = np.take_along_axis(steps, best[..., None], 0)[0]
     return chosen, np.take_along_axis(scales, best, 0)[0] * peak[..., 0]

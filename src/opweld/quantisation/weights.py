@@ -87,16 +87,18 @@ class _Rounder:
         self._done: dict[object, Blocks] = {}
         self.not_finite: list[str] = []
 
-    def __call__(self, op: Operation, rows: Array, bits: int, block: int) -> Blocks | None:
+    def __call__(self, name: str, rows: Array, bits: int = 0) -> Blocks | None:
+        """Without `bits`, the rows are only stored so, and are decoded when the model is loaded."""
         if rows.size < FEWEST_WEIGHTS or rows.shape[1] < SMALLEST_BLOCK:
             return None
         rows = np.ascontiguousarray(rows)
         if not is_finite(rows):
-            self.not_finite.append(name_of(op))
+            self.not_finite.append(name)
             return None
-        key = rows.shape, bits, block, hashlib.sha256(rows.view(np.uint8).data).digest()
+        key = rows.shape, bits, hashlib.sha256(rows.view(np.uint8).data).digest()
         if key not in self._done:
-            self._done[key] = in_blocks(rows, bits, block)
+            size = _BLOCKS.get(bits, _STORED_BLOCK)
+            self._done[key] = in_blocks(name, rows, bits or 8, size, mid_rise=not bits)
         return self._done[key]
 
 
@@ -129,21 +131,21 @@ def _is_matrix(x: Value) -> bool:
 def _layers_of(op: Operation, bits: int, rounded: _Rounder) -> Iterator[Layer]:
     name = name_of(op)
     if op.definition in PRODUCTS and _is_matrix(op.operands[1]):
-        if blocks := rounded(op, contents(op.operands[1]).T, bits, _BLOCKS[bits]):
+        if blocks := rounded(name, contents(op.operands[1]).T, bits):
             yield Layer(name, f"{bits}-bit product", [op], partial(_product, blocks))
     elif (
         op.definition is opset.gather and op.attributes["axis"] == 0 and _is_matrix(op.operands[0])
     ):
         table = contents(op.operands[0])
         is_exact = (table == np.rint(table)).all()  # ids, counts or one-hot rows
-        if not is_exact and (blocks := rounded(op, table, bits, _BLOCKS[bits])):
+        if not is_exact and (blocks := rounded(name, table, bits)):
             yield Layer(name, f"{bits}-bit table", [op], partial(_lookup, blocks))
     else:
         for weight in filter(is_weight, _other_weights(op)):
             assert weight.producer is not None
             array = contents(weight)
             rows = len(array) if op.definition in _CONVOLUTIONS else array.size // array.shape[-1]
-            if blocks := rounded(op, array.reshape(rows, -1), 8, _STORED_BLOCK):
+            if blocks := rounded(name, array.reshape(rows, -1)):
                 form = "float layer with 8-bit weights"
                 yield Layer(name, form, [weight.producer], partial(_decoded, blocks))
 
