@@ -74,8 +74,8 @@ def report_lines(
     for op in launched:
         for reason, name in _slow_paths(op, schedule.launch(op)):
             by_reason[reason][name] += 1
-    for reason, names in by_reason.items():
-        yield f"slow:      {reason}: {_tally(names)}"
+    for reason, counts in by_reason.items():
+        yield f"slow:      {reason}: {_tally(counts)}"
 
 
 def _slow_paths(op: Operation, launch: Launch) -> Iterator[tuple[str, str]]:
