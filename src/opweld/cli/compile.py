@@ -66,7 +66,7 @@ def compile_(
 def _needed_value(source: Path, specialisation: Specialisation) -> str:
     from opweld.formats.reading import read_model
 
-    return read_model(source, {}, specialisation).needed_value
+    return read_model(source, {}, specialisation, lazily=True).needed_value
 
 
 def _applies(specialisation: Specialisation, source: Path) -> bool:

@@ -87,7 +87,7 @@ def _write_part(pack: ModelPack, path: Path, write: Callable[[BinaryIO], object]
 
 def _self_contained(source: Path, scratch: Path) -> tuple[Path, Sequence[str]]:
     """The model and the files beside it, in a file format that opweld can read alone."""
-    imported = read_model(source, {})
+    imported = read_model(source, {}, lazily=True)
     if not format_of(source).needs:
         return source, imported.files
     opw.write(imported.module, path := scratch / f"{source.stem}.opw")
