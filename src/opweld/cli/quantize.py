@@ -1,5 +1,6 @@
 """`opweld quantize`: a smaller model, and what that did to its speed and its results."""
 
+import math
 import sys
 import warnings
 from functools import partial
@@ -61,7 +62,10 @@ def quantize(
         print("the error and the speed were not measured, as there were no --samples")
         return
     for name, (error, cosine) in result.deviations.items():
-        print(f"error   {error:.2g} in {name}" + (f", cosine {cosine:.5f}" if cosine else ""))
+        remark = f", cosine {cosine:.5f}" if cosine else ""
+        if math.isinf(error) and cosine is None:
+            remark = ": its shape differs, or where it has NaN and infinity"
+        print(f"error   {error:.2g} in {name}{remark}")
     models = {"float": load(path, threads, **own), "quantised": load(output, threads)}
     calls = {name: partial(model.run, result.samples[0]) for name, model in models.items()}
     slow, fast = (timing.median for timing in alternate(calls, _ROUNDS).values())

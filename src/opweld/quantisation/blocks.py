@@ -7,9 +7,11 @@ import numpy as np
 
 from opweld import opset
 from opweld.dtypes import Array, DType, f32
+from opweld.formats.onnx.writing.quantised import matmul_n_bits
 from opweld.formats.onnx.writing.spellings import element_type
 from opweld.formats.onnx.writing.verbatim import node
 from opweld.ir import TensorType, Value
+from opweld.opset.few_bits import BlockMatrix
 from opweld.opset.quantised import unpacked
 
 SMALLEST_BLOCK = 16
@@ -32,19 +34,9 @@ class Blocks(NamedTuple):
         return size
 
     def times(self, x: Value) -> Value:
-        """`x` times each row. Level 4 lets a runtime round each block of `x` to bytes."""
-        rows, operands = len(self.codes), (opset.as_dtype(x, f32), *self._constants())
-        y = node(
-            TensorType(f32, (*x.shape[:-1], rows)),
-            "com.microsoft.MatMulNBits",
-            *operands,
-            K=self.width,
-            N=rows,
-            bits=self.bits,
-            block_size=self.block_size,
-            accuracy_level=4,
-        )
-        return opset.as_dtype(y, x.dtype)
+        """`x` times each row. A runtime may round each block of `x` to bytes."""
+        matrix = BlockMatrix(self._constants(), f"int{self.bits}", self.block_size, self.width, f32)
+        return matmul_n_bits(x, matrix._replace(int8_activations=True))
 
     def decoded(self, dtype: DType, pick: Callable[[Value], Value] = lambda rows: rows) -> Value:
         """The rows that are picked, in standard operators.

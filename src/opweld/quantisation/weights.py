@@ -13,6 +13,8 @@ from opweld.errors import Error
 from opweld.formats.onnx.writing.verbatim import QUANTISED, RECURRENT, operator_of
 from opweld.ir import Module, Operation, Value
 from opweld.ir.sizes import estimate, product
+from opweld.opset import quantised
+from opweld.opset.few_bits import decode_blocks
 from opweld.opset.interpreter import Interpreter
 from opweld.opset.recurrent import recurrent
 from opweld.quantisation.blocks import SMALLEST_BLOCK, Blocks, in_blocks
@@ -23,6 +25,7 @@ FEWEST_WEIGHTS = 512  # in a layer. The nodes for fewer would take the bytes tha
 _BLOCKS = {8: 128, 4: 32}
 _STORED_BLOCK = 32
 PRODUCTS = (opset.matmul, opset.linear)
+_QUANTISED = (quantised.integer_matmul, quantised.integer_conv, decode_blocks)
 _CONVOLUTIONS = (opset.conv, opset.conv_transpose)
 
 
@@ -76,8 +79,8 @@ def _already_quantised(sign: str) -> Error:
 
 def refuse_quantised(module: Module) -> None:
     for op in module.walk():
-        if QUANTISED.search(operator := operator_of(op)):
-            raise _already_quantised(f"it has {operator}")
+        if QUANTISED.search(operator := operator_of(op)) or op.definition in _QUANTISED:
+            raise _already_quantised(f"it has {operator or op.name}")
 
 
 class _Rounder:

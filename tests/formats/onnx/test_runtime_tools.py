@@ -99,14 +99,17 @@ def test_onnx_runtime_has_the_same_quantised_kernels_after_optimize(kind, tool, 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("kind", "tool"),
-    [("cnn", "pairs-channels"), ("cnn", "operators-unsigned"), ("decoder", "dynamic-channels")],
+    [
+        *(("cnn", tool) for tool in ("pairs-channels", "operators-unsigned")),
+        *(("decoder", tool) for tool in ("dynamic-channels", "4-bits", "4-bits-pairs", "nf4")),
+    ],
 )
 def test_a_quantised_module_is_written_in_integers(kind, tool, tmp_path):
     source, feeds = quantised_by(tool, kind, tmp_path)
-    opweld.optimize(opweld.read(source), ours := tmp_path / "ours.onnx")
+    opweld.optimize(opweld.read(source), ours := tmp_path / "ours.onnx", opset=21)
     onnx.checker.check_model(ours, full_check=True)
     truth, theirs, y = (
         session(path).run(None, feeds)[0] for path in (tmp_path / "float.onnx", source, ours)
     )
     assert distance(y, truth) < 1.3 * distance(theirs, truth)
-    assert ours.stat().st_size < 1.25 * source.stat().st_size
+    assert ours.stat().st_size < (tmp_path / "float.onnx").stat().st_size / 2

@@ -29,6 +29,7 @@ _PLAIN: dict[Definition[...], str] = {
 }
 
 
+@spells(opset.gather, fits=lambda op: not op.result.dtype.is_narrow)
 @spells(*_PLAIN)
 def plain(w: GraphWriter, op: Operation, *operands: Value, **attributes: Any) -> str:
     if op.definition is opset.transpose and not op.result.rank:

@@ -61,12 +61,18 @@ def _max_pool_indices(
     return index
 
 
+def _gather_narrow(x: Value, indices: Value, *, axis: int) -> Value:
+    wide = opset.gather(opset.as_dtype(x, x.dtype.computed), indices, axis=axis)
+    return opset.as_dtype(wide, x.dtype)
+
+
 EQUIVALENTS: dict[Definition[...], Callable[..., Value]] = {
     libm.C_FUNCTIONS["log1p"]: _log1p,
     libm.C_FUNCTIONS["expm1"]: _expm1,
     libm.C_FUNCTIONS["log2"]: lambda x: opset.log(x) / math.log(2),
     libm.C_FUNCTIONS["log10"]: lambda x: opset.log(x) / math.log(10),
     libm.trunc: lambda x: where(opset.less(x, 0), opset.ceil(x), opset.floor(x)),
+    opset.gather: _gather_narrow,
     opset.conv: _with_padding_apart(opset.conv),
     opset.max_pool: _with_padding_apart(opset.max_pool),
     opset.average_pool: _average_pool,

@@ -4,17 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 from opweld import opset
-from opweld.dtypes import DType, f32, i8, i32, u8
+from opweld.dtypes import DType, f32, f64, i8, i32, u8
 from opweld.formats.onnx.writing.verbatim import node
-from opweld.ir import Definition, Module, Operation, Shape, Value
+from opweld.ir import Definition, Module, Operation, Shape, TensorType, Value
 from opweld.ir.sizes import product, symbols_in
 from opweld.opset import quantised
+from opweld.opset.few_bits import ENCODINGS, BlockMatrix, decode_blocks, repeat_blocks
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.views import flattened
 from opweld.opset.windows import Ints
 
 # The first opset that quantises to each dtype.
 _SINCE = {i8: 0, u8: 0, i32: 0} | dict.fromkeys((DType.i16, DType.u16, DType.i4, DType.u4), 21)
+_N_BITS_BLOCKS = (16, 32, 64, 128, 256)
+
+_Granularity = tuple[list[Value], dict[str, Any]]  # a scale and a zero point, and their attributes
 
 
 def _varying_axes(parameter: Value) -> set[int]:
@@ -25,21 +29,75 @@ def _scalar(x: Value) -> Value:
     return opset.reshape(x, shape=())
 
 
+def _by_axis(x: Value, *parameters: Value) -> _Granularity | None:
+    axes = {axis for each in parameters for axis in _varying_axes(each)}
+    if len(axes) != 1:
+        return None if axes else (list(map(_scalar, parameters)), {})
+    axis = axes.pop() + x.rank
+    shape = (x.shape[axis],)
+    return [opset.broadcast_to(flattened(each), shape=shape) for each in parameters], {"axis": axis}
+
+
+def _by_blocks(x: Value, scale: Value, zero_point: Value) -> _Granularity | None:
+    ops = [each.producer for each in (scale, zero_point) if _varying_axes(each)]
+    repeats = [op for op in ops if op and op.definition is repeat_blocks]
+    if len(repeats) < len(ops) or scale.shape != x.shape:
+        return None
+    if repeats[0].attributes != repeats[-1].attributes:
+        return None
+    (scales,), about = repeats[0].operands, repeats[0].attributes
+    zero_points = repeats[1].operands[0] if repeats[1:] else _scalar(zero_point)
+    parameters = [scales, opset.broadcast_to(zero_points, shape=scales.shape)]
+    return parameters, {"axis": about["axis"], "block_size": about["block"], "since": 21}
+
+
 def _linear(op: Operation, x: Value, scale: Value, zero_point: Value) -> Value | None:
     is_inward = op.definition is quantised.quantise
-    axes, codes = _varying_axes(scale) | _varying_axes(zero_point), op.result if is_inward else x
+    codes = op.result if is_inward else x
     has_operator = scale.dtype is f32 and codes.dtype in _SINCE and zero_point.dtype is codes.dtype
-    if not has_operator or len(axes) > 1 or x.shape != op.result.shape:
+    if not has_operator or x.shape != op.result.shape:
         return None
     if codes.dtype is i32 and (is_inward or opset.known_scalar(zero_point) != 0):
         return None
-    parameters = [
-        opset.broadcast_to(flattened(p), shape=(x.shape[min(axes)],)) if axes else _scalar(p)
-        for p in (scale, zero_point)
-    ]
+    if not (found := _by_axis(x, scale, zero_point) or _by_blocks(x, scale, zero_point)):
+        return None
     operator = "QuantizeLinear" if is_inward else "DequantizeLinear"
-    along = {"axis": axes.pop() + x.rank} if axes else {}
-    return node(op.result.type, operator, x, *parameters, since=_SINCE[codes.dtype], **along)
+    return node(op.result.type, operator, x, *found[0], **{"since": _SINCE[codes.dtype]} | found[1])
+
+
+def matmul_n_bits(x: Value, matrix: BlockMatrix) -> Value:
+    """`x` times a matrix of whole blocks, in float32."""
+    (codes, *others), bits = matrix.planes, ENCODINGS[matrix.encoding].bits
+    shape = (codes.shape[0], -(-matrix.depth // matrix.block), matrix.block * bits // 8)
+    floats = (opset.as_dtype(each, f32) if each.dtype.is_float else each for each in (x, *others))
+    y = node(
+        TensorType(f32, (*x.shape[:-1], shape[0])),
+        "com.microsoft.MatMulNBits",
+        next(floats),
+        opset.reshape(codes, shape=shape),
+        *floats,
+        K=matrix.depth,
+        N=shape[0],
+        bits=bits,
+        block_size=matrix.block,
+        accuracy_level=4 * matrix.int8_activations,
+    )
+    return opset.as_dtype(y, x.dtype)
+
+
+def _product(op: Operation, x: Value, w: Value, *bias: Value) -> Value | None:
+    if not (matrix := BlockMatrix.of(w)) or w.dtype is f64:
+        return None
+    encoding, whole = ENCODINGS[matrix.encoding], matrix.depth + -matrix.depth % matrix.block
+    is_whole = matrix.planes[0].shape[1] * 8 == whole * encoding.bits
+    fits = is_whole and matrix.block in _N_BITS_BLOCKS and not encoding.levels
+    return sum(bias, matmul_n_bits(x, matrix)) if fits else None
+
+
+def _decoded(op: Operation, *planes: Value, **attributes: Any) -> Value:
+    """Its body, which the runtime folds. An Identity stops us from folding it first."""
+    kept = [node(each.type, "Identity", each) for each in planes]
+    return decode_blocks.expand(kept, attributes)
 
 
 def _bytes(x: Value) -> Value:
@@ -101,13 +159,16 @@ _AS_NODES: dict[Definition[...], Callable[..., Value | None]] = {
     quantised.dequantise: _linear,
     quantised.integer_matmul: _matmul,
     quantised.integer_conv: _conv,
+    opset.matmul: _product,
+    opset.linear: _product,
+    decode_blocks: _decoded,
 }
 
 
 def keep_quantised(module: Module) -> None:
     """Make a node of each operation that one can say. The others are written as their bodies."""
-    for op in module.walk():
-        if op.definition in _AS_NODES:
+    for op in reversed(list(module.walk())):  # a product before the matrix that it takes in
+        if op.definition in _AS_NODES and op.result.uses:
             with FoldingBuilder.at(op):
                 if result := _AS_NODES[op.definition](op, *op.operands, **op.attributes):
                     op.replace_with([result])
