@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import opweld
-from opweld.model.input_files import read_input
 from opweld.cli.inputs import gather_inputs
+from opweld.model.input_files import read_input
 from opweld.runtime.image import TensorInfo
 from tests.support.harness import load_text
 

@@ -19,10 +19,18 @@ GRAPH = """(float[n, 288] x) => (float[n, 160] y) {
     product = MatMulInteger(bytes, matrix, zero_point)
     rows = Unsqueeze(bytes, first)
     image = Transpose <perm = [0, 2, 1]> (rows)
+    picture = Unsqueeze(image, third)
     convolved = ConvInteger <pads = [1, 0]> (image, filters, zero_point)
     plane = Squeeze(convolved, first)
     pixels = Transpose(plane)
-    integers = Concat <axis = 1> (product, pixels)
+    steps = QLinearConv <group = 288, pads = [1, 1, 1, 1]>
+        (picture, one, zero_point, taps, one, none, coarse, zero_point)
+    gates = com.microsoft.QLinearSigmoid(steps, fine, zero_point, fine, zero_point)
+    flat = Reshape(gates, by_channel)
+    turned = Transpose(flat)
+    mixed = MatMulInteger(turned, matrix)
+    both = Add(product, mixed)
+    integers = Concat <axis = 1> (both, pixels)
     exact = Cast <to = 1> (integers)
     widened = Cast <to = 1> (halves)
     of_halves = MatMul(x, widened)
@@ -63,6 +71,11 @@ def test_a_row_gives_the_hosts_sums(row, tmp_path):
         scales=np.ones((40, 9), np.float32),
         zero_point=np.uint8(7),
         first=np.int64([0]),
+        third=np.int64([2]),
+        by_channel=np.int64([288, -1]),
+        taps=random.integers(-128, 128, (288, 1, 3, 3), np.int8),
+        none=np.int8(0),
+        **{name: np.float32(x) for name, x in {"one": 1, "coarse": 256, "fine": 1 / 64}.items()},
     )
     export(tmp_path, path, name="Net", target=f"{TARGET_NAMES[row]}-linux")
     (tmp_path / "main.c").write_text(MAIN)

@@ -265,6 +265,10 @@ CASES = {
         partial(quantised.integer_conv, groups=35, **geometry(3, dilation=2, before=1)),
         *("u8[1,35,3,4,n]", "u8[]", "u8[35,1,2,2,3]", "u8[35,1,1,1,1]"),
     ),
+    "depthwise of a line of bytes": (
+        partial(quantised.integer_conv, groups=64, **geometry(1, stride=3, before=2, after=0)),
+        *("u8[2,64,n]", "u8[]", "i8[64,1,5]", "i8[]"),
+    ),
     "average of bytes": (
         partial(packed.byte_average_pool, window=(2, 3), **geometry(before=1)),
         "i8[2,3,n,m]",

@@ -1,5 +1,7 @@
 """Rules that move bytes in place of floats, between a dequantise and a quantise."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from opweld import opset
@@ -27,6 +29,12 @@ def picked_from(op: Operation) -> tuple[Value, ...]:
         return tuple(op.operands)
     is_nearest = op.definition is resize and op.attributes["mode"] == "nearest"
     return tuple(op.operands[:1]) if is_nearest or op.definition in _OF_THE_FIRST else ()
+
+
+def moved_again(op: Operation, function: Callable[[Value], Value]) -> Value:
+    """The same movement, of a function of what it picks from."""
+    sources = [*map(function, picked_from(op))]
+    return op.definition(*sources, *op.operands[len(sources) :], **op.attributes)
 
 
 def is_plain_scale(scale: Value) -> bool:
@@ -75,8 +83,7 @@ def quantise_before_moving(y: Value, scale: Value, zp: Value) -> Value:
         op = x.producer
         if op is None or op.definition is dequantise or not _was_quantised(x):
             return quantise(x, scale, zp)
-        sources = [*map(quantised, picked_from(op))]
-        return op.definition(*sources, *op.operands[len(sources) :], **op.attributes)
+        return moved_again(op, quantised)
 
     return quantised(y)
 

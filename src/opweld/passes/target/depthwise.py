@@ -57,5 +57,5 @@ def dot_depthwise(tiling: Tiling, x: Value, w: Value, fill: Value, **attributes:
     panels = packed.pack_words(packed.tap_matrices(w), width=tiling.lanes(w.dtype))
     stride, dilation, before, after = (attributes[name][-1] for name in _ALONG_A_ROW)
     length = (before + x.shape[-1] + after - reach_of(w.shape[-1], dilation)) // stride + 1
-    own = {"filters": w.shape, "part": w.dtype, "pixels": pixels_at_once(tiling, stride, length)}
-    return packed.dot_depthwise(x, panels, fill, **attributes | own)
+    attributes["pixels"] = pixels_at_once(tiling, stride, length)
+    return packed.dot_depthwise(x, panels, fill, filters=w.shape, part=w.dtype, **attributes)

@@ -1,41 +1,30 @@
 """Lowering matmul and convolution to the operations on packed weights, which have kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from opweld import opset
 from opweld.backend.target import Tiling
-from opweld.dtypes import DType, f32, i32, u8
+from opweld.dtypes import f32
 from opweld.ir import Definition, Size, Value
 from opweld.ir.context import current_builder
-from opweld.ir.sizes import at_most, estimate, product, round_up
+from opweld.ir.sizes import at_most, estimate, product
 from opweld.kernels.gemm.shallow import is_shallow
 from opweld.opset import as_dtype, packed, quantised, recurrent, views
-from opweld.opset.folding import evaluate
 from opweld.opset.halves import HALVES, as_result, as_stored
-from opweld.opset.indexing import filled, padded
-from opweld.opset.quantised import centred
 from opweld.passes.target.aliases import view_root
 from opweld.passes.target.depthwise import (
     depthwise,
-    dot_depthwise,
-    is_exact_in_floats,
     panel_width,
-    suits_dots,
 )
+from opweld.passes.target.integer_products import integer_conv, integer_matmul
+from opweld.passes.target.panels import panels_of, whole_words
 
 _NARROW = 64  # columns, which about make one block
 _TALL = 256  # rows
 _CACHED = 8 << 20  # bytes, which stay in the last-level cache from their packing to their use
-_SMALL = 1 << 22  # elements
 _FEW = 4  # rows or columns
 _SHORT = 31  # a depth that hardly fills a few vectors
-
-
-def panels_of(tiling: Tiling, b: Value, pack: Callable[..., Value] = packed.pack) -> Value:
-    columns = b.shape[-1] if isinstance(b.shape[-1], int) else 0
-    return pack(b, width=tiling.width_for(b.dtype, columns))
 
 
 def _is_reused(b: Value) -> bool:
@@ -79,7 +68,7 @@ def _matmul(tiling: Tiling, a: Value, b: Value) -> Value:
     if _is_reused(b) or _is_shared_by_threads(a, b):
         if tiling.dots.pairs(a.dtype):
             panels = panels_of(tiling, b, packed.pack_words)
-            return packed.dot_matmul(_whole_words(a, -1), panels, columns=columns)
+            return packed.dot_matmul(whole_words(a, -1), panels, columns=columns)
         panels = panels_of(tiling, as_stored(b))
         sums = packed.packed_matmul(_for_many_reads(a, columns), panels, columns=columns)
         return as_result(sums, a.dtype)
@@ -104,110 +93,6 @@ def _conv(tiling: Tiling, x: Value, w: Value, *, groups: int, **geometry: Any) -
     return as_result(sums, x.dtype)
 
 
-def _whole_words(x: Value, axis: int) -> Value:
-    size = x.shape[axis]
-    return padded(x, axis, 0, round_up(size, packed.per_word(x.dtype)) - size)
-
-
-def _panels_of_words(tiling: Tiling, b: Value, left: DType) -> Value:
-    if not (tiling.dots.saturates and left is u8):
-        return panels_of(tiling, b, packed.pack_words)
-    narrow = replace(tiling, wide=(0, 0))  # a wider row is more often marked
-    return packed.with_marks(panels_of(narrow, b, packed.pack_words))
-
-
-def _dot_matmul(tiling: Tiling, a: Value, b: Value) -> Value:
-    panels = _panels_of_words(tiling, b, a.dtype)
-    return packed.dot_matmul(_whole_words(a, -1), panels, columns=b.shape[-1])
-
-
-def _dot_conv(
-    tiling: Tiling, x: Value, w: Value, fill: Value, *, groups: int, **geometry: Any
-) -> Value:
-    channels, w = w.shape[1], _whole_words(w, 1)
-    if w.shape[1] != channels:
-        by_group = opset.reshape(x, shape=(x.shape[0], groups, channels, *x.shape[2:]))
-        shape = views.with_size(x.shape, 1, groups * w.shape[1])
-        x = opset.reshape(_whole_words(by_group, 2), shape=shape)
-    panels = _panels_of_words(tiling, packed.filter_matrices(w, groups), x.dtype)
-    filters = views.with_size(w.shape, 1, w.shape[1] // packed.per_word(w.dtype))
-    return packed.dot_conv(x, panels, fill, filters=filters, groups=groups, **geometry)
-
-
-def _shift_into(dtype: DType, q: Value) -> int:
-    """The offset that moves quantised values and their zero point into the range of `dtype`."""
-    (low, high), (least, most) = q.dtype.limits, dtype.limits
-    return int(max(least - low, 0) + min(most - high, 0))
-
-
-def _as_bytes(dtype: DType, q: Value, zero_point: Value) -> tuple[Value, Value]:
-    shift = _shift_into(dtype, q)
-    moved = as_dtype(q, i32) + shift if shift else q
-    return as_dtype(moved, dtype), as_dtype(zero_point, i32) + shift
-
-
-def _is_symmetric(zero_point: Value) -> bool:
-    """Whether the zero point is 0 once the quantised values are signed bytes."""
-    array = evaluate(zero_point)
-    symmetric = -_shift_into(DType.i8, zero_point)
-    return array is not None and bool((array.astype(int) == symmetric).all())
-
-
-def _total(x: Value, axes: tuple[int, ...]) -> Value:
-    """A small weight is summed now, in less time than a kernel for its shape takes to compile."""
-    is_small = opset.is_fixed(x) and at_most(product(x.shape), _SMALL)
-    if is_small and (array := evaluate(x)) is not None:
-        return opset.literal(array.sum(axes, i32.numpy, keepdims=True), i32)
-    return opset.reduce_sum(as_dtype(x, i32), axes=axes)
-
-
-def _integer_matmul(tiling: Tiling, a: Value, a_zp: Value, b: Value, b_zp: Value) -> Value:
-    """Multiply the quantised values as they are, then subtract the zero points' contribution."""
-    if {*a_zp.shape[-1:], *b_zp.shape[-2:-1]} - {1}:
-        return _dot_matmul(tiling, centred(a, a_zp), centred(b, b_zp))
-    left, left_zp = _as_bytes(tiling.dots.activations, a, a_zp)
-    right, right_zp = _as_bytes(DType.i8, b, b_zp)
-    sums = _dot_matmul(tiling, left, right) - left_zp * _total(centred(b, b_zp), (b.rank - 2,))
-    return sums if _is_symmetric(b_zp) else sums - _total(left, (a.rank - 1,)) * right_zp
-
-
-def _integer_conv(
-    tiling: Tiling, x: Value, x_zp: Value, w: Value, w_zp: Value, **geometry: Any
-) -> Value:
-    """As `_integer_matmul`. The padding holds the input's zero point."""
-    groups, is_per_tensor = geometry["groups"], set(x_zp.shape) <= {1}
-    if is_per_tensor and suits_dots(x, w, groups):
-        x, zero_point = _as_bytes(tiling.dots.activations, x, x_zp)
-        filters = _as_bytes(DType.i8, w, w_zp)[0] if _is_symmetric(w_zp) else centred(w, w_zp)
-        sums = dot_depthwise(tiling, x, filters, _fill(zero_point, x), **geometry)
-    elif is_exact_in_floats(w.shape) and (width := panel_width(tiling, f32, w.shape, groups)):
-        filters = as_dtype(centred(w, w_zp), f32)
-        return as_dtype(depthwise(centred(x, x_zp), filters, width, **geometry), i32)
-    elif is_per_tensor and (groups == 1 or _is_symmetric(w_zp)):
-        x, zero_point = _as_bytes(tiling.dots.activations, x, x_zp)
-        filters, filter_zp = _as_bytes(DType.i8, w, w_zp)
-        sums = _dot_conv(tiling, x, filters, _fill(zero_point, x), **geometry)
-        if not _is_symmetric(w_zp):
-            ones = filled((1, *w.shape[1:]), 1, DType.i8)
-            windows = _dot_conv(tiling, x, ones, _fill(zero_point, x), **geometry)
-            sums -= windows * _by_filter(filter_zp, sums)
-    else:
-        x, w = centred(x, x_zp), centred(w, w_zp)
-        return _dot_conv(tiling, x, w, opset.literal(0, x.dtype), **geometry)
-    if opset.known_scalar(zero_point) == 0:
-        return sums
-    totals = _total(centred(w, w_zp), tuple(range(1, w.rank)))
-    return sums - opset.reshape(zero_point, shape=(1,)) * _by_filter(totals, sums)
-
-
-def _fill(zero_point: Value, x: Value) -> Value:
-    return as_dtype(opset.reshape(zero_point, shape=()), x.dtype)
-
-
-def _by_filter(x: Value, sums: Value) -> Value:
-    return opset.reshape(x, shape=(product(x.shape), *(1,) * (sums.rank - 2)))
-
-
 def _recurrent(
     tiling: Tiling, given: Value, weights: Value, *others: Value, **attributes: Any
 ) -> Sequence[Value]:
@@ -220,6 +105,6 @@ LOWERINGS: dict[Definition[...], Callable[..., Value | Sequence[Value]]] = {
     recurrent.recurrent: _recurrent,
     opset.matmul: _matmul,
     opset.conv: _conv,
-    quantised.integer_matmul: _integer_matmul,
-    quantised.integer_conv: _integer_conv,
+    quantised.integer_matmul: integer_matmul,
+    quantised.integer_conv: integer_conv,
 }

@@ -13,15 +13,15 @@ from opweld.ir.sizes import product
 from opweld.opset import as_dtype, constant, packed, quantised
 from opweld.opset.folding import FoldingBuilder, evaluate
 from opweld.opset.quantised import dequantise, quantise
-from opweld.passes.portable.qdq_moves import is_plain_scale, picked_from
+from opweld.passes.portable.qdq_moves import is_plain_scale, moved_again, picked_from
 from opweld.passes.portable.simplify import remove_dead_code
 from opweld.passes.target.tabulating import tabulate
 from opweld.rewrite.driver import apply_rules
 from opweld.rewrite.log import Log
 from opweld.rewrite.rules import need, rule
 
-# The place of the first operand's zero point.
-_ZERO_POINTS = {dequantise: 2, quantised.integer_conv: 1, quantised.integer_matmul: 1}
+_PRODUCTS = (quantised.integer_conv, quantised.integer_matmul)
+_ZERO_POINTS = {dequantise: 2, **dict.fromkeys(_PRODUCTS, 1)}  # where the first operand's is
 _MOST_AVERAGED = 2**24 // 255  # bytes that a float32 sums exactly
 _CLOSE = 2.0**-22  # a few roundings of a float32
 
@@ -29,7 +29,7 @@ _CLOSE = 2.0**-22  # a few roundings of a float32
 def requantise(module: Module, log: Log, activations: DType) -> None:
     """`activations` are the bytes that the target's products take."""
     definitions = {op.definition for op in module.walk()}
-    if not definitions.isdisjoint((quantised.integer_conv, quantised.integer_matmul)):
+    if not definitions.isdisjoint(_PRODUCTS):
         _store_as(activations, module)
     if not definitions.isdisjoint((quantise, dequantise)):
         tabulate(module, log)
@@ -55,10 +55,9 @@ def _store_as(dtype: DType, module: Module) -> None:
             if op.definition is quantise and op.result.dtype is other:
                 if opset.is_fixed(op.result):
                     continue
-                twin = quantise(*op.operands[:2], flipped(op.operands[2]))
+                twin = quantise(op.operands[0], op.operands[1], flipped(op.operands[2]))
             elif any(x in twins for x in picked_from(op)):
-                sources = [*map(flipped, picked_from(op))]
-                twin = op.definition(*sources, *op.operands[len(sources) :], **op.attributes)
+                twin = moved_again(op, flipped)
             else:
                 continue
             op.result.replace_with(original := flipped(twin))
@@ -98,9 +97,15 @@ def _unclipped(y: Value, scale: Array, low: Array, high: Array) -> tuple[Value, 
     return _unclipped(found[0], scale, *limits)
 
 
+def _are_sums(x: Value) -> bool:
+    """Whether they come from an integer product, which may have a bias."""
+    terms = x.producer.operands if x.producer and x.producer.definition is opset.add else [x]
+    return any(term.producer and term.producer.definition in _PRODUCTS for term in terms)
+
+
 def _largest_sum(sums: Value) -> float:
     op = sums.producer
-    if op is None or op.definition not in (quantised.integer_conv, quantised.integer_matmul):
+    if op is None or op.definition not in _PRODUCTS:
         return np.inf
     x, _, w, _ = op.operands
     depth = x.shape[-1] if op.definition is quantised.integer_matmul else product(w.shape[1:])
@@ -108,13 +113,13 @@ def _largest_sum(sums: Value) -> float:
 
 
 def _scaled_sums(y: Value, scale: Array) -> Value | None:
-    """`y / scale`, if `y` is integers times some factors, plus a bias."""
+    """`y / scale`, if `y` is integer sums times some factors, plus a bias."""
     y, bias = _known_operand(y, opset.add, opset.bias_add) or (y, np.zeros(()))
     factor = np.ones(())
     while found := _known_operand(y, opset.mul):
         y, factor = found[0], factor * found[1]
     op = y.producer
-    if op is None or op.definition is not opset.cast or op.operands[0].dtype is not i32:
+    if op is None or op.definition is not opset.cast or not _are_sums(op.operands[0]):
         return None
     (sums,), whole = op.operands, np.rint(bias / factor)
     multiplier, shift = factor / scale, bias.astype(np.float64) / scale
@@ -136,7 +141,7 @@ def _averaged_bytes(y: Value) -> Value | None:
         return None
     source, padding = op.operands[0].producer, None
     if source and source.definition is opset.pad and opset.known_scalar(source.operands[1]) == 0:
-        source, padding = source.operands[0].producer, source.attributes
+        padding, source = source.attributes, source.operands[0].producer
     if source is None or source.definition is not dequantise:
         return None
     x, scale, zp = source.operands

@@ -12,7 +12,7 @@ from opweld.opset import packed, winograd
 from opweld.opset.folding import FoldingBuilder
 from opweld.opset.halves import as_result, as_stored, stored_dtype
 from opweld.opset.windows import Ints
-from opweld.passes.target.products import panels_of
+from opweld.passes.target.panels import panels_of
 from opweld.rewrite.log import Log
 
 _CHANNELS = range(12, 2049)
