@@ -10,9 +10,10 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from opweld.ir import Block, Builder, Location, Module, Operation, Region, Shape, Value
+from opweld.ir.sizes import product
 from opweld.kernels.core.group import is_scalar_source
 from opweld.kernels.core.registry import Form, form_of, kernel_of
-from opweld.opset import cast, constant
+from opweld.opset import cast, constant, is_constant
 from opweld.opset.control import fused
 from opweld.opset.quantised import dequantise
 from opweld.passes.portable.simplify import remove_dead_code
@@ -173,6 +174,9 @@ def _outline(members: list[Operation], roots: list[Operation]) -> None:
     """Replace the operations with one `fused`, which has its own copy of each scalar they use."""
     outside = dict.fromkeys(x for op in members for x in op.operands if x.producer not in members)
     pinned = {x for op in members if form_of(op) in (Form.POINT, Form.ANCHOR) for x in op.operands}
+    if all(product(x.shape) == 1 for x in outside) and product(roots[0].result.shape) == 1:
+        # Work on single numbers, such as scales, gains nothing from constants in its code.
+        pinned |= {x for x in outside if is_constant(x) and x.dtype.is_float}
     scalars = [
         x.producer
         for x in outside

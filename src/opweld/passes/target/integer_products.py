@@ -83,7 +83,10 @@ def integer_matmul(tiling: Tiling, a: Value, a_zp: Value, b: Value, b_zp: Value)
     left, left_zp = _as_bytes(tiling.dots.activations, a, a_zp)
     right, right_zp = _as_bytes(DType.i8, b, b_zp)
     sums = _dot_matmul(tiling, left, right) - left_zp * _total(centred(b, b_zp), (b.rank - 2,))
-    return sums if _is_symmetric(b_zp) else sums - _total(left, (a.rank - 1,)) * right_zp
+    if _is_symmetric(b_zp):
+        return sums
+    argument = opset.reshape(right_zp, shape=right_zp.shape or (1,))  # and not part of the code
+    return sums - _total(left, (a.rank - 1,)) * argument
 
 
 def integer_conv(
