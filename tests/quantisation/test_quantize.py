@@ -100,10 +100,11 @@ def test_a_tied_table_is_stored_once_and_still_checks_its_indices(out, bits, lim
 
 def test_convolutions_without_samples_are_only_stored_in_bytes(out, tmp_path):
     graph = """(float[n,16,h,w] x) => (float[n,8,a,b] y) {
-        c = Conv<pads=[1,1,1,1]>(x, first, bias)  r = Relu(c)  y = ConvTranspose(r, second)
+        c = Conv<pads=[1,1,1,1]>(x, first, bias)  r = Relu(c)
+        t = ConvTranspose(r, second)  y = Conv(t, small)
     }"""
-    weights = {"first": noise(64, 16, 3, 3), "bias": noise(64), "second": noise(64, 8, 2, 2)}
-    source = onnx_model(graph, **weights).SerializeToString()
+    weights = {"first": noise(64, 16, 3, 3), "bias": noise(64), "second": noise(64, 64, 2, 2)}
+    source = onnx_model(graph, small=noise(8, 64, 1, 1), **weights).SerializeToString()
     result = opweld.quantize(source, out, bits=4)
     assert result.forms == {"float layer with 8-bit weights": 2}
     assert result.bytes_after < 0.35 * result.bytes_before

@@ -2,8 +2,10 @@
 
 import hashlib
 import warnings
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -23,7 +25,8 @@ from opweld.quantisation.layers import Layer, name_of
 FEWEST_WEIGHTS = 512  # in a layer. The nodes for fewer would take the bytes that they save.
 # By bits. A product's integer sums are scaled after each block, so long blocks are faster.
 _BLOCKS = {8: 128, 4: 32}
-_STORED_BLOCK = 32
+_STORED, _STORED_BLOCK = "float layer with 8-bit weights", 32
+_SPARED = 1 / 32  # of a model's weights
 PRODUCTS = (opset.matmul, opset.linear)
 _QUANTISED = (quantised.integer_matmul, quantised.integer_conv, decode_blocks)
 _CONVOLUTIONS = (opset.conv, opset.conv_transpose)
@@ -73,6 +76,12 @@ def _holds_bytes(x: Value) -> bool:
     return is_byte and _count(x) >= FEWEST_WEIGHTS
 
 
+def _is_dequantised(x: Value) -> bool:
+    """Whether it is made of bytes and their scales."""
+    stored = [] if is_weight(x) else _stored(x)
+    return any(map(_holds_bytes, stored)) and any(y.dtype.is_float and y.rank for y in stored)
+
+
 def _already_quantised(sign: str) -> Error:
     return Error(f"the model is already quantised ({sign}): start from its float version")
 
@@ -81,6 +90,8 @@ def refuse_quantised(module: Module) -> None:
     for op in module.walk():
         if QUANTISED.search(operator := operator_of(op)) or op.definition in _QUANTISED:
             raise _already_quantised(f"it has {operator or op.name}")
+        if any(map(_is_dequantised, _other_weights(op))):
+            raise _already_quantised("its weights are bytes")
 
 
 class _Rounder:
@@ -149,8 +160,19 @@ def _layers_of(op: Operation, bits: int, rounded: _Rounder) -> Iterator[Layer]:
             array = contents(weight)
             rows = len(array) if op.definition in _CONVOLUTIONS else array.size // array.shape[-1]
             if blocks := rounded(name, array.reshape(rows, -1)):
-                form = "float layer with 8-bit weights"
-                yield Layer(name, form, [weight.producer], partial(_decoded, blocks))
+                yield Layer(name, _STORED, [weight.producer], partial(_decoded, blocks))
+
+
+def _without_smallest(layers: list[Layer]) -> list[Layer]:
+    """Small convolutions cause most of a CNN's error, and storing them in bytes gains least."""
+
+    def weights(layer: Layer) -> int:
+        (op,) = layer.ops
+        return _count(op.result if layer.form == _STORED else next(filter(_is_matrix, op.operands)))
+
+    stored = sorted((layer for layer in layers if layer.form == _STORED), key=weights)
+    count = bisect(list(accumulate(map(weights, stored))), _SPARED * sum(map(weights, layers)))
+    return [layer for layer in layers if layer not in stored[:count]]
 
 
 def weighted_layers(module: Module, bits: int, taken: Sequence[Layer]) -> list[Layer]:
@@ -168,7 +190,7 @@ def weighted_layers(module: Module, bits: int, taken: Sequence[Layer]) -> list[L
             raise Error(f"there is nothing to quantise: {problem}")
         warnings.warn(f"{problem}, so they stay in float", stacklevel=3)
     if found or taken:
-        return list(found.values())
+        return _without_smallest(list(found.values()))
     if any(_holds_bytes(x) for op in module.walk() for x in op.results if opset.is_constant(x)):
         raise _already_quantised("its weights are bytes")
     raise Error(
