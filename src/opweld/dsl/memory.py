@@ -16,6 +16,7 @@ from opweld.dsl.storage import from_stored, stored_type, to_stored
 from opweld.dsl.values import Int, Number, Val, first_lanes, is_one, minimum, val
 from opweld.dtypes import DType, i32, i64, u8
 
+CACHE_LINE = 64  # bytes
 SHUFFLED_STRIDES = (-2, -1, 2, 3, 4)  # for which whole vectors are loaded, with their gaps
 _MOST_UNROLLED = 16  # lanes of a strided load
 
@@ -146,10 +147,12 @@ class Ptr:
             arguments = [bits.llvm, self.llvm, *self._alignment_and_mask(bits.lanes, count)]
             current().call(name, None, arguments)
 
-    def prefetch(self, level: int = 2) -> None:
-        """Prefetch this line into a level of the cache. Any address is safe."""
+    def prefetch(self, count: int = 1, level: int = 2) -> None:
+        """Prefetch that many elements into a level of the cache. Any address is safe."""
         read, locality, data = (val(flag, i32).llvm for flag in (0, 4 - level, 1))
-        current().call("llvm.prefetch.p0", None, [self.llvm, read, locality, data])
+        for start in range(0, count, CACHE_LINE // self.dtype.bytes):
+            line = self + start if start else self
+            current().call("llvm.prefetch.p0", None, [line.llvm, read, locality, data])
 
     def atomic_load(self) -> Val:
         type = llvm_type(self.dtype)

@@ -18,18 +18,18 @@ import opweld.kernels.few_bits.floats
 import opweld.kernels.few_bits.integers
 import opweld.kernels.gemm.marks
 import opweld.kernels.gemm.matmul
-import opweld.kernels.loops.boxes
 import opweld.kernels.loops.elementwise
 import opweld.kernels.loops.gathering
 import opweld.kernels.loops.indices
 import opweld.kernels.loops.movement
-import opweld.kernels.loops.ordering
 import opweld.kernels.loops.overlap_add
 import opweld.kernels.loops.padding
-import opweld.kernels.loops.resampling
 import opweld.kernels.loops.scans
 import opweld.kernels.loops.scatter
 import opweld.kernels.loops.slices
 import opweld.kernels.loops.sources
+import opweld.kernels.ranking.boxes
+import opweld.kernels.ranking.ordering
 import opweld.kernels.recurrent.layer
+import opweld.kernels.resampling.resizing
 import opweld.kernels.sums  # noqa: F401

@@ -8,6 +8,7 @@ from opweld.errors import Error, Status
 from opweld.ir import Invalid, Module
 from opweld.passes.portable import (
     affine,
+    attention,
     normalise,
     one_hot,
     qdq,
@@ -34,7 +35,14 @@ from opweld.rewrite import Rule
 from opweld.rewrite.driver import apply_rules
 from opweld.rewrite.log import Log
 
-_LARGE_PATTERNS = [*normalise.RULES, *qdq.RULES, *qdq_moves.RULES, *one_hot.RULES, *recognise.RULES]
+_LARGE_PATTERNS = [
+    *normalise.RULES,
+    *qdq.RULES,
+    *qdq_moves.RULES,
+    *one_hot.RULES,
+    *recognise.RULES,
+    *attention.RULES,
+]
 RULES = [*_LARGE_PATTERNS, *affine.RULES, *sampling.RULES, *transposes.RULES]
 
 

@@ -11,12 +11,12 @@ from opweld.compiler.bands.layers import Layer, Tensor, Window
 from opweld.ir import Operation, Size, Value
 from opweld.ir.sizes import product
 
-ROOM, _ROOM_FOR_WEIGHTS = 0.75, 0.625  # of L2: for weights and line buffers, and for weights alone
+L2_SHARE, _WEIGHTS_SHARE = 0.75, 0.625  # for weights and line buffers, and for weights alone
 _TILES, _TILES_TO_STREAM = 4, 16  # register tiles in a band, at least
 _MOST_SCALE, _MOST_HALO = 16, 64  # rows
-SPILLED = 6  # bytes for each cycle, out of cache and back
-HIDDEN = 16  # of that time, prefetching hides one cycle behind this many of arithmetic
-_STREAMED = 64  # bytes of weights for each cycle
+SPILL_BANDWIDTH = 6  # bytes for each cycle, out of cache and back
+WORK_PER_HIDDEN_CYCLE = 16  # cycles of arithmetic, behind which prefetching hides one of traffic
+_WEIGHT_BANDWIDTH = 64  # bytes of weights for each cycle
 _CALL_CYCLES = 1000
 
 
@@ -80,7 +80,7 @@ class Chain:
 
     def streams_weights(self, tiling: Tiling) -> bool:
         """Whether they are too many to stay in L2 from one band to the next."""
-        return self.weight_bytes > tiling.l2_bytes * _ROOM_FOR_WEIGHTS
+        return self.weight_bytes > tiling.l2_bytes * _WEIGHTS_SHARE
 
     def fewest_elements(self, tiling: Tiling) -> int:
         """Of the result in a band: enough to fill register tiles, and to be worth the weights."""
@@ -90,7 +90,7 @@ class Chain:
     def band_cycles(self, tiling: Tiling) -> int:
         """What each band costs beyond its own work."""
         streamed = self.weight_bytes * self.streams_weights(tiling)
-        return len(self.layers) * _CALL_CYCLES + streamed // _STREAMED
+        return len(self.layers) * _CALL_CYCLES + streamed // _WEIGHT_BANDWIDTH
 
 
 def cached_bytes(tiling: Tiling) -> int:

@@ -7,8 +7,8 @@ from itertools import groupby
 
 from opweld.backend.target import Tiling
 from opweld.compiler.bands.chains import (
-    HIDDEN,
-    SPILLED,
+    SPILL_BANDWIDTH,
+    WORK_PER_HIDDEN_CYCLE,
     Chain,
     cached_bytes,
     chain_of,
@@ -78,8 +78,8 @@ def _gain(chain: Chain, tiling: Tiling, large: Callable[[Size], int]) -> int:
         return 0
     work = sum(large(x.result.rows) * large(x.row_elements) * x.vector_cycles for x in chain.layers)
     bands = -(-large(last.result.rows) // band)
-    lost = work // tiling.lanes(f32) // HIDDEN + bands * chain.band_cycles(tiling)
-    saved = inside // SPILLED - images * lost
+    lost = work // tiling.lanes(f32) // WORK_PER_HIDDEN_CYCLE + bands * chain.band_cycles(tiling)
+    saved = inside // SPILL_BANDWIDTH - images * lost
     return saved if warm + chain.weight_bytes < l2 else saved // 2 * l2 // max(warm, l2)
 
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from opweld.backend.target import Target, Tiling
 from opweld.compiler.bands.chains import (
-    HIDDEN,
-    ROOM,
-    SPILLED,
+    L2_SHARE,
+    SPILL_BANDWIDTH,
+    WORK_PER_HIDDEN_CYCLE,
     Chain,
     LineBuffer,
     Span,
@@ -37,7 +37,7 @@ from opweld.runtime.native import system
 from opweld.runtime.native.pool import KERNEL
 
 _MANY_CYCLES = 1 << 30  # bands are for work that is worth every thread
-_MOVED = 32  # bytes for each cycle, within L2
+_L2_BANDWIDTH = 32  # bytes for each cycle, within L2
 _COLD = -1  # in place of the band that a thread's line buffers are ready for
 
 
@@ -188,7 +188,7 @@ class _Runner:
 
     def _choose_bands(self, threads: Val) -> Val:
         recipe, l2 = self.recipe, target().tiling.l2_bytes
-        room = tunable("band", int(l2 * ROOM)) - recipe.resident_bytes
+        room = tunable("band", int(l2 * L2_SHARE)) - recipe.resident_bytes
         halos = _total(val(x.row_bytes) * x.span.kept for x in recipe.buffers)
         per_row = _total(val(x.row_bytes) * x.span.scale for x in recipe.buffers)
         most = maximum((val(room) - halos) // maximum(per_row, 1), maximum(recipe.fewest_rows, 1))
@@ -203,13 +203,13 @@ class _Runner:
         recipe, cached = self.recipe, threads * cached_bytes(target().tiling)
         images = val(recipe.images)
         whole = (images * x.rows * x.row_bytes for x in recipe.buffers)
-        saved = _total(maximum(size - cached, 0) for size in whole) // SPILLED
+        saved = _total(maximum(size - cached, 0) for size in whole) // SPILL_BANDWIDTH
         costs = [(val(step.row_cycles), self._span_of(step)) for step in recipe.steps]
         work = images * recipe.rows * _total(cycles * span.scale for cycles, span in costs)
         idle = work // units * (-units % threads)
         recomputed = (threads - 1) * _total(cycles * span.halo for cycles, span in costs)
-        lost = idle + recomputed + units * (halo_bytes // _MOVED + recipe.band_cycles)
-        return saved - work // HIDDEN > lost
+        lost = idle + recomputed + units * (halo_bytes // _L2_BANDWIDTH + recipe.band_cycles)
+        return saved - work // WORK_PER_HIDDEN_CYCLE > lost
 
     def _span_of(self, step: _Step) -> Span:
         written = step.accesses[-1].buffer

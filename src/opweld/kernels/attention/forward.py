@@ -9,7 +9,7 @@ from opweld.dsl import values
 from opweld.dsl.control import choose, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run
-from opweld.dsl.memory import Ptr
+from opweld.dsl.memory import CACHE_LINE, Ptr
 from opweld.dsl.values import (
     Int,
     Val,
@@ -31,7 +31,7 @@ from opweld.kernels.core.task import scratch, share
 from opweld.kernels.gemm.blocking import MicroPanel
 from opweld.kernels.gemm.in_place import multiply_in_place
 from opweld.kernels.gemm.packing import Matrix, micro_panels_of, pack_panels
-from opweld.kernels.gemm.tile import CACHE_LINE, IndirectionBuffer, Panels, multiply
+from opweld.kernels.gemm.tile import IndirectionBuffer, Panels, multiply
 from opweld.kernels.loops.nest import count_of
 
 

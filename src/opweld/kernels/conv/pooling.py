@@ -36,7 +36,6 @@ from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import AGNOSTIC, ANY_DTYPE, Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share, slow_path, tunable
-from opweld.kernels.gemm.tile import CACHE_LINE
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 from opweld.opset.reductions import lowest
@@ -98,8 +97,7 @@ class _Pool:
                 pitch = self.x.strides[down.number] * down.stride
                 lines = -(-_AHEAD // max(sizes.estimate(pitch), 1))
                 later = self.x.pointer(under.index) + pitch * lines
-                for lane in range(0, point.lanes, CACHE_LINE // self.x.dtype.bytes):
-                    (later + lane).prefetch()
+                later.prefetch(point.lanes)
         return total.get()
 
     def store(self, point: Point, total: Val, taps_along: Callable[[], Val]) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from opweld.backend.target import MOST_ROWS, Tiling
 from opweld.dsl.control import loop, when
 from opweld.dsl.layout import Run
-from opweld.dsl.memory import Ptr, stack, words
+from opweld.dsl.memory import CACHE_LINE, Ptr, stack, words
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
 from opweld.dsl.values import (
     Int,
@@ -49,7 +49,6 @@ from opweld.kernels.core.task import scratch, scratch_of_zeros, share, threads, 
 from opweld.kernels.gemm.blocking import finish_row, streamed_rows, tiling_of
 from opweld.kernels.gemm.matmul import PANELS
 from opweld.kernels.gemm.tile import (
-    CACHE_LINE,
     PREFETCH_EVERY,
     SEGMENT_WORDS,
     IndirectionBuffer,

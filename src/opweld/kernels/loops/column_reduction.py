@@ -12,8 +12,8 @@ from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import f32
 from opweld.ir.sizes import at_most, ceil_div, clamp, estimate, hinted
 from opweld.kernels.core.task import common, phase, scratch, share
-from opweld.kernels.loops.nest import count_of, sweep
-from opweld.kernels.loops.reduction import Known, Monoid, Reduction, lanes_for
+from opweld.kernels.loops.nest import count_of, lanes_for, sweep
+from opweld.kernels.loops.reduction import Known, Monoid, Reduction
 
 _RUN = 64  # terms in a lane, before a float32 sum goes to float64
 _WIDEST = 1024  # totals in a unit of work

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from opweld.dsl.control import loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import Run, merge_axes
+from opweld.dsl.memory import CACHE_LINE
 from opweld.dsl.values import Int, Val, clamp, maximum, minimum
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType
@@ -15,7 +16,6 @@ from opweld.kernels.loops.nest import Body, count_of
 
 WIDEST_STRIP = 1024  # lines
 _ORIGIN = Point()
-_CACHE_LINE = 64  # bytes, which two strips do not share
 
 
 class Strip(NamedTuple):
@@ -57,7 +57,7 @@ def each_strip(
     """
     *outer, (_, width) = runs
     lanes = target().tiling.lanes(dtype)
-    grain = max(_CACHE_LINE // dtype.bytes, lanes)
+    grain = max(CACHE_LINE // dtype.bytes, lanes)  # so that two strips share no cache line
     grains, for_threads = ceil_div(width, grain), (threads() - 1) // maximum(count_of(outer), 1) + 1
     strips = clamp(for_threads, ceil_div(width, WIDEST_STRIP), grains)
     with loop(*share(strips * count_of(outer), cycles=count_of(runs) * cost)) as unit:

@@ -8,7 +8,7 @@ from opweld.dsl.layout import Run, merge_axes
 from opweld.dsl.values import Val, Var, maximum, minimum
 from opweld.dsl.view import Point, unravel
 from opweld.ir import Size
-from opweld.ir.sizes import ceil_div, product
+from opweld.ir.sizes import at_most, ceil_div, product
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form
 from opweld.kernels.core.task import share
@@ -20,6 +20,14 @@ Body = Callable[[Point], None]
 
 def count_of(runs: Sequence[Run]) -> Size:
     return product(run.size for run in runs)
+
+
+def lanes_for(size: Size, most: int) -> int:
+    """A power of two: no more lanes than an axis needs, if it is known to be short."""
+    lanes = most
+    while lanes > 2 and at_most(size, lanes // 2):
+        lanes //= 2
+    return lanes
 
 
 @contextmanager

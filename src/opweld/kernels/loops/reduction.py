@@ -19,14 +19,6 @@ _LONGEST_FLOAT32_SUM = 256  # terms per lane; longer sums accumulate in float64
 _WORTH_SAVING = 10  # cycles per vector
 
 
-def lanes_for(size: Size, most: int) -> int:
-    """A power of two: no more lanes than a short axis needs."""
-    lanes = most
-    while lanes > 2 and at_most(size, lanes // 2):
-        lanes //= 2
-    return lanes
-
-
 class Monoid(NamedTuple):
     """How a reduction's terms, of the `narrow` dtype, join a total of the `wide` one."""
 

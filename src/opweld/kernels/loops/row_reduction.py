@@ -20,14 +20,13 @@ from opweld.dtypes import f32
 from opweld.ir import Operation, Size, Value
 from opweld.ir.sizes import at_most, ceil_div, clamp, estimate, greatest, round_up
 from opweld.kernels.core.task import common, phase, scratch, share
-from opweld.kernels.loops.nest import count_of, stretches
-from opweld.kernels.loops.reduction import Known, Monoid, Reduction, lanes_for
+from opweld.kernels.loops.nest import count_of, lanes_for, stretches
+from opweld.kernels.loops.reduction import Known, Monoid, Reduction
 
 _SEGMENT = 4096  # elements
 _BLOCK = 3072  # elements in a block of rows, which stays in the L1 cache between passes
 _LEAST_BLOCK_LANES = 8
 _FEW_ROWS = 8
-_CACHE_LINE = 64  # bytes
 
 _Body = Callable[[Point, Known], None]
 
@@ -269,5 +268,4 @@ class RowReduction:
             if view.strides[self.axis] == 1 and any(
                 view.strides[axis] != 0 for axis in later.index
             ):
-                for lane in range(0, self.lanes, _CACHE_LINE // view.dtype.bytes):
-                    (view.pointer(at.index) + lane).prefetch()
+                view.pointer(at.index).prefetch(self.lanes)

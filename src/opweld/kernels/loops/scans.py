@@ -11,7 +11,7 @@ from opweld.kernels.core.registry import Form, kernel
 from opweld.kernels.core.task import scratch
 from opweld.kernels.loops.elementwise import ELEMENTS
 from opweld.kernels.loops.lines import WIDEST_STRIP, Strip, each_strip, is_innermost, lines_of
-from opweld.kernels.loops.nest import sweep
+from opweld.kernels.loops.nest import lanes_for, sweep
 from opweld.opset import ordering
 from opweld.opset.indexing import COMBINERS
 from opweld.opset.reductions import highest, lowest
@@ -47,11 +47,10 @@ def cumulative(out: Epilogue, x: View, *, axis: int, combine: str) -> None:
             strip.each_vector({axis: i}, carry)
 
     size, runs = x.shape[axis], lines_of(axis, x, out.view)
+    most = _IN_REGISTERS * target().tiling.lanes(wide)
     if is_innermost(axis, x):
         sweep(runs, 1, size * 4, along_line)
-    elif (width := estimate(runs[-1].size)) <= _IN_REGISTERS * target().tiling.lanes(wide):
-        sweep(
-            runs, 1 << max(width - 1, 1).bit_length(), size * (width // 8 + 4), along_line, piece=1
-        )
+    elif (width := estimate(runs[-1].size)) <= most:
+        sweep(runs, lanes_for(width, most), size * (width // 8 + 4), along_line, piece=1)
     else:
         each_strip(runs, x.dtype, size, along_strip)

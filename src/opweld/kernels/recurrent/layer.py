@@ -26,7 +26,7 @@ from opweld.kernels.core.task import common, phase, scratch, share, threads, tun
 from opweld.kernels.few_bits.floats import multiply_streaming
 from opweld.kernels.few_bits.planes import PackedPlanes
 from opweld.kernels.gemm.matmul import PANELS
-from opweld.kernels.gemm.tile import CACHE_LINE, IndirectionBuffer, Panels, multiply, side_by_side
+from opweld.kernels.gemm.tile import IndirectionBuffer, Panels, multiply, side_by_side
 from opweld.kernels.recurrent.cells import next_states
 from opweld.kernels.recurrent.lockstep import PART_WORDS, in_lockstep
 from opweld.opset.packed_few_bits import few_bit_recurrent
@@ -38,11 +38,6 @@ _MOST_MEMBERS = 16
 _LEAST_PART = 1000  # cycles, to be worth the wait for another core
 _CELL_CYCLES = 12  # for a vector of one gate
 _DENSE = Takes(Format.ND)
-
-
-def _prefetch(first: Ptr, count: int) -> None:
-    for line in range(0, count, CACHE_LINE // first.dtype.bytes):
-        (first + line).prefetch()
 
 
 class _Weights(NamedTuple):
@@ -124,10 +119,10 @@ class _Layer:
             for gate, name in enumerate(self.gates):
                 column = unit + gate * self.hidden
                 given[name] = self.given.pointer(index | {3: column}).load(width, count)
-                _prefetch(self.given.pointer(index | {0: later, 3: column}), width)
+                self.given.pointer(index | {0: later, 3: column}).prefetch(width)
                 bias = self.bias.load(Point({0: way}).along(1, column, width, count))
                 recalled[name] = (sums + unit * len(self.gates) + gate * width).load(width) + bias
-            _prefetch(self.y.pointer(index | {0: later, 3: unit}), width)
+            self.y.pointer(index | {0: later, 3: unit}).prefetch(width)
             old = [(row + unit).load(width) for row in before]
             new = next_states(given, recalled, *old)
             for row, following, kept in zip(after, new, old, strict=True):

@@ -17,9 +17,9 @@ from opweld.kernels.core.task import common, phase
 from opweld.kernels.loops.copying import as_bits, copy_view
 from opweld.kernels.loops.lines import each_point
 from opweld.kernels.loops.nest import count_of
-from opweld.kernels.loops.row_taps import mix_rows
 from opweld.kernels.loops.strides import with_usual_strides
-from opweld.kernels.loops.taps import Taps, lanes_for, mix_pixels
+from opweld.kernels.resampling.row_taps import mix_rows
+from opweld.kernels.resampling.taps import Taps, mix_pixels, mixing_lanes
 from opweld.opset import taps
 from opweld.opset.views import with_size
 
@@ -122,7 +122,7 @@ def _repeat(y: View, times: Shape, x: View) -> None:
     is_shuffled = isinstance(factor, int) and 0 < factor <= _MOST_SHUFFLED and x.shape[axis] != 1
     width = runs.pop().size if is_shuffled else factor
     copies = [run for run in copies if run.axis != axis]
-    lanes = lanes_for(x.dtype, width, max(4 // x.dtype.bytes // estimate(factor or 1), 1))
+    lanes = mixing_lanes(x.dtype, width, max(4 // x.dtype.bytes // estimate(factor or 1), 1))
 
     def one_row(row: Point) -> None:
         def stretch(at: Val, count: Int) -> None:

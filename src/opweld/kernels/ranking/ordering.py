@@ -14,7 +14,7 @@ from opweld.kernels.core.registry import ANY_DTYPE, Form, kernel
 from opweld.kernels.core.task import common, phase, share
 from opweld.kernels.loops.lines import is_innermost, lines_of
 from opweld.kernels.loops.nest import count_of, sweep
-from opweld.kernels.loops.selection import Ranking, Selector, key_of, key_type
+from opweld.kernels.ranking.selection import Ranking, Selector, key_of, key_type
 from opweld.opset import ordering
 from opweld.opset.reductions import highest
 

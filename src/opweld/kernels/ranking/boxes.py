@@ -24,7 +24,7 @@ from opweld.ir import Size
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import ANY_DTYPE, Form, kernel
 from opweld.kernels.core.task import common, phase, scratch, share
-from opweld.kernels.loops.selection import Selector, key_of, key_type
+from opweld.kernels.ranking.selection import Selector, key_of, key_type
 from opweld.opset.boxes import unsuppressed_boxes
 
 _GROWTH = 4  # of the number of boxes that are ranked, each time that they run out

@@ -14,6 +14,7 @@ from opweld.dtypes import DType, boolean, f32, u64
 from opweld.ir.sizes import Size, ceil_div, estimate, product
 from opweld.kernels.loops.elementwise import ELEMENTS
 from opweld.kernels.loops.lines import each_point, walk
+from opweld.kernels.loops.nest import lanes_for
 from opweld.opset.libm import round_even
 
 _MOST_UNROLLED = 16  # reads for one result
@@ -104,10 +105,10 @@ def _looped(x: View, along: Sequence[Taps], pixel: Point, point: Point) -> Val:
     return total.get()
 
 
-def lanes_for(dtype: DType, width: Size, most_vectors: int = 1) -> int:
+def mixing_lanes(dtype: DType, width: Size, most_vectors: int = 1) -> int:
     """No more than `width` elements need."""
     widest = most_vectors * min(map(target().tiling.lanes, (dtype, f32)))
-    return min(widest, 1 << max(estimate(width) - 1, 1).bit_length())
+    return lanes_for(estimate(width), widest)
 
 
 def store_mixed(y: View, point: Point, total: Val) -> None:
@@ -122,7 +123,7 @@ def mix_pixels(
 ) -> None:
     """The taps vary along the `outer` axes of `y`. The first of `along` is mixed first."""
     channels = merge_axes(y.shape, inner, [x.layout, y.layout])
-    lanes = lanes_for(x.dtype, channels[-1].size, 1 if _are_few(along) else 4) if channels else 1
+    lanes = mixing_lanes(x.dtype, channels[-1].size, 1 if _are_few(along) else 4) if channels else 1
 
     def one_pixel(pixel: Point, mix: Mixer) -> None:
         walk(channels, lanes, lambda point: store_mixed(y, point, mix(point)), pixel)

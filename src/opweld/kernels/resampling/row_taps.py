@@ -13,7 +13,7 @@ from opweld.dtypes import DType, i32
 from opweld.ir.sizes import Size, at_most, ceil_div, estimate, round_up
 from opweld.kernels.core.task import scratch, share
 from opweld.kernels.loops.nest import count_of
-from opweld.kernels.loops.taps import Mixer, Taps, lanes_for, store_mixed, with_mixer
+from opweld.kernels.resampling.taps import Mixer, Taps, mixing_lanes, store_mixed, with_mixer
 
 _ROWS = 4  # that share the work of finding a vector's taps
 _PIECE = 1 << 12  # elements of a row in a unit of work
@@ -26,7 +26,7 @@ def mix_rows(x: View, y: View, along: Sequence[Taps], order: Sequence[int]) -> N
     others = [Run(each, y.shape[each]) for each in order if each != axis]
     *planes, (row_axis, height) = others or [Run(axis, 1)]
     rows = next(n for n in range(1, _ROWS + 1) if n == _ROWS or at_most(height, n))
-    lanes = lanes_for(x.dtype, width)
+    lanes = mixing_lanes(x.dtype, width)
     piece: Size
     pieces: Size
     if down and down.weights:  # pieces would each mix the whole rows down

@@ -1,0 +1,1 @@
+"""Resizing and sampling, by tables of taps."""
