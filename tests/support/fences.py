@@ -6,6 +6,7 @@ rehearsed on copies that start at a fence, and again on copies that end at one.
 
 import ctypes
 import mmap
+import threading
 from contextlib import contextmanager
 from functools import cache
 
@@ -58,6 +59,7 @@ class Fences:
     def __init__(self):
         self.rehearsals = 0
         self._launch = np.zeros(1024, np.int64)  # what the host program says of the current one
+        self._lock, self._parts_begun = threading.Lock(), 0  # of the current phase
         self._stand_in = _KERNEL(self._task)
 
     @contextmanager
@@ -77,9 +79,11 @@ class Fences:
 
     def _task(self, arguments, first, stop, count, scratch):
         kernel = _KERNEL(int(self._launch[0]))
-        if first == 0:
-            for at_end in (False, True):
-                self._rehearse(kernel, arguments, scratch, at_end)
+        with self._lock:  # before any task runs, so that no copy catches another's work half done
+            if self._parts_begun == 0:
+                for at_end in (False, True):
+                    self._rehearse(kernel, arguments, scratch, at_end)
+            self._parts_begun = (self._parts_begun + stop - first) % count
         kernel(arguments, first, stop, count, scratch)
 
     def _rehearse(self, kernel, arguments, scratch, at_end):
