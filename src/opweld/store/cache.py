@@ -55,13 +55,13 @@ def get_or_compile(
             return image
     with compiling():
         image = compile_()
+        if image.size > _WORTH_COLLECTING:
+            gc.collect(1)  # the IR has reference cycles, which keep the weights' other copies alive
     if entry and not image.has_users_code:
         if image.size < cache_folder.limit():
             with suppress(Error, OSError):
                 image = entry.save(image) or image
         cache_folder.trim_after_write(image.size)
-    if image.size > _WORTH_COLLECTING:
-        gc.collect(1)  # the IR has reference cycles, which keep the weights' other copies alive
     return image
 
 
