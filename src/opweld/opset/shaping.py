@@ -7,7 +7,7 @@ from opweld.ir import Size, Value, check, count_axis
 from opweld.ir.sizes import at_most, ceil_div, clamp, floor_div, greatest, least, product
 from opweld.opset.elementwise import absolute, as_dtype, ceil
 from opweld.opset.indexing import pad
-from opweld.opset.sources import iota, known_scalar, shortened, size_of
+from opweld.opset.sources import iota, known_scalar, shortened, shortened_factors, size_of
 from opweld.opset.views import broadcast_to, narrow, reshape, unsqueeze
 
 _ENDLESS = 1 << 60  # exporters write "to the end" as a number past this
@@ -26,10 +26,10 @@ def reshaped(x: Value, given: Sequence[Size], for_zeros: Sequence[Size] = ()) ->
     check(rests.count(1) < 2, "more than one size is -1")
     copied = (*for_zeros, *(0,) * len(given))
     entries = zip(given, copied, rests, strict=False)
-    sizes = [shortened(n + _is(n, 0) * old + 2 * rest) for n, old, rest in entries]
+    sizes = shortened_factors(n + _is(n, 0) * old + 2 * rest for n, old, rest in entries)
     left = shortened(floor_div(product(x.shape), product(sizes)))
-    final = (shortened(n + rest * (left - 1)) for n, rest in zip(sizes, rests, strict=True))
-    return reshape(x, shape=tuple(final))
+    final = (n + rest * (left - 1) for n, rest in zip(sizes, rests, strict=True))
+    return reshape(x, shape=tuple(shortened_factors(final)))
 
 
 def tiled(x: Value, counts: Sequence[Size]) -> Value:

@@ -1,6 +1,7 @@
 """Tensors made from nothing but constants and sizes, and sizes read back from tensors."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,9 +24,10 @@ from opweld.ir import (
 from opweld.ir.definition import no_regions
 from opweld.ir.lazy import LazyArray
 from opweld.ir.requirements import require
-from opweld.ir.sizes import at_most, estimate, product, symbols_in
+from opweld.ir.sizes import at_most, estimate, product, symbols_in, terms
 
 _LONGEST_SIZE = 100  # characters
+_MOST_TERMS = 64
 
 
 @primitive(lambda *, value: np.asarray(value))
@@ -74,8 +76,18 @@ def name_size(*, size: Size) -> None:
 
 def shortened(size: Size) -> Size:
     """The size, or a fresh symbol for it if it is long. Sizes built on sizes grow exponentially."""
-    if len(str(size)) <= _LONGEST_SIZE:
-        return size
+    return size if len(str(size)) <= _LONGEST_SIZE else _named(size)
+
+
+def shortened_factors(sizes: Iterable[Size]) -> list[Size]:
+    """Each is `shortened`, and so is every sum if their product would have too many terms."""
+    short = list(map(shortened, sizes))
+    if math.prod(len(terms(size)) for size in short) <= _MOST_TERMS:
+        return short
+    return [_named(size) if len(terms(size)) > 1 else size for size in short]
+
+
+def _named(size: Size) -> Symbol:
     symbol = Symbol.fresh(hint=max(estimate(size), 1))
     current_builder().create(name_size, [], {"size": size}, defines=[symbol])
     return symbol
