@@ -17,6 +17,7 @@ from opweld.formats.common.imported import Imported, Operators
 from opweld.formats.common.reshape_zeros import assumes_sizes, hides_nothing
 from opweld.formats.onnx import writing
 from opweld.formats.onnx.reader import default_values, operator_counts
+from opweld.formats.onnx.writing.quantised import opset_to_keep_quantised
 from opweld.formats.onnx.writing.verbatim import forget_random_keys, kept_operators
 from opweld.formats.reading import read_model
 from opweld.formats.registry import ONNX, OPW, format_of
@@ -169,7 +170,7 @@ def save(imported: Imported, path: Path, opset: int | None, source: object = Non
         problem = "a module that draws random numbers cannot be written as ONNX"
         raise Unsupported(f"{problem}: optimise the ONNX file that it came from instead")
     own = [o.version for o in original.opset_import if not o.domain] if original else []
-    opset = opset or max([DEFAULT_OPSET, *own])
+    opset = opset or max(DEFAULT_OPSET, *own or [opset_to_keep_quantised(module)])
     defaults = (
         default_values(original, names, source)
         if original and isinstance(source, Path | bytes)

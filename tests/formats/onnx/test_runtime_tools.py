@@ -106,7 +106,7 @@ def test_onnx_runtime_has_the_same_quantised_kernels_after_optimize(kind, tool, 
 )
 def test_a_quantised_module_is_written_in_integers(kind, tool, tmp_path):
     source, feeds = quantised_by(tool, kind, tmp_path)
-    opweld.optimize(opweld.read(source), ours := tmp_path / "ours.onnx", opset=21)
+    opweld.optimize(opweld.read(source), ours := tmp_path / "ours.onnx")
     onnx.checker.check_model(ours, full_check=True)
     truth, theirs, y = (
         session(path).run(None, feeds)[0] for path in (tmp_path / "float.onnx", source, ours)

@@ -20,7 +20,7 @@ from opweld.rewrite.log import Log
 def legalise(module: Module, version: int) -> None:
     _replace_assertions(module.body)
     while True:
-        keep_quantised(module)
+        keep_quantised(module, version)
         if _fold_weights(module) and any(op.definition is opset.read_size for op in module.walk()):
             run_passes(module, TIDYING, Log())  # sizes may have become known
             continue

@@ -16,6 +16,7 @@ from opweld.opset.windows import Ints
 
 # The first opset that quantises to each dtype.
 _SINCE = {i8: 0, u8: 0, i32: 0} | dict.fromkeys((DType.i16, DType.u16, DType.i4, DType.u4), 21)
+_BLOCKS_SINCE = 21
 _N_BITS_BLOCKS = (16, 32, 64, 128, 256)
 
 _Granularity = tuple[list[Value], dict[str, Any]]  # a scale and a zero point, and their attributes
@@ -48,7 +49,7 @@ def _by_blocks(x: Value, scale: Value, zero_point: Value) -> _Granularity | None
     (scales,), about = repeats[0].operands, repeats[0].attributes
     zero_points = repeats[1].operands[0] if repeats[1:] else _scalar(zero_point)
     parameters = [scales, opset.broadcast_to(zero_points, shape=scales.shape)]
-    return parameters, {"axis": about["axis"], "block_size": about["block"], "since": 21}
+    return parameters, {"axis": about["axis"], "block_size": about["block"], "since": _BLOCKS_SINCE}
 
 
 def _linear(op: Operation, x: Value, scale: Value, zero_point: Value) -> Value | None:
@@ -165,10 +166,20 @@ _AS_NODES: dict[Definition[...], Callable[..., Value | None]] = {
 }
 
 
-def keep_quantised(module: Module) -> None:
-    """Make a node of each operation that one can say. The others are written as their bodies."""
+def keep_quantised(module: Module, version: int) -> None:
+    """Make a node of each operation that the opset can say. The rest become their bodies."""
     for op in reversed(list(module.walk())):  # a product before the matrix that it takes in
         if op.definition in _AS_NODES and op.result.uses:
             with FoldingBuilder.at(op):
-                if result := _AS_NODES[op.definition](op, *op.operands, **op.attributes):
-                    op.replace_with([result])
+                result = _AS_NODES[op.definition](op, *op.operands, **op.attributes)
+            if result and result.producer and result.producer.attributes.get("since", 0) > version:
+                result.producer.erase()
+            elif result:
+                op.replace_with([result])
+
+
+def opset_to_keep_quantised(module: Module) -> int:
+    """The oldest in which no weights have to be written as floats."""
+    ops = [op for op in module.walk() if op.definition is quantised.dequantise]
+    has_blocks = any(op.definition is repeat_blocks for op in module.walk())
+    return max([_BLOCKS_SINCE * has_blocks, *(_SINCE.get(op.operands[0].dtype, 0) for op in ops)])

@@ -12,11 +12,11 @@ from typing import Any
 import onnx
 
 from opweld.dtypes import i64
+from opweld.errors import Unsupported
 from opweld.formats.common.imported import Operators
 from opweld.formats.onnx.functions import schema_at
 from opweld.formats.onnx.table import TRANSLATIONS, Node
 from opweld.formats.onnx.writing.graph import GraphWriter
-from opweld.formats.onnx.writing.spellings import need_opset
 from opweld.ir import Builder, Module, Operation, TensorType, Trait, Value, current_builder
 from opweld.ir.definition import no_regions, structural
 from opweld.opset import literal
@@ -115,7 +115,9 @@ def forget_random_keys(module: Module) -> None:
 
 
 def write_node(w: GraphWriter, op: Operation) -> list[str]:
-    need_opset(w, op, op.attributes["since"])
+    if w.opset < (since := op.attributes["since"]):
+        place = f"\n    from {op.location}" if op.location else ""
+        raise Unsupported(f"{operator_of(op)}: needs opset {since} or later{place}")
     proto = onnx.NodeProto.FromString(op.attributes["template"])
     names = [w.fresh(result.name or proto.op_type) for result in op.results]
     for places, given in ((proto.input, map(w.name, op.operands)), (proto.output, iter(names))):
