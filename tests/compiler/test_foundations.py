@@ -9,7 +9,7 @@ import pytest
 import opweld
 from opweld import opset
 from opweld.dtypes import boolean, f32, i64
-from tests.support.harness import Compiled, load_text
+from tests.support.harness import Compiled, load_text, onnx_model
 
 BASE = np.random.default_rng(0).standard_normal((600, 900), np.float32)
 
@@ -41,11 +41,11 @@ def test_an_executor_sees_changes_to_its_strided_input():
 
 @pytest.mark.parametrize("flag", ["transA", "transB"])
 def test_matmul_of_two_run_time_operands_with_one_transposed(flag):
-    model = load_text(
-        f"(float[p,q] a, float[r,s] b) => (float[m,n] y) {{ y = Gemm<{flag}=1>(a, b) }}"
-    )
+    graph = f"(float[p,q] a, float[r,s] b) => (float[m,n] y) {{ y = Gemm<{flag}=1>(a, b) }}"
     a, b = BASE[:70, :130], BASE[100:230, :45]
     feeds = {"a": a.T.copy(), "b": b} if flag == "transA" else {"a": a, "b": b.T.copy()}
+    hints = {name: x.shape for name, x in feeds.items()}
+    model = opweld.load(onnx_model(graph).SerializeToString(), hints=hints)
     np.testing.assert_allclose(model.run(feeds)["y"], a.astype(float) @ b, atol=1e-4)
     assert "copies" not in model.report()
 

@@ -67,16 +67,13 @@ def test_selection_in_models_follows_shapes_values_and_formats():
         compiled = Compiled(lambda x: probe(before(x), mode=mode), type)
         return compiled(*compiled.inputs())[0].flat[0]
 
-    def pooled(x):
-        ones, zeros = (1, 1), (0, 0)
-        return opset.max_pool(
-            x, window=ones, strides=ones, dilations=ones, before=zeros, after=zeros
-        )
+    def channels_last(x):
+        return opset.transpose(opset.concat(x, x, axis=0), perm=(0, 3, 1, 2))
 
     assert [chosen("f32[2,6]"), chosen("f32[2,7]"), chosen("f32[2,6]", 9)] == [1, 2, 3]
     assert chosen("f32[2,3,4,5]") == 1  # whose strides are unknown, so the others need a copy
     assert chosen("f32[2,3,4,5]", before=lambda x: opset.concat(x, x, axis=0)) == 4
-    assert chosen("f32[2,3,4,5]", before=pooled) == 5
+    assert chosen("f32[2,3,4,5]", before=channels_last) == 5
 
 
 def test_bias_add_grad_is_agnostic_in_every_dtype():
@@ -103,7 +100,7 @@ def test_bias_add_grad_is_agnostic_in_every_dtype():
             "cdist float32[4,3] f32[5,3] --attr p=inf",
             ["p=inf) ->", "is inf, not 2.0", "less specific"],
         ),
-        ("max_pool float32[1,8,4,4]", ["with a conversion: x: format is ND, not NHWC"]),
+        ("max_pool_indices float32[1,8,4,4]", ["with a conversion: x: format is ND, not NHWC"]),
         ("concat int8[2] int8[3] int8[4]", ["others*: int8", "first: dtype is int8, not bool"]),
         ("mv f16[2,3] f16[3] --device cuda", ["device is cuda, not cpu", "on cuda\n      chosen"]),
         ("layer_norm float64[2,3]", ["gain?: float64", "chosen"]),

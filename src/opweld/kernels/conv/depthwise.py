@@ -13,7 +13,7 @@ from opweld.backend.target import Tiling
 from opweld.dsl.control import loop
 from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, Run
-from opweld.dsl.memory import Ptr
+from opweld.dsl.memory import CACHE_LINE, Ptr
 from opweld.dsl.routine import WORDS, PointerTo, Routine
 from opweld.dsl.values import Val, Var, fma, minimum, val, vector_of
 from opweld.dsl.view import Point, View, unravel
@@ -25,7 +25,6 @@ from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.task import scratch, scratch_of_zeros, share
 from opweld.kernels.gemm.blocking import finish_row
-from opweld.kernels.gemm.tile import CACHE_LINE
 from opweld.kernels.loops.nest import count_of
 from opweld.opset import packed
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from opweld.backend.target import Tiling
 from opweld.dsl.control import loop
-from opweld.dsl.memory import Ptr
+from opweld.dsl.memory import CACHE_LINE, Ptr
 from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, val, where
 from opweld.dsl.view import View
@@ -22,7 +22,6 @@ from opweld.kernels.core.registry import Form, Takes, kernel
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
 from opweld.kernels.gemm.matmul import PANELS
-from opweld.kernels.gemm.tile import CACHE_LINE
 from opweld.opset import packed_few_bits
 from opweld.opset.few_bits import ENCODINGS, Encoding
 

@@ -15,7 +15,7 @@ from opweld.backend.target import Tiling
 from opweld.dsl import values
 from opweld.dsl.control import choose, leave, loop, repeat_while, vectors, when
 from opweld.dsl.function import target
-from opweld.dsl.memory import Ptr, stack
+from opweld.dsl.memory import CACHE_LINE, Ptr, stack
 from opweld.dsl.record import Record, Word
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine, routine
 from opweld.dsl.values import Int, Val, maximum, minimum, val, where
@@ -27,7 +27,6 @@ from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch, share, threads, tunable
 from opweld.kernels.gemm.tile import (
-    CACHE_LINE,
     PREFETCH_EVERY,
     AddProduct,
     IndirectionBuffer,

@@ -7,13 +7,12 @@ from functools import cache
 
 from opweld.dsl.control import choose, loop, vectors
 from opweld.dsl.function import target
-from opweld.dsl.memory import Ptr
+from opweld.dsl.memory import CACHE_LINE, Ptr
 from opweld.dsl.routine import PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, first_lanes, fma, is_one, maximum, minimum, val, where
 from opweld.dtypes import DType, i64
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.gemm.packing import Matrix, square_lanes
-from opweld.kernels.gemm.tile import CACHE_LINE
 
 _STREAMS = 4  # rows of the matrix that are read side by side
 _BYTES_AHEAD = 4096  # how far to prefetch

@@ -7,14 +7,13 @@ from typing import NamedTuple
 from opweld.dsl.control import choose, leave, loop, vectors, when
 from opweld.dsl.function import target
 from opweld.dsl.layout import merge_axes
-from opweld.dsl.memory import Ptr, by_stride
+from opweld.dsl.memory import CACHE_LINE, Ptr, by_stride
 from opweld.dsl.routine import Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, first_lanes, minimum, transposed, val, where
 from opweld.dsl.view import View, unravel
 from opweld.dtypes import DType, boolean, i64, u16
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.gemm.blocking import MicroPanel
-from opweld.kernels.gemm.tile import CACHE_LINE
 
 LARGEST_SQUARE = 8  # that is transposed in registers
 _ROWS_AHEAD = 12  # how far to prefetch: hardware does not follow long strides

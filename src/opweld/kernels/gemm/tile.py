@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from opweld.backend.target import MOST_ROWS, Tiling
 from opweld.dsl.control import leave, loop, when
-from opweld.dsl.memory import Ptr, stack
+from opweld.dsl.memory import CACHE_LINE, Ptr, stack
 from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, fma, maximum, minimum, val
 from opweld.dtypes import DType, boolean, f32, i64, u8
@@ -20,7 +20,6 @@ from opweld.kernels.core.rows import Rows
 from opweld.kernels.gemm.marks import sorted_steps
 
 PREFETCH_EVERY = 4  # rows of a panel
-CACHE_LINE = 64
 _STREAM_AHEAD = 1536  # bytes
 SEGMENT_WORDS = MOST_ROWS + 1  # the addresses, and then the length
 

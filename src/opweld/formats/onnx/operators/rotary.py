@@ -2,9 +2,16 @@
 
 from opweld import opset
 from opweld.formats.onnx.table import translates
-from opweld.ir import Value, check
-from opweld.ir.requirements import require_equal
+from opweld.ir import Size, Value, check
 from opweld.opset.transformer import merge_heads, rotated_pairs, split_heads
+
+
+def _angles(table: Value, turning: Size) -> Value:
+    """With one angle for each pair of features. Reshaping checks sizes that only a call knows."""
+    given = 2 * table.shape[-1]
+    may_fit = not isinstance(difference := given - turning, int) or difference == 0
+    check(may_fit, f"the angles turn {given} features, not {turning}")
+    return opset.reshape(table, shape=(*table.shape[:-1], turning // 2))
 
 
 @translates("RotaryEmbedding")
@@ -25,8 +32,6 @@ def rotary_embedding(
         cos, sin = (opset.gather(table, places, axis=0) for table in (cos, sin))
     check(cos.rank == sin.rank == 3, "needs an angle for each sample, position and pair")
     turning = rotary_embedding_dim or heads.shape[-1]
-    for table in (cos, sin):
-        require_equal(2 * table.shape[-1], turning, "the angles turn {} features, not {}")
-    cos, sin = (opset.unsqueeze(table, [1]) for table in (cos, sin))
+    cos, sin = (opset.unsqueeze(_angles(table, turning), [1]) for table in (cos, sin))
     y = rotated_pairs(heads, cos, sin, interleaved=bool(interleaved))
     return merge_heads(y) if x.rank == 3 else y
