@@ -17,6 +17,7 @@ from opweld.rewrite.log import Log
 
 _CHANNELS = range(12, 2049)
 _MOST_POINTS = 36  # the error grows with their number: see docs/accuracy.md
+_LEAST_GAIN = 1.15  # a smaller one is not worth larger weights and a looser bound on the error
 # Costs, in units of one multiplication.
 _PER_INPUT, _PER_OUTPUT = 13, 7  # to check and transform a number; to transform one back
 _TO_PLACE = 16  # for each lane, to address a pixel of a patch
@@ -80,6 +81,7 @@ def _times(op: Operation, tiling: Tiling) -> dict[Ints | None, float]:
 
 def _best_points(op: Operation, tiling: Tiling) -> Ints | None:
     times = _times(op, tiling)
+    times[None] /= _LEAST_GAIN
     return min(times, key=times.__getitem__)
 
 
