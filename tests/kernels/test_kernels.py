@@ -492,7 +492,7 @@ CASES = {
         "f16[m]",
     ),
     "append": (
-        lambda x: loops.scan(x.shape[0], [], lambda i: ([], [opset.gather(x, i, axis=0)]))[1],
+        lambda x: loops.scan(3, [x], lambda _, y: ([opset.concat(y, x, axis=0)], []))[0],
         "f32[n,m]",
     ),
     "integer matmul": (quantised.integer_matmul, "u8[2,n,m]", "u8[n,1]", "i8[m,35]", "i8[35]"),

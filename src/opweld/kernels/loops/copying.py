@@ -85,10 +85,10 @@ def _rows(source: View, others: Sequence[Run], columns: Run) -> tuple[Run, bool]
 
 
 def _block_shape(rows: Run, columns: Run, area: int, is_transposed: bool) -> tuple[int, int]:
-    """A transposed block is nearly square, unless one side is short."""
-    tall, wide = (max(estimate(run.size), 1) for run in (rows, columns))
+    """A transposed block is nearly square, unless one side is known to be short."""
     if not is_transposed:
-        return area // min(wide, area), area
+        return area // min(max(estimate(columns.size), 1), area), area
+    tall, wide = (max(n, 1) if isinstance(n, int) else _SIDE for n in (rows.size, columns.size))
     width = area // tall // _SIDE * _SIDE if tall <= _SIDE // 2 else _SIDE
     return max(area // min(wide, width) // _SIDE, 1) * _SIDE, width
 
