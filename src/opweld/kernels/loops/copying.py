@@ -7,11 +7,10 @@ from opweld.dsl.function import target
 from opweld.dsl.layout import Layout, Run, merge_axes
 from opweld.dsl.memory import SHUFFLED_STRIDES
 from opweld.dsl.shuffles import picked
-from opweld.dsl.values import Int, Val, minimum, transposed, val
+from opweld.dsl.values import Int, Val, minimum, val
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType, u8, u16, u32, u64
 from opweld.ir.sizes import at_most, ceil_div, estimate, product
-from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import share
 from opweld.kernels.loops.matrix_copy import Matrix, copy_matrix, overlapping
 from opweld.kernels.loops.nest import count_of, sweep
@@ -128,8 +127,3 @@ def _copy_block(source: Matrix, to: Matrix, rows: Int, columns: Int) -> None:
 def _shuffled_lanes(dtype: DType) -> int:
     """Small elements are slow to move between the halves of a wide vector."""
     return (16 if dtype.bytes < 4 else target().tiling.vector_bytes) // dtype.bytes
-
-
-def transpose_square(source: Rows, destination: Rows, lanes: int) -> None:
-    for k, row in enumerate(transposed([source.row(k).load(lanes) for k in range(lanes)])):
-        destination.row(k).store(row)

@@ -22,7 +22,6 @@ from opweld.rewrite.log import Log
 _CONVOLUTIONS = (opset.conv, quantised.integer_conv)
 # Costs, in units of one multiply-add of a vector.
 _TO_TRANSPOSE, _TO_COPY = 16, 3  # a vector's elements
-_TO_SPILL = 32  # a vector out of L2 and back, which channels-last layers avoid by running in bands
 _PER_PIXEL, _PER_SEGMENT = 20, 8  # of channels-last: an output, and a row of its window
 _PER_ROW = 20  # of a plane
 
