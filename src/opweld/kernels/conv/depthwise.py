@@ -19,7 +19,7 @@ from opweld.dsl.values import Val, Var, fma, minimum, val, vector_of
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType, f32, f64, i64
 from opweld.ir import Shape, Size, sizes
-from opweld.kernels.conv.windows import Axis, addresses_along, axes_of, each_tap
+from opweld.kernels.conv.windows import Axis, Slide, addresses_along, axes_of, each_tap
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import Form, Takes, kernel
@@ -34,23 +34,13 @@ _MOST_UNROLLED = 64  # taps and inputs
 
 
 @dataclass(frozen=True)
-class _Slide:
+class _Slide(Slide):
     """A row of the window, and the channels of a group. Routines are specialised for these."""
 
-    pixels: int
-    taps: int
-    stride: int
-    dilation: int
     inputs: int
     outputs: int
     width: int  # of a panel: whole groups, or an equal part of one
     rest: int  # outputs in a last, shorter panel
-
-    @property
-    def columns(self) -> list[int]:
-        """The input pixels that a row reads, relative to the start of the first window."""
-        starts = range(0, self.pixels * self.stride, self.stride)
-        return sorted({start + k * self.dilation for start in starts for k in range(self.taps)})
 
 
 @cache
@@ -76,11 +66,9 @@ def _sliding_window(source: DType, dtype: DType, slide: _Slide) -> Routine:
         def add_row(totals: list[Var], pixels: Iterable[Val], weights: Ptr) -> None:
             for column, stored in zip(columns, pixels, strict=True):
                 pixel = stored.to(dtype).splat(lanes)
-                for k in range(slide.taps):
-                    i, between = divmod(column - k * slide.dilation, slide.stride)
-                    if not between and 0 <= i < slide.pixels:
-                        factor = (weights + tap_pitch * k).load(lanes, width)
-                        totals[i].set(fma(pixel, factor, totals[i]))
+                for i, k in slide.readers(column):
+                    factor = (weights + tap_pitch * k).load(lanes, width)
+                    totals[i].set(fma(pixel, factor, totals[i]))
 
         def one_panel(panel: Val, outputs: int) -> None:
             groups, first = outputs // slide.outputs, panel * width // slide.outputs * slide.inputs

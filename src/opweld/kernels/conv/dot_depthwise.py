@@ -20,7 +20,7 @@ from opweld.dsl.values import Val, Var, ceil_div, minimum, val, vector_of, where
 from opweld.dsl.view import Point, View, unravel
 from opweld.dtypes import DType, i8, i16, i32, i64
 from opweld.ir import Shape, Size, sizes
-from opweld.kernels.conv.windows import addresses_along, axes_of
+from opweld.kernels.conv.windows import Slide, addresses_along, axes_of
 from opweld.kernels.core.formats import Format
 from opweld.kernels.core.group import Epilogue
 from opweld.kernels.core.registry import ANY_DTYPE, Form, Takes, kernel
@@ -32,22 +32,12 @@ from opweld.opset import packed
 
 
 @dataclass(frozen=True)
-class _Slide:
+class _Slide(Slide):
     """The window, as rows of taps. Routines are specialised for these."""
 
-    pixels: int
     rows: int
-    taps: int
-    stride: int
-    dilation: int
     per_word: int  # rows
     rest: int  # channels in a last, shorter vector
-
-    @property
-    def columns(self) -> list[int]:
-        """The input pixels that a row reads, relative to the start of the first window."""
-        starts = range(0, self.pixels * self.stride, self.stride)
-        return sorted({start + k * self.dilation for start in starts for k in range(self.taps)})
 
 
 def _zipped(a: Val, b: Val, wider: DType) -> Val:
@@ -86,10 +76,8 @@ def _sliding_window(source: DType, slide: _Slide) -> Routine:
                 for place, column in enumerate(columns):
                     pixels = [(Ptr.at(x[place], source) + first).load(lanes, count) for x in lines]
                     stacked = _words(pixels, 4 if in_quads else 2)
-                    for k, factor in enumerate(factors):
-                        i, between = divmod(column - k * slide.dilation, slide.stride)
-                        if not between and 0 <= i < slide.pixels:
-                            totals[i].set(add(stacked, factor, totals[i].get()))
+                    for i, k in slide.readers(column):
+                        totals[i].set(add(stacked, factors[k], totals[i].get()))
 
             def add_rows(word: Val, rows: int) -> None:
                 lines = [table + (word * per_word + r) * len(columns) for r in range(rows)]
@@ -145,7 +133,7 @@ def dot_depthwise(
         prod(axis.taps for axis in across),
         sizes.estimate(groups - groups // lanes * lanes),
     )
-    window = (rows, along.taps, along.stride, along.dilation)
+    window = (along.taps, along.stride, along.dilation, rows)
     slide = _Slide(pixels, *window, packed.per_word(part), rest)
     width, pitch = len(slide.columns), sizes.round_up(groups, lanes)
     table, sums = scratch(i64, rows * width), scratch(i32, pixels * pitch)

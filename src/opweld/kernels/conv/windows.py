@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from opweld.dsl.control import loop
@@ -67,3 +68,26 @@ def addresses_along(line: Ptr, columns: Val, width: Int, pitch: Int, blank: Ptr)
     """The addresses of these pixels of a row. Padding points at `blank`, which holds zeros."""
     inside = (columns >= 0) & (columns < width)
     return where(inside, line.address + columns * (val(pitch) * line.dtype.bytes), blank.address)
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A row of the window, at neighbouring output pixels that are summed at once."""
+
+    pixels: int
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def columns(self) -> list[int]:
+        """The input pixels that a row reads, relative to the start of the first window."""
+        starts = range(0, self.pixels * self.stride, self.stride)
+        return sorted({start + k * self.dilation for start in starts for k in range(self.taps)})
+
+    def readers(self, column: int) -> Iterator[tuple[int, int]]:
+        """Each output pixel that reads this input pixel, and with which tap."""
+        for tap in range(self.taps):
+            pixel, between = divmod(column - tap * self.dilation, self.stride)
+            if not between and 0 <= pixel < self.pixels:
+                yield pixel, tap
