@@ -10,10 +10,10 @@ from itertools import product
 from opweld.backend.target import MOST_ROWS, Tiling
 from opweld.dsl.control import choose, loop, when
 from opweld.dsl.memory import CACHE_LINE, Ptr
-from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
+from opweld.dsl.routine import Routine
 from opweld.dsl.tiles import SIDE, TileRegister, shaped
 from opweld.dsl.values import Int, Val, Var, ceil_div, maximum, val, where
-from opweld.dtypes import DType, bf16, boolean, f32, i8, i32, i64, u8
+from opweld.dtypes import DType, bf16, f32, i8, i32, u8
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.gemm.tile import (
     PREFETCH_EVERY,
@@ -21,6 +21,7 @@ from opweld.kernels.gemm.tile import (
     IndirectionBuffer,
     Lookahead,
     Panels,
+    micro_kernel,
 )
 
 ROWS = 2 * SIDE
@@ -44,42 +45,33 @@ def _routine(dtype: DType, across: int) -> Routine:
     (word, weight), width = (f32, bf16) if dtype is bf16 else (i32, i8), across * SIDE
 
     def body(
-        rows: Val,
-        table: Ptr,
-        segments: Val,
-        b: Ptr,
-        b_pitch: Val,
-        count: Val,
-        c: Ptr,
-        c_pitch: Val,
-        accumulate: Val,
-        *lookahead: Val,
+        rows: Val, a: IndirectionBuffer, b: Panels, c: Rows, accumulate: Val, ahead: Lookahead
     ) -> None:
-        ahead, adds, done = Lookahead(*lookahead), Var(accumulate), Var(0)
+        adds, done = Var(accumulate), Var(0)
 
-        def sweep(heights: list[Int], a: Rows, depth: Val, step: Val) -> None:
+        def sweep(heights: list[Int], left: Rows, depth: Val, step: Val) -> None:
             places = list(product(range(len(heights)), range(across)))
             shapes: dict[TileRegister, tuple[Int, Int]] = {}
             shapes |= {_SUMS[i, j]: (heights[i], SIDE) for i, j in places}
             shapes |= {_LEFT[i]: (height, step) for i, height in enumerate(heights)}
             shapes |= {_RIGHT[j]: (step, SIDE) for j in range(across)}
             stride = val(ahead.step) * step // PREFETCH_EVERY
-            with shaped(shapes), loop(count) as panel:
-                right = b + panel * b_pitch + done * width
+            with shaped(shapes), loop(b.number) as panel:
+                right = b.first + panel * b.pitch + done * width
                 fetch = Var(right.address + ahead.distance)
                 sums = {
-                    _SUMS[i, j]: c + c_pitch * (i * SIDE) + (panel * width + j * SIDE)
+                    _SUMS[i, j]: c.first + c.pitch * (i * SIDE) + (panel * width + j * SIDE)
                     for i, j in places
                 }
                 for register in sums:
                     register.clear()
                 with when(adds.get()):
                     for register, place in sums.items():
-                        register.load(place, c_pitch)
+                        register.load(place, c.pitch)
                 with loop(0, depth, step) as k:
                     for i, j in places:
                         if j == 0:
-                            _LEFT[i].load(a.row(i * SIDE) + k * word.bytes, a.pitch)
+                            _LEFT[i].load(left.row(i * SIDE) + k * word.bytes, left.pitch)
                         if i == 0:
                             _RIGHT[j].load(right + k * width + j * SIDE, width)
                         _SUMS[i, j].add_product(_LEFT[i], _RIGHT[j], dtype, weight)
@@ -87,11 +79,11 @@ def _routine(dtype: DType, across: int) -> Routine:
                         Ptr.at(fetch + line).prefetch()
                     fetch.set(fetch + stride)
                 for register, place in sums.items():
-                    register.store(place, c_pitch)
+                    register.store(place, c.pitch)
 
         # A register's shape is fixed. So steps are equal, or the short one has a sweep of its own.
-        with loop(2 * segments) as turn:
-            segment, is_rest = table + turn // 2 * SEGMENT_WORDS, turn % 2 == 1
+        with loop(2 * a.number) as turn:
+            segment, is_rest = a.table + turn // 2 * SEGMENT_WORDS, turn % 2 == 1
             length = segment[MOST_ROWS]
             steps = maximum(ceil_div(length, SIDE), 1)
             step = where(length % steps == 0, maximum(length // steps, 1), SIDE)
@@ -99,18 +91,16 @@ def _routine(dtype: DType, across: int) -> Routine:
             depth, step = where(is_rest, rest, length - rest), where(is_rest, rest, step)
             with when((depth > 0) | ~adds.get()):
                 first = Ptr.at(segment[0], word) + where(is_rest, length - rest, 0)
-                a = Rows(first.of(u8), segment[1] - segment[0])
+                left = Rows(first.of(u8), segment[1] - segment[0])
                 choose(
                     rows > SIDE,
-                    lambda: sweep([SIDE, rows - SIDE], a, depth, step),
-                    lambda: sweep([rows], a, depth, step),
+                    lambda: sweep([SIDE, rows - SIDE], left, depth, step),
+                    lambda: sweep([rows], left, depth, step),
                 )
                 adds.set(True)
                 done.set(done + depth)
 
-    factors: list[Parameter] = [i64, WORDS, i64, PointerTo(word), i64, i64]
-    parameters = [*factors, PointerTo(word), i64, boolean, *[i64] * len(Lookahead())]
-    return Routine(f"opweld_amx_{dtype}_{across}", parameters, body=body)
+    return micro_kernel(f"opweld_amx_{dtype}_{across}", word, body)
 
 
 def multiply(

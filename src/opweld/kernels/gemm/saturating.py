@@ -19,21 +19,21 @@ from opweld.dsl.control import each_bit, leave, loop, vectors, when
 from opweld.dsl.dots import SIGNED, UNSIGNED, ByteDot, add_short_products, as_shorts
 from opweld.dsl.function import target
 from opweld.dsl.memory import CACHE_LINE, Ptr, stack
-from opweld.dsl.routine import WORDS, Parameter, PointerTo, Routine
+from opweld.dsl.routine import PointerTo, Routine
 from opweld.dsl.values import Int, Val, Var, intrinsic, lane_bits, maximum, val, where
-from opweld.dtypes import boolean, i8, i16, i32, i64, u8, u16
+from opweld.dtypes import i8, i16, i32, u8, u16
 from opweld.kernels.core.rows import Rows
 from opweld.kernels.core.task import scratch
 from opweld.kernels.gemm.limits import Limits
 from opweld.kernels.gemm.tile import (
     KC_BYTES,
-    NO_LOOKAHEAD,
     PREFETCH_EVERY,
     SEGMENT_WORDS,
     AddProduct,
     IndirectionBuffer,
     Lookahead,
     Panels,
+    micro_kernel,
     prefetch_epilogue,
 )
 from opweld.opset.packed import LONG_RUN, SHORT_RUN
@@ -175,40 +175,34 @@ def _routine(t: Tiling) -> Routine:
 
     def body(
         rows: Val,
-        table: Ptr,
-        segments: Val,
-        b: Ptr,
-        b_pitch: Val,
-        count: Val,
+        a: IndirectionBuffer,
+        b: Panels,
+        c: Rows,
+        accumulate: Val,
+        ahead: Lookahead,
         of_runs: Ptr,
         of_rows: Ptr,
-        c: Ptr,
-        c_pitch: Val,
-        accumulate: Val,
-        a: Ptr,
-        *lookahead: Val,
+        copies: Ptr,
     ) -> None:
-        ahead, deepest = Lookahead(*lookahead), KC_BYTES // i32.bytes
+        deepest = KC_BYTES // i32.bytes
         levels = Limits.of(stack(i32, 4 * deepest // LONG_RUN), deepest)
-        depth = _gather(rows, IndirectionBuffer(table, segments), Rows(a, _PITCH))
-        _measure(rows, Rows(a, _PITCH), depth, levels)
+        depth = _gather(rows, a, Rows(copies, _PITCH))
+        _measure(rows, Rows(copies, _PITCH), depth, levels)
         for height in range(t.rows, 0, -1):
             with when(rows == height):
-                with loop(count) as p:
+                with loop(b.number) as p:
                     if height == t.rows:
                         prefetch_epilogue(ahead, height, p * width * i32.bytes, width * i32.bytes)
-                    panel, sums = b + p * b_pitch, Rows(c + p * width, c_pitch)
+                    panel, sums = b.first + p * b.pitch, c.from_column(p * width)
                     tile = _Tile(t, height, sums, ahead, panel.address + ahead.distance)
                     with when(~accumulate):
                         tile.clear()
-                    limits = Limits(of_runs + 2 * p * b_pitch, of_rows + 4 * p * b_pitch)
-                    tile.add(a, panel, depth, levels, limits)
+                    limits = Limits(of_runs + 2 * p * b.pitch, of_rows + 4 * p * b.pitch)
+                    tile.add(copies, panel, depth, levels, limits)
                 leave()
 
-    words = PointerTo(i32)
-    operands: list[Parameter] = [i64, WORDS, i64, words, i64, i64, PointerTo(u16), PointerTo(u8)]
-    parameters = [*operands, words, i64, boolean, words, *[i64] * len(NO_LOOKAHEAD)]
-    return Routine(f"opweld_saturating_tile_{t.rows}x{t.vectors}", parameters, body=body)
+    name = f"opweld_saturating_tile_{t.rows}x{t.vectors}"
+    return micro_kernel(name, i32, body, *map(PointerTo, (u16, u8, i32)))
 
 
 def room_for_copies(t: Tiling) -> Ptr:
@@ -227,4 +221,4 @@ def multiply_within_limits(
     copies: Ptr,
 ) -> None:
     """As `multiply`, for u8s and panels `with_limits`."""
-    _routine(t)(rows, *a, *b, *limits, *c, accumulate, copies, *ahead)
+    _routine(t)(rows, *a, *b, *c, accumulate, *ahead, *limits, copies)

@@ -7,8 +7,8 @@ stands for that many zeros, which are skipped.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import product
-from typing import NamedTuple
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 from opweld.backend.target import MOST_ROWS, Tiling
 from opweld.dsl.control import leave, loop, when
@@ -154,24 +154,32 @@ def prefetch_epilogue(ahead: Lookahead, rows: int, first: Val, size: int) -> Non
             (lines.row(i) + j).prefetch()
 
 
+def micro_kernel(name: str, stored: DType, body: Callable[..., None], *extra: Parameter) -> Routine:
+    """A routine that takes `multiply`'s operands, flattened, and then any of its own."""
+
+    def regroup(rows: Val, *flat: Any) -> None:
+        rest = iter(flat)
+
+        def take(kind: Any) -> object:
+            return kind(*islice(rest, len(kind._fields)))
+
+        a, b, c = take(IndirectionBuffer), take(Panels), take(Rows)
+        body(rows, a, b, c, next(rest), take(Lookahead), *rest)
+
+    factors: list[Parameter] = [i64, WORDS, i64, PointerTo(stored), i64, i64]
+    sums: list[Parameter] = [PointerTo(stored.computed), i64, boolean]
+    return Routine(name, [*factors, *sums, *[i64] * len(NO_LOOKAHEAD), *extra], body=regroup)
+
+
 @cache
 def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, used: int) -> Routine:
     """The tile at every height, or its first `used` columns at full height. Kernels share it."""
     dtype, width = stored.computed, t.width(stored)
 
     def body(
-        rows: Val,
-        table: Ptr,
-        segments: Val,
-        b: Ptr,
-        b_pitch: Val,
-        count: Val,
-        c: Ptr,
-        c_pitch: Val,
-        accumulate: Val,
-        *lookahead: Val,
+        rows: Val, a: IndirectionBuffer, b: Panels, c: Rows, accumulate: Val, ahead: Lookahead
     ) -> None:
-        a, ahead = IndirectionBuffer(table, segments), Lookahead(*lookahead)
+        count = val(b.number)
 
         def sweep(height: int, group: int) -> None:
             with loop(0, count, group) as first:
@@ -180,10 +188,10 @@ def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, used: int) 
                     prefetch_epilogue(ahead, height, first * panel_row, panel_row)
                 # Past the end, the last panel is done again, to the same place.
                 numbers = [first, *(minimum(first + p, count - 1) for p in range(1, group))]
-                panels = [b + number * b_pitch for number in numbers]
+                panels = [b.first + number * b.pitch for number in numbers]
                 totals = tile(height, a, panels, first, t, ahead, add_product, used)
                 sums = [
-                    (c + numbers[p] * width + c_pitch * i + j, total)
+                    (c.first + numbers[p] * width + c.pitch * i + j, total)
                     for (i, p, j), total in totals.items()
                 ]
                 add_or_store(sums, accumulate)
@@ -197,10 +205,8 @@ def _tile_routine(stored: DType, t: Tiling, add_product: AddProduct, used: int) 
                         sweep(height, few)
                 sweep(height, group)
 
-    factors: list[Parameter] = [i64, WORDS, i64, PointerTo(stored), i64, i64]
-    parameters = [*factors, PointerTo(dtype), i64, boolean, *[i64] * len(NO_LOOKAHEAD)]
     name = f"opweld_tile_{tile_suffix(stored, t, add_product)}{f'_{used}' if used else ''}"
-    return Routine(name, parameters, body=body)
+    return micro_kernel(name, stored, body)
 
 
 def usual_tiles(t: Tiling) -> list[Routine]:
