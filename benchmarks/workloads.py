@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Callable
@@ -39,8 +40,11 @@ def once(name, make):
     return folder
 
 
-def wheel_files(requirement, kinds):
-    """A folder with those of a wheel's files that match a pattern."""
+def wheel_files(requirement, kinds, is_native=False):
+    """A folder with those of a wheel's files that match a pattern.
+
+    Emulated systems share the cache, so each has its own copy of native code.
+    """
 
     def download(folder):
         command = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "-d", folder]
@@ -50,7 +54,7 @@ def wheel_files(requirement, kinds):
             archive.extractall(folder, [n for n in archive.namelist() if fnmatch(n, kinds)])
         wheel.unlink()
 
-    return once(requirement, download)
+    return once(requirement + f"-{sysconfig.get_platform()}" * is_native, download)
 
 
 def from_wheel(requirement, pattern):

@@ -10,7 +10,7 @@ from opweld.cli.export import export
 from tests.export.test_models import needs, saved
 from tests.support.dots import TARGET_NAMES
 
-pytestmark = needs("qemu-aarch64", "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-objdump")
+pytestmark = needs("qemu-aarch64-static", "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-objdump")
 
 # The oldest emulated CPU that has each row, and an instruction of that row.
 CPUS = {"neon": ("cortex-a53", "adalp"), "sdot": ("neoverse-n1", "sdot"), "i8mm": ("max", "usdot")}
@@ -88,10 +88,12 @@ def test_a_row_gives_the_hosts_sums(row, tmp_path):
     model = opweld.load(path)
     for rows in 1, 59:
         x = random.choice(np.float32([0, 255, 128]), (rows, 288))
-        output = run("qemu-aarch64", "-cpu", cpu, "a.out", input=x.tobytes(), check=True).stdout
+        output = run(
+            "qemu-aarch64-static", "-cpu", cpu, "a.out", input=x.tobytes(), check=True
+        ).stdout
         ours, hosts = np.frombuffer(output, np.float32).reshape(rows, -1), model.run({"x": x})["y"]
         np.testing.assert_array_equal(ours[:, :120], hosts[:, :120])
         np.testing.assert_allclose(ours, hosts, atol=0.1)
     if row != "neon":
-        refusal = run("qemu-aarch64", "-cpu", "cortex-a53", "a.out", input=x.tobytes())
+        refusal = run("qemu-aarch64-static", "-cpu", "cortex-a53", "a.out", input=x.tobytes())
         assert b"this CPU lacks dotprod" in refusal.stderr

@@ -96,11 +96,11 @@ def test_an_older_cpu_gets_a_status(three_exports):
     assert done.returncode == 1 and "status 3: this CPU lacks fma" in done.stderr
 
 
-@needs("qemu-aarch64", "aarch64-linux-gnu-gcc")
+@needs("qemu-aarch64-static", "aarch64-linux-gnu-gcc")
 def test_an_export_for_aarch64(tmp_path):
     exported.export_all(tmp_path, "aarch64-linux")
     program = exported.build(tmp_path, ["aarch64-linux-gnu-gcc", "-std=c99", "-static"])
-    assert_like_python(exported.run(["qemu-aarch64", program], tmp_path, CASES), 1e-5)
+    assert_like_python(exported.run(["qemu-aarch64-static", program], tmp_path, CASES), 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,6 @@ def test_a_new_variant_holds_up_no_call_of_another(monkeypatch):
     assert (unranked.run({"x": [[1]]})["y"].tolist(), results) == ([[3]], [[6]])
 
 
-@not_under_qemu("a fork beside a running thread can abort the emulator")
 def test_forking_while_another_thread_runs(model):
     executor, before = model.plan({"x": X}), model.run({"x": X})["y"]
 

@@ -295,7 +295,7 @@ pickle.dump(answers, sys.stdout.buffer)
 
 def opencv_folder():
     """OpenCV 5 has no Caffe reader, and other tests need that version."""
-    return wheel_files("opencv-python-headless==4.14.0.94", "*")
+    return wheel_files("opencv-python-headless==4.14.0.94", "*", is_native=True)
 
 
 def opencv_answers(calls):

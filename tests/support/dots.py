@@ -62,12 +62,12 @@ def run(routine, target, memory):
         return memory
     code = codegen.one_object(units, target, [routine.name])
     compiler = shutil.which("aarch64-linux-gnu-gcc")
-    if not (target.is_arm and compiler and shutil.which("qemu-aarch64")):
+    if not (target.is_arm and compiler and shutil.which("qemu-aarch64-static")):
         pytest.skip("compiled, but neither this CPU nor an emulator can run it")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "routine.o").write_bytes(code)
         Path(folder, "main.c").write_text(_MAIN % (routine.name, routine.name))
         subprocess.run([compiler, "-static", "main.c", "routine.o"], cwd=folder, check=True)
-        command = ["qemu-aarch64", "-cpu", "max", "a.out"]
+        command = ["qemu-aarch64-static", "-cpu", "max", "a.out"]
         output = subprocess.check_output(command, cwd=folder, input=memory.tobytes())
     return np.frombuffer(output, memory.dtype).reshape(memory.shape)

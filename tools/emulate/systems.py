@@ -106,10 +106,12 @@ class Qemu(System):
     features: str  # as Linux lists them
 
     _C_LIBRARY, _COMPILER = "/usr/aarch64-linux-gnu", "aarch64-linux-gnu-gcc"
+    # The dynamic build has plugins, which abort when a forked child starts a thread.
+    _EMULATOR = "qemu-aarch64-static"
     conda_platform, wheel_platform = "linux-aarch64", "aarch64-manylinux_2_35"
     conda_packages = ("libstdcxx",)
     site_packages = f"lib/python{VERSION}/site-packages"
-    needs = {"qemu-aarch64": "qemu-user", _COMPILER: "gcc-aarch64-linux-gnu"}  # noqa: RUF012
+    needs = {_EMULATOR: "qemu-user-static", _COMPILER: "gcc-aarch64-linux-gnu"}  # noqa: RUF012
     # PyTorch's wheel for Arm brings gigabytes of CUDA, and silero-vad depends on it.
     absent = {  # noqa: RUF012
         "torch": "torch",
@@ -124,7 +126,7 @@ class Qemu(System):
             if isinstance(each, Qemu):
                 (script,) = each.command(prefix)
                 options = "-cpu", each.cpu, "-L", str(each._root(prefix)), "-0", script
-                emulator = str(shutil.which("qemu-aarch64"))
+                emulator = str(shutil.which(self._EMULATOR))
                 command = shlex.join([emulator, *options, str(prefix / "bin/python")])
                 Path(script).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
                 Path(script).chmod(0o755)
