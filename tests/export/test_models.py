@@ -88,10 +88,10 @@ def test_the_program_is_clean_under_valgrind(three_exports):
 
 
 @on_x86
-@needs("qemu-x86_64")
+@needs("qemu-x86_64-static")
 def test_an_older_cpu_gets_a_status(three_exports):
     program = exported.build(three_exports, exported.C99)
-    command = ["qemu-x86_64", "-cpu", "Nehalem", program, three_exports, "0"]
+    command = ["qemu-x86_64-static", "-cpu", "Nehalem", program, three_exports, "0"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1 and "status 3: this CPU lacks fma" in done.stderr
 
