@@ -8,6 +8,7 @@ from opweld.formats.onnx.table import TRANSLATIONS
 from opweld.ir import parse
 from tests.support import ROOT
 from tests.support.harness import onnx_model
+from tests.support.systems import needs_ruff
 from tools import draw_chart, generate_operator_files
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,6 +39,7 @@ def test_the_listed_operators_are_the_translated_ones():
     assert listed == sorted(name for name in TRANSLATIONS if name.startswith("com.microsoft."))
 
 
+@needs_ruff
 def test_the_operators_stubs_and_table_are_the_generated_ones():
     for path, text in generate_operator_files.files().items():
         assert path.read_text("utf-8") == text, "run tools/generate_operator_files.py"

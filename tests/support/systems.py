@@ -48,3 +48,4 @@ add_link = Path.symlink_to if HAS_LINKS else Path.hardlink_to
 needs_links = pytest.mark.skipif(not HAS_LINKS, reason="it cannot make symbolic links here")
 needs_fork = not_on_windows("fork")
 needs_modes = not_on_windows("Unix permissions")
+needs_ruff = not_under_qemu("Python cannot start ruff, an Arm program")

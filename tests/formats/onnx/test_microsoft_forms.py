@@ -17,7 +17,7 @@ from opweld.formats.onnx import microsoft
 from opweld.formats.onnx.table import TRANSLATIONS
 from tests.support.harness import assert_all_close
 from tests.support.onnx_cases import Fixed, floats, integers, model_of, run
-from tests.support.systems import not_under_qemu
+from tests.support.systems import needs_ruff
 
 F16, F32, I8, I32, U8 = np.float16, np.float32, np.int8, np.int32, np.uint8
 
@@ -54,7 +54,7 @@ def test_a_translation_takes_only_what_its_schema_has():
         assert attributes <= set(schemas[name].attributes) or "TransposeMatMul" in name, name
 
 
-@not_under_qemu("Python cannot start ruff, an Arm program")
+@needs_ruff
 def test_a_translation_reads_all_that_it_takes():
     """What it does not take is refused. So nothing is ignored, but by a `del` that says why."""
     command = [sys.executable, "-m", "ruff", "check", "--no-cache", "--select", "ARG"]
