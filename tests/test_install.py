@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import workloads
 from tests.support import ROOT
-from tests.support.systems import IS_WINDOWS, IS_WINE
+from tests.support.systems import IS_WINDOWS, IS_WINE, not_under_qemu
 
 
 def run(*command, **options):
@@ -32,6 +32,7 @@ def git_url(folder):
 
 
 @pytest.mark.skipif(IS_WINE, reason="it has no Git, and tools.emulate.answers tries the wheel")
+@not_under_qemu("a venv's Python cannot be started, and tools.emulate.answers tries the wheel")
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_demo_and_run_work(tmp_path, package):
     scripts = tmp_path / "venv" / ("Scripts" if IS_WINDOWS else "bin")

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import opweld
 from opweld.formats.reading import read_model
+from tests.support.systems import not_under_qemu
 from tools.fuzz import nodes, samples, trials
 from tools.fuzz.subjects import KINDS, OfSample
 
@@ -29,6 +30,7 @@ def spin():
         pass
 
 
+@not_under_qemu("a limit on memory has no effect")
 def test_every_kind_of_fault_is_noticed(monkeypatch):
     monkeypatch.setattr(trials, "MOST_SECONDS", 0.1)
     calls = [lambda: ctypes.string_at(8), spin, lambda: bytearray(2**31), lambda: 1 / 0, int]

@@ -1,6 +1,7 @@
 """The systems that can be emulated, and what each emulator needs to run conda-forge's Python."""
 
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -29,8 +30,8 @@ class System(ABC):
 
     def lack(self) -> str:
         """Why this machine cannot emulate it, if it cannot."""
-        if sys.platform != "linux":
-            return "the emulators run on Linux"
+        if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+            return "the emulators run on x86-64 Linux"
         for name, package in {"micromamba": "micromamba", **self.needs}.items():
             if not (shutil.which(name) or Path("/", name).is_file()):
                 return f"{name} is missing: install {package}"
