@@ -257,6 +257,7 @@ def test_a_writer_may_be_killed_at_any_moment(tmp_path, cache, exhaustive, monke
     (reading, writing), original, durations = os.pipe(), entries.ModelEntry.save, []
     random, size, wanted, inside = np.random.default_rng(0), 10**6, 100 if exhaustive else 6, 0
     monkeypatch.setattr(entries.ModelEntry, "save", announced)
+    monkeypatch.setattr(cache_folder, "_REUSE_FACTOR", 0)  # or a slow machine puts trimming off
     factor_of(save(tmp_path, 1, external=True, size=size), size)
     os.read(reading, 1)
     for factor in range(2, 30 * wanted):
