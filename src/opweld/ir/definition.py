@@ -11,6 +11,7 @@ from opweld.ir.attributes import canonical
 from opweld.ir.context import BUILT_IN, PUBLIC, USERS_OWN, current_builder
 from opweld.ir.graph import Operation, Value
 from opweld.ir.requirements import Invalid, Requirement, check, check_extent, collecting
+from opweld.ir.sizes import hints_in
 from opweld.ir.traits import Trait
 from opweld.ir.types import TensorType
 from opweld.limits import MOST_ELEMENTS, NUMPY_AXES
@@ -126,7 +127,9 @@ class Definition(Generic[P]):
         """`bind` and `infer`. A built-in rule looks only at types, so its results are cached."""
         key = None
         if self.is_built_in and operands:
-            key = (self, repr(given) if given else "", *[x.type for x in operands])
+            types = [x.type for x in operands]
+            hints = hints_in([*[type.shape for type in types], *given.values()])
+            key = (self, repr(given) if given else "", hints, *types)
             if known := _signatures.get(key):
                 return known
         attributes = self.bind(operands, given)

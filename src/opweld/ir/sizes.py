@@ -55,12 +55,12 @@ class Symbolic:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, (int, Symbolic)):
             return NotImplemented
-        return _add(self, other)
+        return _add(self, other, hints_in((self, other)))
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, (int, Symbolic)):
             return NotImplemented
-        return _multiply(self, other)
+        return _multiply(self, other, hints_in((self, other)))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -167,12 +167,12 @@ def _polynomial(parts: Iterable[tuple[_Monomial, int]]) -> Size:
 
 
 @lru_cache(1 << 14)
-def _add(a: Size, b: Size) -> Size:
+def _add(a: Size, b: Size, _hints: tuple[int, ...]) -> Size:
     return _polynomial([*terms(a), *terms(b)])
 
 
 @lru_cache(1 << 14)
-def _multiply(a: Size, b: Size) -> Size:
+def _multiply(a: Size, b: Size, _hints: tuple[int, ...]) -> Size:
     _check_tractable(len(terms(a)) * len(terms(b)) <= MOST_TERMS)
     return _polynomial((m + n, c * d) for m, c in terms(a) for n, d in terms(b))
 
@@ -305,6 +305,11 @@ def symbols_in(tree: object) -> tuple[Symbol, ...]:
             if type(item) is not int and (more := symbols_in(item)):
                 found = tuple(dict.fromkeys(found + more)) if found and found != more else more
     return found
+
+
+def hints_in(tree: object) -> tuple[int, ...]:
+    """For the key of a cache of sizes, since equal symbols of two models may differ in these."""
+    return tuple([symbol.hint for symbol in symbols_in(tree)])
 
 
 def substitute(tree: Any, values: Mapping[Symbol, Size]) -> Any:
