@@ -11,31 +11,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
-# The modules that this system is known to lack. The lack of any other is a failure.
-_LACKED = os.environ.get("OPWELD_TESTS_LACK", "").split()
+pytest_plugins = ["tests.support.lacking"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run the long sweeps in full")
-
-
-def _skipped_if_lacking(report, error):
-    if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] in _LACKED:
-        report.outcome = "skipped"
-        report.longrepr = report.fspath, 0, f"Skipped: this system has no {error.name}"
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    report = yield
-    raised = report.call.excinfo if hasattr(report, "call") else None
-    return _skipped_if_lacking(report, raised and raised.value.__cause__)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(call):
-    return _skipped_if_lacking((yield), call.excinfo and call.excinfo.value)
 
 
 @pytest.fixture
