@@ -26,7 +26,7 @@ class System(ABC):
     wheel_platform: str
     site_packages: str
     needs: dict[str, str]  # programs or files, with the Debian package of each
-    absent: dict[str, str]  # the tests' packages that are left out, with their modules
+    absent: dict[str, str]  # the tests' packages that have no wheel for it, with their modules
 
     def lack(self) -> str:
         """Why this machine cannot emulate it, if it cannot."""
@@ -113,13 +113,7 @@ class Qemu(System):
     conda_packages = ("libstdcxx",)
     site_packages = f"lib/python{VERSION}/site-packages"
     needs = {_EMULATOR: "qemu-user-static", _COMPILER: "gcc-aarch64-linux-gnu"}  # noqa: RUF012
-    # PyTorch's wheel for Arm brings gigabytes of CUDA, and silero-vad depends on it.
-    absent = {  # noqa: RUF012
-        "torch": "torch",
-        "triton": "triton",
-        "silero-vad": "silero_vad",
-        "paddlepaddle": "paddle",
-    }
+    absent = {"paddlepaddle": "paddle"}  # noqa: RUF012
 
     def adapt(self, prefix: Path) -> None:
         """A script for each CPU stands for Python, so that `sys.executable` can be started."""
