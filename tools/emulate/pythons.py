@@ -55,6 +55,7 @@ class EmulatedPython:
         project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
         extras = ["language"] if self._from_wheel else ["language", "test"]
         lines = [*project["dependencies"], f"llvmlite=={version('llvmlite')}"]  # as packs require
+        lines += ["pip"] * (not self._from_wheel)  # the tests download with it
         lines += [line for extra in extras for line in project["optional-dependencies"][extra]]
         return "\n".join(x for x in lines if Requirement(x).name not in self.system.absent)
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,6 +110,7 @@ class Qemu(System):
     _C_LIBRARY, _COMPILER = "/usr/aarch64-linux-gnu", "aarch64-linux-gnu-gcc"
     # The dynamic build has plugins, which abort when a forked child starts a thread.
     _EMULATOR = "qemu-aarch64-static"
+    _PTXAS = "triton/backends/nvidia/bin/ptxas"
     conda_platform, wheel_platform = "linux-aarch64", "aarch64-manylinux_2_35"
     conda_packages = ("libstdcxx",)
     site_packages = f"lib/python{VERSION}/site-packages"
@@ -147,6 +149,8 @@ class Qemu(System):
             "PATH": f"{prefix}/root-{self.target}/compilers:{os.environ['PATH']}",
             "PYTEST_PLUGINS": "tools.emulate.native_llvm",
             "OPWELD_TESTS_NATIVE_PYTHON": sys.executable,
+            # Triton could not start the copy that it has for Arm.
+            "TRITON_PTXAS_PATH": f"{sysconfig.get_path('platlib')}/{self._PTXAS}",
         }
 
 
