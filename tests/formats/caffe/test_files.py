@@ -151,4 +151,5 @@ def test_a_sequence_cannot_go_on_from_a_hidden_state(tmp_path):
 
 def test_mutants_give_a_result_or_an_error():
     outcomes = [outcome for _, outcome in trials.campaign(caffe.subjects(), range(60))]
+    assert [outcome for outcome in outcomes if outcome.verdict == "fault"] == []
     assert {outcome.verdict for outcome in outcomes} == {"result", "refused"}

@@ -141,4 +141,5 @@ def test_a_file_that_is_cut_short_or_misnamed_says_so(tmp_path):
 
 def test_mutants_give_a_result_or_an_error():
     outcomes = [outcome for _, outcome in trials.campaign(tflite.subjects(), range(20))]
+    assert [outcome for outcome in outcomes if outcome.verdict == "fault"] == []
     assert {outcome.verdict for outcome in outcomes} == {"result", "refused"}
