@@ -9,17 +9,13 @@ import pytest
 
 from opweld.cli.engines import difference
 from tests.support import ROOT
-from tests.support.systems import require
 
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     @cache
     def of(engine, client):
-        arguments = []
-        if client == "silero":
-            require("silero_vad")
-            arguments = of("onnxruntime", "piper")["close"]
+        arguments = of("onnxruntime", "piper")["close"] if client == "silero" else []
         file = tmp_path_factory.mktemp(client) / engine
         file.write_bytes(pickle.dumps(arguments))
         command = [sys.executable, "-m", "tests.support.clients", engine, client, file]
