@@ -2,7 +2,6 @@
 
 import operator
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -80,17 +79,16 @@ def test_sizes_that_may_differ_stay_apart():
     assert greatest(Symbol("k", signed=True), 0) != Symbol("k", signed=True)
 
 
-@pytest.mark.parametrize("hint", [1, 500, 7])
-def test_a_hint_does_not_reach_another_symbol_of_its_name(hint):
-    rows = Symbol("rows", hint=hint)
-    assert estimate(rows + 2) == hint + 2
-    assert estimate(rows * 3) == hint * 3
-    assert estimate(n + rows) == n.hint + hint
-    assert estimate(n * rows) == n.hint * hint
-
+def test_a_hint_does_not_reach_another_symbol_of_its_name():
     def shapes(x, one):
         for y in opset.exp(x), opset.broadcast_to(one, shape=(rows,)):
             assert estimate(y.shape[0]) == hint
         return x
 
-    build_module({"x": TensorType(f32, (rows,)), "one": TensorType(f32, (1,))}, shapes)
+    for hint in 1, 500, 7:
+        rows = Symbol("rows", hint=hint)
+        assert estimate(rows + 2) == hint + 2
+        assert estimate(rows * 3) == hint * 3
+        assert estimate(n + rows) == n.hint + hint
+        assert estimate(n * rows) == n.hint * hint
+        build_module({"x": TensorType(f32, (rows,)), "one": TensorType(f32, (1,))}, shapes)

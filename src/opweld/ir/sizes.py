@@ -167,12 +167,12 @@ def _polynomial(parts: Iterable[tuple[_Monomial, int]]) -> Size:
 
 
 @lru_cache(1 << 14)
-def _add(a: Size, b: Size, _hints: tuple[int, ...]) -> Size:
+def _add(a: Size, b: Size, _cache_key: tuple[int, ...]) -> Size:
     return _polynomial([*terms(a), *terms(b)])
 
 
 @lru_cache(1 << 14)
-def _multiply(a: Size, b: Size, _hints: tuple[int, ...]) -> Size:
+def _multiply(a: Size, b: Size, _cache_key: tuple[int, ...]) -> Size:
     _check_tractable(len(terms(a)) * len(terms(b)) <= MOST_TERMS)
     return _polynomial((m + n, c * d) for m, c in terms(a) for n, d in terms(b))
 
