@@ -153,6 +153,9 @@ class Qemu(System):
             "TRITON_PTXAS_PATH": f"{sysconfig.get_path('platlib')}/{self._PTXAS}",
         }
 
+    def search_path(self, *folders: Path) -> str:
+        return super().search_path(*folders, Path(__file__).with_name("under_qemu"))
+
 
 _ARMV8_2 = "fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"
 SYSTEMS: dict[str, System] = {
